@@ -1,0 +1,1 @@
+//! Limen's control plane: decides and records.

@@ -1,0 +1,1 @@
+//! Limen's binaries, tested against real servers.

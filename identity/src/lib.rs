@@ -1,0 +1,1 @@
+//! Who someone is: certificate profiles, keys on disk, TLS configurations.

@@ -1,0 +1,1 @@
+//! Limen's edge proxy: enforces and relays.

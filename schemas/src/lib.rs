@@ -1,0 +1,3 @@
+//! Limen's contracts: the policy language's JSON Schemas and the wire messages.
+
+pub mod policy;

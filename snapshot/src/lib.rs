@@ -1,0 +1,1 @@
+//! Compiled policy: verify it, decide with it.

@@ -1,0 +1,1 @@
+//! The SSH transport and key authentication, both roles, with no I/O.

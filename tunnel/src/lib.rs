@@ -1,0 +1,1 @@
+//! Being connected to a cluster: dialling, streams, joining, and following the snapshot.

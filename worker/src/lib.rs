@@ -1,0 +1,1 @@
+//! Limen's worker: reaches targets and records sessions.
