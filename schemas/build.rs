@@ -1,1 +1,25 @@
-fn main() {}
+//! Generates the wire types from `proto/`, with no need for `protoc`.
+
+const FILES: [&str; 5] = ["snapshot.proto", "session.proto", "event.proto", "component.proto", "admin.proto"];
+
+/// Messages that go into the audit trail field for field.
+const AUDITED: [&str; 5] = ["SshStart", "SshExit", "SshForward", "SshRefused", "Sftp"];
+
+/// Messages that carry a secret, and so get a `Debug` that shows none of it.
+const SECRET: [&str; 2] = [".limen.v1.JoinRequest", ".limen.v1.Token"];
+
+fn main() -> Result<(), Box<dyn std::error::Error>> {
+    println!("cargo::rerun-if-changed=proto");
+    let grpc = std::env::var_os("CARGO_FEATURE_GRPC").is_some();
+    let mut builder = tonic_prost_build::configure()
+        .build_client(grpc)
+        .build_server(grpc)
+        .build_transport(false)
+        .btree_map(".")
+        .bytes(".")
+        .skip_debug(SECRET);
+    for message in AUDITED {
+        builder = builder.type_attribute(format!(".limen.v1.{message}"), "#[derive(serde::Serialize)]");
+    }
+    Ok(builder.compile_fds(protox::compile(FILES, ["proto"])?)?)
+}

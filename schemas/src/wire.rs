@@ -1,0 +1,59 @@
+//! The messages of `proto/`, and with the `grpc` feature their clients and servers.
+
+use std::fmt;
+
+pub use generated::*;
+
+#[expect(clippy::allow_attributes_without_reason, reason = "generated code")]
+mod generated {
+    include!(concat!(env!("OUT_DIR"), "/limen.v1.rs"));
+}
+
+impl Reason {
+    /// A reason whose `message` the person may read.
+    pub fn new(cause: Cause, message: impl Into<String>) -> Self {
+        Self { cause: cause.into(), message: message.into(), ..Self::default() }
+    }
+
+    /// Adds what only logs and the audit trail may show.
+    pub fn with_detail(self, detail: impl fmt::Display) -> Self {
+        Self { detail: detail.to_string(), ..self }
+    }
+
+    /// The part of this reason that the person may read.
+    pub fn public(&self) -> Self {
+        Self { detail: String::new(), ..self.clone() }
+    }
+}
+
+impl fmt::Display for Reason {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.message)
+    }
+}
+
+impl std::error::Error for Reason {}
+
+impl fmt::Display for Cause {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.as_str_name().trim_start_matches("CAUSE_").to_lowercase())
+    }
+}
+
+impl fmt::Display for ComponentKind {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(&self.as_str_name().trim_start_matches("COMPONENT_KIND_").to_lowercase())
+    }
+}
+
+impl fmt::Debug for JoinRequest {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("JoinRequest").field("name", &self.name).finish_non_exhaustive()
+    }
+}
+
+impl fmt::Debug for Token {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Token").field("info", &self.info).finish_non_exhaustive()
+    }
+}
