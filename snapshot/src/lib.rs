@@ -1,1 +1,40 @@
-//! Compiled policy: verify it, decide with it.
+//! Compiled policy: verify it, decide with it. No I/O, no clock, no async.
+//!
+//! Trust flows through three types, each of which can only be made from the one before:
+//!
+//! 1. A [`Head`] is a manifest whose signatures and place in the chain were checked.
+//! 2. A [`Release`] is a head together with the parts whose digests it lists.
+//! 3. Its [`Policy`] answers every question about access, for the compiler and the daemons alike.
+
+mod actor;
+mod bundle;
+mod certificate;
+mod digest;
+mod error;
+mod grant;
+mod head;
+mod identity;
+mod key;
+mod manifest;
+mod policy;
+mod release;
+mod resource;
+mod rule;
+mod rulebook;
+mod selector;
+
+pub use actor::{Actor, Allowed, Decision};
+pub use bundle::{MAX_BUNDLE_BYTES, pack, read_bundle, write_bundle};
+pub use certificate::{Acme, Certificate, Verify};
+pub use digest::{Digest, InvalidDigest};
+pub use error::ReleaseError;
+pub use grant::{Grant, GrantKind, Join};
+pub use head::{Head, signed_by};
+pub use identity::{Identity, InvalidName, Subject};
+pub use manifest::{FEATURES, FORMAT, Manifest, NAMESPACE, PartRef, Parts, Scope};
+pub use policy::Policy;
+pub use release::Release;
+pub use resource::{Address, HostPattern, HostTrust, Kind, PostgresAuth, Resource, Target};
+pub use rule::{Effect, Features, OWN_LOGIN, Rule};
+pub use rulebook::{Label, Rulebook, Sessions};
+pub use selector::{Match, Selector};

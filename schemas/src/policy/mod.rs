@@ -1,1 +1,5 @@
-//! The policy language.
+//! The policy language as people write it.
+
+mod words;
+
+pub use words::{GrantKind, Kind, StartTls, is_name};

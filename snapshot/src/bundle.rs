@@ -1,0 +1,105 @@
+//! The encoding of a release: its parts, and the file that holds them.
+//!
+//! A part is compact JSON with sorted maps and sets, compressed with zstd. Its digest covers the JSON, so that a
+//! change of compressor changes no digest.
+
+use std::collections::BTreeMap;
+
+use limen_schemas::wire::{Bundle, Part};
+use prost::Message;
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+
+use crate::{Digest, PartRef, Parts, Policy, ReleaseError, Resource};
+
+/// The most that a release may take, compressed, in a file or on the wire.
+pub const MAX_BUNDLE_BYTES: usize = 128 << 20;
+
+/// The most that all of a release's parts may take once decompressed.
+pub(crate) const MAX_CONTENT_BYTES: usize = 1 << 30;
+
+const MAGIC: &[u8] = b"limen release 1\n";
+
+/// An edit to one resource makes its workers fetch about this many again.
+const RESOURCES_A_PART: usize = 1024;
+
+pub fn read_bundle(file: &[u8]) -> Result<Bundle, ReleaseError> {
+    ReleaseError::within("its size in bytes", file.len(), MAX_BUNDLE_BYTES)?;
+    let encoded = file.strip_prefix(MAGIC).ok_or(ReleaseError::NotABundle)?;
+    Bundle::decode(encoded).map_err(|_| ReleaseError::malformed("the file is damaged or cut short"))
+}
+
+pub fn write_bundle(bundle: &Bundle) -> Vec<u8> {
+    [MAGIC, &bundle.encode_to_vec()].concat()
+}
+
+/// Encodes a policy as parts, with the list of them for its manifest. The same policy gives the same bytes.
+pub fn pack(policy: &Policy) -> Result<(Parts, Vec<Part>), ReleaseError> {
+    let mut packer = Packer::default();
+    let rules = packer.add(policy.rulebook())?;
+
+    let mut by_route = BTreeMap::<_, Vec<&Resource>>::new();
+    for resource in policy.resources() {
+        by_route.entry(&resource.via).or_default().push(resource);
+    }
+    let mut resources = BTreeMap::new();
+    for grant in policy.grants() {
+        let routes = by_route.iter().filter(|(via, _)| grant.satisfies(via));
+        let carried = routes.flat_map(|(_, resources)| resources).filter(|resource| resource.carried_by(grant));
+        let carried: Vec<&Resource> = carried.copied().collect();
+        if !carried.is_empty() {
+            let parts = split(carried).iter().map(|shard| packer.add(shard)).collect::<Result<_, _>>()?;
+            resources.insert(grant.name.clone(), parts);
+        }
+    }
+    Ok((Parts { rules, resources }, packer.parts.into_values().collect()))
+}
+
+/// Splits by name hash into a power of two of shards, so that an edit or an addition usually touches one.
+fn split(mut resources: Vec<&Resource>) -> Vec<Vec<&Resource>> {
+    resources.sort_unstable_by_key(|resource| &resource.name);
+    let mut shards = vec![Vec::new(); resources.len().div_ceil(RESOURCES_A_PART).next_power_of_two()];
+    for resource in resources {
+        let [high, low, ..] = *Digest::of(resource.name.as_bytes()).as_bytes();
+        let shard = usize::from(u16::from_be_bytes([high, low])) % shards.len();
+        shards[shard].push(resource);
+    }
+    shards
+}
+
+#[derive(Default)]
+struct Packer {
+    parts: BTreeMap<Digest, Part>,
+    content_bytes: usize,
+}
+
+impl Packer {
+    fn add(&mut self, content: &impl Serialize) -> Result<PartRef, ReleaseError> {
+        let json = serde_json::to_vec(content).map_err(ReleaseError::malformed)?;
+        let digest = Digest::of(&json);
+        if !self.parts.contains_key(&digest) {
+            self.content_bytes += json.len();
+            ReleaseError::within("its decompressed size in bytes", self.content_bytes, MAX_CONTENT_BYTES)?;
+            let zstd = zstd::bulk::compress(&json, zstd::DEFAULT_COMPRESSION_LEVEL).map_err(ReleaseError::malformed)?;
+            self.parts.insert(digest, Part { digest: digest.as_bytes().to_vec().into(), zstd: zstd.into() });
+        }
+        Ok(PartRef { digest, bytes: json.len() })
+    }
+}
+
+/// A part's content, known to be what the signed manifest lists.
+pub(crate) struct Checked(Vec<u8>);
+
+impl Checked {
+    pub(crate) fn new(part: &Part, listed: PartRef) -> Result<Self, ReleaseError> {
+        // The buffer has the signed length, so whoever relays a part cannot make it inflate beyond that.
+        match zstd::bulk::decompress(&part.zstd, listed.bytes) {
+            Ok(json) if Digest::of(&json) == listed.digest => Ok(Self(json)),
+            _ => Err(ReleaseError::AlteredPart(listed.digest)),
+        }
+    }
+
+    pub(crate) fn parse<T: DeserializeOwned>(self) -> Result<T, ReleaseError> {
+        serde_json::from_slice(&self.0).map_err(ReleaseError::malformed)
+    }
+}

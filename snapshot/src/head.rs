@@ -1,0 +1,166 @@
+//! The chain of trust: each release names the keys that may sign the next.
+
+use std::sync::Arc;
+
+use limen_schemas::wire::SignedManifest;
+use ssh_key::{HashAlg, PublicKey, SshSig};
+
+use crate::manifest::MAX_MANIFEST_BYTES;
+use crate::{Digest, Manifest, NAMESPACE, ReleaseError, Scope};
+
+const MAX_SIGNATURES: usize = 64;
+const MAX_SIGNATURE_BYTES: usize = 16 << 10;
+
+/// A verified manifest. Cheap to clone.
+#[derive(Debug, Clone)]
+pub struct Head(Arc<Verified>);
+
+#[derive(Debug)]
+struct Verified {
+    signed: SignedManifest,
+    digest: Digest,
+    manifest: Manifest,
+    signed_by: Vec<PublicKey>,
+}
+
+impl Head {
+    /// Accepts a cluster's first release, which vouches only for itself: the caller must trust where it came from.
+    pub fn first(signed: SignedManifest) -> Result<Self, ReleaseError> {
+        let signatures = Signatures::check(&signed)?;
+        let manifest = Manifest::parse(&signed.manifest)?;
+        signatures.satisfy(&manifest)?;
+        if manifest.serial != 1 || manifest.first.is_some() || manifest.previous.is_some() {
+            return Err(ReleaseError::NotFirst { serial: manifest.serial });
+        }
+        manifest.understood()?;
+        Ok(Self::new(signed, manifest, signatures))
+    }
+
+    /// Accepts the manifest whose digest was pinned at joining, or kept on our own disk.
+    pub fn pinned(signed: SignedManifest, pinned: Digest) -> Result<Self, ReleaseError> {
+        let signatures = Signatures::check(&signed)?;
+        let found = Digest::of(&signed.manifest);
+        if found != pinned {
+            return Err(ReleaseError::NotPinned { found, pinned });
+        }
+        let manifest = Manifest::parse(&signed.manifest)?;
+        Ok(Self::new(signed, manifest, signatures))
+    }
+
+    /// Accepts the release that directly follows this one.
+    pub fn advance(&self, signed: SignedManifest) -> Result<Self, ReleaseError> {
+        let live = self.manifest();
+        let signatures = Signatures::check(&signed)?;
+        signatures.satisfy(live)?;
+
+        let next = Manifest::parse(&signed.manifest)?;
+        // Handing over to keys that nobody holds would end the chain for good.
+        let have = next.votes(&signatures.valid);
+        if (next.keys() != live.keys() || next.threshold != live.threshold) && have < next.threshold {
+            return Err(ReleaseError::NewThreshold { have, need: next.threshold });
+        }
+
+        // One key may sign for several clusters, and an old release stays validly signed.
+        if next.cluster != live.cluster {
+            return Err(ReleaseError::OtherCluster { found: next.cluster, expected: live.cluster.clone() });
+        }
+        if next.first.unwrap_or_else(|| Digest::of(&signed.manifest)) != self.first_digest() {
+            return Err(ReleaseError::OtherHistory);
+        }
+        if next.serial <= live.serial {
+            return Err(ReleaseError::Replayed { serial: next.serial, live: live.serial });
+        }
+        if next.serial - 1 != live.serial {
+            return Err(ReleaseError::Skipped { serial: next.serial, live: live.serial });
+        }
+        if next.previous != Some(self.digest()) {
+            return Err(ReleaseError::Forked { serial: next.serial });
+        }
+        next.understood()?;
+        Ok(Self::new(signed, next, signatures))
+    }
+
+    fn new(signed: SignedManifest, manifest: Manifest, signatures: Signatures) -> Self {
+        let digest = Digest::of(&signed.manifest);
+        Self(Arc::new(Verified { signed, digest, manifest, signed_by: signatures.valid }))
+    }
+
+    /// The digest of the manifest, without its signatures.
+    pub fn digest(&self) -> Digest {
+        self.0.digest
+    }
+
+    /// The digest of release 1, which identifies the cluster.
+    pub fn first_digest(&self) -> Digest {
+        self.0.manifest.first.unwrap_or(self.0.digest)
+    }
+
+    pub fn manifest(&self) -> &Manifest {
+        &self.0.manifest
+    }
+
+    pub fn signed(&self) -> &SignedManifest {
+        &self.0.signed
+    }
+
+    /// The distinct keys with a valid signature on this release, listed signers or not. They carry no comment.
+    pub fn signed_by(&self) -> &[PublicKey] {
+        &self.0.signed_by
+    }
+
+    /// The parts that [`Release::open`](crate::Release::open) needs for `scope`, each once.
+    pub fn parts(&self, scope: Scope<'_>) -> Vec<Digest> {
+        let parts = &self.0.manifest.parts;
+        std::iter::once(parts.rules).chain(parts.shards(scope)).map(|part| part.digest).collect()
+    }
+}
+
+/// The distinct keys with a valid signature on a manifest. This says nothing about whether to trust them.
+pub fn signed_by(signed: &SignedManifest) -> Result<Vec<PublicKey>, ReleaseError> {
+    Signatures::check(signed).map(|signatures| signatures.valid)
+}
+
+struct Signatures {
+    valid: Vec<PublicKey>,
+    any_invalid: bool,
+}
+
+impl Signatures {
+    fn check(signed: &SignedManifest) -> Result<Self, ReleaseError> {
+        ReleaseError::within("the manifest's size in bytes", signed.manifest.len(), MAX_MANIFEST_BYTES)?;
+        ReleaseError::within("the number of signatures", signed.signatures.len(), MAX_SIGNATURES)?;
+        let mut signatures = Self { valid: Vec::new(), any_invalid: false };
+        for armored in &signed.signatures {
+            ReleaseError::within("a signature's size in bytes", armored.len(), MAX_SIGNATURE_BYTES)?;
+            match verify(&signed.manifest, armored) {
+                Ok(key) if signatures.valid.contains(&key) => {}
+                Ok(key) => signatures.valid.push(key),
+                Err(_) => signatures.any_invalid = true,
+            }
+        }
+        Ok(signatures)
+    }
+
+    /// Requires `authority`'s threshold; a failure names the likeliest cause.
+    fn satisfy(&self, authority: &Manifest) -> Result<(), ReleaseError> {
+        let (have, need) = (authority.votes(&self.valid), authority.threshold);
+        if have >= need {
+            return Ok(());
+        }
+        Err(match self.valid.first() {
+            _ if self.any_invalid => ReleaseError::BadSignature,
+            None => ReleaseError::Unsigned,
+            Some(key) if have == 0 => {
+                ReleaseError::UnknownSigner { fingerprint: key.fingerprint(HashAlg::Sha256).to_string() }
+            }
+            Some(_) => ReleaseError::Threshold { have, need },
+        })
+    }
+}
+
+fn verify(manifest: &[u8], armored: &str) -> ssh_key::Result<PublicKey> {
+    let signature = SshSig::from_pem(armored)?;
+    let key = PublicKey::from(signature.public_key().clone());
+    key.verify(NAMESPACE, manifest, &signature)?;
+    Ok(key)
+}

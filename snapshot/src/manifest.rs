@@ -1,0 +1,118 @@
+//! The signed document: which release this is, who may sign the next, and the digest of every part.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use serde::{Deserialize, Serialize};
+use ssh_key::PublicKey;
+use ssh_key::public::KeyData;
+
+use crate::{Digest, ReleaseError};
+
+/// The encoding of releases that this build reads and writes.
+pub const FORMAT: u32 = 1;
+
+/// The `requires` that this build understands.
+///
+/// Readers skip fields they do not know, so an addition that changes a decision must bring a name for this list.
+/// Everything in format 1 is understood without one.
+pub const FEATURES: &[&str] = &[];
+
+/// The SSHSIG namespace, which keeps a signature made for git or anything else from passing as a release's.
+pub const NAMESPACE: &str = "limen-release";
+
+pub(crate) const MAX_MANIFEST_BYTES: usize = 2 << 20;
+
+/// What a release says about itself. Only a [`Head`](crate::Head) shows that it can be believed.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Manifest {
+    pub format: u32,
+    pub requires: Vec<String>,
+    pub cluster: String,
+    /// The digest of release 1, which tells two clusters of one name apart. Release 1 has none.
+    pub first: Option<Digest>,
+    pub serial: u64,
+    pub commit: String,
+    pub previous: Option<Digest>,
+    /// Who may sign the next release.
+    #[serde(with = "crate::key::by_name")]
+    pub signers: BTreeMap<String, PublicKey>,
+    pub threshold: usize,
+    pub parts: Parts,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Parts {
+    pub rules: PartRef,
+    /// For each worker grant, the resources that it carries.
+    pub resources: BTreeMap<String, Vec<PartRef>>,
+}
+
+/// A part's digest and length, both before compression.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct PartRef {
+    pub digest: Digest,
+    pub bytes: usize,
+}
+
+/// How much of a release to load.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Scope<'a> {
+    All,
+    /// The rules and one worker grant's resources, so that a worker never learns the whole inventory.
+    Grant(&'a str),
+}
+
+impl Manifest {
+    /// Reads a manifest without verifying it.
+    pub fn parse(bytes: &[u8]) -> Result<Self, ReleaseError> {
+        ReleaseError::within("the manifest's size in bytes", bytes.len(), MAX_MANIFEST_BYTES)?;
+        let manifest: Self = serde_json::from_slice(bytes).map_err(ReleaseError::malformed)?;
+        // Zero would let anyone sign the next release, and too many would let nobody.
+        if !(1..=manifest.keys().len()).contains(&manifest.threshold) {
+            return Err(ReleaseError::malformed("its threshold is not between 1 and the number of its signers"));
+        }
+        Ok(manifest)
+    }
+
+    /// The bytes that are signed: indented JSON, with fields in a fixed order.
+    pub fn to_bytes(&self) -> Result<Vec<u8>, ReleaseError> {
+        let mut bytes = serde_json::to_vec_pretty(self).map_err(ReleaseError::malformed)?;
+        bytes.push(b'\n');
+        ReleaseError::within("the manifest's size in bytes", bytes.len(), MAX_MANIFEST_BYTES)?;
+        Ok(bytes)
+    }
+
+    /// The name under which `key` may sign the next release.
+    pub fn signer(&self, key: &PublicKey) -> Option<&str> {
+        self.signers.iter().find(|(_, signer)| signer.key_data() == key.key_data()).map(|(name, _)| name.as_str())
+    }
+
+    /// How many of `keys`, which are distinct, may sign the next release.
+    pub(crate) fn votes(&self, keys: &[PublicKey]) -> usize {
+        keys.iter().filter(|key| self.signer(key).is_some()).count()
+    }
+
+    pub(crate) fn keys(&self) -> BTreeSet<&KeyData> {
+        self.signers.values().map(PublicKey::key_data).collect()
+    }
+
+    pub(crate) fn understood(&self) -> Result<(), ReleaseError> {
+        if self.format != FORMAT {
+            return Err(ReleaseError::UnknownFormat(self.format));
+        }
+        match self.requires.iter().find(|feature| !FEATURES.contains(&feature.as_str())) {
+            Some(feature) => Err(ReleaseError::UnknownFeature(feature.clone())),
+            None => Ok(()),
+        }
+    }
+}
+
+impl Parts {
+    /// The resource parts in `scope`, each once: grants that carry the same resources share them.
+    pub(crate) fn shards(&self, scope: Scope<'_>) -> BTreeSet<PartRef> {
+        match scope {
+            Scope::All => self.resources.values().flatten().copied().collect(),
+            Scope::Grant(grant) => self.resources.get(grant).into_iter().flatten().copied().collect(),
+        }
+    }
+}

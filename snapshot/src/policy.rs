@@ -1,0 +1,78 @@
+//! The one evaluator's public face.
+
+use std::sync::Arc;
+
+use jiff::Timestamp;
+
+use crate::actor::Index;
+use crate::{Actor, Decision, Grant, Identity, Resource, Rulebook, Sessions};
+
+/// Rules and the resources that they govern.
+#[derive(Debug, Clone)]
+pub struct Policy {
+    pub(crate) index: Arc<Index>,
+    /// Sorted by name.
+    resources: Vec<Arc<Resource>>,
+}
+
+impl Policy {
+    /// A policy that nobody has signed, for the compiler. Daemons take theirs from a [`Release`](crate::Release).
+    pub fn new(rulebook: Rulebook, resources: impl IntoIterator<Item = Resource>) -> Self {
+        Self::assemble(Arc::new(Index::new(rulebook)), resources.into_iter().map(Arc::new).collect())
+    }
+
+    pub(crate) fn assemble(index: Arc<Index>, mut resources: Vec<Arc<Resource>>) -> Self {
+        resources.push(Arc::new(Resource::limen()));
+        resources.sort_by(|a, b| a.name.cmp(&b.name));
+        resources.dedup();
+        Self { index, resources }
+    }
+
+    pub fn rulebook(&self) -> &Rulebook {
+        &self.index.rulebook
+    }
+
+    pub fn sessions(&self) -> &Sessions {
+        &self.rulebook().sessions
+    }
+
+    /// A resource by name, the built-in `limen` included.
+    pub fn resource(&self, name: &str) -> Option<&Resource> {
+        let found = self.resources.binary_search_by(|resource| resource.name.as_str().cmp(name));
+        found.ok().map(|at| &*self.resources[at])
+    }
+
+    /// Every resource in order of name, the built-in `limen` included.
+    pub fn resources(&self) -> impl ExactSizeIterator<Item = &Resource> + Clone {
+        self.resources.iter().map(|resource| &**resource)
+    }
+
+    pub fn grant(&self, name: &str) -> Option<&Grant> {
+        self.rulebook().grants.get(name)
+    }
+
+    pub fn grants(&self) -> impl ExactSizeIterator<Item = &Grant> + Clone {
+        self.rulebook().grants.values()
+    }
+
+    /// Works out once which groups and rules take in an identity, for any number of decisions.
+    pub fn actor(&self, identity: &Identity) -> Actor<'_> {
+        self.index.actor(identity)
+    }
+
+    /// Decides one request. `principal` is `None` for a `tcp` resource.
+    pub fn decide(&self, who: &Identity, resource: &Resource, principal: Option<&str>, at: Timestamp) -> Decision<'_> {
+        self.actor(who).decide(resource, principal, at)
+    }
+
+    /// Every principal that [`decide`](Self::decide) would allow, sorted. A `tcp` resource has none.
+    pub fn principals(&self, who: &Identity, resource: &Resource, at: Timestamp) -> Vec<String> {
+        self.actor(who).principals(resource, at).into_iter().map(str::to_owned).collect()
+    }
+
+    /// Whether the identity is among the grant's `minters`. Admins may mint too, which is a decision on `limen`.
+    pub fn may_mint(&self, who: &Identity, grant: &Grant) -> bool {
+        let actor = self.actor(who);
+        grant.join.minters().iter().any(|minter| actor.is(minter))
+    }
+}

@@ -1,0 +1,83 @@
+//! A verified manifest together with the policy that it lists.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use limen_schemas::wire::Part;
+
+use crate::actor::Index;
+use crate::bundle::{Checked, MAX_CONTENT_BYTES};
+use crate::{Digest, Head, Kind, PartRef, Policy, ReleaseError, Resource, Scope};
+
+/// A policy that the cluster's signers vouched for.
+#[derive(Debug)]
+pub struct Release {
+    head: Head,
+    policy: Policy,
+    shards: HashMap<Digest, Arc<[Arc<Resource>]>>,
+}
+
+impl Release {
+    /// Loads the parts of `head` in `scope`: from `held` where it has them, else from `fetched`.
+    ///
+    /// No part is parsed before its digest is checked. Parts that `head` does not list are ignored.
+    pub fn open(head: Head, scope: Scope<'_>, fetched: &[Part], held: Option<&Release>) -> Result<Self, ReleaseError> {
+        let manifest = head.manifest();
+        manifest.understood()?;
+        let (rules, listed) = (manifest.parts.rules, manifest.parts.shards(scope));
+        let size = listed.iter().fold(rules.bytes, |size, part| size.saturating_add(part.bytes));
+        ReleaseError::within("its decompressed size in bytes", size, MAX_CONTENT_BYTES)?;
+
+        let fetched: HashMap<&[u8], &Part> = fetched.iter().map(|part| (&part.digest[..], part)).collect();
+        let fetch = |listed: PartRef| match fetched.get(&listed.digest.as_bytes()[..]) {
+            Some(part) => Checked::new(part, listed),
+            None => Err(ReleaseError::MissingPart(listed.digest)),
+        };
+
+        let index = match held.filter(|held| held.rules_digest() == rules.digest) {
+            Some(held) => Arc::clone(&held.policy.index),
+            None => Arc::new(Index::new(fetch(rules)?.parse()?)),
+        };
+        let mut shards = HashMap::new();
+        for part in listed {
+            let shard = match held.and_then(|held| held.shards.get(&part.digest)) {
+                Some(shard) => Arc::clone(shard),
+                None => fetch(part)?.parse()?,
+            };
+            shards.insert(part.digest, shard);
+        }
+
+        let policy = Policy::assemble(index, shards.values().flat_map(|shard| shard.iter().cloned()).collect());
+        unambiguous(&policy)?;
+        Ok(Self { head, policy, shards })
+    }
+
+    /// Whether opening the next release with this one as `held` can do without fetching the part.
+    pub fn holds(&self, part: &Digest) -> bool {
+        *part == self.rules_digest() || self.shards.contains_key(part)
+    }
+
+    pub fn head(&self) -> &Head {
+        &self.head
+    }
+
+    pub fn policy(&self) -> &Policy {
+        &self.policy
+    }
+
+    fn rules_digest(&self) -> Digest {
+        self.head.manifest().parts.rules.digest
+    }
+}
+
+/// A name that meant one thing to the proxy and another to a worker would make a plan lie.
+fn unambiguous(policy: &Policy) -> Result<(), ReleaseError> {
+    let mut previous = None;
+    for resource in policy.resources() {
+        if previous == Some(&resource.name) || (resource.kind() == Kind::Limen) != (resource.name == Resource::LIMEN) {
+            return Err(ReleaseError::malformed(format!("resource `{}` has two meanings", resource.name)));
+        }
+        previous = Some(&resource.name);
+    }
+    Ok(())
+}

@@ -1,0 +1,130 @@
+//! The things that people reach.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::fmt;
+
+use ipnet::IpNet;
+pub use limen_schemas::policy::Kind;
+use serde::{Deserialize, Serialize};
+use ssh_key::PublicKey;
+
+use crate::{Grant, Selector};
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Resource {
+    pub name: String,
+    pub labels: BTreeMap<String, String>,
+    /// The workers that may carry it.
+    pub via: Selector,
+    pub target: Target,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Target {
+    Ssh {
+        address: Address,
+        host_trust: HostTrust,
+    },
+    /// Hosts that come and go; the user names one.
+    SshFleet {
+        hosts: BTreeSet<HostPattern>,
+        port: u16,
+        #[serde(with = "crate::key::list")]
+        host_ca: Vec<PublicKey>,
+    },
+    Kubernetes,
+    Postgres {
+        address: Address,
+        /// `None` is every database on the server.
+        databases: Option<BTreeSet<String>>,
+        /// PEM. `None` is the cluster's service CA.
+        ca: Option<String>,
+        server_name: Option<String>,
+        auth: PostgresAuth,
+    },
+    Tcp {
+        address: Address,
+    },
+    Limen,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct Address {
+    /// A name in lower case, or an IP address in its usual form, without brackets.
+    pub host: String,
+    pub port: u16,
+}
+
+/// How a worker knows that it reached the right SSH server.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum HostTrust {
+    Keys(#[serde(with = "crate::key::list")] Vec<PublicKey>),
+    Ca(#[serde(with = "crate::key::list")] Vec<PublicKey>),
+    FirstUse,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum HostPattern {
+    Network(IpNet),
+    /// `*.SUFFIX`, kept without the `*.`.
+    Suffix(String),
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum PostgresAuth {
+    Certificate,
+    RdsIam { region: String },
+    Password,
+}
+
+impl Resource {
+    /// The name of the built-in resource whose principals are Limen's own roles.
+    pub const LIMEN: &str = "limen";
+
+    pub(crate) fn limen() -> Self {
+        Self { name: Self::LIMEN.to_owned(), labels: BTreeMap::new(), via: Selector::default(), target: Target::Limen }
+    }
+
+    pub fn kind(&self) -> Kind {
+        match self.target {
+            Target::Ssh { .. } | Target::SshFleet { .. } => Kind::Ssh,
+            Target::Kubernetes => Kind::Kubernetes,
+            Target::Postgres { .. } => Kind::Postgres,
+            Target::Tcp { .. } => Kind::Tcp,
+            Target::Limen => Kind::Limen,
+        }
+    }
+
+    /// Whether workers that joined through `grant` may carry sessions to this resource.
+    pub fn carried_by(&self, grant: &Grant) -> bool {
+        self.kind() != Kind::Limen && grant.satisfies(&self.via)
+    }
+
+    pub fn selected_by(&self, on: &Selector) -> bool {
+        // Limen has no labels, so any `{ not = ... }` would take it in and could lock out its admins by accident.
+        if self.kind() == Kind::Limen {
+            return on.is_everything();
+        }
+        on.matches(|key| if key == Selector::NAME { Some(&self.name) } else { self.labels.get(key) })
+    }
+}
+
+impl fmt::Display for Address {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self { host, port } = self;
+        if host.contains(':') { write!(f, "[{host}]:{port}") } else { write!(f, "{host}:{port}") }
+    }
+}
+
+impl fmt::Display for HostPattern {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Network(network) => network.fmt(f),
+            Self::Suffix(suffix) => write!(f, "*.{suffix}"),
+        }
+    }
+}

@@ -1,0 +1,87 @@
+//! One `allow` or `deny`, and what it takes for a request to match it.
+
+use std::collections::BTreeSet;
+use std::ops::BitOr;
+use std::time::Duration;
+
+use jiff::Timestamp;
+use serde::{Deserialize, Serialize};
+
+use crate::{Kind, Resource, Selector, Subject};
+
+/// The principal that stands for the part of a person's address before the `@`.
+pub const OWN_LOGIN: &str = "{user}";
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Rule {
+    /// With its table, as in `allow.deploy`.
+    pub name: String,
+    /// Relative to the policy directory.
+    pub file: String,
+    pub line: u32,
+    pub effect: Effect,
+    pub who: BTreeSet<Subject>,
+    pub except: BTreeSet<Subject>,
+    /// `None` is any kind.
+    pub kind: Option<Kind>,
+    pub on: Selector,
+    /// The rule's `as`. `None` is any principal in a `deny`; an `allow` has none only for `tcp`.
+    pub principals: Option<BTreeSet<String>>,
+    pub from: Option<Timestamp>,
+    pub until: Option<Timestamp>,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Effect {
+    Allow { features: Features, max_duration: Option<Duration> },
+    Deny,
+}
+
+/// What an SSH session may do besides shells, commands and file transfer.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct Features {
+    pub port_forward: bool,
+    pub remote_forward: bool,
+    pub agent: bool,
+}
+
+impl Rule {
+    pub fn in_force(&self, at: Timestamp) -> bool {
+        self.from.is_none_or(|from| from <= at) && self.until.is_none_or(|until| at < until)
+    }
+
+    /// Whether the rule's `kind` and `on` take in the resource.
+    pub fn selects(&self, resource: &Resource) -> bool {
+        self.kind.is_none_or(|kind| kind == resource.kind()) && resource.selected_by(&self.on)
+    }
+
+    /// Whether the rule's `as` takes in the principal, when `{user}` stands for `own_login`.
+    pub fn names(&self, principal: Option<&str>, own_login: Option<&str>) -> bool {
+        match (&self.principals, principal) {
+            (None, _) => true,
+            (Some(_), None | Some(OWN_LOGIN)) => false,
+            (Some(names), Some(name)) => names.contains(name) || (principal == own_login && names.contains(OWN_LOGIN)),
+        }
+    }
+}
+
+impl Features {
+    /// The features that are on, as policy spells them.
+    pub fn names(self) -> impl Iterator<Item = &'static str> {
+        let all = [("port-forward", self.port_forward), ("remote-forward", self.remote_forward), ("agent", self.agent)];
+        all.into_iter().filter_map(|(name, on)| on.then_some(name))
+    }
+}
+
+impl BitOr for Features {
+    type Output = Self;
+
+    fn bitor(self, other: Self) -> Self {
+        Self {
+            port_forward: self.port_forward | other.port_forward,
+            remote_forward: self.remote_forward | other.remote_forward,
+            agent: self.agent | other.agent,
+        }
+    }
+}

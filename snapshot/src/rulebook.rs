@@ -1,0 +1,71 @@
+//! Everything in a policy but its resources: the part that every component loads.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+use crate::{Certificate, Digest, Grant, Identity, Rule, Subject};
+
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Rulebook {
+    pub sessions: Sessions,
+    pub labels: BTreeMap<String, Label>,
+    pub groups: BTreeMap<String, BTreeSet<Subject>>,
+    /// Every `allow` and `deny`. A [`Policy`](crate::Policy) keeps them in order of name.
+    pub rules: Vec<Rule>,
+    pub grants: BTreeMap<String, Grant>,
+    pub certificates: BTreeMap<String, Certificate>,
+    /// A digest of each `[test]`: enough for a plan to see one change, without telling workers what it names.
+    pub tests: BTreeMap<String, Digest>,
+}
+
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Label {
+    /// `None` allows any value.
+    pub values: Option<BTreeSet<String>>,
+    pub required: bool,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Sessions {
+    pub login_ttl: Duration,
+    pub max_duration: Duration,
+    /// How long running sessions outlive the control plane.
+    pub offline_grace: Duration,
+    /// Names that `{user}` never becomes, besides the built-in ones.
+    pub reserved: BTreeSet<String>,
+    /// Whose addresses `{user}` applies to, in lower case.
+    pub user_domain: Option<String>,
+}
+
+/// Whoever registers `root@` at the identity provider must not become root.
+const ALWAYS_RESERVED: [&str; 5] = ["root", "admin", "postgres", "ubuntu", "ec2-user"];
+
+impl Default for Sessions {
+    fn default() -> Self {
+        Self {
+            login_ttl: Duration::from_hours(12),
+            max_duration: Duration::from_hours(12),
+            offline_grace: Duration::from_mins(5),
+            reserved: BTreeSet::new(),
+            user_domain: None,
+        }
+    }
+}
+
+impl Sessions {
+    /// What `{user}` stands for, if anything.
+    pub(crate) fn own_login(&self, identity: &Identity) -> Option<String> {
+        let Identity::Person { address, .. } = identity else { return None };
+        let (login, domain) = address.split_once('@')?;
+        let login = login.to_ascii_lowercase();
+        let usable = domain.eq_ignore_ascii_case(self.user_domain.as_ref()?)
+            && login.len() <= 32
+            && login.starts_with(|c| matches!(c, 'a'..='z' | '_'))
+            && login.chars().all(|c| matches!(c, 'a'..='z' | '0'..='9' | '_' | '.' | '-'))
+            && !ALWAYS_RESERVED.contains(&login.as_str())
+            && !self.reserved.contains(&login);
+        usable.then_some(login)
+    }
+}
