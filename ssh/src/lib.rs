@@ -1,1 +1,29 @@
-//! The SSH transport and key authentication, both roles, with no I/O.
+//! The SSH transport (RFC 4253) and authentication by certificate (RFC 4252), in both roles.
+//!
+//! Nothing here does I/O or reads a clock. The caller appends what it receives to [`Transport::input`], takes messages
+//! from [`Transport::receive`], and writes out [`Transport::output`]. Channels (RFC 4254) are left to the caller, which
+//! is what lets a relay pass them on untouched.
+//!
+//! A server feeds messages to an [`Authenticator`] until it yields a [`Login`]. A client checks
+//! [`Transport::host_key`] against a [`HostTrust`], and then calls [`log_in`].
+
+mod agreement;
+mod authenticator;
+mod error;
+mod exchange;
+mod login;
+mod offer;
+mod packet;
+mod signature;
+mod transport;
+mod trust;
+pub mod wire;
+
+pub use crate::{
+    authenticator::{Authenticator, Login},
+    error::Error,
+    login::{is_logged_in, log_in},
+    signature::Credential,
+    transport::Transport,
+    trust::{HostKey, HostTrust, TrustedHost, Untrusted},
+};
