@@ -4,7 +4,7 @@ use std::fmt;
 
 pub use generated::*;
 
-#[expect(clippy::allow_attributes_without_reason, reason = "generated code")]
+#[expect(clippy::allow_attributes, clippy::allow_attributes_without_reason, reason = "generated code")]
 mod generated {
     include!(concat!(env!("OUT_DIR"), "/limen.v1.rs"));
 }

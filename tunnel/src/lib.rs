@@ -1,1 +1,30 @@
-//! Being connected to a cluster: dialling, streams, joining, and following the snapshot.
+//! Being connected to a cluster: dialling, streams, joining and renewal, and following the snapshot.
+//!
+//! A proxy or a worker becomes a [`Member`]. Its [`Feed`] gives the latest [`Snapshot`], which turns a [`Request`]
+//! into a [`Permit`]; the same feed then says when that permit is revoked.
+
+mod admission;
+mod audit;
+mod backoff;
+pub mod control;
+pub mod daemon;
+pub mod dial;
+mod enroll;
+mod feed;
+mod follow;
+pub mod frame;
+mod keep;
+mod member;
+mod state;
+pub mod stream;
+
+pub use admission::{Permit, Request, Snapshot, identity_of};
+pub use audit::{Auditor, event};
+pub use backoff::Backoff;
+pub use enroll::{INVALID_TOKEN, MemberArgs};
+pub use feed::{FRESH, Feed};
+pub use member::{Member, Vitals};
+pub use state::{State, StateError, StateKey};
+
+/// The version that components report.
+pub const VERSION: &str = env!("CARGO_PKG_VERSION");

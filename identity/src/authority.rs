@@ -1,0 +1,108 @@
+//! X.509 certificate authorities, and the profile of each certificate that they issue.
+
+use std::time::Duration;
+
+use jiff::Timestamp;
+use rcgen::ExtendedKeyUsagePurpose::{ClientAuth, ServerAuth};
+use rcgen::{
+    BasicConstraints, CertificateParams, DistinguishedName, DnType, IsCa, Issuer, KeyPair, KeyUsagePurpose, SanType,
+    SubjectPublicKeyInfo, date_time_ymd,
+};
+use rustls::pki_types::CertificateDer;
+use zeroize::Zeroizing;
+
+use crate::certificate::{self, Certificate, CertificateError, Fingerprint, SKEW};
+use crate::key::{KeyError, TlsKey, random};
+use crate::name::{Name, NameError, Role};
+
+const CA_LIFETIME: Duration = Duration::from_hours(10 * 365 * 24);
+
+/// A certificate authority with one purpose.
+pub struct Authority {
+    issuer: Issuer<'static, KeyPair>,
+    certificate: CertificateDer<'static>,
+}
+
+#[derive(Debug, thiserror::Error)]
+pub enum IssueError {
+    #[error(transparent)]
+    Name(#[from] NameError),
+    #[error(transparent)]
+    Key(#[from] KeyError),
+    #[error(transparent)]
+    Certificate(#[from] CertificateError),
+    #[error("cannot issue a certificate: {0}")]
+    X509(#[from] rcgen::Error),
+    #[error("cannot issue an SSH certificate: {0}")]
+    Ssh(#[from] ssh_key::Error),
+}
+
+impl Authority {
+    pub fn generate(cluster: &str, purpose: &str, now: Timestamp) -> Result<Self, IssueError> {
+        let TlsKey(key) = TlsKey::generate()?;
+        let mut params = CertificateParams::default();
+        stamp(&mut params, cluster, &format!("Limen {purpose} CA"), now, CA_LIFETIME);
+        params.is_ca = IsCa::Ca(BasicConstraints::Constrained(0));
+        params.key_usages = vec![KeyUsagePurpose::KeyCertSign, KeyUsagePurpose::CrlSign];
+        let certificate = params.self_signed(&key)?.into();
+        Ok(Self { issuer: Issuer::new(params, key), certificate })
+    }
+
+    /// From what [`Self::certificate`] and [`Self::secret`] gave.
+    pub fn restore(certificate: &[u8], secret: &[u8]) -> Result<Self, IssueError> {
+        let certificate = CertificateDer::from(certificate.to_vec());
+        Ok(Self { issuer: Issuer::from_ca_cert_der(&certificate, KeyPair::try_from(secret)?)?, certificate })
+    }
+
+    pub fn certificate(&self) -> &CertificateDer<'static> {
+        &self.certificate
+    }
+
+    pub fn pem(&self) -> String {
+        certificate::to_pem(&self.certificate)
+    }
+
+    pub fn fingerprint(&self) -> Fingerprint {
+        Fingerprint::of(&self.certificate)
+    }
+
+    /// The private key, to be sealed.
+    pub fn secret(&self) -> Zeroizing<Vec<u8>> {
+        Zeroizing::new(self.issuer.key().serialize_der())
+    }
+
+    /// Certifies `public_key`, a DER SubjectPublicKeyInfo, as `name`. `hosts` are a proxy's DNS names or addresses.
+    pub fn issue(
+        &self,
+        cluster: &str,
+        name: &Name,
+        hosts: &[String],
+        public_key: &[u8],
+        now: Timestamp,
+        ttl: Duration,
+    ) -> Result<Certificate, IssueError> {
+        let mut params = CertificateParams::new(hosts)?;
+        stamp(&mut params, cluster, &name.to_string(), now, ttl);
+        params.subject_alt_names.push(SanType::URI(name.to_uri(cluster)?.try_into()?));
+        params.is_ca = IsCa::ExplicitNoCa;
+        params.use_authority_key_identifier_extension = true;
+        params.key_usages = vec![KeyUsagePurpose::DigitalSignature];
+        params.extended_key_usages = match name {
+            Name::ControlPlane => vec![ServerAuth],
+            Name::Component(component) if component.role == Role::Proxy => vec![ServerAuth, ClientAuth],
+            Name::Component(_) | Name::User(_) => vec![ClientAuth],
+        };
+        let issued = params.signed_by(&SubjectPublicKeyInfo::from_der(public_key)?, &self.issuer)?;
+        Ok(Certificate::from_der(issued.der())?)
+    }
+}
+
+/// Sets what every certificate has: a subject for people to read, a serial and a lifetime.
+fn stamp(params: &mut CertificateParams, cluster: &str, subject: &str, now: Timestamp, ttl: Duration) {
+    params.distinguished_name = DistinguishedName::new();
+    params.distinguished_name.push(DnType::OrganizationName, cluster);
+    params.distinguished_name.push(DnType::CommonName, subject);
+    params.serial_number = Some(random::<16>().to_vec().into());
+    let now = date_time_ymd(1970, 1, 1) + Duration::from_secs(now.as_second().unsigned_abs());
+    (params.not_before, params.not_after) = (now - SKEW, now + ttl);
+}

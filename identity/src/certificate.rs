@@ -1,0 +1,105 @@
+//! What an X.509 certificate says, before anyone has checked who signed it.
+
+use std::fmt;
+use std::str::FromStr;
+use std::time::Duration;
+
+use aws_lc_rs::digest::{SHA256, digest};
+use jiff::Timestamp;
+use rustls::pki_types::CertificateDer;
+use rustls::pki_types::pem::PemObject;
+use x509_parser::prelude::{ASN1Time, FromDer, GeneralName, X509Certificate};
+
+use crate::name::{Name, NameError};
+
+/// How far clocks may differ: every certificate is backdated by this much.
+pub const SKEW: Duration = Duration::from_secs(60);
+
+/// The claims of a Limen certificate.
+#[derive(Clone, Debug)]
+pub struct Certificate {
+    pub der: CertificateDer<'static>,
+    pub cluster: String,
+    pub name: Name,
+    pub issued: Timestamp,
+    pub expires: Timestamp,
+}
+
+#[derive(Debug, thiserror::Error)]
+pub enum CertificateError {
+    #[error("not a valid X.509 certificate")]
+    Malformed,
+    #[error("no PEM certificate found")]
+    NoPem,
+    #[error(transparent)]
+    Name(#[from] NameError),
+}
+
+impl Certificate {
+    pub fn from_der(der: &[u8]) -> Result<Self, CertificateError> {
+        let parsed = parse(der)?;
+        let names = parsed.subject_alternative_name().ok().flatten().ok_or(NameError::Malformed)?;
+        let uri = names.value.general_names.iter().find_map(|name| match name {
+            GeneralName::URI(uri) => Some(*uri),
+            _ => None,
+        });
+        let (cluster, name) = Name::from_uri(uri.ok_or(NameError::Malformed)?)?;
+        let instant = |time: ASN1Time| Timestamp::from_second(time.timestamp()).or(Err(CertificateError::Malformed));
+        let issued = instant(parsed.validity().not_before)?.checked_add(SKEW).or(Err(CertificateError::Malformed))?;
+        Ok(Self { der: der.to_vec().into(), cluster, name, issued, expires: instant(parsed.validity().not_after)? })
+    }
+
+    pub fn from_pem(text: &str) -> Result<Self, CertificateError> {
+        Self::from_der(&CertificateDer::from_pem_slice(text.as_bytes()).or(Err(CertificateError::NoPem))?)
+    }
+
+    pub fn to_pem(&self) -> String {
+        to_pem(&self.der)
+    }
+}
+
+pub(crate) fn parse(der: &[u8]) -> Result<X509Certificate<'_>, CertificateError> {
+    X509Certificate::from_der(der).map(|(_, parsed)| parsed).or(Err(CertificateError::Malformed))
+}
+
+pub(crate) fn to_pem(der: &[u8]) -> String {
+    let unix = pem::EncodeConfig::new().set_line_ending(pem::LineEnding::LF);
+    pem::encode_config(&pem::Pem::new("CERTIFICATE", der), unix)
+}
+
+/// Every certificate in PEM text, of which there must be one at least.
+pub fn pem_certificates(text: &str) -> Result<Vec<CertificateDer<'static>>, CertificateError> {
+    let all: Vec<_> =
+        CertificateDer::pem_slice_iter(text.as_bytes()).collect::<Result<_, _>>().or(Err(CertificateError::NoPem))?;
+    if all.is_empty() { Err(CertificateError::NoPem) } else { Ok(all) }
+}
+
+/// The SHA-256 of a DER certificate, a key or a token.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Fingerprint([u8; 32]);
+
+impl Fingerprint {
+    pub fn of(bytes: &[u8]) -> Self {
+        let mut hash = [0; 32];
+        hash.copy_from_slice(digest(&SHA256, bytes).as_ref());
+        Self(hash)
+    }
+}
+
+impl fmt::Display for Fingerprint {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&hex::encode(self.0))
+    }
+}
+
+impl FromStr for Fingerprint {
+    type Err = &'static str;
+
+    /// Also takes the colons that `openssl x509 -fingerprint` prints.
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
+        let mut hash = [0; 32];
+        hex::decode_to_slice(text.trim_start_matches("sha256:").replace(':', ""), &mut hash)
+            .or(Err("expected a SHA-256 fingerprint: 64 hex digits"))?;
+        Ok(Self(hash))
+    }
+}

@@ -1,0 +1,94 @@
+//! Private files: written atomically, mode 0600, in a 0700 folder.
+
+use std::fs::{self, DirBuilder, File};
+use std::io::{self, Write};
+use std::os::unix::fs::DirBuilderExt;
+use std::path::{Path, PathBuf};
+
+use tempfile::NamedTempFile;
+
+/// An I/O error that names its file.
+#[derive(Debug, thiserror::Error)]
+#[error("cannot {action} `{}`: {cause}", path.display())]
+pub struct FileError {
+    action: &'static str,
+    path: PathBuf,
+    cause: io::Error,
+}
+
+impl FileError {
+    /// For `map_err`, with an `action` such as `read`.
+    pub fn at(action: &'static str, path: &Path) -> impl FnOnce(io::Error) -> Self {
+        move |cause| Self { action, path: path.to_owned(), cause }
+    }
+
+    pub fn is_not_found(&self) -> bool {
+        self.cause.kind() == io::ErrorKind::NotFound
+    }
+}
+
+/// Makes `dir` and its parents, for this user alone.
+pub fn create_dir(dir: &Path) -> Result<(), FileError> {
+    DirBuilder::new().recursive(true).mode(0o700).create(dir).map_err(FileError::at("create", dir))
+}
+
+pub fn read(path: &Path) -> Result<Vec<u8>, FileError> {
+    fs::read(path).map_err(FileError::at("read", path))
+}
+
+/// Reads UTF-8, less the byte-order mark that some editors put first.
+pub fn read_text(path: &Path) -> Result<String, FileError> {
+    let text = fs::read_to_string(path).map_err(FileError::at("read", path))?;
+    Ok(text.trim_start_matches('\u{feff}').to_owned())
+}
+
+/// Replaces `path`, so that a reader, or a restart after a crash, finds the old contents or the new.
+pub fn write(path: &Path, contents: impl AsRef<[u8]>) -> Result<(), FileError> {
+    place(path, contents.as_ref(), |staged| staged.persist(path).map(drop).map_err(|failed| failed.error))
+}
+
+/// Writes `path` unless it exists, so that of several racing writers all end up reading the same contents.
+pub fn write_once(path: &Path, contents: impl AsRef<[u8]>) -> Result<(), FileError> {
+    place(path, contents.as_ref(), |staged| match staged.persist_noclobber(path) {
+        Err(failed) if failed.error.kind() != io::ErrorKind::AlreadyExists => Err(failed.error),
+        _ => Ok(()),
+    })
+}
+
+fn place(path: &Path, contents: &[u8], rename: impl FnOnce(NamedTempFile) -> io::Result<()>) -> Result<(), FileError> {
+    let dir = path.parent().filter(|dir| !dir.as_os_str().is_empty()).unwrap_or(Path::new("."));
+    create_dir(dir)?;
+    let attempt = || {
+        let mut staged = NamedTempFile::new_in(dir)?;
+        staged.write_all(contents)?;
+        staged.as_file().sync_all()?;
+        rename(staged)?;
+        File::open(dir)?.sync_all()
+    };
+    attempt().map_err(FileError::at("write", path))
+}
+
+#[cfg(test)]
+mod tests {
+    use std::os::unix::fs::PermissionsExt;
+
+    use super::*;
+
+    #[test]
+    fn files_and_their_folders_are_private() {
+        let root = tempfile::tempdir().unwrap();
+        let path = root.path().join("new/key");
+        write(&path, "secret").unwrap();
+        let mode = |path: &Path| fs::metadata(path).unwrap().permissions().mode() & 0o777;
+        assert_eq!((mode(&path), mode(path.parent().unwrap())), (0o600, 0o700));
+    }
+
+    #[test]
+    fn the_first_of_two_writers_wins_a_write_once() {
+        let root = tempfile::tempdir().unwrap();
+        let path = root.path().join("key");
+        write_once(&path, "first").unwrap();
+        write_once(&path, "second").unwrap();
+        assert_eq!(read_text(&path).unwrap(), "first");
+    }
+}

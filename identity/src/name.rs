@@ -1,0 +1,176 @@
+//! Typed names, and their one spelling as a URI in both X.509 and SSH certificates.
+
+use std::fmt;
+
+use form_urlencoded::Serializer;
+
+/// A TLS handshake message holds 64 KiB, and the rest of the certificate needs some of that.
+const MAX_URI_BYTES: usize = 60 * 1024;
+
+/// Who a certificate is about.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Name {
+    ControlPlane,
+    Component(Component),
+    User(User),
+}
+
+/// A proxy or a worker. Its labels are its grant's, in the live policy.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Component {
+    pub role: Role,
+    /// Chosen by the control plane, and never used again.
+    pub id: String,
+    pub name: String,
+    pub grant: String,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Role {
+    Worker,
+    Proxy,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum User {
+    Person { address: String, idp_groups: Vec<String> },
+    Bot { grant: String },
+}
+
+#[derive(Debug, PartialEq, Eq, thiserror::Error)]
+pub enum NameError {
+    #[error("the certificate does not hold a Limen name")]
+    Malformed,
+    // Leaving a group out could lift a deny.
+    #[error(
+        "the address and groups take {0} bytes, and a certificate holds {MAX_URI_BYTES}; \
+         have the identity provider send only the groups that policy names"
+    )]
+    TooLong(usize),
+}
+
+impl Name {
+    /// Such as `limen://acme/person?address=alice%40example.com&g=SRE`.
+    pub fn to_uri(&self, cluster: &str) -> Result<String, NameError> {
+        let mut query = Serializer::new(String::new());
+        let kind = match self {
+            Self::ControlPlane => "control-plane",
+            Self::Component(Component { role, id, name, grant }) => {
+                query.extend_pairs([("id", id), ("name", name), ("grant", grant)]);
+                role.as_str()
+            }
+            Self::User(User::Person { address, idp_groups }) => {
+                query.append_pair("address", address).extend_pairs(idp_groups.iter().map(|group| ("g", group)));
+                "person"
+            }
+            Self::User(User::Bot { grant }) => {
+                query.append_pair("grant", grant);
+                "bot"
+            }
+        };
+        let uri = format!("limen://{cluster}/{kind}?{}", query.finish());
+        if uri.len() > MAX_URI_BYTES { Err(NameError::TooLong(uri.len())) } else { Ok(uri) }
+    }
+
+    /// The cluster and the name in `uri`.
+    pub fn from_uri(uri: &str) -> Result<(String, Self), NameError> {
+        let (cluster, kind, query) = uri
+            .strip_prefix("limen://")
+            .and_then(|rest| rest.split_once('/'))
+            .and_then(|(cluster, rest)| rest.split_once('?').map(|(kind, query)| (cluster, kind, query)))
+            .ok_or(NameError::Malformed)?;
+        let all = |key: &'static str| {
+            form_urlencoded::parse(query.as_bytes()).filter(move |(k, _)| k == key).map(|(_, value)| value.into_owned())
+        };
+        let one = |key| all(key).next().ok_or(NameError::Malformed);
+        let component =
+            |role| Ok(Self::Component(Component { role, id: one("id")?, name: one("name")?, grant: one("grant")? }));
+        let name = match kind {
+            "control-plane" => Self::ControlPlane,
+            "worker" => component(Role::Worker)?,
+            "proxy" => component(Role::Proxy)?,
+            "person" => Self::User(User::Person { address: one("address")?, idp_groups: all("g").collect() }),
+            "bot" => Self::User(User::Bot { grant: one("grant")? }),
+            _ => return Err(NameError::Malformed),
+        };
+        Ok((cluster.to_owned(), name))
+    }
+}
+
+impl Role {
+    fn as_str(self) -> &'static str {
+        match self {
+            Self::Worker => "worker",
+            Self::Proxy => "proxy",
+        }
+    }
+}
+
+/// The name by which OpenSSH knows a resource.
+pub fn ssh_host_name(cluster: &str, resource: &str) -> String {
+    format!("{resource}.{cluster}.limen")
+}
+
+impl fmt::Display for Name {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::ControlPlane => f.write_str("the control plane"),
+            Self::Component(component) => component.fmt(f),
+            Self::User(user) => user.fmt(f),
+        }
+    }
+}
+
+impl fmt::Display for Component {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} `{}`", self.role, self.name)
+    }
+}
+
+impl fmt::Display for Role {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(self.as_str())
+    }
+}
+
+impl fmt::Display for User {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Person { address, .. } => f.write_str(address),
+            Self::Bot { grant } => write!(f, "bot:{grant}"),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+    use proptest::test_runner::RngSeed;
+
+    use super::*;
+
+    proptest! {
+        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), ..ProptestConfig::default() })]
+
+        #[test]
+        fn no_text_in_a_name_becomes_another_field(address in "[a-z&=?/%+@ ]{0,12}", idp_groups in prop::collection::vec("(.|&g=){0,8}", 0..4)) {
+            let name = Name::User(User::Person { address, idp_groups });
+            let uri = name.to_uri("acme").unwrap();
+            prop_assert!(uri.is_ascii());
+            prop_assert_eq!(Name::from_uri(&uri), Ok(("acme".into(), name)));
+        }
+    }
+
+    #[test]
+    fn groups_that_do_not_fit_are_refused_rather_than_cut() {
+        let name = Name::User(User::Person { address: "a@b.c".into(), idp_groups: vec!["x".repeat(100); 1000] });
+        assert!(matches!(name.to_uri("acme"), Err(NameError::TooLong(_))));
+    }
+
+    #[test]
+    fn other_uris_are_not_names() {
+        for uri in ["spiffe://acme/person?address=a", "limen://acme/admin?", "limen://acme/worker?id=1", "limen://"] {
+            assert_eq!(Name::from_uri(uri), Err(NameError::Malformed), "{uri}");
+        }
+    }
+}

@@ -1,0 +1,261 @@
+//! TLS configurations: one crypto provider, and TLS 1.3 between Limen's own programs.
+//!
+//! A client checks its server during the handshake. A server only has the client prove its key there, and checks the
+//! certificate afterwards with [`Trust`](crate::Trust): so trust can change under a listener, a long connection is
+//! checked at each call, and a refused peer is told why in words rather than by a TLS alert.
+
+use std::sync::{Arc, LazyLock};
+
+use jiff::Timestamp;
+use rustls::client::Resumption;
+use rustls::client::danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier};
+use rustls::crypto::{CryptoProvider, aws_lc_rs};
+use rustls::pki_types::{CertificateDer, PrivateKeyDer, ServerName, UnixTime};
+use rustls::server::NoServerSessionStorage;
+use rustls::server::danger::{ClientCertVerified, ClientCertVerifier};
+use rustls::version::TLS13;
+use rustls::{
+    ClientConfig, DigitallySignedStruct, DistinguishedName, Error, OtherError, PeerIncompatible, ServerConfig,
+    SignatureScheme,
+};
+use webpki::{EndEntityCert, KeyUsage};
+
+use crate::certificate::Fingerprint;
+use crate::key::TlsKey;
+use crate::name::{Name, Role};
+use crate::trust::{self, TrustError};
+
+static PROVIDER: LazyLock<Arc<CryptoProvider>> = LazyLock::new(|| {
+    use aws_lc_rs::cipher_suite::TLS13_AES_128_GCM_SHA256;
+    use aws_lc_rs::kx_group::{SECP256R1, SECP384R1, X25519, X25519MLKEM768};
+    let mut provider = aws_lc_rs::default_provider();
+    provider.kx_groups = vec![X25519MLKEM768, X25519, SECP256R1, SECP384R1];
+    provider.cipher_suites.sort_by_key(|suite| *suite != TLS13_AES_128_GCM_SHA256);
+    Arc::new(provider)
+});
+
+/// What a connection to the proxy's one port is for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Protocol {
+    /// gRPC with the control plane. The proxy splices it without ending TLS.
+    Control,
+    /// A worker's tunnel.
+    Tunnel,
+    /// A user's session.
+    Session,
+}
+
+impl Protocol {
+    pub fn from_alpn(alpn: &[u8]) -> Option<Self> {
+        [Self::Control, Self::Tunnel, Self::Session].into_iter().find(|protocol| protocol.alpn() == alpn)
+    }
+
+    fn alpn(self) -> &'static [u8] {
+        match self {
+            Self::Control => b"limen-control/1",
+            Self::Tunnel => b"limen-tunnel/1",
+            Self::Session => b"limen-session/1",
+        }
+    }
+}
+
+/// How a client knows the cluster's CA.
+#[derive(Clone, Debug)]
+pub enum Roots {
+    Certificates(Vec<CertificateDer<'static>>),
+    /// By its fingerprint. The control plane sends the CA's certificate after its own.
+    Pin(Fingerprint),
+}
+
+/// For dialling the control plane or a proxy, whichever `protocol` ends at.
+pub fn client(
+    protocol: Protocol,
+    roots: Roots,
+    certificate: CertificateDer<'static>,
+    key: &TlsKey,
+) -> Result<Arc<ClientConfig>, Error> {
+    let mut config = ClientConfig::builder_with_provider(PROVIDER.clone())
+        .with_protocol_versions(&[&TLS13])?
+        .dangerous()
+        .with_custom_certificate_verifier(Arc::new(ExpectedServer { protocol, roots }))
+        .with_client_auth_cert(vec![certificate], key.private())?;
+    config.alpn_protocols = vec![protocol.alpn().to_vec()];
+    config.resumption = Resumption::disabled();
+    Ok(Arc::new(config))
+}
+
+/// For accepting `protocols`. The caller must check [`Presented`](crate::Presented) before it trusts a client.
+pub fn server(
+    protocols: &[Protocol],
+    chain: Vec<CertificateDer<'static>>,
+    key: &TlsKey,
+) -> Result<Arc<ServerConfig>, Error> {
+    let mut config = ServerConfig::builder_with_provider(PROVIDER.clone())
+        .with_protocol_versions(&[&TLS13])?
+        .with_client_cert_verifier(Arc::new(ProofOfKey))
+        .with_single_cert(chain, key.private())?;
+    config.alpn_protocols = protocols.iter().map(|protocol| protocol.alpn().to_vec()).collect();
+    // A resumed connection would prove no key.
+    config.session_storage = Arc::new(NoServerSessionStorage {});
+    config.send_tls13_tickets = 0;
+    Ok(Arc::new(config))
+}
+
+/// For accepting HTTPS from programs that are not Limen's.
+pub fn web_server(
+    chain: Vec<CertificateDer<'static>>,
+    key: PrivateKeyDer<'static>,
+) -> Result<Arc<ServerConfig>, Error> {
+    let mut config = ServerConfig::builder_with_provider(PROVIDER.clone())
+        .with_safe_default_protocol_versions()?
+        .with_no_client_auth()
+        .with_single_cert(chain, key)?;
+    config.alpn_protocols = vec![b"http/1.1".to_vec()];
+    Ok(Arc::new(config))
+}
+
+/// Why a client's handshake refused the server, if that is what `error` is.
+pub fn distrust(error: &std::io::Error) -> Option<&TrustError> {
+    match error.get_ref()?.downcast_ref()? {
+        Error::Other(OtherError(other)) => other.downcast_ref(),
+        _ => None,
+    }
+}
+
+#[derive(Debug)]
+struct ExpectedServer {
+    protocol: Protocol,
+    roots: Roots,
+}
+
+impl ExpectedServer {
+    fn check(&self, leaf: &CertificateDer, rest: &[CertificateDer], host: &ServerName) -> Result<(), TrustError> {
+        let cas = match &self.roots {
+            Roots::Certificates(cas) => trust::anchors(cas)?,
+            Roots::Pin(pin) => trust::anchors(rest.iter().find(|ca| Fingerprint::of(ca) == *pin).as_slice())?,
+        };
+        let server = trust::verify(leaf, &cas, KeyUsage::server_auth(), Timestamp::now())?;
+        // One CA signs both, so only the typed name keeps a proxy from posing as the control plane.
+        match (self.protocol, server.name) {
+            (Protocol::Control, Name::ControlPlane) => Ok(()),
+            (Protocol::Tunnel | Protocol::Session, Name::Component(proxy)) if proxy.role == Role::Proxy => {
+                EndEntityCert::try_from(leaf)
+                    .and_then(|leaf| leaf.verify_is_valid_for_subject_name(host))
+                    .map_err(|_| TrustError::OtherHost(host.to_str().into_owned()))
+            }
+            (_, other) => Err(TrustError::OtherKind(other.to_string())),
+        }
+    }
+}
+
+#[derive(Debug)]
+struct ProofOfKey;
+
+/// The methods that rustls asks of both kinds of verifier.
+macro_rules! verify_handshake_signatures {
+    () => {
+        fn verify_tls12_signature(
+            &self,
+            _: &[u8],
+            _: &CertificateDer,
+            _: &DigitallySignedStruct,
+        ) -> Result<HandshakeSignatureValid, Error> {
+            Err(PeerIncompatible::Tls12NotOffered.into())
+        }
+
+        fn verify_tls13_signature(
+            &self,
+            message: &[u8],
+            signer: &CertificateDer,
+            signature: &DigitallySignedStruct,
+        ) -> Result<HandshakeSignatureValid, Error> {
+            rustls::crypto::verify_tls13_signature(
+                message,
+                signer,
+                signature,
+                &PROVIDER.signature_verification_algorithms,
+            )
+        }
+
+        fn supported_verify_schemes(&self) -> Vec<SignatureScheme> {
+            PROVIDER.signature_verification_algorithms.supported_schemes()
+        }
+    };
+}
+
+impl ServerCertVerifier for ExpectedServer {
+    fn verify_server_cert(
+        &self,
+        leaf: &CertificateDer,
+        rest: &[CertificateDer],
+        host: &ServerName,
+        _ocsp: &[u8],
+        _now: UnixTime,
+    ) -> Result<ServerCertVerified, Error> {
+        self.check(leaf, rest, host).map_err(|error| Error::Other(OtherError(Arc::new(error))))?;
+        Ok(ServerCertVerified::assertion())
+    }
+
+    verify_handshake_signatures!();
+}
+
+impl ClientCertVerifier for ProofOfKey {
+    fn client_auth_mandatory(&self) -> bool {
+        false
+    }
+
+    fn root_hint_subjects(&self) -> &[DistinguishedName] {
+        &[]
+    }
+
+    fn verify_client_cert(
+        &self,
+        _: &CertificateDer,
+        _: &[CertificateDer],
+        _: UnixTime,
+    ) -> Result<ClientCertVerified, Error> {
+        Ok(ClientCertVerified::assertion())
+    }
+
+    verify_handshake_signatures!();
+}
+
+#[cfg(test)]
+mod tests {
+    use std::time::Duration;
+
+    use super::*;
+    use crate::{Authority, Component};
+
+    fn component(role: Role) -> Name {
+        Name::Component(Component { role, id: "1".into(), name: "edge".into(), grant: "g".into() })
+    }
+
+    /// What a client that holds the pin of `pinned` makes of a server that `ca` certified as `name`.
+    fn dial(protocol: Protocol, pinned: &Authority, ca: &Authority, name: &Name, host: &str) -> Result<(), String> {
+        let (key, hosts) = (TlsKey::generate().unwrap().public(), ["edge.example.com".to_owned()]);
+        let leaf = ca.issue("acme", name, &hosts, &key, Timestamp::now(), Duration::from_hours(1)).unwrap();
+        let chain = [ca.certificate().clone(), pinned.certificate().clone()];
+        let expected = ExpectedServer { protocol, roots: Roots::Pin(pinned.fingerprint()) };
+        expected.check(&leaf.der, &chain, &host.try_into().unwrap()).map_err(|error| error.to_string())
+    }
+
+    #[test]
+    fn a_server_must_be_of_the_pinned_cluster_the_right_kind_and_the_right_name() {
+        let [ca, other] = [(); 2].map(|()| Authority::generate("acme", "cluster", Timestamp::now()).unwrap());
+        let (proxy, host) = (component(Role::Proxy), "edge.example.com");
+        assert_eq!(dial(Protocol::Control, &ca, &ca, &Name::ControlPlane, "any.name"), Ok(()));
+        assert_eq!(dial(Protocol::Tunnel, &ca, &ca, &proxy, host), Ok(()));
+        let untrusted = TrustError::Untrusted.to_string();
+        assert_eq!(dial(Protocol::Control, &ca, &other, &Name::ControlPlane, host), Err(untrusted.clone()));
+        assert_eq!(dial(Protocol::Session, &ca, &ca, &component(Role::Worker), host), Err(untrusted));
+        assert_eq!(
+            dial(Protocol::Control, &ca, &ca, &proxy, host).unwrap_err(),
+            "the certificate is that of proxy `edge`"
+        );
+        assert_eq!(
+            dial(Protocol::Session, &ca, &ca, &proxy, "evil.example.com").unwrap_err(),
+            "the proxy's certificate does not name `evil.example.com`"
+        );
+    }
+}

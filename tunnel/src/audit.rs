@@ -1,0 +1,77 @@
+//! Reporting refusals to the audit trail. What happens within a session goes through the worker's spool instead.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use jiff::Timestamp;
+use limen_identity::random_id;
+use limen_schemas::wire::component_client::ComponentClient;
+use limen_schemas::wire::event::Kind;
+use limen_schemas::wire::{AuditRequest, Event, Reason, SessionDenied};
+use tokio::sync::{mpsc, oneshot};
+use tonic::Code;
+
+use crate::admission::Request;
+use crate::backoff::Backoff;
+use crate::control;
+use crate::member::Member;
+
+/// Refusals held while the control plane is away. Later ones reach only the log.
+const QUEUE: usize = 4096;
+const BATCH: usize = 256;
+
+/// How long a refusal waits for its event to be stored, so that whoever is refused normally finds it there.
+const PATIENCE: Duration = Duration::from_millis(500);
+
+pub struct Auditor(mpsc::Sender<(Event, oneshot::Sender<()>)>);
+
+/// An event that happened just now.
+pub fn event(kind: Kind) -> Event {
+    Event { id: random_id::<16>(), time_ms: Timestamp::now().as_millisecond(), kind: Some(kind) }
+}
+
+impl Auditor {
+    pub fn spawn(member: Arc<Member>) -> Self {
+        let (sender, mut queue) = mpsc::channel(QUEUE);
+        tokio::spawn(async move {
+            let mut batch = Vec::new();
+            while queue.recv_many(&mut batch, BATCH).await > 0 {
+                let (events, _waiting): (_, Vec<_>) = batch.drain(..).unzip();
+                deliver(&member, AuditRequest { events }).await;
+            }
+        });
+        Self(sender)
+    }
+
+    /// Logs and audits that `request` was refused.
+    pub async fn denied(&self, request: &Request, client_address: &str, reason: &Reason) {
+        let Request { session, user, resource, principal, .. } = request;
+        let rejection_reason = Some(reason.rejection_reason.as_str()).filter(|code| !code.is_empty());
+        tracing::warn!(
+            session, user = user.to_string(), resource, principal, cause = %reason.cause(), rejection_reason,
+            reason = reason.message, detail = reason.detail, "rejected session"
+        );
+        let denied = SessionDenied {
+            user: user.to_string(),
+            resource: resource.clone(),
+            principal: principal.clone(),
+            client_address: client_address.to_owned(),
+            reason: Some(reason.clone()),
+        };
+        let (waiting, stored) = oneshot::channel();
+        if self.0.try_send((event(Kind::SessionDenied(denied)), waiting)).is_err() {
+            tracing::error!(session, "{QUEUE} refusals already await the control plane; this one is not audited");
+        }
+        let _ = tokio::time::timeout(PATIENCE, stored).await;
+    }
+}
+
+async fn deliver(member: &Member, request: AuditRequest) {
+    let mut backoff = Backoff::up_to(Duration::from_secs(5));
+    while let Err(status) = control::call(ComponentClient::new(member.control()).audit(request.clone())).await {
+        if matches!(status.code(), Code::InvalidArgument | Code::PermissionDenied) {
+            return tracing::error!(error = control::describe(&status), "the control plane refused audit events");
+        }
+        backoff.wait().await;
+    }
+}

@@ -1,0 +1,121 @@
+//! The latest snapshot and how fresh it is, for all that enforces it.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use jiff::Timestamp;
+use limen_schemas::wire::{Cause, Reason};
+use limen_snapshot::Release;
+use tokio::sync::watch;
+use tokio::time::{Instant, timeout};
+
+use crate::admission::{Permit, Snapshot};
+use crate::state::State;
+
+/// A snapshot is stale once this long has passed since the control plane last confirmed it.
+pub const FRESH: Duration = Duration::from_secs(30);
+
+/// Rules and locks run out, and snapshots go stale, with no push to say so.
+const RECHECK: Duration = Duration::from_secs(1);
+
+/// A reader of what a component has learnt from the control plane.
+#[derive(Clone)]
+pub struct Feed(watch::Receiver<View>);
+
+#[derive(Clone)]
+pub(crate) struct View {
+    pub(crate) state: Arc<State>,
+    /// None from a start until the first fetch. It may lag the state's.
+    pub(crate) release: Option<Arc<Release>>,
+    /// Why the live release or state was not taken.
+    pub(crate) trouble: Option<String>,
+    /// When the last heartbeat to be answered was sent. Counting from the answer would let a proxy delay it.
+    pub(crate) heard: Option<Instant>,
+    /// The last `heard` at which the release held was the live one.
+    confirmed: Option<Instant>,
+}
+
+impl Feed {
+    pub(crate) fn new(state: State) -> (Publisher, Self) {
+        let view = View { state: Arc::new(state), release: None, trouble: None, heard: None, confirmed: None };
+        let (sender, receiver) = watch::channel(view);
+        (Publisher(sender), Self(receiver))
+    }
+
+    /// The snapshot, if it is fresh enough to start something new.
+    pub fn fresh(&self) -> Result<Snapshot, Reason> {
+        self.0.borrow().within(Duration::ZERO)
+    }
+
+    /// The snapshot, however stale: good only for taking away.
+    pub fn latest(&self) -> Option<Snapshot> {
+        self.0.borrow().snapshot()
+    }
+
+    pub fn state(&self) -> Arc<State> {
+        self.0.borrow().state.clone()
+    }
+
+    /// Returns at the next push, or after a second.
+    pub async fn tick(&mut self) {
+        if let Ok(Err(_stopping)) = timeout(RECHECK, self.0.changed()).await {
+            tokio::time::sleep(RECHECK).await;
+        }
+    }
+
+    /// Returns when a session that starts now must end. `also` is a further check, made as often as the rest.
+    pub async fn revoked(mut self, permit: &Permit, also: impl Fn(&Snapshot) -> Result<(), Reason>) -> Reason {
+        let started = Instant::now();
+        loop {
+            let grace = self.latest().map(|snapshot| snapshot.policy().sessions().offline_grace).unwrap_or_default();
+            let snapshot = self.0.borrow_and_update().within(grace);
+            let verdict = snapshot.and_then(|snapshot| {
+                snapshot.recheck(permit, started.elapsed(), Timestamp::now()).and_then(|()| also(&snapshot))
+            });
+            if let Err(reason) = verdict {
+                return reason;
+            }
+            self.tick().await;
+        }
+    }
+
+    pub(crate) fn view(&mut self) -> View {
+        self.0.borrow_and_update().clone()
+    }
+}
+
+pub(crate) struct Publisher(watch::Sender<View>);
+
+impl Publisher {
+    pub(crate) fn update(&self, change: impl FnOnce(&mut View)) {
+        self.0.send_modify(|view| {
+            change(view);
+            if view.enforces_live_release() {
+                view.confirmed = view.heard;
+            }
+        });
+    }
+
+    pub(crate) fn feed(&self) -> Feed {
+        Feed(self.0.subscribe())
+    }
+}
+
+impl View {
+    pub(crate) fn enforces_live_release(&self) -> bool {
+        self.release.as_ref().is_some_and(|release| release.head().digest() == self.state.release().1)
+    }
+
+    fn snapshot(&self) -> Option<Snapshot> {
+        Some(Snapshot { state: self.state.clone(), release: self.release.clone()? })
+    }
+
+    fn within(&self, grace: Duration) -> Result<Snapshot, Reason> {
+        let age = self.confirmed.map(|at| at.elapsed());
+        self.snapshot().filter(|_| age.is_some_and(|age| age < FRESH + grace)).ok_or_else(|| {
+            let since = age.map_or("yet".to_owned(), |age| format!("for {} s", age.as_secs()));
+            Reason::new(Cause::Stale, format!("policy is stale: the control plane has not confirmed it {since}"))
+                .with_detail(self.trouble.as_deref().unwrap_or_default())
+        })
+    }
+}

@@ -1,0 +1,221 @@
+//! Following the control plane: heartbeats and states on one stream, and releases fetched beside it, so that a large
+//! release never holds up a lock.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Context, anyhow, bail, ensure};
+use bytes::Bytes;
+use jiff::Timestamp;
+use limen_identity::{Role, SKEW};
+use limen_schemas::wire::component_client::ComponentClient;
+use limen_schemas::wire::{ManifestsRequest, Part, PartsRequest, Report, SignedState};
+use limen_snapshot::{Digest, FEATURES, Head, MAX_BUNDLE_BYTES, Release, Scope};
+use tokio::sync::mpsc;
+use tokio::time::{Instant, MissedTickBehavior, interval};
+use tokio_stream::wrappers::ReceiverStream;
+use tonic::transport::Channel;
+use tonic::{Code, Status};
+
+use crate::backoff::Backoff;
+use crate::control;
+use crate::feed::{FRESH, Publisher, View};
+use crate::member::{Member, Vitals};
+
+const HEARTBEAT: Duration = Duration::from_secs(5);
+
+/// A stream that leaves a heartbeat unanswered for this long is replaced.
+const PATIENCE: Duration = Duration::from_secs(9);
+
+/// Heartbeats that may await an answer.
+const MAX_UNANSWERED: usize = 16;
+
+pub(crate) struct Follower<'a, V> {
+    pub(crate) member: &'a Member,
+    pub(crate) publisher: &'a Publisher,
+    pub(crate) vitals: &'a V,
+}
+
+impl<V: Vitals> Follower<'_, V> {
+    /// Returns only if the control plane has disowned this component.
+    pub(crate) async fn states(&self) -> anyhow::Error {
+        let mut backoff = Backoff::up_to(HEARTBEAT);
+        loop {
+            let error = tokio::select! {
+                Err(error) = self.follow(&mut backoff) => error,
+                // The control plane knows a connection by the certificate that opened it.
+                () = self.member.renewed() => continue,
+            };
+            let error = match error.downcast::<Status>() {
+                Ok(status) if status.code() == Code::PermissionDenied => return self.member.disowned(status.message()),
+                Ok(status) => control::describe(&status),
+                Err(error) => format!("{error:#}"),
+            };
+            tracing::warn!(error, "lost the control plane; reconnecting");
+            backoff.wait().await;
+            self.member.reconnect();
+        }
+    }
+
+    async fn follow(&self, backoff: &mut Backoff) -> anyhow::Result<std::convert::Infallible> {
+        let (reports, outgoing) = mpsc::channel(MAX_UNANSWERED);
+        let mut updates = control::call(self.client().follow(ReceiverStream::new(outgoing))).await?;
+        let mut feed = self.publisher.feed();
+        let mut heartbeat = interval(HEARTBEAT);
+        heartbeat.set_missed_tick_behavior(MissedTickBehavior::Delay);
+        let mut unanswered = VecDeque::<(u64, Instant)>::new();
+        let (mut beat, mut reported) = (0, Report::default());
+        loop {
+            let due = tokio::select! {
+                update = updates.message() => {
+                    let update = update?.context("the control plane closed the stream")?;
+                    if let Some(state) = update.state {
+                        self.take_state(state).await?;
+                    }
+                    while let Some((_, sent)) = unanswered.pop_front_if(|(beat, _)| *beat <= update.answers) {
+                        self.publisher.update(|view| view.heard = Some(sent));
+                        backoff.reset();
+                    }
+                    warn_of_skew(update.time_ms);
+                    false
+                }
+                _ = heartbeat.tick() => true,
+                () = feed.tick() => false,
+                () = self.vitals.changed() => false,
+            };
+            let waited = unanswered.front().map(|(_, sent)| sent.elapsed()).unwrap_or_default();
+            ensure!(waited < PATIENCE, "no answer to a heartbeat for {} s", waited.as_secs());
+            let report = self.report(&feed.view());
+            if (due || report != reported) && unanswered.len() < MAX_UNANSWERED {
+                beat += 1;
+                unanswered.push_back((beat, Instant::now()));
+                // A send fails only when the stream has, and then the next update says why.
+                let _ = reports.try_send(Report { beat, sessions: self.vitals.sessions(), ..report.clone() });
+                reported = report;
+            }
+        }
+    }
+
+    fn report(&self, view: &View) -> Report {
+        Report {
+            version: crate::VERSION.into(),
+            features: FEATURES.iter().map(ToString::to_string).collect(),
+            serial: view.release.as_ref().map_or(0, |release| release.head().manifest().serial),
+            trouble: view.trouble.clone().unwrap_or_default(),
+            tunnels: self.vitals.tunnels(),
+            port: self.vitals.port().into(),
+            ..Report::default()
+        }
+    }
+
+    async fn take_state(&self, signed: SignedState) -> anyhow::Result<()> {
+        let held = self.member.feed().state();
+        let state = Arc::new(held.advance(signed).inspect_err(|error| self.trouble(error.to_string()))?);
+        // Enforced before it is saved: a lock does not wait for the disk.
+        self.publisher.update(|view| {
+            view.state = state.clone();
+            view.trouble
+                .take_if(|_| view.release.as_ref().is_some_and(|held| held.head().digest() == state.release().1));
+        });
+        if state.order() > held.order()
+            && let Err(error) = self.member.keep().save_state(&state).await
+        {
+            tracing::error!(error = format!("{error:#}"), "cannot save the state");
+        }
+        Ok(())
+    }
+
+    /// Keeps the release in step with the state. `head` is the newest manifest ever accepted.
+    pub(crate) async fn releases(&self, mut head: Head) -> anyhow::Error {
+        let mut feed = self.publisher.feed();
+        let mut backoff = Backoff::up_to(HEARTBEAT);
+        loop {
+            let view = feed.view();
+            if view.heard.is_none() || view.enforces_live_release() {
+                feed.tick().await;
+                continue;
+            }
+            match self.fetch(head.clone(), &view).await {
+                Ok(release) => {
+                    head = release.head().clone();
+                    tracing::info!(
+                        serial = head.manifest().serial,
+                        commit = head.manifest().commit,
+                        "enforcing release"
+                    );
+                    self.publisher.update(|view| (view.release, view.trouble) = (Some(Arc::new(release)), None));
+                    backoff.reset();
+                }
+                Err(error) => {
+                    let why = error.downcast_ref().map_or_else(|| format!("{error:#}"), control::describe);
+                    self.trouble(format!("release {}: {why}", view.state.release().0));
+                    backoff.wait().await;
+                }
+            }
+        }
+    }
+
+    async fn fetch(&self, held: Head, view: &View) -> anyhow::Result<Release> {
+        let head = self.follow_chain(held, view.state.release()).await?;
+        let component = self.member.component();
+        let grant = (component.role == Role::Worker).then(|| component.grant.clone());
+        let mut wanted = head.parts(grant.as_deref().map_or(Scope::All, Scope::Grant));
+        wanted.retain(|digest| !view.release.as_ref().is_some_and(|release| release.holds(digest)));
+        let parts = self.parts(&wanted).await?;
+        let held = view.release.clone();
+        let open =
+            move || Release::open(head, grant.as_deref().map_or(Scope::All, Scope::Grant), &parts, held.as_deref());
+        let release = tokio::task::spawn_blocking(open).await??;
+        // An old release stays validly signed: without this floor, a replay after a restart restores revoked access.
+        self.member.keep().save_head(release.head()).await?;
+        Ok(release)
+    }
+
+    /// Each manifest is signed by the keys of the one before, so a component that was away goes through them all.
+    async fn follow_chain(&self, mut head: Head, (serial, digest): (u64, Digest)) -> anyhow::Result<Head> {
+        while head.manifest().serial < serial {
+            let after_serial = head.manifest().serial;
+            let page = control::call(self.client().manifests(ManifestsRequest { after_serial })).await?.manifests;
+            ensure!(!page.is_empty(), "the control plane has no manifest after serial {after_serial}");
+            for manifest in page.into_iter().take(usize::try_from(serial - after_serial)?) {
+                head = head.advance(manifest)?;
+            }
+        }
+        match head.manifest().serial {
+            held if held > serial => bail!("it is older than release {held}, already seen"),
+            _ if head.digest() != digest => bail!("it is not the release that the signed chain has at that serial"),
+            _ => Ok(head),
+        }
+    }
+
+    async fn parts(&self, digests: &[Digest]) -> anyhow::Result<Vec<Part>> {
+        let request = PartsRequest { digests: digests.iter().map(|d| Bytes::copy_from_slice(d.as_bytes())).collect() };
+        let mut stream = control::call(self.client().parts(request)).await?;
+        let (mut parts, mut bytes) = (Vec::new(), 0);
+        while let Some(part) = control::within(FRESH, stream.message()).await? {
+            bytes += part.zstd.len();
+            parts.push(part);
+            if parts.len() > digests.len() || bytes > MAX_BUNDLE_BYTES {
+                return Err(anyhow!("the control plane sent more than was asked for"));
+            }
+        }
+        Ok(parts)
+    }
+
+    fn trouble(&self, why: String) {
+        tracing::error!(error = why, "cannot enforce the live snapshot");
+        self.publisher.update(|view| view.trouble = Some(why));
+    }
+
+    fn client(&self) -> ComponentClient<Channel> {
+        ComponentClient::new(self.member.control()).max_decoding_message_size(MAX_BUNDLE_BYTES)
+    }
+}
+
+fn warn_of_skew(control_plane_ms: i64) {
+    let skew = Duration::from_millis(Timestamp::now().as_millisecond().abs_diff(control_plane_ms));
+    if skew > SKEW {
+        tracing::warn!("this clock and the control plane's differ by {} s; check the time on both", skew.as_secs());
+    }
+}

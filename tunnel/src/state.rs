@@ -1,0 +1,221 @@
+//! The state: what the control plane signs on top of a release.
+
+use std::collections::{HashMap, HashSet};
+
+use aws_lc_rs::signature::{ED25519, Ed25519KeyPair, KeyPair, UnparsedPublicKey};
+use bytes::Bytes;
+use jiff::Timestamp;
+use limen_identity::tls::Roots;
+use limen_identity::{CertificateError, Trust};
+use limen_schemas::wire::{self, Lock, SignedState};
+use limen_snapshot::{Digest, FEATURES};
+use prost::Message;
+
+/// Keeps a state's signature from being good for anything else.
+const CONTEXT: &[u8] = b"limen-state\0";
+
+/// Under gRPC's limit for a message, with room for about 100,000 locks, kills and revocations.
+const MAX_BYTES: usize = 4_000_000;
+
+/// A state whose signature has been checked.
+#[derive(Debug)]
+pub struct State {
+    signed: SignedState,
+    cluster: String,
+    order: (u64, u64),
+    release: (u64, Digest),
+    locks: HashMap<String, Lock>,
+    kills: HashMap<String, String>,
+    revoked: HashSet<String>,
+    proxies: Vec<String>,
+    keys: wire::Trust,
+    trust: Trust,
+}
+
+/// The control plane's key for signing states.
+pub struct StateKey(Ed25519KeyPair);
+
+#[derive(Debug, thiserror::Error)]
+pub enum StateError {
+    #[error("the state takes {0} bytes, over the limit of {MAX_BYTES}")]
+    TooLarge(usize),
+    #[error("the state is not signed by a key of this cluster")]
+    Signature,
+    #[error("the state is malformed")]
+    Malformed,
+    #[error("the state is for the cluster `{}`", .0.escape_debug())]
+    OtherCluster(String),
+    #[error("the state (epoch, seq) = {offered:?} is older than {held:?}, already seen: was the database restored?")]
+    Older { offered: (u64, u64), held: (u64, u64) },
+    #[error("the state needs `{}`, which this version lacks; upgrade it", .0.escape_debug())]
+    Unsupported(String),
+    #[error("a certificate authority in the state is {0}")]
+    Authority(#[from] CertificateError),
+}
+
+impl StateKey {
+    pub fn from_seed(seed: &[u8]) -> Result<Self, StateError> {
+        Ed25519KeyPair::from_seed_unchecked(seed).map(Self).or(Err(StateError::Malformed))
+    }
+
+    pub fn public(&self) -> Bytes {
+        Bytes::copy_from_slice(self.0.public_key().as_ref())
+    }
+
+    pub fn sign(&self, state: &wire::State) -> SignedState {
+        let state = state.encode_to_vec();
+        let signature = Bytes::copy_from_slice(self.0.sign(&[CONTEXT, &state].concat()).as_ref());
+        SignedState { state: state.into(), signature }
+    }
+}
+
+impl State {
+    /// A state that is trusted for where it came from: the answer to a join, our own disk, or our own key.
+    pub fn pinned(signed: SignedState) -> Result<Self, StateError> {
+        let state = wire::State::decode(signed.state.clone()).or(Err(StateError::Malformed))?;
+        check_signature(&signed, state.trust.as_ref().ok_or(StateError::Malformed)?)?;
+        Self::open(signed, state)
+    }
+
+    /// Takes `signed` as this state's successor, or as this state again.
+    pub fn advance(&self, signed: SignedState) -> Result<Self, StateError> {
+        check_signature(&signed, &self.keys)?;
+        let state = wire::State::decode(signed.state.clone()).or(Err(StateError::Malformed))?;
+        if state.cluster != self.cluster {
+            return Err(StateError::OtherCluster(state.cluster));
+        }
+        // An old state stays validly signed: without this floor, a replay lifts a lock.
+        if (state.epoch, state.seq) < self.order {
+            return Err(StateError::Older { offered: (state.epoch, state.seq), held: self.order });
+        }
+        Self::open(signed, state)
+    }
+
+    fn open(signed: SignedState, state: wire::State) -> Result<Self, StateError> {
+        if let Some(unknown) = state.requires.into_iter().find(|feature| !FEATURES.contains(&feature.as_str())) {
+            return Err(StateError::Unsupported(unknown));
+        }
+        let keys = state.trust.ok_or(StateError::Malformed)?;
+        let digest = Digest::try_from(state.release_digest.as_ref()).or(Err(StateError::Malformed))?;
+        Ok(Self {
+            signed,
+            trust: Trust::new(&state.cluster, &keys.cluster_cas, &keys.people_cas, &keys.ssh_people_cas)?,
+            cluster: state.cluster,
+            order: (state.epoch, state.seq),
+            release: (state.release_serial, digest),
+            locks: state.locks.into_iter().map(|lock| (lock.user.clone(), lock)).collect(),
+            kills: state.kills.into_iter().map(|kill| (kill.session, kill.reason)).collect(),
+            revoked: state.revoked.into_iter().collect(),
+            proxies: state.proxies,
+            keys,
+        })
+    }
+
+    pub fn signed(&self) -> &SignedState {
+        &self.signed
+    }
+
+    pub fn cluster(&self) -> &str {
+        &self.cluster
+    }
+
+    /// `(epoch, seq)`.
+    pub fn order(&self) -> (u64, u64) {
+        self.order
+    }
+
+    /// The live release's serial and digest.
+    pub fn release(&self) -> (u64, Digest) {
+        self.release
+    }
+
+    pub fn trust(&self) -> &Trust {
+        &self.trust
+    }
+
+    /// The ids of the live proxies.
+    pub fn proxies(&self) -> &[String] {
+        &self.proxies
+    }
+
+    pub fn is_revoked(&self, component: &str) -> bool {
+        self.revoked.contains(component)
+    }
+
+    pub(crate) fn roots(&self) -> Roots {
+        Roots::Certificates(self.keys.cluster_cas.iter().map(|der| der.to_vec().into()).collect())
+    }
+
+    pub(crate) fn lock(&self, user: &str, now: Timestamp) -> Option<&Lock> {
+        self.locks.get(user).filter(|lock| lock.until_ms.is_none_or(|until| now.as_millisecond() < until))
+    }
+
+    /// The reason given for killing `session`.
+    pub(crate) fn kill(&self, session: &str) -> Option<&str> {
+        self.kills.get(session).map(String::as_str)
+    }
+}
+
+fn check_signature(signed: &SignedState, keys: &wire::Trust) -> Result<(), StateError> {
+    if signed.state.len() > MAX_BYTES {
+        return Err(StateError::TooLarge(signed.state.len()));
+    }
+    let message = [CONTEXT, &signed.state].concat();
+    let signed_by = |key| UnparsedPublicKey::new(&ED25519, key).verify(&message, &signed.signature).is_ok();
+    if keys.state_keys.iter().any(signed_by) { Ok(()) } else { Err(StateError::Signature) }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn key(seed: u8) -> StateKey {
+        StateKey::from_seed(&[seed; 32]).unwrap()
+    }
+
+    /// A state that names `next` as the key of the one after it.
+    fn state(epoch: u64, seq: u64, next: &StateKey) -> wire::State {
+        let trust = wire::Trust { state_keys: vec![next.public()], ..Default::default() };
+        let release_digest = vec![0; 32].into();
+        wire::State { cluster: "acme".into(), epoch, seq, release_digest, trust: Some(trust), ..Default::default() }
+    }
+
+    fn held() -> State {
+        State::pinned(key(1).sign(&state(2, 10, &key(1)))).unwrap()
+    }
+
+    #[test]
+    fn a_replayed_state_is_refused_and_a_higher_epoch_is_not() {
+        let offer = |epoch, seq| held().advance(key(1).sign(&state(epoch, seq, &key(1))));
+        assert!(matches!(offer(2, 9), Err(StateError::Older { .. })));
+        assert!(matches!(offer(1, 99), Err(StateError::Older { .. })));
+        assert_eq!(offer(3, 1).unwrap().order(), (3, 1));
+    }
+
+    #[test]
+    fn a_state_cannot_vouch_for_its_own_key() {
+        assert!(matches!(held().advance(key(2).sign(&state(2, 11, &key(2)))), Err(StateError::Signature)));
+    }
+
+    #[test]
+    fn the_key_rotates_through_a_state_that_the_old_key_signed() {
+        let handed_over = held().advance(key(1).sign(&state(2, 11, &key(2)))).unwrap();
+        assert!(handed_over.advance(key(2).sign(&state(2, 12, &key(2)))).is_ok());
+        assert!(matches!(handed_over.advance(key(1).sign(&state(2, 12, &key(1)))), Err(StateError::Signature)));
+    }
+
+    #[test]
+    fn an_altered_state_is_refused() {
+        let signed = key(1).sign(&state(2, 11, &key(1)));
+        let altered = SignedState { state: state(2, 12, &key(1)).encode_to_vec().into(), ..signed };
+        assert!(matches!(held().advance(altered), Err(StateError::Signature)));
+    }
+
+    #[test]
+    fn a_state_for_another_cluster_or_a_later_version_is_refused() {
+        let other = wire::State { cluster: "other".into(), ..state(2, 11, &key(1)) };
+        assert!(matches!(held().advance(key(1).sign(&other)), Err(StateError::OtherCluster(_))));
+        let later = wire::State { requires: vec!["not-yet".into()], ..state(2, 11, &key(1)) };
+        assert!(matches!(held().advance(key(1).sign(&later)), Err(StateError::Unsupported(_))));
+    }
+}

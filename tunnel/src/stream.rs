@@ -1,0 +1,179 @@
+//! A tunnel: HTTP/2 with the roles reversed, so that the proxy opens a stream for each session down a connection that
+//! the worker dialled.
+
+use std::io;
+use std::pin::Pin;
+use std::task::{Context, Poll, ready};
+use std::time::Duration;
+
+use bytes::{Buf, Bytes};
+use h2::{Ping, PingPong, RecvStream, SendStream};
+use limen_schemas::wire::{Cause, Reason};
+use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
+use tokio::time::{sleep, timeout};
+
+/// The most that one frame carries, and so the best size for a copy buffer.
+pub const FRAME_BYTES: usize = 64 * 1024;
+
+/// Sessions on one tunnel. With [`STREAM_WINDOW`] it fits in [`CONNECTION_WINDOW`], so that readers who stall can
+/// never use up the window that the others need.
+pub const MAX_STREAMS: u32 = 500;
+
+const STREAM_WINDOW: u32 = 4 << 20;
+const CONNECTION_WINDOW: u32 = STREAM_WINDOW * (MAX_STREAMS + 1);
+
+/// Kept small, so that a keystroke does not queue behind another session's bulk data.
+const SEND_BUFFER_BYTES: usize = 128 * 1024;
+
+const PING_EVERY: Duration = Duration::from_secs(5);
+const PING_DEADLINE: Duration = Duration::from_secs(15);
+
+/// A stream is reset with this plus a [`Cause`], which gets past data that is waiting for window.
+const CAUSE_CODES: u32 = 0x4c49_0000;
+
+/// The proxy's end of a tunnel.
+pub fn opener() -> h2::client::Builder {
+    let mut builder = h2::client::Builder::new();
+    builder.initial_window_size(STREAM_WINDOW).initial_connection_window_size(CONNECTION_WINDOW);
+    builder.max_frame_size(FRAME_BYTES as u32).max_send_buffer_size(SEND_BUFFER_BYTES);
+    builder.enable_push(false).max_header_list_size(4096);
+    builder
+}
+
+/// The worker's end of a tunnel.
+pub fn acceptor() -> h2::server::Builder {
+    let mut builder = h2::server::Builder::new();
+    builder.initial_window_size(STREAM_WINDOW).initial_connection_window_size(CONNECTION_WINDOW);
+    builder.max_frame_size(FRAME_BYTES as u32).max_send_buffer_size(SEND_BUFFER_BYTES);
+    builder.max_concurrent_streams(MAX_STREAMS).max_header_list_size(4096);
+    builder
+}
+
+/// One round trip through the tunnel.
+pub async fn ping(pings: &mut PingPong) -> io::Result<()> {
+    let silent = |_| io::Error::other(format!("no answer to a ping within {} s", PING_DEADLINE.as_secs()));
+    timeout(PING_DEADLINE, pings.ping(Ping::opaque())).await.map_err(silent)?.map(drop).map_err(io::Error::other)
+}
+
+/// Keeps a quiet tunnel alive, and returns when it is found dead.
+pub async fn until_silent(pings: &mut PingPong) -> io::Error {
+    loop {
+        sleep(PING_EVERY).await;
+        if let Err(error) = ping(pings).await {
+            return error;
+        }
+    }
+}
+
+/// One session's bytes. The halves can be used at the same time.
+pub struct Stream {
+    pub reader: Reader,
+    pub writer: Writer,
+}
+
+pub struct Reader {
+    inner: RecvStream,
+    unread: Bytes,
+}
+
+pub struct Writer(SendStream<Bytes>);
+
+impl Stream {
+    pub fn new(reader: RecvStream, writer: SendStream<Bytes>) -> Self {
+        Self { reader: Reader { inner: reader, unread: Bytes::new() }, writer: Writer(writer) }
+    }
+}
+
+impl Reader {
+    /// The next bytes, uncopied; empty at the end. Safe to cancel.
+    pub async fn chunk(&mut self) -> io::Result<Bytes> {
+        std::future::poll_fn(|cx| self.poll_fill(cx)).await?;
+        Ok(std::mem::take(&mut self.unread))
+    }
+
+    fn poll_fill(&mut self, cx: &mut Context) -> Poll<io::Result<()>> {
+        while self.unread.is_empty() {
+            match ready!(self.inner.poll_data(cx)) {
+                Some(Ok(data)) => {
+                    // Window is given back only as bytes are taken, so a reader that stalls stops the sender.
+                    self.inner.flow_control().release_capacity(data.len()).map_err(io::Error::other)?;
+                    self.unread = data;
+                }
+                Some(Err(error)) if !(error.is_reset() && error.reason() == Some(h2::Reason::NO_ERROR)) => {
+                    return Poll::Ready(Err(io::Error::other(error)));
+                }
+                _ => break,
+            }
+        }
+        Poll::Ready(Ok(()))
+    }
+}
+
+impl Writer {
+    /// Sends all of `data`, uncopied.
+    pub async fn send(&mut self, mut data: Bytes) -> io::Result<()> {
+        while !data.is_empty() {
+            let room = std::future::poll_fn(|cx| self.poll_room(cx, data.len())).await?;
+            self.0.send_data(data.split_to(room), false).map_err(io::Error::other)?;
+        }
+        Ok(())
+    }
+
+    /// Ends the stream at once, dropping what is unsent. The other end learns `cause` from [`interruption`].
+    pub fn cut(&mut self, cause: Cause) {
+        self.0.send_reset((CAUSE_CODES + cause as u32).into());
+    }
+
+    fn poll_room(&mut self, cx: &mut Context, wanted: usize) -> Poll<io::Result<usize>> {
+        self.0.reserve_capacity(wanted);
+        while self.0.capacity() == 0 {
+            if ready!(self.0.poll_capacity(cx)).transpose().map_err(io::Error::other)?.is_none() {
+                let reset = ready!(self.0.poll_reset(cx)).map_or_else(|error| error, h2::Error::from);
+                return Poll::Ready(Err(io::Error::other(reset)));
+            }
+        }
+        Poll::Ready(Ok(self.0.capacity().min(wanted)))
+    }
+}
+
+/// Why a session ended, given the error from its stream.
+pub fn interruption(error: &io::Error) -> Reason {
+    let code = error.get_ref().and_then(|inner| inner.downcast_ref::<h2::Error>()?.reason());
+    let cause = code.and_then(|code| Cause::try_from(u32::from(code).checked_sub(CAUSE_CODES)?.cast_signed()).ok());
+    match cause {
+        Some(cause) => Reason::new(cause, "the proxy ended the session"),
+        None => {
+            Reason::new(Cause::Interrupted, "the tunnel between the proxy and the worker was lost").with_detail(error)
+        }
+    }
+}
+
+impl AsyncRead for Reader {
+    fn poll_read(mut self: Pin<&mut Self>, cx: &mut Context, buf: &mut ReadBuf) -> Poll<io::Result<()>> {
+        ready!(self.poll_fill(cx))?;
+        let taken = self.unread.len().min(buf.remaining());
+        buf.put_slice(&self.unread[..taken]);
+        self.unread.advance(taken);
+        Poll::Ready(Ok(()))
+    }
+}
+
+impl AsyncWrite for Writer {
+    fn poll_write(mut self: Pin<&mut Self>, cx: &mut Context, data: &[u8]) -> Poll<io::Result<usize>> {
+        if data.is_empty() {
+            return Poll::Ready(Ok(0));
+        }
+        let room = ready!(self.poll_room(cx, data.len()))?;
+        self.0.send_data(Bytes::copy_from_slice(&data[..room]), false).map_err(io::Error::other)?;
+        Poll::Ready(Ok(room))
+    }
+
+    fn poll_flush(self: Pin<&mut Self>, _: &mut Context) -> Poll<io::Result<()>> {
+        Poll::Ready(Ok(()))
+    }
+
+    /// Without this, dropping the stream discards what is unsent.
+    fn poll_shutdown(mut self: Pin<&mut Self>, _: &mut Context) -> Poll<io::Result<()>> {
+        Poll::Ready(self.0.send_data(Bytes::new(), true).map_err(io::Error::other))
+    }
+}
