@@ -5,6 +5,9 @@ use std::fmt;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
+/// The principals of the built-in resource `limen`.
+pub const ROLES: [&str; 5] = ["admin", "auditor", "deployer", "planner", "responder"];
+
 /// What sort of thing a resource is.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "kebab-case")]
@@ -23,6 +26,35 @@ pub enum GrantKind {
     Worker,
     Proxy,
     Bot,
+}
+
+/// The proof that joining takes.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "kebab-case")]
+pub enum JoinMethod {
+    Token,
+    Fleet,
+    Static,
+    Oidc,
+    AwsIam,
+}
+
+/// Something an SSH session may do besides shells, commands and file transfer.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Deserialize, JsonSchema)]
+#[serde(rename_all = "kebab-case")]
+pub enum Feature {
+    PortForward,
+    RemoteForward,
+    Agent,
+}
+
+/// How a worker logs in to PostgreSQL.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Deserialize, JsonSchema)]
+#[serde(rename_all = "kebab-case")]
+pub enum PostgresAuth {
+    Certificate,
+    RdsIam,
+    Password,
 }
 
 /// The protocol to speak before TLS begins.
@@ -46,6 +78,12 @@ impl fmt::Display for Kind {
 }
 
 impl fmt::Display for GrantKind {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.serialize(f)
+    }
+}
+
+impl fmt::Display for JoinMethod {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         self.serialize(f)
     }

@@ -1,0 +1,51 @@
+//! `limen.toml`.
+
+use std::collections::BTreeMap;
+
+use schemars::JsonSchema;
+use serde::Deserialize;
+
+use super::{Duration, List, Name};
+
+/// The settings of a Limen cluster: limen.toml, at the root of the policy directory.
+#[derive(Debug, Deserialize, JsonSchema)]
+#[schemars(deny_unknown_fields, title = "Limen settings")]
+pub struct Settings {
+    /// The version of the policy language.
+    #[schemars(extend("const" = 1))]
+    pub format: u32,
+    /// The cluster's name, which never changes.
+    pub cluster: Name,
+    pub description: Option<String>,
+    pub signing: Signing,
+    pub sessions: Option<Sessions>,
+}
+
+/// Who may sign the next release.
+#[derive(Debug, Deserialize, JsonSchema)]
+#[schemars(deny_unknown_fields)]
+pub struct Signing {
+    pub description: Option<String>,
+    /// How many distinct keys must sign. The default is 1.
+    #[schemars(range(min = 1, max = 32))]
+    pub threshold: Option<usize>,
+    /// OpenSSH public keys, each under a name of your choice.
+    pub keys: BTreeMap<Name, String>,
+}
+
+/// How long logins and sessions last.
+#[derive(Debug, Deserialize, JsonSchema)]
+#[schemars(deny_unknown_fields)]
+pub struct Sessions {
+    pub description: Option<String>,
+    /// How long a login lasts. The default is "12h".
+    pub login_ttl: Option<Duration>,
+    /// The longest session, which also caps each rule's own. The default is "12h".
+    pub max_duration: Option<Duration>,
+    /// How long running sessions outlive the control plane. The default is "5m", and "0s" is allowed.
+    pub offline_grace: Option<Duration>,
+    /// Logins that {user} never becomes, besides root, admin, postgres, ubuntu and ec2-user.
+    pub reserved: Option<List<String>>,
+    /// The domain whose addresses {user} applies to.
+    pub user_domain: Option<String>,
+}
