@@ -4,8 +4,8 @@
 //! from [`Transport::receive`], and writes out [`Transport::output`]. Channels (RFC 4254) are left to the caller, which
 //! is what lets a relay pass them on untouched.
 //!
-//! A server feeds messages to an [`Authenticator`] until it yields a [`Login`]. A client checks
-//! [`Transport::host_key`] against a [`HostTrust`], and then calls [`log_in`].
+//! A server feeds messages to an [`Authenticator`] until it yields a [`Login`], whose certificate it then judges. A
+//! client checks [`Transport::host_key`] against a [`HostTrust`], and then calls [`log_in`].
 
 mod agreement;
 mod authenticator;

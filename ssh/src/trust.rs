@@ -1,4 +1,4 @@
-//! Whether to believe a key or a certificate.
+//! Whether to believe a host's key or certificate.
 
 use ssh_key::{Certificate, Fingerprint, HashAlg, PublicKey, certificate::CertType, encoding::Encode, public::KeyData};
 
@@ -41,7 +41,7 @@ pub enum Untrusted {
     UnknownAuthority(Fingerprint),
     #[error("the certificate's signature is invalid, or uses SHA-1")]
     Signature,
-    #[error("a user's certificate cannot stand for a host, nor a host's for a user")]
+    #[error("the certificate is a user's, not a host's")]
     Purpose,
     #[error("the certificate has the unsupported critical option `{0}`")]
     CriticalOption(String),
@@ -62,7 +62,7 @@ impl HostTrust {
             Self::Keys(_) => return Err(Untrusted::UnknownKey(fingerprint())),
             Self::Authorities { keys, name } => {
                 let certificate = host.certificate.as_ref().ok_or_else(|| Untrusted::NoCertificate(fingerprint()))?;
-                check_certificate(certificate, CertType::Host, keys, now)?;
+                check_certificate(certificate, keys, now)?;
                 // An empty list names no host, though older OpenSSH reads it as every host.
                 if !certificate.valid_principals().iter().any(|principal| names(principal, name)) {
                     return Err(Untrusted::Name(printable(name.as_bytes())));
@@ -101,12 +101,7 @@ impl HostKey {
 }
 
 /// Everything about a certificate but whom it names.
-pub(crate) fn check_certificate(
-    certificate: &Certificate,
-    purpose: CertType,
-    authorities: &[KeyData],
-    now: u64,
-) -> Result<(), Untrusted> {
+fn check_certificate(certificate: &Certificate, authorities: &[KeyData], now: u64) -> Result<(), Untrusted> {
     let signer = certificate.signature_key();
     let Some(pinned) = authorities.iter().find(|&authority| authority == signer) else {
         return Err(Untrusted::UnknownAuthority(signer.fingerprint(HashAlg::Sha256)));
@@ -114,7 +109,7 @@ pub(crate) fn check_certificate(
     if !is_signed_by(certificate, pinned) {
         return Err(Untrusted::Signature);
     }
-    if certificate.cert_type() != purpose {
+    if certificate.cert_type() != CertType::Host {
         return Err(Untrusted::Purpose);
     }
     if let Some(option) = certificate.critical_options().keys().next() {

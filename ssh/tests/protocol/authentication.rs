@@ -13,9 +13,9 @@ struct Attempt {
 
 impl Attempt {
     fn new() -> Self {
-        let (mut server, mut authenticator) = (server(), Authenticator::new(vec![public(AUTHORITY)]));
+        let (mut server, mut authenticator) = (server(), Authenticator::default());
         let (client, request) = connect(&mut server, &trust());
-        authenticator.handle(&mut server, &request, NOW).unwrap();
+        authenticator.handle(&mut server, &request).unwrap();
         Self { client, server, authenticator }
     }
 
@@ -25,8 +25,8 @@ impl Attempt {
         deliver(&mut self.client, &mut self.server).unwrap().remove(0)
     }
 
-    fn handle(&mut self, message: &[u8], now: u64) -> Result<Option<Login>, Error> {
-        self.authenticator.handle(&mut self.server, message, now)
+    fn handle(&mut self, message: &[u8]) -> Result<Option<Login>, Error> {
+        self.authenticator.handle(&mut self.server, message)
     }
 
     fn answer(&mut self) -> Vec<u8> {
@@ -38,55 +38,15 @@ fn alice() -> Certificate {
     certify(public(USER), CertType::User, "alice")
 }
 
-fn refusal(certificate: &Certificate, now: u64) -> Untrusted {
-    let mut attempt = Attempt::new();
-    let request = attempt.request(certificate);
-    assert!(attempt.handle(&request, now).unwrap().is_none());
-    assert_eq!(is_logged_in(&attempt.answer()), Err(Error::LoginRefused));
-    attempt.authenticator.refusal().unwrap().clone()
-}
-
 #[test]
-fn a_certificate_logs_in_with_a_clock_a_minute_behind() {
+fn a_certificate_and_its_key_log_in() {
     let mut attempt = Attempt::new();
     let request = attempt.request(&alice());
-    let login = attempt.handle(&request, NOW - 60).unwrap().unwrap();
-    assert_eq!((login.name(), login.certificate()), ("deploy", &alice()));
+    let login = attempt.handle(&request).unwrap().unwrap();
+    assert_eq!((login.name(), login.unverified_certificate()), ("deploy", &alice()));
     assert_eq!(is_logged_in(&attempt.answer()), Ok(false));
     login.accept(&mut attempt.server).unwrap();
     assert_eq!(is_logged_in(&attempt.answer()), Ok(true));
-}
-
-#[test]
-fn another_authority_is_refused() {
-    let certificate = draft(public(USER), CertType::User, "alice").sign(&key(STRANGER)).unwrap();
-    assert_eq!(refusal(&certificate, NOW), Untrusted::UnknownAuthority(public(STRANGER).fingerprint(HashAlg::Sha256)));
-}
-
-#[test]
-fn an_edited_certificate_is_refused() {
-    let mut bytes = alice().to_bytes().unwrap();
-    let name = bytes.windows(5).position(|window| window == b"alice").unwrap();
-    bytes[name..name + 5].copy_from_slice(b"admin");
-    assert_eq!(refusal(&Certificate::from_bytes(&bytes).unwrap(), NOW), Untrusted::Signature);
-}
-
-#[test]
-fn a_host_certificate_is_no_users() {
-    assert_eq!(refusal(&certify(public(USER), CertType::Host, "alice"), NOW), Untrusted::Purpose);
-}
-
-#[test]
-fn a_restriction_we_cannot_enforce_is_refused() {
-    let mut draft = draft(public(USER), CertType::User, "alice");
-    draft.critical_option("force-command", "true").unwrap();
-    assert_eq!(refusal(&draft.sign(&key(AUTHORITY)).unwrap(), NOW), Untrusted::CriticalOption("force-command".into()));
-}
-
-#[test]
-fn a_certificate_out_of_its_time_is_refused() {
-    assert_eq!(refusal(&alice(), NOW - 61), Untrusted::Early(61));
-    assert_eq!(refusal(&alice(), alice().valid_before() + 60), Untrusted::Expired(60));
 }
 
 #[test]
@@ -94,19 +54,19 @@ fn offering_a_certificate_is_not_proving_it() {
     let mut attempt = Attempt::new();
     let offer = Writer::message(USERAUTH_REQUEST).string("deploy").string("ssh-connection").string("publickey");
     let offer = offer.bool(false).string("ssh-ed25519-cert-v01@openssh.com").string(alice().to_bytes().unwrap());
-    assert!(attempt.handle(&offer, NOW).unwrap().is_none());
+    assert!(attempt.handle(&offer).unwrap().is_none());
     assert_eq!(attempt.answer()[0], USERAUTH_PK_OK);
-    assert_eq!(attempt.handle(&[CHANNEL_OPEN], NOW).unwrap_err(), Error::Unexpected(CHANNEL_OPEN));
+    assert_eq!(attempt.handle(&[CHANNEL_OPEN]).unwrap_err(), Error::Unexpected(CHANNEL_OPEN));
 }
 
 #[test]
 fn a_proof_from_another_connection_is_refused_and_attempts_run_out() {
     let (stolen, mut attempt) = (Attempt::new().request(&alice()), Attempt::new());
     for _ in 1..32 {
-        assert!(attempt.handle(&stolen, NOW).unwrap().is_none());
+        assert!(attempt.handle(&stolen).unwrap().is_none());
         assert_eq!(attempt.answer()[0], USERAUTH_FAILURE);
     }
-    assert_eq!(attempt.handle(&stolen, NOW).unwrap_err(), Error::TooManyAttempts(32));
+    assert_eq!(attempt.handle(&stolen).unwrap_err(), Error::TooManyAttempts(32));
 }
 
 #[test]
@@ -114,14 +74,55 @@ fn a_credential_needs_the_certificates_own_key() {
     assert_eq!(Credential::new(&key(STRANGER), &alice()).err(), Some(Error::Credential));
 }
 
-fn check_host(purpose: CertType, principal: &str, asked: &HostTrust, checked: &HostTrust) -> Result<(), Untrusted> {
-    let (client, _) = connect(&mut server_with(&certify(public(HOST), purpose, principal)), asked);
-    checked.check(client.host_key().unwrap(), NOW).map(drop)
+fn host() -> Certificate {
+    certify(public(HOST), CertType::Host, "db.example.com")
+}
+
+fn check(certificate: &Certificate, now: u64) -> Result<(), Untrusted> {
+    let (client, _) = connect(&mut server_with(certificate), &trust());
+    trust().check(client.host_key().unwrap(), now).map(drop)
+}
+
+#[test]
+fn another_authority_is_refused() {
+    let certificate = draft(public(HOST), CertType::Host, "db.example.com").sign(&key(STRANGER)).unwrap();
+    assert_eq!(
+        check(&certificate, NOW),
+        Err(Untrusted::UnknownAuthority(public(STRANGER).fingerprint(HashAlg::Sha256)))
+    );
+}
+
+#[test]
+fn an_edited_certificate_is_refused() {
+    let mut bytes = certify(public(HOST), CertType::Host, "ci.example.com").to_bytes().unwrap();
+    let name = bytes.windows(4).position(|window| window == b"ci.e").unwrap();
+    bytes[name..name + 2].copy_from_slice(b"db");
+    assert_eq!(check(&Certificate::from_bytes(&bytes).unwrap(), NOW), Err(Untrusted::Signature));
+}
+
+#[test]
+fn a_users_certificate_is_no_hosts() {
+    assert_eq!(check(&certify(public(HOST), CertType::User, "db.example.com"), NOW), Err(Untrusted::Purpose));
+}
+
+#[test]
+fn a_restriction_we_cannot_enforce_is_refused() {
+    let mut draft = draft(public(HOST), CertType::Host, "db.example.com");
+    draft.critical_option("mondays", "only").unwrap();
+    assert_eq!(check(&draft.sign(&key(AUTHORITY)).unwrap(), NOW), Err(Untrusted::CriticalOption("mondays".into())));
+}
+
+#[test]
+fn a_clock_may_be_a_minute_wrong_and_no_more() {
+    let expiry = host().valid_before();
+    assert_eq!((check(&host(), NOW - 60), check(&host(), expiry + 59)), (Ok(()), Ok(())));
+    assert_eq!(check(&host(), NOW - 61), Err(Untrusted::Early(61)));
+    assert_eq!(check(&host(), expiry + 60), Err(Untrusted::Expired(60)));
 }
 
 #[test]
 fn a_host_certificate_must_name_the_host() {
-    let check = |principal| check_host(CertType::Host, principal, &trust(), &trust());
+    let check = |principal| check(&certify(public(HOST), CertType::Host, principal), NOW);
     assert_eq!((check("DB.example.com"), check("*.example.com")), (Ok(()), Ok(())));
     for other in ["web.example.com", "*b.example.com", "example.com", "*"] {
         assert_eq!(check(other), Err(Untrusted::Name("db.example.com".into())));
@@ -129,13 +130,9 @@ fn a_host_certificate_must_name_the_host() {
 }
 
 #[test]
-fn a_users_certificate_is_no_hosts() {
-    assert_eq!(check_host(CertType::User, "db.example.com", &trust(), &trust()), Err(Untrusted::Purpose));
-}
-
-#[test]
 fn a_plain_host_key_must_be_pinned() {
-    let check = |checked| check_host(CertType::Host, "db.example.com", &HostTrust::Keys(vec![]), &checked);
+    let (client, _) = connect(&mut server(), &HostTrust::Keys(vec![]));
+    let check = |trust: HostTrust| trust.check(client.host_key().unwrap(), NOW).map(drop);
     let fingerprint = public(HOST).fingerprint(HashAlg::Sha256);
     assert_eq!(check(HostTrust::Keys(vec![public(STRANGER), public(HOST)])), Ok(()));
     assert_eq!(check(HostTrust::Keys(vec![public(STRANGER)])), Err(Untrusted::UnknownKey(fingerprint)));

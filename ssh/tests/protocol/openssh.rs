@@ -106,14 +106,14 @@ fn serve_ssh(kind: &str, bits: &str, options: &[&str]) -> String {
         .spawn();
     let mut user = Connection::new(server(), listener.accept().unwrap().0, ssh.unwrap());
 
-    let mut authenticator = Authenticator::new(vec![public(AUTHORITY)]);
+    let mut authenticator = Authenticator::default();
     let login = loop {
         let message = user.receive().unwrap();
-        if let Some(login) = authenticator.handle(&mut user.transport, &message, NOW).unwrap() {
+        if let Some(login) = authenticator.handle(&mut user.transport, &message).unwrap() {
             break login;
         }
     };
-    assert_eq!((login.name(), login.certificate().public_key()), ("deploy", certificate.public_key()));
+    assert_eq!((login.name(), login.unverified_certificate().public_key()), ("deploy", certificate.public_key()));
     login.accept(&mut user.transport).unwrap();
     user.expect(CHANNEL_OPEN);
     user.rekey();
@@ -153,9 +153,11 @@ fn call_sshd(dir: &Path, trust: &HostTrust, principal: &str, settings: &str) -> 
     let listener = TcpListener::bind("127.0.0.1:0").unwrap();
     let ours = TcpStream::connect(listener.local_addr().unwrap()).unwrap();
     let theirs = OwnedFd::from(listener.accept().unwrap().0);
-    let mut sshd = Command::new(program("sshd"));
-    sshd.args(["-i", "-f", &format!("{here}/config"), "-E", &format!("{here}/log")]);
-    let sshd = sshd.stdin(theirs.try_clone().unwrap()).stdout(theirs).spawn();
+    let sshd = Command::new(program("sshd"))
+        .args(["-i", "-f", &format!("{here}/config"), "-E", &format!("{here}/log")])
+        .stdin(theirs.try_clone().unwrap())
+        .stdout(theirs)
+        .spawn();
     let mut host = Connection::new(Transport::client(trust).unwrap(), ours, sshd.unwrap());
 
     let outcome = (|| {
