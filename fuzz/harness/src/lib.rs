@@ -1,0 +1,81 @@
+//! The bodies of the fuzz targets.
+//!
+//! Random bytes never get past a key exchange or a signature. So an input's first byte picks a depth: the harness does
+//! the honest work down to there, and the rest of the input takes over.
+#![expect(clippy::unwrap_used, reason = "a panic is how a fuzz target reports a finding")]
+
+mod release;
+mod ssh;
+
+use ssh_key::{PrivateKey, private::Ed25519Keypair};
+
+pub struct Target {
+    pub name: &'static str,
+    /// Panics on a finding. Otherwise says whether the input was well formed to its end.
+    pub run: fn(&[u8]) -> bool,
+    /// Well-formed inputs, for every depth.
+    pub seeds: fn() -> Vec<Vec<u8>>,
+}
+
+pub const SSH_SERVER: Target = Target { name: "ssh_server", run: ssh::server, seeds: ssh::server_seeds };
+pub const SSH_CLIENT: Target = Target { name: "ssh_client", run: ssh::client, seeds: ssh::client_seeds };
+pub const RELEASE: Target = Target { name: "release", run: release::read, seeds: release::seeds };
+pub const TARGETS: [Target; 3] = [SSH_SERVER, SSH_CLIENT, RELEASE];
+
+fn key(seed: u8) -> PrivateKey {
+    Ed25519Keypair::from_seed(&[seed; 32]).into()
+}
+
+fn at_depth(depth: u8, input: &[u8]) -> Vec<u8> {
+    [&[depth], input].concat()
+}
+
+#[cfg(test)]
+mod tests {
+    use std::panic::catch_unwind;
+
+    use fastrand::Rng;
+
+    use super::*;
+
+    const ROUNDS: usize = 2000;
+
+    fn mutate(input: &mut Vec<u8>, rng: &mut Rng) {
+        let start = rng.usize(1..=input.len());
+        let end = input.len().min(start + rng.usize(..8));
+        match rng.u8(..6) {
+            0 => input.truncate(start),
+            1 => drop(input.drain(start..end)),
+            2 => drop(input.splice(start..start, input[start..end].to_vec())),
+            3 => input[start..end].fill(rng.choice([0, 1, 0x7f, 0x80, 0xff, b'9']).unwrap()),
+            _ => input.iter_mut().skip(start).take(1).for_each(|byte| *byte ^= 1 << rng.u8(..8)),
+        }
+    }
+
+    fn short_run(target: Target) {
+        let (seeds, mut rng) = ((target.seeds)(), Rng::with_seed(1));
+        for (number, seed) in seeds.iter().enumerate() {
+            assert!((target.run)(seed), "seed {number} is no longer well formed, so it tests little");
+        }
+        for seed in seeds.iter().cycle().take(ROUNDS) {
+            let mut input = seed.clone();
+            (0..rng.u8(1..4)).for_each(|_| mutate(&mut input, &mut rng));
+            assert!(catch_unwind(|| (target.run)(&input)).is_ok(), "the input was b\"{}\"", input.escape_ascii());
+        }
+    }
+
+    #[test]
+    fn ssh_server() {
+        short_run(SSH_SERVER);
+    }
+
+    #[test]
+    fn ssh_client() {
+        short_run(SSH_CLIENT);
+    }
+
+    #[test]
+    fn release() {
+        short_run(RELEASE);
+    }
+}
