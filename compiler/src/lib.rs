@@ -1,1 +1,43 @@
 //! From a git commit to a checked, signed release; and plans.
+//!
+//! ```text
+//! Source --parse--> tables --lower--> Compiled --bundle--> Bundle --sign--> Bundle
+//!        TOML, schema      meaning, tests      manifest, parts
+//! ```
+//!
+//! Compiling is a pure function of a [`Source`]: it reads no clock, and the same files give the same bytes.
+//!
+//! The shortest way to a release, as tests and `limen dev` take it:
+//!
+//! ```ignore
+//! let key = PrivateKey::from(Ed25519Keypair::from_seed(&[1; 32]));
+//! let template = Template::new("acme", &[key.public_key().clone()], "admin@example.com")?;
+//!
+//! // In memory. `template.settings()` is a `limen.toml`, and `template.files()` the whole template.
+//! let source = Source::from_files([("limen.toml", template.settings().as_str()), ("policy/all.toml", text)]);
+//! let first = release(&source, None, &[&key])?;
+//! let head = Head::first(first.manifest.clone().unwrap())?;
+//!
+//! // Or from git. `Repo::commit_all` commits later edits.
+//! let repo = template.init(dir)?;
+//! let second = release(&repo.source("HEAD")?, Some(&head), &[&key])?;
+//! ```
+//!
+//! `compile(&source)?.policy` is a policy to decide with, when no signature is needed.
+
+mod compiled;
+mod diagnostic;
+mod error;
+mod lower;
+mod parse;
+mod report;
+mod shape;
+mod source;
+mod template;
+
+pub use compiled::{Compiled, compile, release, sign};
+pub use diagnostic::{Diagnostic, Diagnostics, Severity};
+pub use error::Error;
+pub use lower::instant;
+pub use source::{Repo, Source};
+pub use template::Template;

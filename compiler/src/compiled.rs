@@ -1,0 +1,74 @@
+//! The compiler's steps, from files to a signed bundle.
+
+use std::collections::BTreeMap;
+
+use limen_schemas::wire::{Bundle, SignedManifest};
+use limen_snapshot::{FORMAT, Head, MAX_BUNDLE_BYTES, Manifest, NAMESPACE, Policy, ReleaseError};
+use ssh_key::{HashAlg, LineEnding, PrivateKey, PublicKey};
+
+use crate::report::Report;
+use crate::{Diagnostics, Error, Source, lower, parse};
+
+/// A policy that has no errors and passes its tests.
+#[derive(Debug)]
+pub struct Compiled {
+    pub cluster: String,
+    pub signers: BTreeMap<String, PublicKey>,
+    pub threshold: usize,
+    pub policy: Policy,
+    pub warnings: Diagnostics,
+}
+
+/// Checks a policy's syntax, shape, meaning and tests, and finds as many mistakes as it can in one run.
+pub fn compile(source: &Source) -> Result<Compiled, Diagnostics> {
+    let mut report = Report::default();
+    let tables = parse::parse(source, &mut report);
+    let compiled = lower::lower(&tables, &mut report);
+    let diagnostics = report.finish();
+    match compiled {
+        Some(compiled) if diagnostics.errors() == 0 => Ok(Compiled { warnings: diagnostics, ..compiled }),
+        _ => Err(diagnostics),
+    }
+}
+
+impl Compiled {
+    /// The unsigned release that follows `previous`, or a cluster's first.
+    pub fn bundle(&self, commit: &str, previous: Option<&Head>) -> Result<Bundle, Error> {
+        if let Some(live) = previous.map(Head::manifest).filter(|live| live.cluster != self.cluster) {
+            return Err(Error::OtherCluster { policy: self.cluster.clone(), live: live.cluster.clone() });
+        }
+        let (listed, parts) = limen_snapshot::pack(&self.policy)?;
+        let size = parts.iter().map(|part| part.zstd.len()).sum();
+        if size > MAX_BUNDLE_BYTES {
+            return Err(ReleaseError::TooLarge { what: "its size in bytes", size, limit: MAX_BUNDLE_BYTES }.into());
+        }
+        let manifest = Manifest {
+            format: FORMAT,
+            requires: Vec::new(),
+            cluster: self.cluster.clone(),
+            first: previous.map(Head::first_digest),
+            serial: previous.map_or(1, |head| head.manifest().serial.saturating_add(1)),
+            commit: commit.to_owned(),
+            previous: previous.map(Head::digest),
+            signers: self.signers.clone(),
+            threshold: self.threshold,
+            parts: listed,
+        };
+        let signed = SignedManifest { manifest: manifest.to_bytes()?.into(), signatures: Vec::new() };
+        Ok(Bundle { manifest: Some(signed), parts })
+    }
+}
+
+/// Adds a signature by a key held in memory.
+pub fn sign(bundle: &mut Bundle, key: &PrivateKey) -> Result<(), Error> {
+    let signed = bundle.manifest.as_mut().ok_or(ReleaseError::NotABundle)?;
+    signed.signatures.push(key.sign(NAMESPACE, HashAlg::Sha512, &signed.manifest)?.to_pem(LineEnding::LF)?);
+    Ok(())
+}
+
+/// Compiles, bundles and signs in one step. A source that is no commit is recorded under git's all-zero id.
+pub fn release(source: &Source, previous: Option<&Head>, keys: &[&PrivateKey]) -> Result<Bundle, Error> {
+    let mut bundle = compile(source)?.bundle(source.commit().unwrap_or(&"0".repeat(40)), previous)?;
+    keys.iter().try_for_each(|key| sign(&mut bundle, key))?;
+    Ok(bundle)
+}

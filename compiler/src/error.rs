@@ -1,0 +1,52 @@
+//! Why a release could not be made.
+
+use std::path::{Path, PathBuf};
+
+use limen_snapshot::ReleaseError;
+
+use crate::Diagnostics;
+
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    /// The policy has mistakes.
+    #[error("{0}")]
+    Invalid(#[from] Diagnostics),
+    #[error(transparent)]
+    Release(#[from] ReleaseError),
+
+    #[error("cannot use `{}`: {cause}", .path.display())]
+    Io { path: PathBuf, cause: std::io::Error },
+    #[error("git: {}", .0.message())]
+    Git(git2::Error),
+    #[error("`{}` is not in a git repository, and only commits are released; run `git init` and commit", .0.display())]
+    NoRepository(PathBuf),
+    #[error("`{0}` is not a commit in this repository; check the name, or run `git fetch`")]
+    NoRevision(String),
+    #[error(
+        "this clone is shallow and its history does not reach `{0}`; run `git fetch --unshallow`, or set the fetch \
+         depth to 0 (`fetch-depth: 0` in GitHub Actions, `GIT_DEPTH: 0` in GitLab)"
+    )]
+    Shallow(String),
+
+    #[error("the policy is for cluster `{policy}`, but the live release is for `{live}`; log in to the right cluster")]
+    OtherCluster { policy: String, live: String },
+    #[error("cannot sign with this key: {0}")]
+    Key(#[from] ssh_key::Error),
+    #[error("`{}` is not empty; choose a new directory", .0.display())]
+    NotEmpty(PathBuf),
+    /// A value given for the template cannot go in a policy.
+    #[error("{0}")]
+    Argument(String),
+}
+
+impl Error {
+    pub(crate) fn io(path: &Path) -> impl Fn(std::io::Error) -> Self {
+        move |cause| Self::Io { path: path.to_owned(), cause }
+    }
+}
+
+impl From<git2::Error> for Error {
+    fn from(error: git2::Error) -> Self {
+        Self::Git(error)
+    }
+}

@@ -1,0 +1,66 @@
+//! Certificates that workers keep on their hosts.
+
+use limen_schemas::policy as written;
+use limen_snapshot::{Acme, Address, Certificate, Grant, Verify};
+
+use super::label::Over;
+use super::overlap::no_worker;
+use super::value::{self, Invalid};
+use super::{Lower, Lowered};
+use crate::parse::Table;
+use crate::report::Problem;
+
+impl<'a> Lower<'a> {
+    pub(super) fn certificate(
+        &mut self,
+        table: &'a Table<written::Certificate>,
+        certificate: &'a written::Certificate,
+        grants: &Lowered<Grant>,
+    ) -> Option<Certificate> {
+        let at = table.at();
+        let before = self.report.errors_raised();
+        let via = self.selector(&at.get("via"), &certificate.via, Over::Workers);
+        if self.report.errors_raised() == before && grants.whole && !grants.sound.values().any(|g| g.satisfies(&via)) {
+            self.report.push(no_worker(&at));
+        }
+        let dns_names = self.list(&at.get("dns_names"), &certificate.dns_names, value::certificate_name);
+
+        let key_path = self.value(&at.get("key_path"), &certificate.key_path, path);
+        let cert_path = self.value(&at.get("cert_path"), &certificate.cert_path, path);
+        let chain_path = self.optional(&at, "chain_path", certificate.chain_path.as_deref(), path);
+        if key_path.is_some() && (key_path == cert_path || key_path == chain_path) {
+            let problem =
+                Problem::new("duplicate", &at.get("key_path"), "the key would share a file with a certificate");
+            self.report.push(problem.help("give the key a path of its own"));
+        }
+
+        let verify = certificate.verify.as_ref().and_then(|verify| {
+            let host = self.value(&at.get("verify").get("host"), &verify.host, value::host)?;
+            Some(Verify { address: Address { host, port: verify.port }, starttls: verify.starttls })
+        });
+        let acme = certificate.acme.as_ref().and_then(|acme| {
+            let endpoint = self.value(&at.get("acme").get("endpoint"), &acme.endpoint, value::url);
+            let dns_zone = self.value(&at.get("acme").get("dns_zone"), &acme.dns_zone, value::dns_name);
+            Some(Acme { endpoint: endpoint?, dns_zone: dns_zone?, dns_provider: acme.dns_provider.to_string() })
+        });
+        let reload = certificate.reload.as_deref().map(str::to_owned);
+        Some(Certificate {
+            via,
+            dns_names,
+            key_path: key_path?,
+            cert_path: cert_path?,
+            chain_path,
+            reload,
+            verify,
+            acme,
+        })
+    }
+}
+
+/// A reviewer must be able to see where a file goes.
+fn path(text: &str) -> Result<String, Invalid> {
+    match text.strip_prefix('/') {
+        Some(rest) if rest.split('/').all(|part| !matches!(part, "" | "." | "..")) => value::text(text),
+        _ => Err(Invalid::new(text, "is not a plain absolute path", "start it with `/`, and use no `.`, `..` or `//`")),
+    }
+}

@@ -1,0 +1,109 @@
+//! Subjects, and the groups that gather them.
+
+use std::collections::{BTreeMap, BTreeSet, HashMap};
+
+use limen_schemas::policy::{self as written, GrantKind};
+use limen_snapshot::Subject;
+
+use super::Lower;
+use crate::parse::Table;
+use crate::report::{At, Problem};
+
+const MAX_NESTING: usize = 32;
+
+type Groups = BTreeMap<String, BTreeSet<Subject>>;
+
+impl<'a> Lower<'a> {
+    pub(super) fn group(
+        &mut self,
+        table: &'a Table<written::Group>,
+        group: &written::Group,
+    ) -> Option<BTreeSet<Subject>> {
+        Some(self.subjects(&table.at().get("members"), &group.members))
+    }
+
+    pub(super) fn subjects(&mut self, at: &At<'_>, items: &[String]) -> BTreeSet<Subject> {
+        items.iter().enumerate().filter_map(|(nth, text)| self.subject(&at.item(nth), text)).collect()
+    }
+
+    fn subject(&mut self, at: &At<'_>, text: &str) -> Option<Subject> {
+        let subject = text.parse::<Subject>().map_err(|invalid| {
+            let name = text.rsplit(':').next().unwrap_or(text).trim().to_lowercase();
+            let group = self.tables.groups.contains_key(&name).then(|| format!("group:{name}"));
+            self.report.push(Problem::new("invalid-value", at, invalid.to_string()).did_you_mean(group.as_deref()));
+        });
+        match subject.as_ref().ok()? {
+            Subject::Group(name) => _ = self.resolve(at, "group", name, &self.tables.groups),
+            Subject::Bot(name) => self.check_bot(at, name),
+            Subject::Idp(name) if name.trim() != name => {
+                let problem = Problem::new("stray-space", at, format!("`{text}` has a space at one end of its name"));
+                self.report.push(problem.warning().help("identity-provider groups are compared exactly, spaces too"));
+            }
+            Subject::Idp(_) | Subject::Address(_) | Subject::Domain(_) | Subject::Everyone => {}
+        }
+        subject.ok()
+    }
+
+    pub(super) fn check_bot(&mut self, at: &At<'_>, name: &str) {
+        let grant = self.resolve(at, "grant", name, &self.tables.grants).and_then(|grant| grant.body.as_ref());
+        if let Some(grant) = grant.filter(|grant| grant.kind != GrantKind::Bot) {
+            self.report.push(Problem::new("undefined", at, format!("`{name}` is a {} grant, not a bot's", grant.kind)));
+        }
+    }
+
+    pub(super) fn check_nesting(&mut self, groups: &Groups) {
+        let mut walk = Nesting { groups, heights: HashMap::new(), trail: Vec::new() };
+        for name in groups.keys() {
+            let Err(fault) = walk.height(name) else { continue };
+            let at = |name: &str| self.tables.groups[name].at();
+            match fault {
+                Fault::Cycle(cycle) => {
+                    let message = format!("group `{}` contains itself: {}", cycle[0], cycle.join(" > "));
+                    self.report.push(Problem::new("cycle", &at(cycle[0]), message).help("remove one of these links"));
+                }
+                Fault::TooDeep => {
+                    let message = format!("groups under `{name}` are nested more than 32 deep, which is the limit");
+                    return self.report.push(Problem::new("limit", &at(name), message));
+                }
+            }
+            // Counted as done, so that each cycle is reported once.
+            walk.heights.extend(walk.trail.drain(..).map(|name| (name, 0)));
+        }
+    }
+}
+
+struct Nesting<'g> {
+    groups: &'g Groups,
+    heights: HashMap<&'g str, usize>,
+    trail: Vec<&'g str>,
+}
+
+enum Fault<'g> {
+    Cycle(Vec<&'g str>),
+    TooDeep,
+}
+
+impl<'g> Nesting<'g> {
+    /// The length of the longest chain of groups that starts at `name`.
+    fn height(&mut self, name: &'g str) -> Result<usize, Fault<'g>> {
+        if let Some(&height) = self.heights.get(name) {
+            return Ok(height);
+        }
+        if let Some(start) = self.trail.iter().position(|&outer| outer == name) {
+            return Err(Fault::Cycle([&self.trail[start..], &[name]].concat()));
+        }
+        if self.trail.len() == MAX_NESTING {
+            return Err(Fault::TooDeep);
+        }
+        self.trail.push(name);
+        let mut height = 1;
+        for member in self.groups.get(name).into_iter().flatten() {
+            if let Subject::Group(inner) = member {
+                height = height.max(1 + self.height(inner)?);
+            }
+        }
+        self.trail.pop();
+        self.heights.insert(name, height);
+        if height > MAX_NESTING { Err(Fault::TooDeep) } else { Ok(height) }
+    }
+}

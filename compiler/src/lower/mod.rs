@@ -1,0 +1,165 @@
+//! From tables to a policy: what each value means, and whether every name refers to something.
+//!
+//! Each step reports what is wrong and goes on with what it could read, so that one run finds every mistake. What
+//! it builds from a policy with errors is used to find more errors, and then thrown away.
+
+mod certificate;
+mod grant;
+mod group;
+mod label;
+mod overlap;
+mod resource;
+mod rule;
+mod settings;
+mod test;
+mod value;
+
+use std::collections::BTreeMap;
+
+use limen_snapshot::{Policy, Rulebook};
+pub use value::instant;
+pub(crate) use value::public_key;
+
+use crate::parse::{Section, Table, Tables};
+use crate::report::{At, Problem, Report};
+use crate::{Compiled, Diagnostics};
+
+const MAX_RESOURCES: usize = 1_000_000;
+
+struct Lower<'a> {
+    tables: &'a Tables,
+    report: &'a mut Report,
+}
+
+/// The tables of one section that have no error.
+struct Lowered<T> {
+    sound: BTreeMap<String, T>,
+    /// Whether that is all of them.
+    whole: bool,
+}
+
+pub(crate) fn lower(tables: &Tables, report: &mut Report) -> Option<Compiled> {
+    if let Some(excess) = tables.resources.values().nth(MAX_RESOURCES) {
+        let message = "the policy has more than 1,000,000 resources, which is the limit";
+        report.push(Problem::in_file("limit", &excess.file.path, message));
+        return None;
+    }
+    let mut lower = Lower { tables, report };
+
+    let settings = lower.settings();
+    let labels = lower.section(&tables.labels, Lower::label);
+    let groups = lower.section(&tables.groups, Lower::group);
+    lower.check_nesting(&groups.sound);
+    let grants = lower.section(&tables.grants, Lower::grant);
+    lower.check_static_grants(&grants.sound);
+    let resources = lower.section(&tables.resources, Lower::resource);
+    lower.check_required_labels(&labels.sound);
+    lower.check_routes(&resources.sound, &grants);
+    lower.warn_of_first_use(&resources.sound);
+    let certificates =
+        lower.section(&tables.certificates, |lower, table, body| lower.certificate(table, body, &grants));
+
+    let allows = lower.section(&tables.allows, Lower::allow);
+    let denies = lower.section(&tables.denies, Lower::deny);
+    lower.section(&tables.nevers, Lower::never);
+    if resources.whole {
+        lower.warn_of_unused_values(&resources.sound);
+    }
+    let tests = lower.section(&tables.tests, Lower::test);
+
+    let settings = settings?;
+    let people_known = groups.whole && grants.whole;
+    let known = test::Known { allows: people_known && allows.whole, denies: people_known && denies.whole };
+    let rulebook = Rulebook {
+        sessions: settings.sessions,
+        labels: labels.sound,
+        groups: groups.sound,
+        rules: allows.sound.into_values().chain(denies.sound.into_values()).collect(),
+        grants: grants.sound,
+        certificates: certificates.sound,
+        tests: tests.sound.iter().map(|(name, test)| (name.clone(), test.digest())).collect(),
+    };
+    let policy = Policy::new(rulebook, resources.sound.into_values());
+    tests.sound.values().for_each(|test| lower.run(test, &policy, known));
+
+    let settings::Settings { cluster, signers, threshold, .. } = settings;
+    Some(Compiled { cluster, signers, threshold, policy, warnings: Diagnostics::default() })
+}
+
+impl<'a> Lower<'a> {
+    fn section<T, U>(
+        &mut self,
+        section: &'a Section<T>,
+        mut lower: impl FnMut(&mut Self, &'a Table<T>, &'a T) -> Option<U>,
+    ) -> Lowered<U> {
+        let sound = section.iter().filter_map(|(name, table)| {
+            let before = self.report.errors_raised();
+            let lowered = lower(self, table, table.body.as_deref()?)?;
+            (!table.misshapen && self.report.errors_raised() == before).then(|| (name.clone(), lowered))
+        });
+        let sound: BTreeMap<_, _> = sound.collect();
+        Lowered { whole: sound.len() == section.len() && !self.tables.incomplete, sound }
+    }
+
+    /// Reads a value, or reports why it cannot be read.
+    fn value<T>(&mut self, at: &At<'_>, text: &str, parse: impl Fn(&str) -> Result<T, value::Invalid>) -> Option<T> {
+        parse(text).map_err(|invalid| self.report.push(invalid.at(at))).ok()
+    }
+
+    /// Reads the value under `key`, if there is one.
+    fn optional<T>(
+        &mut self,
+        table: &At<'a>,
+        key: &'a str,
+        text: Option<&str>,
+        parse: impl Fn(&str) -> Result<T, value::Invalid>,
+    ) -> Option<T> {
+        text.and_then(|text| self.value(&table.get(key), text, parse))
+    }
+
+    /// Reads each item of a list that may not be empty, into sorted order without repeats.
+    fn list<T: Ord, C: FromIterator<T>>(
+        &mut self,
+        at: &At<'_>,
+        items: &[String],
+        parse: impl Fn(&str) -> Result<T, value::Invalid>,
+    ) -> C {
+        self.forbid_empty(at, items.len());
+        let parsed = items.iter().enumerate().filter_map(|(nth, item)| self.value(&at.item(nth), item, &parse));
+        parsed.collect::<std::collections::BTreeSet<T>>().into_iter().collect()
+    }
+
+    fn forbid_empty(&mut self, at: &At<'_>, len: usize) {
+        if len == 0 {
+            let problem = Problem::new("empty", at, "this list is empty");
+            self.report.push(problem.help("list at least one item, or leave the key out if it is optional"));
+        }
+    }
+
+    /// Insists on a key that only some tables of a section need.
+    fn require<'v, T>(&mut self, table: &At<'a>, key: &'a str, value: &'v Option<T>, by: &str) -> Option<&'v T> {
+        if value.is_none() {
+            self.report.push(Problem::new("missing-key", &table.get(key), format!("{by} needs `{key}`")));
+        }
+        value.as_ref()
+    }
+
+    /// Refuses each key that is present but not among those that `applies` to this sort of table.
+    fn only(&mut self, table: &At<'a>, present: &[(&'a str, bool)], applies: &[&str], to: &str) {
+        for &(key, _) in present.iter().filter(|(key, present)| *present && !applies.contains(key)) {
+            let problem = Problem::new("misplaced-key", &table.key(key), format!("`{key}` does not apply to {to}"));
+            self.report.push(problem.help("remove it"));
+        }
+    }
+
+    /// Looks up a name that a table refers to.
+    fn resolve<T>(&mut self, at: &At<'_>, what: &str, name: &str, section: &'a Section<T>) -> Option<&'a Table<T>> {
+        let found = section.get(name);
+        if found.is_none() && !self.tables.incomplete {
+            let near_miss = self.report.near_miss(name, section.keys().map(String::as_str));
+            let problem = Problem::new("undefined", at, format!("there is no {what} `{name}`"));
+            self.report.push(problem.help(format!("define it as `[{what}.{name}]`")).did_you_mean(near_miss));
+        }
+        found
+    }
+}

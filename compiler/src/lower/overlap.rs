@@ -1,0 +1,140 @@
+//! Routes: every resource has a worker, and no two resources lead a worker to the same place.
+//!
+//! Two names for one target would make the looser one a way around the other's rules.
+
+use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
+use std::net::IpAddr;
+
+use ipnet::IpNet;
+use limen_snapshot::{Address, Grant, HostPattern, Kind, Resource, Selector, Target};
+
+use super::{Lower, Lowered};
+use crate::report::{At, Problem};
+
+impl Lower<'_> {
+    pub(super) fn check_routes(&mut self, resources: &BTreeMap<String, Resource>, grants: &Lowered<Grant>) {
+        let mut by_via = BTreeMap::<&Selector, Vec<&Resource>>::new();
+        for resource in resources.values().filter(|resource| resource.kind() != Kind::Limen) {
+            by_via.entry(&resource.via).or_default().push(resource);
+        }
+        let routes: Vec<(&Selector, Vec<&Resource>)> = by_via.into_iter().collect();
+
+        // Grants that carry the same routes have the same overlaps, so one stands for them all.
+        let mut networks = BTreeMap::<Vec<usize>, &Grant>::new();
+        for grant in grants.sound.values() {
+            let carried = (0..routes.len()).filter(|&route| grant.satisfies(routes[route].0));
+            networks.entry(carried.collect()).or_insert(grant);
+        }
+
+        let served: HashSet<usize> = networks.keys().flatten().copied().collect();
+        for (_, (_, stranded)) in routes.iter().enumerate().filter(|(route, _)| grants.whole && !served.contains(route))
+        {
+            for resource in stranded {
+                self.report.push(no_worker(&self.tables.resources[&resource.name].at()));
+            }
+        }
+
+        let mut reported = HashSet::new();
+        for (carried, grant) in networks {
+            for (resource, other) in overlaps(carried.iter().flat_map(|&route| &routes[route].1).copied()) {
+                if reported.insert(&resource.name) {
+                    self.report_overlap(resource, other, grant);
+                }
+            }
+        }
+    }
+
+    fn report_overlap(&mut self, resource: &Resource, other: &Resource, grant: &Grant) {
+        let at = |resource: &Resource| {
+            let key = match resource.target {
+                Target::Kubernetes => "via",
+                Target::SshFleet { .. } => "hosts",
+                _ => "address",
+            };
+            self.tables.resources[&resource.name].at().get(key)
+        };
+        let help = match resource.kind() {
+            Kind::Kubernetes => "a worker serves one Kubernetes cluster, so give each its own grant",
+            Kind::Postgres => "one would be a way around the other's rules; give each its own `databases`",
+            _ => "one would be a way around the other's rules; remove one, or route them through different grants",
+        };
+        let message = format!("`{}` and `{}` overlap for workers of grant `{}`", resource.name, other.name, grant.name);
+        self.report.push(Problem::new("overlap", &at(resource), message).also(&at(other), "the other").help(help));
+    }
+}
+
+pub(super) fn no_worker(table: &At<'_>) -> Problem {
+    Problem::new("no-worker", &table.get("via"), "no worker grant has labels that satisfy this `via`")
+        .help("add a `[grant.NAME]` with `kind = \"worker\"` and matching `labels`")
+}
+
+/// Somewhere that a worker can be sent.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+enum Place<'a> {
+    Range(IpNet, u16),
+    Name(&'a str, u16),
+    Under(&'a str, u16),
+    OwnCluster,
+}
+
+/// Pairs of resources that share a place, or of which the first lies within the second.
+fn overlaps<'a>(resources: impl Iterator<Item = &'a Resource>) -> Vec<(&'a Resource, &'a Resource)> {
+    let claims: Vec<_> = resources.flat_map(|each| places(each).into_iter().map(move |place| (place, each))).collect();
+    let mut found = Vec::new();
+    let mut owners = HashMap::new();
+    let mut database_owners = HashMap::new();
+    let mut prefixes = BTreeSet::new();
+    for &(place, resource) in &claims {
+        let owner: &Resource = owners.entry(place).or_insert(resource);
+        match (databases(resource), databases(owner)) {
+            (Some(names), Some(_)) => found
+                .extend(names.iter().map(|name| (resource, *database_owners.entry((place, name)).or_insert(resource)))),
+            _ => found.push((resource, owner)),
+        }
+        if let Place::Range(range, _) = place {
+            prefixes.insert(range.prefix_len());
+        }
+    }
+    for &(place, resource) in &claims {
+        found.extend(enclosing(place, &prefixes).iter().filter_map(|wider| Some((resource, *owners.get(wider)?))));
+    }
+    found.retain(|(resource, other)| resource.name != other.name);
+    found
+}
+
+fn places(resource: &Resource) -> Vec<Place<'_>> {
+    match &resource.target {
+        Target::Ssh { address, .. } | Target::Postgres { address, .. } | Target::Tcp { address } => {
+            let Address { host, port } = address;
+            vec![host.parse::<IpAddr>().map_or(Place::Name(host, *port), |ip| Place::Range(ip.into(), *port))]
+        }
+        Target::SshFleet { hosts, port, .. } => (hosts.iter())
+            .map(|pattern| match pattern {
+                HostPattern::Network(range) => Place::Range(*range, *port),
+                HostPattern::Suffix(suffix) => Place::Under(suffix, *port),
+            })
+            .collect(),
+        Target::Kubernetes => vec![Place::OwnCluster],
+        Target::Limen => Vec::new(),
+    }
+}
+
+/// Every place that would strictly contain `place`, trying only the prefix lengths in use.
+fn enclosing<'a>(place: Place<'a>, prefixes: &BTreeSet<u8>) -> Vec<Place<'a>> {
+    match place {
+        Place::Range(range, port) => (prefixes.range(..range.prefix_len()))
+            .filter_map(|&prefix| Some(Place::Range(IpNet::new(range.addr(), prefix).ok()?.trunc(), port)))
+            .collect(),
+        Place::Name(name, port) | Place::Under(name, port) => {
+            name.match_indices('.').map(|(dot, _)| Place::Under(&name[dot + 1..], port)).collect()
+        }
+        Place::OwnCluster => Vec::new(),
+    }
+}
+
+fn databases(resource: &Resource) -> Option<&BTreeSet<String>> {
+    match &resource.target {
+        Target::Postgres { databases, .. } => databases.as_ref(),
+        _ => None,
+    }
+}

@@ -1,0 +1,152 @@
+//! `allow`, `deny` and `never`. Nothing in a rule may quietly match nothing.
+
+use std::collections::{BTreeMap, BTreeSet, HashSet};
+
+use limen_schemas::policy::{self as written, Feature, Instant, ROLES, Scope};
+use limen_snapshot::{Effect, Features, Kind, OWN_LOGIN, Resource, Rule, Selector, Subject};
+
+use super::label::{Over, values_of};
+use super::{Lower, value};
+use crate::parse::Table;
+use crate::report::{At, Problem};
+use crate::shape::quoted;
+
+impl<'a> Lower<'a> {
+    pub(super) fn allow(&mut self, table: &'a Table<written::Allow>, allow: &'a written::Allow) -> Option<Rule> {
+        let at = table.at();
+        let kind = allow.scope.kind;
+        if let Some(kind) = kind.filter(|&kind| kind != Kind::Tcp) {
+            self.require(&at, "as", &allow.scope.principals, &format!("an allow of kind `{kind}`"));
+        }
+        if let Some(features) = &allow.features {
+            self.forbid_empty(&at.get("features"), features.len());
+            if kind.is_some_and(|kind| kind != Kind::Ssh) {
+                let problem = Problem::new("no-effect", &at.key("features"), "only ssh sessions have features");
+                self.report.push(problem.warning().help("remove it"));
+            }
+        }
+        let has = |feature| allow.features.as_ref().is_some_and(|features| features.contains(&feature));
+        let features = Features {
+            port_forward: has(Feature::PortForward),
+            remote_forward: has(Feature::RemoteForward),
+            agent: has(Feature::Agent),
+        };
+        let max_duration = self.optional(&at, "max_duration", allow.max_duration.as_deref(), value::duration);
+        let rule = self.rule(table, &allow.scope, Effect::Allow { features, max_duration });
+        self.timed(&at, rule, &allow.from, &allow.until)
+    }
+
+    pub(super) fn deny(&mut self, table: &'a Table<written::Deny>, deny: &'a written::Deny) -> Option<Rule> {
+        let rule = self.rule(table, &deny.scope, Effect::Deny);
+        self.timed(&table.at(), rule, &deny.from, &deny.until)
+    }
+
+    /// A guardrail that passed without a proof would be a false promise.
+    pub(super) fn never(&mut self, table: &'a Table<written::Never>, never: &'a written::Never) -> Option<Rule> {
+        let rule = self.rule(table, &never.scope, Effect::Deny);
+        let message = format!("this version cannot prove guardrails, so `{}` cannot be accepted", table.title());
+        let help = "make it a `deny` to enforce it at run time, or check examples with a `test`";
+        self.report.push(Problem::new("unproved", &table.at(), message).help(help));
+        rule
+    }
+
+    fn rule<T>(&mut self, table: &'a Table<T>, scope: &'a Scope, effect: Effect) -> Option<Rule> {
+        let at = table.at();
+        self.forbid_empty(&at.get("who"), scope.who.len());
+        let who = self.subjects(&at.get("who"), &scope.who);
+        let except = scope.except.as_ref().map(|except| self.except(&at.get("except"), except)).unwrap_or_default();
+        let principals = scope.principals.as_ref().map(|names| self.principals(&at, names, scope.kind, effect));
+        let on = if scope.kind == Some(Kind::Limen) {
+            self.only(&at, &[("on", scope.on.is_some())], &[], "a rule of kind `limen`");
+            Selector::default()
+        } else {
+            let on = self.require(&at, "on", &scope.on, "a rule of any kind but `limen`")?;
+            self.selector(&at.get("on"), on, Over::Resources)
+        };
+        let (name, file, line) = (table.title(), table.file.path.clone(), table.line.try_into().unwrap_or(u32::MAX));
+        Some(Rule { name, file, line, effect, who, except, kind: scope.kind, on, principals, from: None, until: None })
+    }
+
+    fn timed(
+        &mut self,
+        at: &At<'a>,
+        rule: Option<Rule>,
+        from: &Option<Instant>,
+        until: &Option<Instant>,
+    ) -> Option<Rule> {
+        let from = self.optional(at, "from", from.as_deref(), value::instant);
+        let until = self.optional(at, "until", until.as_deref(), value::instant);
+        if from.zip(until).is_some_and(|(from, until)| from >= until) {
+            let problem =
+                Problem::new("empty", &at.get("until"), "`until` is not after `from`, so this rule never holds");
+            self.report.push(problem.also(&at.get("from"), "it would start here"));
+        }
+        Some(Rule { from, until, ..rule? })
+    }
+
+    fn except(&mut self, at: &At<'_>, items: &[String]) -> BTreeSet<Subject> {
+        self.forbid_empty(at, items.len());
+        if let Some(nth) = items.iter().position(|item| item == "*") {
+            let problem = Problem::new("empty", &at.item(nth), "`*` in `except` leaves the rule with nobody");
+            self.report.push(problem.help("to turn a rule off, remove it"));
+        }
+        self.subjects(at, items)
+    }
+
+    fn principals(&mut self, rule: &At<'a>, names: &[String], kind: Option<Kind>, effect: Effect) -> BTreeSet<String> {
+        self.only(rule, &[("as", kind == Some(Kind::Tcp))], &[], "a rule of kind `tcp`");
+        let at = rule.get("as");
+        let takes_own_login = effect != Effect::Deny && matches!(kind, Some(Kind::Ssh | Kind::Postgres));
+        let lacks_domain = (self.tables.settings.as_ref()).is_some_and(|(_, settings)| {
+            settings.sessions.as_ref().is_none_or(|sessions| sessions.user_domain.is_none())
+        });
+        self.list(&at, names, |name| {
+            let invalid = |problem, help: &str| Err(value::Invalid::new(name, problem, help));
+            match kind {
+                _ if name == OWN_LOGIN && !takes_own_login => {
+                    invalid("cannot be used here", "it works only in an allow of kind `ssh` or `postgres`")
+                }
+                _ if name == OWN_LOGIN && lacks_domain => invalid(
+                    "needs to know whose addresses it applies to",
+                    "set `user_domain` under `[sessions]` in `limen.toml`",
+                ),
+                _ if name == OWN_LOGIN => Ok(name.to_owned()),
+                Some(Kind::Limen) if !ROLES.contains(&name) => {
+                    invalid("is not one of Limen's roles", &format!("the roles are {}", quoted(ROLES)))
+                }
+                Some(Kind::Kubernetes) if name.starts_with("system:") => {
+                    invalid("is one of Kubernetes' own groups", "bind the role you want to a group of your own")
+                }
+                _ => value::principal(name),
+            }
+        })
+    }
+
+    /// A `deny` that names a value which no resource has may be a misspelling, and then it protects nothing.
+    pub(super) fn warn_of_unused_values(&mut self, resources: &BTreeMap<String, Resource>) {
+        let tables = self.tables;
+        let denies = tables.denies.values().filter_map(|table| Some((table.at(), &table.body.as_ref()?.scope)));
+        let nevers = tables.nevers.values().filter_map(|table| Some((table.at(), &table.body.as_ref()?.scope)));
+        let labels = resources.values().flat_map(|resource| &resource.labels);
+        let in_use: HashSet<(&str, &str)> = labels.map(|(key, value)| (key.as_str(), value.as_str())).collect();
+
+        for (at, scope) in denies.chain(nevers) {
+            let Some(written::Selector::Labels(conditions)) = &scope.on else { continue };
+            for (key, condition) in conditions {
+                // An undeclared key or value is an error already.
+                let Some(label) = tables.labels.get(&**key).and_then(|label| label.body.as_ref()) else { continue };
+                let (at, values) = values_of(&at.get("on").get(key), condition);
+                for (nth, value) in values.iter().enumerate() {
+                    if in_use.contains(&(key, value)) || label.values.as_ref().is_some_and(|all| !all.contains(value)) {
+                        continue;
+                    }
+                    let others = in_use.iter().filter(|(other, _)| *other == &**key).map(|(_, value)| *value);
+                    let near_miss = self.report.near_miss(value, others);
+                    let message = format!("no resource has `{} = \"{}\"`", &**key, &**value);
+                    let problem = Problem::new("unused-value", &at.item(nth), message).warning();
+                    self.report.push(problem.help("check its spelling").did_you_mean(near_miss));
+                }
+            }
+        }
+    }
+}

@@ -1,0 +1,189 @@
+//! The small grammars: durations, instants, addresses, keys, principals.
+
+use std::net::{IpAddr, Ipv6Addr};
+use std::time::Duration;
+
+use ipnet::IpNet;
+use jiff::Timestamp;
+use limen_snapshot::{Address, HostPattern, InvalidName};
+use ssh_key::{Algorithm, PublicKey};
+
+use crate::report::{At, Problem};
+
+/// Far enough off to mean for ever, and near enough that adding it to the clock cannot overflow.
+const MAX_DURATION: Duration = Duration::from_hours(3650 * 24);
+
+/// Text that does not mean what its place calls for.
+#[derive(Debug, thiserror::Error)]
+#[error("{message}{}", .help.as_ref().map(|help| format!("; {help}")).unwrap_or_default())]
+pub struct Invalid {
+    message: String,
+    help: Option<String>,
+}
+
+impl Invalid {
+    pub(super) fn new(text: &str, problem: &str, help: impl Into<String>) -> Self {
+        Self { message: format!("`{text}` {problem}"), help: Some(help.into()) }
+    }
+
+    pub(super) fn at(self, at: &At<'_>) -> Problem {
+        self.help.into_iter().fold(Problem::new("invalid-value", at, self.message), Problem::help)
+    }
+}
+
+impl From<InvalidName> for Invalid {
+    fn from(invalid: InvalidName) -> Self {
+        Self { message: invalid.to_string(), help: None }
+    }
+}
+
+pub(super) fn duration_or_zero(text: &str) -> Result<Duration, Invalid> {
+    let duration = humantime::parse_duration(text).ok().filter(|duration| *duration <= MAX_DURATION);
+    duration.ok_or_else(|| Invalid::new(text, "is too long", "the longest duration is \"3650d\""))
+}
+
+pub(super) fn duration(text: &str) -> Result<Duration, Invalid> {
+    match duration_or_zero(text)? {
+        Duration::ZERO => Err(Invalid::new(text, "is no time at all", "the shortest duration here is \"1s\"")),
+        duration => Ok(duration),
+    }
+}
+
+/// Reads a date and time with an offset. Without one it would mean something else in each time zone.
+pub fn instant(text: &str) -> Result<Timestamp, Invalid> {
+    text.parse().map_err(|_| match text.parse::<jiff::civil::DateTime>() {
+        Ok(civil) => Invalid::new(text, "has no offset", format!("write `{civil}Z` for UTC, or end it in your offset")),
+        Err(_) => Invalid::new(text, "is not a date and time", "write one like `2031-01-31T00:00:00Z`"),
+    })
+}
+
+/// `HOST` or `HOST:PORT`, in the one spelling under which two addresses can be compared.
+pub(super) fn address(text: &str, default_port: Option<u16>) -> Result<Address, Invalid> {
+    let (name, port) = match text.rsplit_once(':') {
+        _ if text.contains(['/', '@']) => {
+            return Err(Invalid::new(text, "is not an address", "write `HOST:PORT`, with no scheme, user or path"));
+        }
+        _ if text.parse::<Ipv6Addr>().is_ok() => (text, None),
+        Some((name, port)) if !text.ends_with(']') => (name, Some(port)),
+        _ => (text, None),
+    };
+    let port = match port {
+        None => default_port.ok_or_else(|| Invalid::new(text, "has no port", "write `HOST:PORT`"))?,
+        Some(port) => (port.parse().ok().filter(|&port| port != 0))
+            .ok_or_else(|| Invalid::new(text, "has no valid port", "a port is a number from 1 to 65535"))?,
+    };
+    let bracketed = name.strip_prefix('[').and_then(|name| name.strip_suffix(']'));
+    Ok(Address { host: host(bracketed.filter(|name| name.contains(':')).unwrap_or(name))?, port })
+}
+
+/// An IP address or a DNS name.
+pub(super) fn host(text: &str) -> Result<String, Invalid> {
+    text.parse::<IpAddr>().map(|ip| ip.to_canonical().to_string()).or_else(|_| dns_name(text))
+}
+
+pub(super) fn dns_name(text: &str) -> Result<String, Invalid> {
+    let name = text.strip_suffix('.').unwrap_or(text).to_ascii_lowercase();
+    let is_label = |label: &str| {
+        (1..=63).contains(&label.len())
+            && !label.starts_with('-')
+            && label.bytes().all(|b| b.is_ascii_alphanumeric() || b == b'-' || b == b'_')
+    };
+    if name.len() > 253 || !name.split('.').all(is_label) {
+        let help = "a host name is ASCII letters, digits and `-`, with dots between its parts";
+        return Err(Invalid::new(text, "is not a host name", help));
+    }
+    // Resolvers take `010.0.0.1` and `0x7f000001` for addresses, which would give one host two spellings.
+    let last = name.rsplit('.').next().unwrap_or_default();
+    if last.starts_with("0x") || last.bytes().all(|b| b.is_ascii_digit()) {
+        let help = "where an IPv4 address is allowed, it is four numbers up to 255, without leading zeros";
+        return Err(Invalid::new(text, "is not a host name", help));
+    }
+    Ok(name)
+}
+
+/// A name for a certificate: a host, or `*.SUFFIX`.
+pub(super) fn certificate_name(text: &str) -> Result<String, Invalid> {
+    match text.strip_prefix("*.") {
+        Some(suffix) => Ok(format!("*.{}", dns_name(suffix)?)),
+        None => host(text),
+    }
+}
+
+pub(super) fn host_pattern(text: &str) -> Result<HostPattern, Invalid> {
+    if let Some(suffix) = text.strip_prefix("*.") {
+        return dns_name(suffix).map(HostPattern::Suffix);
+    }
+    match text.parse::<IpNet>() {
+        Ok(range) if range.addr() != range.addr().to_canonical() => {
+            Err(Invalid::new(text, "is an IPv4 range written as IPv6", "write it as IPv4"))
+        }
+        Ok(range) if range == range.trunc() => Ok(HostPattern::Network(range)),
+        Ok(range) => Err(Invalid::new(text, "does not start its range", format!("did you mean `{}`?", range.trunc()))),
+        Err(_) => {
+            Err(Invalid::new(text, "is not a range of hosts", "write one like `10.0.4.0/24` or `*.pay.internal`"))
+        }
+    }
+}
+
+/// An OpenSSH public key, without its comment.
+pub(crate) fn public_key(text: &str) -> Result<PublicKey, Invalid> {
+    let invalid = |message: &str, help: &str| Invalid { message: message.to_owned(), help: Some(help.to_owned()) };
+    if text.contains("PRIVATE KEY") {
+        return Err(invalid("this is a private key", "use the `.pub` file; if this one was committed, replace it"));
+    }
+    if text.trim().contains('\n') {
+        return Err(invalid("this is more than one line", "give each key as its own string, on one line"));
+    }
+    let key = PublicKey::from_openssh(text.trim()).map_err(|_| {
+        invalid("this is not an OpenSSH public key", "paste the line from a `.pub` file, as in `ssh-ed25519 AAAA...`")
+    })?;
+    match key.algorithm() {
+        Algorithm::Ed25519
+        | Algorithm::Ecdsa { .. }
+        | Algorithm::Rsa { .. }
+        | Algorithm::SkEd25519
+        | Algorithm::SkEcdsaSha2NistP256 => Ok(PublicKey::from(key.key_data().clone())),
+        other => Err(Invalid::new(other.as_str(), "keys are not supported", "use an Ed25519, ECDSA or RSA key")),
+    }
+}
+
+/// A login, role or group. It ends up in certificates, command lines and headers, where these characters have meaning.
+pub(super) fn principal(text: &str) -> Result<String, Invalid> {
+    let invalid = |help| Err(Invalid::new(text, "is not a valid principal", help));
+    match text {
+        "" => invalid("a principal cannot be empty"),
+        _ if text.contains('*') => {
+            invalid("there are no wildcards; in a deny, leave `as` out to cover every principal")
+        }
+        _ if text.contains(['{', '}']) => invalid("the only placeholder is `{user}`, on its own in an allow's `as`"),
+        _ if text.starts_with('-') => invalid("a principal cannot start with `-`"),
+        _ if text.contains(|c: char| c == ',' || c.is_whitespace()) || crate::diagnostic::printable(text) != text => {
+            invalid("a principal has no comma, space or invisible character; give several as a list")
+        }
+        _ if text.len() > 255 => invalid("a principal is at most 255 bytes"),
+        _ => Ok(text.to_owned()),
+    }
+}
+
+/// Any text but the empty one.
+pub(super) fn text(text: &str) -> Result<String, Invalid> {
+    if text.is_empty() || text.contains(char::is_control) {
+        return Err(Invalid::new(text, "is empty or has a control character", "give the exact value"));
+    }
+    Ok(text.to_owned())
+}
+
+/// An `https` URL. Plain `http` is for loopback, where nobody can sit in between.
+pub(super) fn url(text: &str) -> Result<String, Invalid> {
+    let secure = text.split_once("://").is_some_and(|(scheme, rest)| {
+        let Ok(Address { host, .. }) = address(rest.split('/').next().unwrap_or_default(), Some(443)) else {
+            return false;
+        };
+        let is_loopback = host == "localhost" || host.parse().is_ok_and(|ip: IpAddr| ip.is_loopback());
+        scheme == "https" || (scheme == "http" && is_loopback)
+    });
+    if secure && text.bytes().all(|b| b.is_ascii_graphic()) {
+        return Ok(text.to_owned());
+    }
+    Err(Invalid::new(text, "is not an https URL", "write one like `https://host.example.com/path`"))
+}

@@ -1,0 +1,242 @@
+//! From files to typed tables: syntax, then shape. Files are independent here, so they are read in parallel.
+
+use std::collections::{BTreeMap, HashSet, btree_map};
+use std::sync::Arc;
+
+use limen_schemas::policy::{Allow, Certificate, Deny, Grant, Group, Label, Never, Resource, Settings, Test};
+use rayon::prelude::*;
+use serde::de::DeserializeOwned;
+use serde_json::Value;
+use toml::de::{DeTable, DeValue};
+
+use crate::report::{At, Lines, Problem, Report};
+use crate::source::{File, SETTINGS};
+use crate::{Source, shape};
+
+/// A broken line throws the parser off for those after it.
+const MAX_SYNTAX_ERRORS_A_FILE: usize = 5;
+
+/// Every table of a policy, by section and name.
+#[derive(Default)]
+pub(crate) struct Tables {
+    pub(crate) settings: Option<(Arc<File>, Settings)>,
+    pub(crate) labels: Section<Label>,
+    pub(crate) groups: Section<Group>,
+    pub(crate) resources: Section<Resource>,
+    pub(crate) grants: Section<Grant>,
+    pub(crate) allows: Section<Allow>,
+    pub(crate) denies: Section<Deny>,
+    pub(crate) nevers: Section<Never>,
+    pub(crate) tests: Section<Test>,
+    pub(crate) certificates: Section<Certificate>,
+    /// Some file could not be read, so a name that seems undefined may not be.
+    pub(crate) incomplete: bool,
+}
+
+pub(crate) type Section<T> = BTreeMap<String, Table<T>>;
+
+/// One `[section.name]`.
+pub(crate) struct Table<T> {
+    section: &'static str,
+    name: String,
+    pub(crate) file: Arc<File>,
+    pub(crate) line: usize,
+    /// `None` if it is too misshapen to read. Its name still counts as defined, so that one mistake gives one error.
+    pub(crate) body: Option<Box<T>>,
+    /// It has an error already, so nothing may be concluded from what it says.
+    pub(crate) misshapen: bool,
+}
+
+impl<T> Table<T> {
+    pub(crate) fn at(&self) -> At<'_> {
+        At::root(&self.file).get(self.section).get(&self.name)
+    }
+
+    pub(crate) fn name(&self) -> &str {
+        &self.name
+    }
+
+    /// As in `allow.deploy`.
+    pub(crate) fn title(&self) -> String {
+        format!("{}.{}", self.section, self.name)
+    }
+}
+
+pub(crate) fn parse(source: &Source, report: &mut Report) -> Tables {
+    let mut tables = Tables { incomplete: !source.problems.is_empty(), ..Tables::default() };
+    source.problems.iter().for_each(|problem| report.push(problem.clone()));
+    if source.over_limit {
+        return tables;
+    }
+    if source.problems.is_empty() && !source.files.iter().any(|file| file.path == SETTINGS) {
+        let problem = Problem::in_file("missing-file", SETTINGS, "there is no `limen.toml` here");
+        report.push(
+            problem.help("run this in a policy directory, name one with `-C DIR`, or make one with `limen init`"),
+        );
+    } else if source.problems.is_empty() && source.files.len() == 1 {
+        let problem = Problem::in_file("no-policy", SETTINGS, "there is no `*.toml` file under `policy/`");
+        report.push(problem.warning().help("this policy allows nothing, not even applying the next one"));
+    }
+
+    let parsed: Vec<(Tables, Report)> = source.files.par_iter().map(parse_file).collect();
+    for (found, problems) in parsed {
+        report.absorb(problems);
+        tables.merge(found, report);
+    }
+    tables
+}
+
+fn parse_file(file: &Arc<File>) -> (Tables, Report) {
+    let mut report = Report::default();
+    let lines = Lines::new(&file.text);
+    let (root, errors) = DeTable::parse_recoverable(&file.text);
+    if !errors.is_empty() {
+        report_syntax(file, &lines, &errors, &mut report);
+        return (Tables { incomplete: true, ..Tables::default() }, report);
+    }
+
+    let toml = DeValue::Table(root.into_inner());
+    let json = to_json(&toml);
+    let shape = if file.path == SETTINGS { &shape::SETTINGS } else { &shape::POLICY };
+    let faults = shape.check(&json, &At::root(file), &mut report);
+    let misshapen = faults.iter().map(|path| &path[..path.len().min(2)]).collect();
+    let mut reader = Reader { file, lines, toml, json, misshapen, report };
+    let tables = if file.path == SETTINGS { reader.settings() } else { reader.policy() };
+    (tables, reader.report)
+}
+
+fn report_syntax(file: &Arc<File>, lines: &Lines, errors: &[toml::de::Error], report: &mut Report) {
+    let mut errors: Vec<_> = errors.iter().map(|error| (error.span().unwrap_or_default(), error.message())).collect();
+    errors.sort_by_key(|(span, _)| span.start);
+    errors.dedup_by_key(|(span, _)| lines.number(span.start));
+    for (span, message) in errors.into_iter().take(MAX_SYNTAX_ERRORS_A_FILE) {
+        let first = (message == "duplicate key").then(|| first_definition(file, span.clone())).flatten();
+        report.push(match first {
+            Some(path) => {
+                let at = path.iter().fold(At::root(file), |at, key| at.get(key));
+                let message = format!("`{}` is defined twice", path.join("."));
+                Problem::at_span("duplicate", file, span, &message).also(&at, "first defined here")
+            }
+            None => Problem::at_span("syntax", file, span, message),
+        });
+    }
+}
+
+/// The path of a repeated key. The parser gives only its span, so rename it and see where the new name lands.
+fn first_definition(file: &File, key: std::ops::Range<usize>) -> Option<Vec<String>> {
+    fn find(table: &DeTable<'_>, offset: usize) -> Option<Vec<String>> {
+        table.iter().find_map(|(key, value)| {
+            if key.span().start == offset {
+                return Some(Vec::new());
+            }
+            let rest = find(value.get_ref().as_table()?, offset)?;
+            Some([vec![key.get_ref().to_string()], rest].concat())
+        })
+    }
+    let name = file.text.get(key.clone())?.trim_matches(['"', '\'']);
+    let renamed = format!("{}'the second'{}", &file.text[..key.start], &file.text[key.end..]);
+    let mut path = find(DeTable::parse_recoverable(&renamed).0.get_ref(), key.start)?;
+    path.push(name.to_owned());
+    Some(path)
+}
+
+/// TOML as JSON Schema tools see it: a date-time is a string.
+fn to_json(toml: &DeValue<'_>) -> Value {
+    match toml {
+        DeValue::String(text) => text.as_ref().into(),
+        DeValue::Datetime(instant) => instant.to_string().into(),
+        DeValue::Boolean(flag) => (*flag).into(),
+        DeValue::Integer(number) => i64::from_str_radix(number.as_str(), number.radix()).ok().into(),
+        DeValue::Float(number) => number.as_str().parse::<f64>().ok().into(),
+        DeValue::Array(items) => items.iter().map(|item| to_json(item.get_ref())).collect(),
+        DeValue::Table(table) => {
+            table.iter().map(|(key, value)| (key.get_ref().as_ref(), to_json(value.get_ref()))).collect()
+        }
+    }
+}
+
+struct Reader<'a> {
+    file: &'a Arc<File>,
+    lines: Lines,
+    toml: DeValue<'a>,
+    json: Value,
+    /// The section and name of each table that the schema faulted.
+    misshapen: HashSet<&'a [String]>,
+    report: Report,
+}
+
+impl Reader<'_> {
+    fn settings(&mut self) -> Tables {
+        let json = self.json.take();
+        let settings = self.read(json, !self.misshapen.is_empty(), &At::root(self.file));
+        Tables { settings: settings.map(|settings| (Arc::clone(self.file), settings)), ..Tables::default() }
+    }
+
+    fn policy(&mut self) -> Tables {
+        Tables {
+            settings: None,
+            labels: self.section("label"),
+            groups: self.section("group"),
+            resources: self.section("resource"),
+            grants: self.section("grant"),
+            allows: self.section("allow"),
+            denies: self.section("deny"),
+            nevers: self.section("never"),
+            tests: self.section("test"),
+            certificates: self.section("certificate"),
+            incomplete: self.misshapen.iter().any(|path| path.len() < 2),
+        }
+    }
+
+    fn section<T: DeserializeOwned>(&mut self, section: &'static str) -> Section<T> {
+        let Some(Value::Object(bodies)) = self.json.get_mut(section).map(Value::take) else { return Section::new() };
+        let read = |(name, body): (String, Value)| {
+            let header = self.toml.get(section).and_then(|tables| tables.get_ref().get(name.as_str()));
+            let line = self.lines.number(header.map_or(0, |header| header.span().start));
+            let misshapen = !self.misshapen.is_empty() && self.misshapen.contains(&[section.into(), name.clone()][..]);
+            let body = self.read(body, misshapen, &At::root(self.file).get(section).get(&name));
+            (name.clone(), Table { section, name, file: Arc::clone(self.file), line, body, misshapen })
+        };
+        bodies.into_iter().map(read).collect()
+    }
+
+    /// A table is never dropped in silence: if the schema found nothing to say about it, this does.
+    fn read<T: DeserializeOwned>(&mut self, json: Value, reported: bool, at: &At<'_>) -> Option<T> {
+        let read = serde_json::from_value(json);
+        if let (Err(error), false) = (&read, reported) {
+            self.report.push(Problem::new("invalid-value", at, format!("a value here cannot be used: {error}")));
+        }
+        read.ok()
+    }
+}
+
+impl Tables {
+    fn merge(&mut self, other: Self, report: &mut Report) {
+        self.settings = self.settings.take().or(other.settings);
+        self.incomplete |= other.incomplete;
+        merge(&mut self.labels, other.labels, report);
+        merge(&mut self.groups, other.groups, report);
+        merge(&mut self.resources, other.resources, report);
+        merge(&mut self.grants, other.grants, report);
+        merge(&mut self.allows, other.allows, report);
+        merge(&mut self.denies, other.denies, report);
+        merge(&mut self.nevers, other.nevers, report);
+        merge(&mut self.tests, other.tests, report);
+        merge(&mut self.certificates, other.certificates, report);
+    }
+}
+
+fn merge<T>(all: &mut Section<T>, more: Section<T>, report: &mut Report) {
+    for (name, table) in more {
+        match all.entry(name) {
+            btree_map::Entry::Vacant(place) => _ = place.insert(table),
+            btree_map::Entry::Occupied(mut first) => {
+                first.get_mut().misshapen = true;
+                let (first, title) = (first.get(), table.title());
+                let problem = Problem::new("duplicate", &table.at(), format!("`{title}` is defined twice"));
+                let help = format!("the other is at {}:{}; rename or remove one", first.file.path, first.line);
+                report.push(problem.also(&first.at(), "first defined here").help(help));
+            }
+        }
+    }
+}

@@ -1,0 +1,113 @@
+//! Reading commits.
+
+use std::path::{Path, PathBuf};
+
+use git2::{Commit, ErrorCode, FileMode, IndexAddOption, Repository, Signature, StatusOptions, TreeEntry};
+
+use super::{Entry, POLICY, SETTINGS, Source};
+use crate::Error;
+
+/// A policy directory in a git repository: its root, or a folder in it.
+pub struct Repo {
+    git: Repository,
+    folder: PathBuf,
+}
+
+impl Repo {
+    pub fn open(dir: &Path) -> Result<Self, Error> {
+        let dir = dir.canonicalize().map_err(Error::io(dir))?;
+        let git = Repository::discover(&dir).map_err(|error| match error.code() {
+            ErrorCode::NotFound => Error::NoRepository(dir.clone()),
+            _ => error.into(),
+        })?;
+        let folder = match git.workdir() {
+            Some(root) => dir.strip_prefix(root.canonicalize().map_err(Error::io(root))?).map(Path::to_owned),
+            None => Ok(PathBuf::new()),
+        };
+        Ok(Self { folder: folder.map_err(|_| Error::NoRepository(dir))?, git })
+    }
+
+    /// The policy as `rev` has it, whatever the working tree holds.
+    pub fn source(&self, rev: &str) -> Result<Source, Error> {
+        let commit = self.commit(rev)?;
+        let tree = commit.tree()?;
+        let mut source = Source { commit: Some(commit.id().to_string()), ..Source::default() };
+        for name in [SETTINGS, POLICY] {
+            match tree.get_path(&self.folder.join(name)) {
+                Err(error) if error.code() == ErrorCode::NotFound => {}
+                entry => self.visit(&mut source, &entry?, name)?,
+            }
+        }
+        Ok(source.sorted())
+    }
+
+    fn visit(&self, source: &mut Source, entry: &TreeEntry<'_>, path: &str) -> Result<(), Error> {
+        let is = |mode: FileMode| entry.filemode() == i32::from(mode);
+        if is(FileMode::Link) {
+            source.admit(path, Entry::Symlink);
+        } else if is(FileMode::Commit) {
+            source.admit(path, Entry::Submodule);
+        } else if is(FileMode::Tree) {
+            if source.admit(path, Entry::Folder) {
+                for child in &self.git.find_tree(entry.id())? {
+                    self.visit(source, &child, &format!("{path}/{}", String::from_utf8_lossy(child.name_bytes())))?;
+                }
+            }
+        } else {
+            let (bytes, _) = self.git.odb()?.read_header(entry.id())?;
+            if source.admit(path, Entry::File { bytes: bytes as u64 }) {
+                source.add(path, self.git.find_blob(entry.id())?.content());
+            }
+        }
+        Ok(())
+    }
+
+    /// Whether `ancestor` is `rev` or comes before it. A shallow clone that cannot tell is an error.
+    pub fn descends(&self, rev: &str, ancestor: &str) -> Result<bool, Error> {
+        let commit = self.commit(rev)?.id();
+        let found = match self.commit(ancestor).map(|ancestor| ancestor.id()) {
+            Ok(ancestor) if ancestor == commit || self.git.graph_descendant_of(commit, ancestor)? => true,
+            // An older commit, as when an old CI job is run again: more history would not change the answer.
+            Ok(ancestor) if self.git.graph_descendant_of(ancestor, commit)? => return Ok(false),
+            Ok(_) | Err(Error::NoRevision(_)) => false,
+            Err(error) => return Err(error),
+        };
+        if !found && self.git.is_shallow() { Err(Error::Shallow(ancestor.to_owned())) } else { Ok(found) }
+    }
+
+    /// Whether the working tree's policy differs from `HEAD`'s.
+    pub fn has_uncommitted_changes(&self) -> Result<bool, Error> {
+        if self.git.is_bare() {
+            return Ok(false);
+        }
+        let mut options = StatusOptions::new();
+        options.include_untracked(true).recurse_untracked_dirs(true);
+        options.pathspec(self.folder.join(SETTINGS)).pathspec(self.folder.join(POLICY));
+        Ok(!self.git.statuses(Some(&mut options))?.is_empty())
+    }
+
+    /// Commits the whole working tree and returns the commit's id. It works where git has no `user.name`.
+    pub fn commit_all(&self, message: &str) -> Result<String, Error> {
+        let mut index = self.git.index()?;
+        index.add_all(["*"], IndexAddOption::DEFAULT, None)?;
+        index.write()?;
+        let tree = self.git.find_tree(index.write_tree()?)?;
+        let author = self.git.signature().or_else(|_| Signature::now("Limen", "limen@localhost"))?;
+        let parent = match self.git.head() {
+            Err(error) if error.code() == ErrorCode::UnbornBranch => None,
+            head => Some(head?.peel_to_commit()?),
+        };
+        Ok(self.git.commit(Some("HEAD"), &author, &author, message, &tree, parent.as_ref().as_slice())?.to_string())
+    }
+
+    fn commit(&self, rev: &str) -> Result<Commit<'_>, Error> {
+        self.git.revparse_single(rev).and_then(|object| object.peel_to_commit()).map_err(|error| {
+            let rev = rev.escape_debug().to_string();
+            match error.code() {
+                ErrorCode::NotFound if self.git.is_shallow() => Error::Shallow(rev),
+                ErrorCode::NotFound | ErrorCode::InvalidSpec | ErrorCode::Peel => Error::NoRevision(rev),
+                _ => error.into(),
+            }
+        })
+    }
+}

@@ -1,0 +1,109 @@
+//! The policy that `limen init` starts a cluster with.
+
+use std::collections::BTreeMap;
+use std::fs;
+use std::path::Path;
+
+use git2::{Repository, RepositoryInitOptions};
+use limen_schemas::policy::is_name;
+use limen_snapshot::{Identity, Subject};
+use ssh_key::PublicKey;
+
+use crate::{Error, Repo, Source, compile};
+
+macro_rules! files {
+    ($($path:literal),* $(,)?) => {
+        [$(($path, include_str!(concat!("../../policy-repo-template/", $path)))),*]
+    };
+}
+
+const SETTINGS: [(&str, &str); 1] = files!["limen.toml"];
+const OTHERS: [(&str, &str); 6] = files![
+    "README.md",
+    "policy/access.toml",
+    "policy/grants.toml",
+    "policy/labels.toml",
+    "policy/people.toml",
+    "policy/resources.toml",
+];
+
+/// The template is itself a valid policy, with these values where the new cluster's go.
+const CLUSTER: &str = "cluster = \"example\"";
+const DOMAIN: &str = "user_domain = \"example.com\"";
+const ADMIN: &str = "\"admin@example.com\"";
+const KEYS: &str = "[signing.keys]\n";
+
+/// The template, filled in for one cluster.
+#[derive(Debug, Clone)]
+pub struct Template {
+    cluster: String,
+    admin: String,
+    /// OpenSSH text, by name.
+    signers: BTreeMap<String, String>,
+}
+
+impl Template {
+    /// Each signer is named after its key's comment, where that makes a name.
+    pub fn new(cluster: &str, signers: &[PublicKey], admin: &str) -> Result<Self, Error> {
+        if !is_name(cluster) {
+            let help = "use up to 63 lower-case letters, digits, `-` and `_`";
+            return Err(Error::Argument(format!("`{}` cannot name a cluster; {help}", cluster.escape_debug())));
+        }
+        let admin = match Identity::parse(admin, Vec::new()).map_err(|error| Error::Argument(error.to_string()))? {
+            Identity::Person { address, .. } if matches!(address.parse(), Ok(Subject::Address(_))) => address,
+            other => return Err(Error::Argument(format!("the first admin is one person's address, not `{other}`"))),
+        };
+        let mut named = BTreeMap::new();
+        for (nth, key) in (1..).zip(signers) {
+            let text = PublicKey::from(key.key_data().clone()).to_openssh()?;
+            let owner = key.comment().as_str_lossy().split('@').next().unwrap_or_default().to_lowercase();
+            let fallbacks = (nth..).map(|number| format!("signer-{number}"));
+            let name = [owner].into_iter().chain(fallbacks).find(|name| is_name(name) && !named.contains_key(name));
+            named.extend(name.map(|name| (name, text)));
+        }
+        Ok(Self { cluster: cluster.to_owned(), admin, signers: named })
+    }
+
+    /// Reads the text of a `.pub` file, keeping its comment.
+    pub fn signer(text: &str) -> Result<PublicKey, Error> {
+        let text = text.trim_start_matches('\u{feff}').trim();
+        crate::lower::public_key(text).map_err(|invalid| Error::Argument(invalid.to_string()))?;
+        Ok(PublicKey::from_openssh(text)?)
+    }
+
+    /// The text of `limen.toml`, whose last table is `[signing.keys]`.
+    pub fn settings(&self) -> String {
+        let [(_, text)] = SETTINGS;
+        let (head, _placeholder_key) = text.split_once(KEYS).unwrap_or((text, ""));
+        let domain = self.admin.rsplit('@').next().unwrap_or_default();
+        let head = head.replace(CLUSTER, &format!("cluster = {:?}", self.cluster));
+        let head = head.replace(DOMAIN, &format!("user_domain = {domain:?}"));
+        let keys: String = self.signers.iter().map(|(name, key)| format!("{name} = {key:?}\n")).collect();
+        format!("{head}{KEYS}{keys}")
+    }
+
+    /// Every file, as pairs of path and text.
+    pub fn files(&self) -> Vec<(&'static str, String)> {
+        let others = OTHERS.map(|(path, text)| (path, text.replace(ADMIN, &format!("{:?}", self.admin))));
+        SETTINGS.map(|(path, _)| (path, self.settings())).into_iter().chain(others).collect()
+    }
+
+    /// Writes the files to a new or empty directory, as a git repository with one commit on `main`.
+    pub fn init(&self, dir: &Path) -> Result<Repo, Error> {
+        let files = self.files();
+        compile(&Source::from_files(files.iter().map(|(path, text)| (path, text))))?;
+        fs::create_dir_all(dir).map_err(Error::io(dir))?;
+        if fs::read_dir(dir).map_err(Error::io(dir))?.next().is_some() {
+            return Err(Error::NotEmpty(dir.to_owned()));
+        }
+        for (path, text) in files {
+            let path = dir.join(path);
+            fs::create_dir_all(path.parent().unwrap_or(dir)).map_err(Error::io(&path))?;
+            fs::write(&path, text).map_err(Error::io(&path))?;
+        }
+        Repository::init_opts(dir, RepositoryInitOptions::new().initial_head("main"))?;
+        let repo = Repo::open(dir)?;
+        repo.commit_all(&format!("Start the policy of {}\n", self.cluster))?;
+        Ok(repo)
+    }
+}
