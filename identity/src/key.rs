@@ -50,7 +50,7 @@ impl TlsKey {
         Ok(rcgen::CertificateParams::default().self_signed(&self.0)?.into())
     }
 
-    pub(crate) fn private(&self) -> PrivateKeyDer<'static> {
+    pub fn private(&self) -> PrivateKeyDer<'static> {
         PrivatePkcs8KeyDer::from(self.0.serialize_der()).into()
     }
 }

@@ -1,1 +1,121 @@
 //! Limen's edge proxy: enforces and relays.
+//!
+//! `port` sorts connections by ALPN. A worker's goes to `tunnel` and into the `registry`; a user's to `session`, which
+//! decides, picks a tunnel and hands both ends to `relay`. What they carry is encrypted from end to end.
+
+mod port;
+mod registry;
+mod relay;
+mod session;
+mod tunnel;
+mod web;
+
+use std::net::SocketAddr;
+use std::path::PathBuf;
+use std::process::ExitCode;
+use std::sync::Arc;
+use std::time::Duration;
+
+use limen_identity::Role;
+use limen_schemas::wire::{Cause, Reason};
+use limen_tunnel::daemon::{self, LogArgs};
+use limen_tunnel::dial::{Address, Route};
+use limen_tunnel::{Auditor, Member, MemberArgs, Vitals};
+use tokio::sync::SetOnce;
+use tokio::time::timeout;
+use tokio_util::sync::CancellationToken;
+use tokio_util::task::TaskTracker;
+
+use crate::registry::Registry;
+
+/// For sessions that were told to end to tell their users.
+const LAST_WORDS: Duration = Duration::from_secs(2);
+
+/// The one public part of a Limen cluster: users and workers connect here, on one port.
+#[derive(clap::Parser)]
+#[command(name = "limen-proxy", version)]
+pub struct Args {
+    /// The control plane; repeat it to name others to fall back on
+    #[arg(long, env = "LIMEN_CONTROL_PLANE_ADDR", value_name = "HOST:PORT", value_delimiter = ',', required = true)]
+    control_plane_addr: Vec<Address>,
+    #[command(flatten)]
+    member: MemberArgs,
+    /// The address to listen on
+    #[arg(long, env = "LIMEN_LISTEN", value_name = "ADDR", default_value = "0.0.0.0:3443")]
+    listen: SocketAddr,
+    /// A name or address that clients dial, asked for when joining [default: all that the token allows]
+    #[arg(long, env = "LIMEN_DNS_NAME", value_name = "NAME", value_delimiter = ',')]
+    dns_name: Vec<String>,
+    /// A PEM chain to show HTTPS clients [default: the proxy's certificate from the cluster's CA]
+    #[arg(long, env = "LIMEN_TLS_CERT", value_name = "FILE", requires = "tls_key")]
+    tls_cert: Option<PathBuf>,
+    /// The key of --tls-cert
+    #[arg(long, env = "LIMEN_TLS_KEY", value_name = "FILE", requires = "tls_cert")]
+    tls_key: Option<PathBuf>,
+    /// How long running sessions get after SIGTERM
+    #[arg(long, env = "LIMEN_DRAIN", value_name = "DURATION", default_value = "30s", value_parser = humantime::parse_duration)]
+    drain: Duration,
+    #[command(flatten)]
+    log: LogArgs,
+}
+
+/// Runs a proxy until it is told to stop or is cut off from its cluster.
+pub fn main(args: Args) -> ExitCode {
+    daemon::run(&args.log.clone(), async |stop| run(args, stop).await)
+}
+
+/// What connections share.
+struct Proxy {
+    member: Arc<Member>,
+    auditor: Auditor,
+    registry: Registry,
+    port: u16,
+    sessions: TaskTracker,
+    /// Why every session must end, once the proxy is stopping.
+    stopping: SetOnce<Reason>,
+}
+
+async fn run(args: Args, stop: CancellationToken) -> anyhow::Result<()> {
+    // What can fail on this host fails before a single-use token is spent.
+    let public = args.tls_cert.zip(args.tls_key).map(|(chain, key)| web::load_certificate(&chain, &key)).transpose()?;
+    let listener = daemon::listen(args.listen)?;
+    let address = listener.local_addr()?;
+    let joining =
+        Member::start(Role::Proxy, args.member, Route::to_control_plane(args.control_plane_addr), args.dns_name);
+    let Some(member) = stop.run_until_cancelled(joining).await.transpose()?.map(Arc::new) else { return Ok(()) };
+    let proxy = Arc::new(Proxy {
+        auditor: Auditor::spawn(member.clone()),
+        registry: Registry::default(),
+        port: address.port(),
+        sessions: TaskTracker::new(),
+        stopping: SetOnce::new(),
+        member,
+    });
+    let serve_then_drain = async {
+        stop.run_until_cancelled(port::serve(&proxy, listener, public)).await.transpose()?;
+        proxy.sessions.close();
+        tracing::info!(sessions = proxy.sessions.len(), "draining");
+        let _ = timeout(args.drain, proxy.sessions.wait()).await;
+        Ok(())
+    };
+    let (outcome, why) = tokio::select! {
+        error = proxy.member.run(&*proxy) => {
+            (Err(error), Reason::new(Cause::ComponentRevoked, "the proxy is no longer part of the cluster"))
+        }
+        outcome = serve_then_drain => (outcome, Reason::new(Cause::Shutdown, "the proxy is shutting down; connect again")),
+    };
+    let _ = proxy.stopping.set(why);
+    proxy.sessions.close();
+    let _ = timeout(LAST_WORDS, proxy.sessions.wait()).await;
+    outcome
+}
+
+impl Vitals for Proxy {
+    fn tunnels(&self) -> u32 {
+        self.registry.len() as u32
+    }
+
+    fn port(&self) -> u16 {
+        self.port
+    }
+}

@@ -4,11 +4,14 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use jiff::Timestamp;
-use limen_identity::{Component, Role, User};
+use limen_identity::{Component, Role, TrustError, User};
 use limen_schemas::wire::{Cause, Reason};
 use limen_snapshot::{Decision, Features, Grant, GrantKind, Identity, Policy, Release, Resource, Rule};
 
 use crate::state::State;
+
+/// Longer than any resource or principal that policy can name.
+const MAX_NAME_BYTES: usize = 255;
 
 /// A release and the state on top of it.
 #[derive(Clone)]
@@ -92,7 +95,7 @@ impl Snapshot {
 
     fn decide(&self, request: &Request, now: Timestamp) -> Result<(&Resource, &Rule, Features, Duration), Reason> {
         if now >= request.expires {
-            return Err(Reason::new(Cause::LoginExpired, format!("your login expired at {}", request.expires)));
+            return Err(expired(request.expires));
         }
         self.check_user(&request.user, now)?;
         if let Some(reason) = self.state.kill(&request.session) {
@@ -118,6 +121,12 @@ impl Snapshot {
 }
 
 impl Request {
+    /// Whether what came off the wire is fit to be logged, and its session id to name a file.
+    pub fn is_well_formed(&self) -> bool {
+        let longest = self.resource.len().max(self.principal.as_ref().map_or(0, String::len));
+        is_session_id(&self.session) && longest <= MAX_NAME_BYTES
+    }
+
     fn refusal(&self, detail: &str) -> Reason {
         let principal =
             self.principal.as_ref().map(|name| format!(" as `{}`", name.escape_debug())).unwrap_or_default();
@@ -154,6 +163,23 @@ pub fn identity_of(user: &User) -> Identity {
         User::Person { address, idp_groups } => Identity::Person { address: address.to_ascii_lowercase(), idp_groups },
         User::Bot { grant } => Identity::Bot { grant },
     }
+}
+
+/// Why a user's certificate was refused.
+pub fn distrusted(error: TrustError) -> Reason {
+    match error {
+        TrustError::Expired(at) => expired(at),
+        error => Reason::new(Cause::BadCredential, format!("your login was refused: {error}")),
+    }
+}
+
+/// Whether `text` is 32 hex digits.
+pub fn is_session_id(text: &str) -> bool {
+    text.len() == 32 && text.bytes().all(|byte| matches!(byte, b'0'..=b'9' | b'a'..=b'f'))
+}
+
+fn expired(at: Timestamp) -> Reason {
+    Reason::new(Cause::LoginExpired, format!("your login expired at {at}; log in again"))
 }
 
 fn because(what: String, reason: &str) -> String {

@@ -4,6 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use hyper_util::rt::TokioIo;
+use limen_schemas::wire::{Cause, Reason};
 use rustls::ClientConfig;
 use tonic::transport::{Channel, Endpoint};
 use tonic::{Code, Response, Status};
@@ -55,4 +56,17 @@ pub(crate) const UNTRUSTED: Code = Code::OutOfRange;
 /// A failed call, for a log: `Unavailable: cannot reach ...`.
 pub fn describe(status: &Status) -> String {
     format!("{:?}: {}", status.code(), status.message())
+}
+
+/// Why a session is refused when a call that it needs has failed.
+pub fn unavailable(status: Status) -> Reason {
+    match status.code() {
+        Code::PermissionDenied | Code::FailedPrecondition | Code::NotFound => {
+            Reason::new(Cause::NotAllowed, format!("the control plane refused: {}", status.message()))
+        }
+        _ => {
+            Reason::new(Cause::Unavailable, "the control plane or its database is unavailable, so no session can start")
+                .with_detail(describe(&status))
+        }
+    }
 }

@@ -4,6 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use jiff::Timestamp;
+use limen_identity::Component;
 use limen_schemas::wire::{Cause, Reason};
 use limen_snapshot::Release;
 use tokio::sync::watch;
@@ -76,6 +77,21 @@ impl Feed {
                 return reason;
             }
             self.tick().await;
+        }
+    }
+
+    /// Refuses a component that is no longer part of the cluster, as far as is known.
+    pub fn check_component(&self, component: &Component) -> Result<(), Reason> {
+        self.latest().map_or_else(|| self.fresh(), Ok)?.check_component(component).map(drop)
+    }
+
+    /// Returns when [`Self::check_component`] fails.
+    pub async fn cut_off(mut self, component: &Component) -> Reason {
+        loop {
+            match self.check_component(component) {
+                Ok(()) => self.tick().await,
+                Err(reason) => return reason,
+            }
         }
     }
 

@@ -4,9 +4,11 @@
 //! Bytes from a proxy to a user stay framed, so that the last frame can say why the session ended.
 
 use std::io;
+use std::time::Duration;
 
 use bytes::{Buf, BufMut, Bytes, BytesMut};
-use limen_schemas::wire::Reason;
+use limen_schemas::wire::answer::Outcome;
+use limen_schemas::wire::{Answer, Reason};
 use prost::Message;
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 
@@ -16,9 +18,24 @@ const MAX_BYTES: usize = 128 * 1024;
 /// Set in the length of the frame that holds a [`Reason`].
 const END: u32 = 1 << 31;
 
+const ANSWER_DEADLINE: Duration = Duration::from_secs(5);
+
+/// A length and a body, to be written with `write_all_buf`.
+pub type Frame = bytes::buf::Chain<Bytes, Bytes>;
+
 pub async fn write(to: &mut (impl AsyncWrite + Unpin), message: &impl Message) -> io::Result<()> {
     to.write_all_buf(&mut framed(0, message.encode_to_vec().into())).await?;
     to.flush().await
+}
+
+/// Answers whoever opened a session or a tunnel. A refusal also closes the stream.
+pub async fn answer(to: &mut (impl AsyncWrite + Unpin), outcome: Outcome) -> io::Result<()> {
+    let refused = matches!(outcome, Outcome::Refused(_));
+    let answering = async {
+        write(to, &Answer { outcome: Some(outcome) }).await?;
+        if refused { to.shutdown().await } else { Ok(()) }
+    };
+    tokio::time::timeout(ANSWER_DEADLINE, answering).await?
 }
 
 pub async fn read<M: Message + Default>(from: &mut (impl AsyncRead + Unpin)) -> io::Result<M> {
@@ -29,12 +46,12 @@ pub async fn read<M: Message + Default>(from: &mut (impl AsyncRead + Unpin)) -> 
 }
 
 /// A frame of a session's bytes. An empty one keeps a quiet connection alive.
-pub fn data(bytes: Bytes) -> impl Buf {
+pub fn data(bytes: Bytes) -> Frame {
     framed(0, bytes)
 }
 
 /// The last frame.
-pub fn end(reason: &Reason) -> impl Buf + use<> {
+pub fn end(reason: &Reason) -> Frame {
     framed(END, reason.public().encode_to_vec().into())
 }
 
@@ -45,7 +62,7 @@ pub async fn read_data(from: &mut (impl AsyncRead + Unpin), data: &mut Vec<u8>) 
     Ok(if header & END == 0 { None } else { Some(Reason::decode(data.as_slice())?) })
 }
 
-fn framed(flag: u32, body: Bytes) -> bytes::buf::Chain<Bytes, Bytes> {
+fn framed(flag: u32, body: Bytes) -> Frame {
     let mut header = BytesMut::with_capacity(4);
     header.put_u32(flag | body.len() as u32);
     Buf::chain(header.freeze(), body)

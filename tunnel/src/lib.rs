@@ -14,15 +14,17 @@ mod feed;
 mod follow;
 pub mod frame;
 mod keep;
+mod lobby;
 mod member;
 mod state;
 pub mod stream;
 
-pub use admission::{Permit, Request, Snapshot, identity_of};
+pub use admission::{Permit, Request, Snapshot, distrusted, identity_of, is_session_id};
 pub use audit::{Auditor, event};
 pub use backoff::Backoff;
 pub use enroll::{INVALID_TOKEN, MemberArgs};
 pub use feed::{FRESH, Feed};
+pub use lobby::Lobby;
 pub use member::{Member, Vitals};
 pub use state::{State, StateError, StateKey};
 

@@ -78,9 +78,15 @@ pub struct Reader {
 
 pub struct Writer(SendStream<Bytes>);
 
-impl Stream {
-    pub fn new(reader: RecvStream, writer: SendStream<Bytes>) -> Self {
-        Self { reader: Reader { inner: reader, unread: Bytes::new() }, writer: Writer(writer) }
+impl From<RecvStream> for Reader {
+    fn from(inner: RecvStream) -> Self {
+        Self { inner, unread: Bytes::new() }
+    }
+}
+
+impl From<SendStream<Bytes>> for Writer {
+    fn from(inner: SendStream<Bytes>) -> Self {
+        Self(inner)
     }
 }
 
@@ -141,6 +147,7 @@ pub fn interruption(error: &io::Error) -> Reason {
     let code = error.get_ref().and_then(|inner| inner.downcast_ref::<h2::Error>()?.reason());
     let cause = code.and_then(|code| Cause::try_from(u32::from(code).checked_sub(CAUSE_CODES)?.cast_signed()).ok());
     match cause {
+        Some(Cause::Closed) => Reason::new(Cause::Closed, "the user disconnected"),
         Some(cause) => Reason::new(cause, "the proxy ended the session"),
         None => {
             Reason::new(Cause::Interrupted, "the tunnel between the proxy and the worker was lost").with_detail(error)

@@ -1,0 +1,81 @@
+//! Carrying a session's bytes between a user and a worker for as long as its permit holds.
+
+use std::time::Duration;
+
+use bytes::{Buf, Bytes, BytesMut};
+use jiff::Timestamp;
+use limen_schemas::wire::answer::Outcome;
+use limen_schemas::wire::{Cause, Reason};
+use limen_tunnel::stream::{FRAME_BYTES, Reader, Stream, Writer, interruption};
+use limen_tunnel::{Permit, frame};
+use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
+use tokio::time::timeout;
+
+use crate::Proxy;
+use crate::port::TlsStream;
+
+/// A quiet session gets an empty frame this often, so that no balancer takes it for dead.
+const KEEPALIVE: Duration = Duration::from_secs(15);
+
+/// For a user to take the last frame.
+const LAST_WORDS: Duration = Duration::from_secs(5);
+
+pub(crate) async fn run(proxy: &Proxy, permit: &Permit, mut user: TlsStream, mut worker: Stream) {
+    let session = &permit.request().session;
+    if frame::answer(&mut user, Outcome::Accepted(session.clone())).await.is_err() {
+        return worker.writer.cut(Cause::Closed);
+    }
+    let (mut from_user, mut to_user) = tokio::io::split(user);
+    // Outlives the copy, so that a frame that is half written can be finished before the last one.
+    let mut unsent = frame::data(Bytes::new());
+    let feed = proxy.member.feed();
+    let mut reason = tokio::select! {
+        biased;
+        reason = feed.clone().revoked(permit, |_| Ok(())) => reason,
+        reason = proxy.stopping.wait() => reason.clone(),
+        reason = download(&mut worker.reader, &mut to_user, &mut unsent) => reason,
+        reason = upload(&mut from_user, &mut worker.writer) => reason,
+    };
+    // A revoked worker's tunnel may be dropped before this session hears of the revocation.
+    if let (Cause::Interrupted, Some(snapshot)) = (reason.cause(), feed.latest()) {
+        reason = snapshot.recheck(permit, Duration::ZERO, Timestamp::now()).err().unwrap_or(reason);
+    }
+    worker.writer.cut(reason.cause());
+    drop(worker);
+    tracing::debug!(session, cause = %reason.cause(), reason = reason.message, "session ended");
+    let farewell = async {
+        to_user.write_all_buf(&mut unsent.chain(frame::end(&reason))).await?;
+        to_user.shutdown().await?;
+        // Closing with bytes unread would reset the connection, and the user could lose what was just sent.
+        tokio::io::copy(&mut from_user, &mut tokio::io::sink()).await
+    };
+    let _ = timeout(LAST_WORDS, farewell).await;
+}
+
+async fn download(worker: &mut Reader, user: &mut (impl AsyncWrite + Unpin), unsent: &mut frame::Frame) -> Reason {
+    loop {
+        *unsent = match timeout(KEEPALIVE, worker.chunk()).await {
+            Ok(Ok(data)) if data.is_empty() => return Reason::new(Cause::Closed, "the session is over"),
+            Ok(Ok(data)) => frame::data(data),
+            Ok(Err(error)) => return interruption(&error),
+            Err(_quiet) => frame::data(Bytes::new()),
+        };
+        if user.write_all_buf(unsent).await.is_err() || user.flush().await.is_err() {
+            return Reason::new(Cause::Closed, "the user disconnected");
+        }
+    }
+}
+
+/// Never returns: when either side stops, what the worker still has to say ends the session.
+async fn upload(user: &mut (impl AsyncRead + Unpin), worker: &mut Writer) -> Reason {
+    let mut buffer = BytesMut::new();
+    loop {
+        if buffer.capacity() < FRAME_BYTES / 4 {
+            buffer.reserve(FRAME_BYTES);
+        }
+        if !matches!(user.read_buf(&mut buffer).await, Ok(1..)) || worker.send(buffer.split().freeze()).await.is_err() {
+            let _ = worker.shutdown().await;
+            return std::future::pending().await;
+        }
+    }
+}

@@ -1,0 +1,128 @@
+//! Starting a user's session: who they are, whether policy allows it, and which worker takes it.
+
+use std::io;
+use std::net::SocketAddr;
+use std::time::Duration;
+
+use jiff::Timestamp;
+use limen_identity::{Name, Presented, random_id};
+use limen_schemas::wire::answer::Outcome;
+use limen_schemas::wire::{Answer, Cause, Open, Reason};
+use limen_tunnel::stream::Stream;
+use limen_tunnel::{Permit, Request, distrusted, frame, identity_of};
+use tokio::time::{Instant, timeout};
+
+use crate::port::TlsStream;
+use crate::registry::Tunnel;
+use crate::{Proxy, relay};
+
+/// Tunnels to try for one session.
+const MAX_ATTEMPTS: usize = 12;
+
+/// No further worker is tried after this long.
+const SEARCH_DEADLINE: Duration = Duration::from_secs(7);
+
+/// For a worker to take up a stream, which it does at once if it is alive.
+const STREAM_DEADLINE: Duration = Duration::from_secs(2);
+
+/// For it to resolve and dial the target, and to audit a refusal.
+const ANSWER_DEADLINE: Duration = Duration::from_secs(7);
+
+/// A refusal, and who is to audit it.
+enum Refusal {
+    Ours(Reason),
+    Workers(Reason),
+}
+
+pub(crate) async fn serve(proxy: &Proxy, mut user: TlsStream, open: Open, peer: SocketAddr) {
+    let reason = match identify(proxy, &user, open, peer) {
+        Err(reason) => {
+            // Anyone can cause this one, so it stays out of the audit trail.
+            tracing::warn!(%peer, reason = reason.message, "rejected session");
+            reason
+        }
+        Ok((request, open)) => match route(proxy, &request, &open).await {
+            Ok((permit, worker)) => return relay::run(proxy, &permit, user, worker).await,
+            Err(Refusal::Workers(reason)) => reason,
+            Err(Refusal::Ours(reason)) => {
+                proxy.auditor.denied(&request, &open.client_address, &reason).await;
+                reason
+            }
+        },
+    };
+    let _ = frame::answer(&mut user, Outcome::Refused(reason.public())).await;
+}
+
+/// The request, and what to tell a worker of it. Of the user's `open`, only the resource and the principal count.
+fn identify(proxy: &Proxy, tls: &TlsStream, open: Open, peer: SocketAddr) -> Result<(Request, Open), Reason> {
+    let state = proxy.member.feed().state();
+    let user = state.trust().user(&Presented::of(tls.get_ref().1), Timestamp::now()).map_err(distrusted)?;
+    let Open { resource, principal, .. } = open;
+    let request = Request {
+        session: random_id::<16>(),
+        user: identity_of(&user),
+        expires: user.expires(),
+        resource: resource.clone(),
+        principal: principal.clone(),
+        carriers: vec![proxy.member.component().clone()],
+    };
+    if !request.is_well_formed() {
+        return Err(Reason::new(Cause::ProtocolError, "the resource's or the login's name is too long"));
+    }
+    let user = Name::User((*user).clone()).to_uri(state.cluster());
+    let user = user.map_err(|error| Reason::new(Cause::BadCredential, error.to_string()))?;
+    let open = Open { resource, principal, session: request.session.clone(), user, client_address: peer.to_string() };
+    Ok((request, open))
+}
+
+/// Decides, then offers the session to each worker that may carry it until one takes it.
+async fn route(proxy: &Proxy, request: &Request, open: &Open) -> Result<(Permit, Stream), Refusal> {
+    let snapshot = proxy.member.feed().fresh().map_err(Refusal::Ours)?;
+    let permit = snapshot.admit(request.clone(), Timestamp::now()).map_err(Refusal::Ours)?;
+    // A worker's labels are its grant's in the live policy, never its own claim.
+    let carries = |grant: &str| snapshot.policy().grant(grant).is_some_and(|grant| permit.resource().carried_by(grant));
+    let no_worker =
+        |state| Reason::new(Cause::NoWorker, format!("no worker that may carry `{}` {state}", request.resource));
+    let (mut refusal, mut answered) = (Refusal::Ours(no_worker("is connected")), Vec::new());
+    let deadline = Instant::now() + SEARCH_DEADLINE;
+    for tunnel in proxy.registry.pick(MAX_ATTEMPTS, carries) {
+        let (worker, now) = (&tunnel.worker, Timestamp::now());
+        if Instant::now() >= deadline || answered.contains(&worker.id) || worker.expires() <= now {
+            continue;
+        }
+        let mut through = request.clone();
+        through.carriers.push((**worker).clone());
+        let Ok(permit) = snapshot.admit(through, now) else { continue };
+        match offer(&tunnel, open).await {
+            Ok(Ok(stream)) => return Ok((permit, stream)),
+            // Every other worker would need the same control plane.
+            Ok(Err(reason)) if reason.cause() == Cause::Unavailable => return Err(Refusal::Workers(reason)),
+            Ok(Err(reason)) => {
+                answered.push(worker.id.clone());
+                refusal = Refusal::Workers(reason);
+            }
+            Err(error) if answered.is_empty() => {
+                refusal = Refusal::Ours(no_worker("answered").with_detail(format_args!("{}: {error}", **worker)));
+            }
+            Err(_) => {}
+        }
+    }
+    Err(refusal)
+}
+
+async fn offer(tunnel: &Tunnel, open: &Open) -> io::Result<Result<Stream, Reason>> {
+    let request = http::Request::post("https://worker/session").body(()).map_err(io::Error::other)?;
+    let opening = async {
+        let mut opener = tunnel.opener.clone().ready().await.map_err(io::Error::other)?;
+        let (response, writer) = opener.send_request(request, false).map_err(io::Error::other)?;
+        let mut writer = writer.into();
+        frame::write(&mut writer, open).await?;
+        io::Result::Ok(Stream { reader: response.await.map_err(io::Error::other)?.into_body().into(), writer })
+    };
+    let mut stream = timeout(STREAM_DEADLINE, opening).await??;
+    match timeout(ANSWER_DEADLINE, frame::read::<Answer>(&mut stream.reader)).await??.outcome {
+        Some(Outcome::Accepted(_)) => Ok(Ok(stream)),
+        Some(Outcome::Refused(reason)) => Ok(Err(reason)),
+        None => Err(io::Error::other("an empty answer")),
+    }
+}
