@@ -30,6 +30,7 @@ mod diagnostic;
 mod error;
 mod lower;
 mod parse;
+pub mod plan;
 mod report;
 mod shape;
 mod source;

@@ -1,6 +1,7 @@
 //! From files to typed tables: syntax, then shape. Files are independent here, so they are read in parallel.
 
 use std::collections::{BTreeMap, HashSet, btree_map};
+use std::ops::Range;
 use std::sync::Arc;
 
 use limen_schemas::policy::{Allow, Certificate, Deny, Grant, Group, Label, Never, Resource, Settings, Test};
@@ -109,35 +110,38 @@ fn report_syntax(file: &Arc<File>, lines: &Lines, errors: &[toml::de::Error], re
     let mut errors: Vec<_> = errors.iter().map(|error| (error.span().unwrap_or_default(), error.message())).collect();
     errors.sort_by_key(|(span, _)| span.start);
     errors.dedup_by_key(|(span, _)| lines.number(span.start));
+    let mut repeated: Vec<String> = Vec::new();
     for (span, message) in errors.into_iter().take(MAX_SYNTAX_ERRORS_A_FILE) {
-        let first = (message == "duplicate key").then(|| first_definition(file, span.clone())).flatten();
-        report.push(match first {
-            Some(path) => {
-                let at = path.iter().fold(At::root(file), |at, key| at.get(key));
-                let message = format!("`{}` is defined twice", path.join("."));
-                Problem::at_span("duplicate", file, span, &message).also(&at, "first defined here")
+        match (message == "duplicate key").then(|| first_definition(file, span.clone())).flatten() {
+            None => report.push(Problem::at_span("syntax", file, span, message)),
+            // The keys of a repeated table repeat too.
+            Some((path, _)) if repeated.iter().any(|table| path.starts_with(table)) => {}
+            Some((path, first)) => {
+                let problem = Problem::at_span("duplicate", file, span, &format!("`{path}` is defined twice"));
+                report.push(problem.also_span(file, first, "first defined here"));
+                repeated.push(path + ".");
             }
-            None => Problem::at_span("syntax", file, span, message),
-        });
+        }
     }
 }
 
-/// The path of a repeated key. The parser gives only its span, so rename it and see where the new name lands.
-fn first_definition(file: &File, key: std::ops::Range<usize>) -> Option<Vec<String>> {
-    fn find(table: &DeTable<'_>, offset: usize) -> Option<Vec<String>> {
+/// The dotted path of a repeated key, and where it first appears.
+///
+/// The parser gives only the span of the repeat, so this renames it and sees which table the new name lands in.
+fn first_definition(file: &File, repeat: Range<usize>) -> Option<(String, Range<usize>)> {
+    fn find(table: &DeTable<'_>, offset: usize, name: &str) -> Option<(String, Range<usize>)> {
         table.iter().find_map(|(key, value)| {
             if key.span().start == offset {
-                return Some(Vec::new());
+                return Some((name.to_owned(), table.get_key_value(name)?.0.span()));
             }
-            let rest = find(value.get_ref().as_table()?, offset)?;
-            Some([vec![key.get_ref().to_string()], rest].concat())
+            let (rest, first) = find(value.get_ref().as_table()?, offset, name)?;
+            Some((format!("{}.{rest}", key.get_ref()), first))
         })
     }
-    let name = file.text.get(key.clone())?.trim_matches(['"', '\'']);
-    let renamed = format!("{}'the second'{}", &file.text[..key.start], &file.text[key.end..]);
-    let mut path = find(DeTable::parse_recoverable(&renamed).0.get_ref(), key.start)?;
-    path.push(name.to_owned());
-    Some(path)
+    let name = file.text.get(repeat.clone())?.trim_matches(['"', '\'']);
+    let renamed = format!("{}'the second'{}", &file.text[..repeat.start], &file.text[repeat.end..]);
+    let found = find(DeTable::parse_recoverable(&renamed).0.get_ref(), repeat.start, name);
+    found.filter(|(_, first)| first.end <= repeat.start)
 }
 
 /// TOML as JSON Schema tools see it: a date-time is a string.

@@ -120,6 +120,11 @@ impl Problem {
         self
     }
 
+    pub(crate) fn also_span(mut self, file: &Arc<File>, span: Range<usize>, label: &'static str) -> Self {
+        self.places.push((Arc::clone(file), Place::Span(span), Some(label)));
+        self
+    }
+
     /// Silences later problems at `at`, as when a key is missing only because it is misspelt.
     pub(crate) fn explains(mut self, at: &At<'_>) -> Self {
         if let Place::Path { steps, .. } = at.place() {

@@ -1,0 +1,112 @@
+//! Which tables were added, removed or edited, and which of those deserve a second look.
+
+use std::collections::{BTreeMap, HashSet};
+
+use limen_snapshot::{Effect, Features, Kind, Policy, Resource, Rule, Subject, Target};
+use serde::Serialize;
+
+use super::{Side, paired};
+
+#[derive(Debug, PartialEq, Eq, Serialize)]
+pub struct Object {
+    pub change: Edit,
+    /// As in `allow.deploy`, or `signing` or `sessions`.
+    pub name: String,
+    /// It bears on who controls the cluster, where a name leads, or what a session may do.
+    pub sensitive: bool,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Edit {
+    Add,
+    Remove,
+    Edit,
+}
+
+/// Sensitive changes come first.
+pub(super) fn compare(old: Side<'_>, new: Side<'_>) -> Vec<Object> {
+    let (before, after) = (old.policy.rulebook(), new.policy.rulebook());
+    let mut objects = Objects(Vec::new());
+    for (name, differs) in [
+        ("signing", (old.signers, old.threshold) != (new.signers, new.threshold)),
+        ("sessions", before.sessions != after.sessions),
+    ] {
+        objects.0.extend(differs.then(|| Object { change: Edit::Edit, name: name.to_owned(), sensitive: true }));
+    }
+
+    let powerful: HashSet<&str> = [old.policy, new.policy].into_iter().flat_map(powerful_groups).collect();
+    objects.section("grant.", paired(&before.grants, &after.grants), |_, _| true);
+    objects.section("label.", paired(&before.labels, &after.labels), |_, _| false);
+    objects.section("group.", paired(&before.groups, &after.groups), |name, _| powerful.contains(name));
+    objects.section("resource.", paired(resources(old.policy), resources(new.policy)), |_, pair| match pair {
+        [Some(old), Some(new)] => (&old.target, &old.via) != (&new.target, &new.via),
+        [old, _] => old.is_none(),
+    });
+    objects.section("", paired(rules(old.policy), rules(new.policy)), |_, pair| {
+        let [old, new] = pair.each_ref().map(|rule| rule.as_ref().and_then(session_terms));
+        old != new || pair.iter().flatten().any(governs_limen)
+    });
+    objects.section("certificate.", paired(&before.certificates, &after.certificates), |_, _| false);
+    objects.section("test.", paired(&before.tests, &after.tests), |_, _| false);
+
+    objects.0.sort_by_key(|object| !object.sensitive);
+    objects.0
+}
+
+struct Objects(Vec<Object>);
+
+impl Objects {
+    fn section<T: PartialEq>(
+        &mut self,
+        prefix: &str,
+        pairs: BTreeMap<&str, [Option<T>; 2]>,
+        sensitive: impl Fn(&str, &[Option<T>; 2]) -> bool,
+    ) {
+        for (name, pair) in pairs {
+            let change = match &pair {
+                [old, new] if old == new => continue,
+                [None, _] => Edit::Add,
+                [_, None] => Edit::Remove,
+                _ => Edit::Edit,
+            };
+            self.0.push(Object { change, name: format!("{prefix}{name}"), sensitive: sensitive(name, &pair) });
+        }
+    }
+}
+
+fn resources(policy: &Policy) -> impl Iterator<Item = (&String, &Resource)> {
+    policy.resources().filter(|resource| resource.target != Target::Limen).map(|resource| (&resource.name, resource))
+}
+
+/// Without their positions: moving a rule does not edit it.
+fn rules(policy: &Policy) -> impl Iterator<Item = (&String, Rule)> {
+    policy.rulebook().rules.iter().map(|rule| (&rule.name, Rule { file: String::new(), line: 0, ..rule.clone() }))
+}
+
+/// The rule's features and duration, unless they are the defaults.
+fn session_terms(rule: &Rule) -> Option<Effect> {
+    let plain = Effect::Allow { features: Features::default(), max_duration: None };
+    Some(rule.effect).filter(|&effect| effect != Effect::Deny && effect != plain)
+}
+
+fn governs_limen(rule: &Rule) -> bool {
+    rule.kind.is_none_or(|kind| kind == Kind::Limen) && rule.on.is_everything()
+}
+
+/// The groups through which someone could get a Limen role or mint tokens.
+fn powerful_groups(policy: &Policy) -> HashSet<&str> {
+    let book = policy.rulebook();
+    let roles =
+        book.rules.iter().filter(|rule| governs_limen(rule)).flat_map(|rule| rule.who.iter().chain(&rule.except));
+    let mut pending: Vec<&Subject> = roles.chain(policy.grants().flat_map(|grant| grant.join.minters())).collect();
+    let mut groups = HashSet::new();
+    while let Some(subject) = pending.pop() {
+        if let Subject::Group(name) = subject
+            && groups.insert(name.as_str())
+        {
+            pending.extend(book.groups.get(name).into_iter().flatten());
+        }
+    }
+    groups
+}
