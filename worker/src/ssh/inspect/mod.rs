@@ -1,0 +1,260 @@
+//! Reads each connection message (RFC 4254) on its way through: may it pass, and what must be on record first?
+//!
+//! The two ends keep their own channel numbers and windows, and this only follows along. Whatever it could not follow
+//! never passes, since the far end might act on it unobserved. Nothing here does I/O.
+
+mod channels;
+mod forwarding;
+mod program;
+mod sftp;
+#[cfg(test)]
+mod tests;
+
+use std::fmt;
+
+use limen_schemas::wire::{SshRefused, event::Kind};
+use limen_snapshot::Features;
+use limen_ssh::wire::{self, Reader, Writer};
+
+use self::{channels::Channels, forwarding::Forwarding, program::Program};
+use crate::recording::{Recording, Stream};
+
+/// The most of a path or an address that an event holds.
+const MAX_TEXT: usize = 4096;
+const PROHIBITED: u32 = 1;
+const RESOURCE_SHORTAGE: u32 = 4;
+/// No implementation knows a request of this name.
+const REFUSED: &str = "refused@limen";
+
+pub(super) struct Inspector {
+    channels: Channels,
+    forwarding: Forwarding,
+    /// OpenSSH's client says so, unless it is a ControlMaster.
+    is_single_use: bool,
+    pub(super) notes: Notes,
+}
+
+/// What has to be stored before the messages inspected so far are passed on.
+pub(super) struct Notes {
+    pub(super) events: Vec<Kind>,
+    pub(super) recording: Recording,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(super) enum Side {
+    User,
+    Target,
+}
+
+#[derive(Debug, PartialEq, Eq)]
+pub(super) enum Verdict {
+    Pass,
+    Drop,
+    /// Pass this on in its place.
+    Replace(Writer),
+    /// Send this back.
+    Answer(Writer),
+}
+
+/// Ends the session.
+#[derive(Debug, PartialEq, Eq, thiserror::Error)]
+pub(super) enum Violation {
+    #[error(transparent)]
+    Protocol(#[from] limen_ssh::Error),
+    #[error("channel {0} is not open")]
+    NotOpen(u32),
+    #[error("channel {0} is already open")]
+    AlreadyOpen(u32),
+    #[error("more was sent on a channel than its window allows")]
+    Overrun,
+    #[error("the `sftp` subsystem carried something other than SFTP; check that no shell start-up file prints")]
+    NotSftp,
+    #[error("an SFTP request of {0} bytes is too long to audit")]
+    LongSftpRequest(usize),
+}
+
+impl Inspector {
+    pub(super) fn new(allowed: Features, recording: Recording) -> Self {
+        let notes = Notes { events: Vec::new(), recording };
+        Self { channels: Channels::default(), forwarding: Forwarding::new(allowed), is_single_use: false, notes }
+    }
+
+    pub(super) fn inspect(&mut self, from: Side, message: &[u8]) -> Result<Verdict, Violation> {
+        let mut fields = Reader::new(message);
+        match fields.byte()? {
+            // RFC 4252 has late attempts ignored. Passed on, one could try for another login.
+            wire::USERAUTH_REQUEST | wire::USERAUTH_BANNER => Ok(Verdict::Drop),
+            wire::GLOBAL_REQUEST => self.global_request(from, fields),
+            wire::REQUEST_SUCCESS | wire::REQUEST_FAILURE => Ok(Verdict::Pass),
+            wire::CHANNEL_OPEN => self.open(from, fields),
+            wire::CHANNEL_OPEN_CONFIRMATION => self.confirm(from, fields),
+            wire::CHANNEL_OPEN_FAILURE => self.channels.abandon(from, fields.u32()?).map(|()| Verdict::Pass),
+            number @ wire::CHANNEL_WINDOW_ADJUST..=wire::CHANNEL_FAILURE => self.within_channel(from, number, fields),
+            number => Err(limen_ssh::Error::Unexpected(number).into()),
+        }
+    }
+
+    /// Whether the user ran something, and the target has closed every channel.
+    pub(super) fn is_done(&self) -> bool {
+        self.channels.are_done()
+    }
+
+    /// The channels, by the user's numbers, whose terminals may be other than the one the client prints to.
+    pub(super) fn shared_channels(&self) -> Vec<u32> {
+        self.channels.running().filter(|_| !self.is_single_use).collect()
+    }
+
+    /// Completes the notes when the session ends.
+    pub(super) fn finish(&mut self) {
+        self.channels.programs().for_each(|program| program.finish(&mut self.notes));
+    }
+
+    fn global_request(&mut self, from: Side, mut fields: Reader) -> Result<Verdict, Violation> {
+        let (name, wants_reply) = (fields.string()?, fields.bool()?);
+        if from == Side::User && name == b"no-more-sessions@openssh.com" {
+            self.is_single_use = true;
+            return Ok(Verdict::Pass);
+        }
+        // A target has only keepalives, for which any answer does, and `hostkeys-00@openssh.com`, whose keys are not
+        // the ones that the user is talking to.
+        let passes = from == Side::User && self.forwarding.global_request(name, fields, &mut self.notes)?;
+        Ok(pass_or_fail(passes, Writer::message(wire::GLOBAL_REQUEST), wants_reply))
+    }
+
+    fn open(&mut self, from: Side, mut fields: Reader) -> Result<Verdict, Violation> {
+        let (kind, id) = (fields.string()?, fields.u32()?);
+        // The opener's window and packet size.
+        fields.take(8)?;
+        let refuse = |code, why: &str| {
+            let failure = Writer::message(wire::CHANNEL_OPEN_FAILURE).u32(id).u32(code);
+            Ok(Verdict::Answer(failure.string(format!("limen: {why}")).string("")))
+        };
+        let is_session = from == Side::User && kind == b"session";
+        if !self.channels.has_room(is_session) {
+            self.notes.refuse(kind, None, None);
+            return refuse(RESOURCE_SHORTAGE, "this session has too many channels open");
+        }
+        if !is_session && let Some(why) = self.forwarding.open(from, kind, fields, &mut self.notes)? {
+            return refuse(PROHIBITED, &why);
+        }
+        self.channels.open(from, id, is_session)?;
+        Ok(Verdict::Pass)
+    }
+
+    fn confirm(&mut self, from: Side, mut fields: Reader) -> Result<Verdict, Violation> {
+        let (openers_id, id, window, max_packet) = (fields.u32()?, fields.u32()?, fields.u32()?, fields.u32()?);
+        if let Some(program) = self.channels.confirm(from, openers_id, id)? {
+            program.confirm(window, max_packet);
+        }
+        Ok(Verdict::Pass)
+    }
+
+    fn within_channel(&mut self, from: Side, number: u8, mut fields: Reader) -> Result<Verdict, Violation> {
+        let (id, notes) = (fields.u32()?, &mut self.notes);
+        let Some(program) = self.channels.find(from, id) else {
+            // Some implementations send a last reply or keepalive after their close. Lost input is another matter.
+            let is_input = from == Side::User && matches!(number, wire::CHANNEL_DATA | wire::CHANNEL_REQUEST);
+            return if is_input { Err(Violation::NotOpen(id)) } else { Ok(Verdict::Drop) };
+        };
+        match (number, program) {
+            (wire::CHANNEL_REQUEST, program) => {
+                let (name, wants_reply) = (fields.string()?, fields.bool()?);
+                let passes = channel_request(from, name, fields, program, &mut self.forwarding, notes)?;
+                return Ok(pass_or_fail(passes, Writer::message(number).u32(id), wants_reply));
+            }
+            (wire::CHANNEL_CLOSE, program) => {
+                if let (Side::Target, Some(program)) = (from, program) {
+                    program.finish(notes);
+                }
+                self.channels.close(from, id);
+            }
+            (wire::CHANNEL_WINDOW_ADJUST, Some(program)) if from == Side::Target => program.widen(fields.u32()?),
+            (wire::CHANNEL_DATA | wire::CHANNEL_EXTENDED_DATA, Some(program)) => {
+                let stream = match number {
+                    wire::CHANNEL_DATA => Stream::Output,
+                    _ => fields.u32().map(|_| Stream::Errors)?,
+                };
+                let data = fields.string()?;
+                fields.finish()?;
+                match from {
+                    Side::User => program.input(stream, data, notes)?,
+                    Side::Target => program.output(stream, data, notes)?,
+                }
+            }
+            _ => {}
+        }
+        Ok(Verdict::Pass)
+    }
+}
+
+impl Notes {
+    fn refuse(&mut self, request: &[u8], feature: Option<&str>, address: Option<String>) {
+        let refused = SshRefused { request: text(request), feature: feature.map(str::to_owned), address };
+        self.events.push(Kind::SshRefused(refused));
+    }
+}
+
+impl Side {
+    pub(super) fn other(self) -> Self {
+        match self {
+            Self::User => Self::Target,
+            Self::Target => Self::User,
+        }
+    }
+}
+
+impl fmt::Display for Side {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(if *self == Self::User { "the user" } else { "the target" })
+    }
+}
+
+/// Names are matched exactly and the unknown are refused, because sshd would read `exec\0` as `exec`.
+fn channel_request(
+    from: Side,
+    name: &[u8],
+    fields: Reader,
+    program: Option<&mut Program>,
+    forwarding: &mut Forwarding,
+    notes: &mut Notes,
+) -> Result<bool, Violation> {
+    let passes = match (from, name, program) {
+        _ if is_keepalive(name) => return Ok(false),
+        (_, b"eow@openssh.com", _) => true,
+        (Side::User, b"auth-agent-req@openssh.com", Some(_)) => return Ok(forwarding.ask_for_agent(name, notes)),
+        (Side::User, _, Some(program)) => program.request(name, fields, notes)?,
+        (Side::Target, _, Some(program)) => program.report(name, fields, notes)?,
+        (_, _, None) => false,
+    };
+    if !passes {
+        notes.refuse(name, None, None);
+    }
+    Ok(passes)
+}
+
+/// Requests that are sent in order to fail, and so are not worth an event. PuTTY's tune its windows.
+fn is_keepalive(name: &[u8]) -> bool {
+    name.starts_with(b"keepalive") || name.ends_with(b"@putty.projects.tartarus.org")
+}
+
+/// Replies name no request and are matched by order alone, so a refusal has to come from the far end, in its turn.
+fn pass_or_fail(passes: bool, header: Writer, wants_reply: bool) -> Verdict {
+    match (passes, wants_reply) {
+        (true, _) => Verdict::Pass,
+        (false, true) => Verdict::Replace(header.string(REFUSED).bool(true)),
+        (false, false) => Verdict::Drop,
+    }
+}
+
+fn text(bytes: &[u8]) -> String {
+    cut(bytes, MAX_TEXT).0
+}
+
+/// At most `limit` bytes of text and, if there was more, an ellipsis and `true`.
+fn cut(bytes: &[u8], limit: usize) -> (String, bool) {
+    let text = String::from_utf8_lossy(bytes);
+    if text.len() <= limit {
+        return (text.into_owned(), false);
+    }
+    (format!("{}…", &text[..text.floor_char_boundary(limit)]), true)
+}

@@ -1,0 +1,178 @@
+//! One of a session's two SSH connections: a transport, and the stream that it runs over.
+
+use std::future::poll_fn;
+use std::io;
+use std::pin::Pin;
+use std::task::{Context, Poll, ready};
+use std::time::Duration;
+
+use bytes::BytesMut;
+use limen_schemas::wire::{Cause, Reason};
+use limen_ssh::wire::{self, Writer};
+use limen_ssh::{Error, HostKey, Transport};
+use tokio::io::{AsyncRead, AsyncWrite, AsyncWriteExt};
+use tokio::net::TcpStream;
+use tokio::time::timeout;
+use tokio_util::io::poll_read_buf;
+
+use super::inspect::Side;
+
+/// Reads start small, for the many sessions that are only typed into, and double while they come back full.
+const MIN_READ: usize = 4 * 1024;
+const MAX_READ: usize = 256 * 1024;
+/// For the peer to take its last bytes and close.
+const HANG_UP_DEADLINE: Duration = Duration::from_millis(700);
+/// For a client to print a notice. With the above, it fits in the time that a revoked session is given.
+const NOTICE_DEADLINE: Duration = Duration::from_millis(250);
+const STANDARD_ERROR: u32 = 1;
+
+pub(super) struct Leg {
+    pub(super) transport: Transport,
+    stream: Pin<Box<dyn Link>>,
+    read_size: usize,
+}
+
+/// A byte stream that needs no flushing.
+trait Link: AsyncRead + AsyncWrite + Send {
+    /// Acknowledges what was read, without waiting for something to send.
+    fn acknowledge(&self) {}
+}
+
+#[derive(Debug, thiserror::Error)]
+pub(super) enum Fault {
+    #[error("it closed the connection")]
+    Closed,
+    #[error(transparent)]
+    Io(#[from] io::Error),
+    #[error(transparent)]
+    Ssh(#[from] Error),
+}
+
+impl Leg {
+    pub(super) fn new(
+        transport: Transport,
+        reader: impl AsyncRead + Send + 'static,
+        writer: impl AsyncWrite + Send + 'static,
+    ) -> Self {
+        Self { transport, stream: Box::pin(tokio::io::join(reader, writer)), read_size: MIN_READ }
+    }
+
+    pub(super) fn to_target(transport: Transport, stream: TcpStream) -> Self {
+        Self { transport, stream: Box::pin(stream), read_size: MIN_READ }
+    }
+
+    pub(super) async fn receive(&mut self) -> Result<BytesMut, Fault> {
+        self.until(Transport::receive).await
+    }
+
+    /// Runs a client's first key exchange.
+    pub(super) async fn host_key(&mut self) -> Result<HostKey, Fault> {
+        self.until(|transport| match transport.receive()? {
+            Some(message) if limen_ssh::is_logged_in(&message)? => Err(Error::Unexpected(message[0])),
+            _ => Ok(transport.host_key().cloned()),
+        })
+        .await
+    }
+
+    /// Prints why the session ends on each channel's standard error. A ControlMaster in the background would keep the
+    /// reason in [`Self::hang_up`] to itself.
+    pub(super) async fn announce(&mut self, channels: &[u32], why: &str) {
+        if channels.is_empty() {
+            return;
+        }
+        let line = format!("\r\n{}\r\n", notice(why));
+        let printed = async {
+            for &id in channels {
+                self.transport
+                    .send(&Writer::message(wire::CHANNEL_EXTENDED_DATA).u32(id).u32(STANDARD_ERROR).string(&line))?;
+            }
+            // A client that is disconnected drops what it has not printed. By the time it answers this, it has.
+            self.transport.send(&Writer::message(wire::GLOBAL_REQUEST).string("keepalive@openssh.com").bool(true))?;
+            while self.receive().await?[0] != wire::REQUEST_FAILURE {
+                tokio::task::coop::consume_budget().await;
+            }
+            Ok::<_, Fault>(())
+        };
+        let _ = timeout(NOTICE_DEADLINE, printed).await;
+    }
+
+    /// Sends what is left, and then why the session ends.
+    pub(super) async fn hang_up(mut self, why: &str) {
+        let goodbye = async {
+            self.transport.disconnect(&notice(why))?;
+            self.stream.write_all(self.transport.output()).await?;
+            self.stream.shutdown().await?;
+            // Closing with input unread resets the stream, and the reset can overtake the reason.
+            Ok::<_, Fault>(tokio::io::copy(&mut self.stream, &mut tokio::io::sink()).await?)
+        };
+        let _ = timeout(HANG_UP_DEADLINE, goodbye).await;
+    }
+
+    /// Ready once some input has been added. Call it only when the transport has no whole message left.
+    pub(super) fn poll_read(&mut self, cx: &mut Context) -> Poll<Result<(), Fault>> {
+        let input = self.transport.input();
+        input.reserve(self.read_size);
+        let length = ready!(poll_read_buf(self.stream.as_mut(), cx, input))?;
+        if length >= self.read_size {
+            self.read_size = MAX_READ.min(2 * self.read_size);
+        } else if length < MIN_READ {
+            self.stream.acknowledge();
+        }
+        Poll::Ready(if length == 0 { Err(Fault::Closed) } else { Ok(()) })
+    }
+
+    /// Ready once some output has left, and so never if there is none.
+    pub(super) fn poll_write(&mut self, cx: &mut Context) -> Poll<Result<(), Fault>> {
+        if self.transport.output().is_empty() {
+            return Poll::Pending;
+        }
+        let length = ready!(self.stream.as_mut().poll_write(cx, self.transport.output()))?;
+        self.transport.written(length);
+        Poll::Ready(if length == 0 { Err(Fault::Closed) } else { Ok(()) })
+    }
+
+    async fn until<T>(&mut self, found: impl Fn(&mut Transport) -> Result<Option<T>, Error>) -> Result<T, Fault> {
+        loop {
+            if let Some(found) = found(&mut self.transport)? {
+                return Ok(found);
+            }
+            poll_fn(|cx| if self.poll_write(cx)?.is_ready() { Poll::Ready(Ok(())) } else { self.poll_read(cx) })
+                .await?;
+        }
+    }
+}
+
+impl<R: AsyncRead + Send, W: AsyncWrite + Send> Link for tokio::io::Join<R, W> {}
+
+impl Link for TcpStream {
+    /// Until a command starts, sshd holds each small packet back until the last is acknowledged, which by default would
+    /// take 40 ms. The kernel forgets this setting, so it is renewed after each small read.
+    #[cfg(target_os = "linux")]
+    fn acknowledge(&self) {
+        let _ = socket2::SockRef::from(self).set_tcp_quickack(true);
+    }
+}
+
+impl Fault {
+    pub(super) fn reason(self, side: Side) -> Reason {
+        match (side, self) {
+            (_, Self::Closed) | (Side::User, Self::Ssh(Error::Disconnected(_))) => {
+                Reason::new(Cause::Closed, format!("{side} closed the connection"))
+            }
+            (_, Self::Ssh(Error::Disconnected(why))) => {
+                Reason::new(Cause::Closed, format!("{side} disconnected: {why}"))
+            }
+            (_, Self::Ssh(error @ Error::TooManyAttempts(_))) => Reason::new(Cause::BadCredential, error.to_string()),
+            (_, Self::Ssh(error)) => Reason::new(Cause::ProtocolError, format!("SSH with {side} failed: {error}")),
+            (Side::User, Self::Io(error)) => limen_tunnel::stream::interruption(&error),
+            (Side::Target, Self::Io(error)) => {
+                Reason::new(Cause::Interrupted, format!("the connection to the target was lost: {error}"))
+            }
+        }
+    }
+}
+
+/// A reason can quote what someone else typed, such as the note on a lock.
+fn notice(why: &str) -> String {
+    format!("limen: {}", why.replace(char::is_control, " "))
+}

@@ -1,0 +1,141 @@
+//! SSH sessions. The worker is a server to the user and a client to the target, but only as far as encryption and
+//! logging in. After that the `relay` passes messages across, and `inspect` reads them on the way.
+
+mod inspect;
+mod leg;
+mod relay;
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use jiff::Timestamp;
+use limen_schemas::wire::{Cause, Reason};
+use limen_snapshot::{self as policy, Target};
+use limen_ssh::{Authenticator, Credential, HostTrust, Login, Transport, TrustedHost};
+use limen_tunnel::stream::Stream;
+use ssh_key::PublicKey;
+use tokio::net::TcpStream;
+use tokio::time::timeout;
+
+use self::inspect::{Inspector, Side};
+use self::leg::{Fault, Leg};
+use crate::recording::Recording;
+use crate::session::{Session, SshStart, malformed};
+
+/// For the target to exchange keys, and again for it to answer the login.
+const TARGET_DEADLINE: Duration = Duration::from_secs(10);
+
+pub(crate) async fn serve(session: &Session, user: Stream, target: TcpStream) -> Reason {
+    let (key, certificate) = session.host_certificate();
+    let mut user = match Credential::new(key, certificate).and_then(|host| Transport::server(Arc::new(host))) {
+        Ok(transport) => Leg::new(transport, user.reader, user.writer),
+        Err(error) => return malformed(error),
+    };
+    let established = tokio::select! {
+        biased;
+        reason = session.revoked() => Err(reason),
+        established = establish(session, &mut user, target) => established,
+    };
+    match established {
+        Ok((target, SshStart { features, journal, .. })) => {
+            let inspector = Inspector::new(features, Recording::new(unix_now()));
+            relay::run(user, target, inspector, journal, session.revoked()).await
+        }
+        Err(reason) => {
+            user.hang_up(&reason.message).await;
+            reason
+        }
+    }
+}
+
+/// Logs the user in here, and then at the target.
+async fn establish<'a>(session: &'a Session, user: &mut Leg, target: TcpStream) -> Result<(Leg, SshStart<'a>), Reason> {
+    let start = async {
+        let login = authenticate(user).await.map_err(|fault| fault.reason(Side::User))?;
+        let start = session.start_ssh(login.name(), login.unverified_certificate()).await?;
+        Ok::<_, Reason>((login, start))
+    };
+    // The two handshakes overlap, but what is wrong with the target is told only to a user whose session has started.
+    let ((login, start), met) = tokio::try_join!(start, async { Ok(meet(session, target).await) })?;
+    let (mut target, host) = met?;
+
+    let credential = Credential::new(&start.key, &start.certificate).map_err(malformed)?;
+    let logged_in = async {
+        limen_ssh::log_in(&mut target.transport, &host, login.name(), &credential)?;
+        while !limen_ssh::is_logged_in(&target.receive().await?)? {}
+        Ok(())
+    };
+    from_target(logged_in).await?;
+    // Not sooner: once it is in, `ssh -f` or a ControlMaster leaves the terminal, and nobody would read a refusal.
+    login.accept(&mut user.transport).map_err(|error| Fault::from(error).reason(Side::User))?;
+    Ok((target, start))
+}
+
+async fn authenticate(user: &mut Leg) -> Result<Login, Fault> {
+    let mut authenticator = Authenticator::default();
+    loop {
+        let message = user.receive().await?;
+        if let Some(login) = authenticator.handle(&mut user.transport, &message)? {
+            return Ok(login);
+        }
+    }
+}
+
+/// Exchanges keys with the target, and checks that it is the host that policy names.
+async fn meet(session: &Session, target: TcpStream) -> Result<(Leg, TrustedHost), Reason> {
+    let resource = session.resource();
+    let Target::Ssh { address, host_trust } = &resource.target else {
+        return Err(Reason::new(Cause::Unsupported, format!("`{}` is not an SSH host", resource.name)));
+    };
+    let plain = |keys: &[PublicKey]| keys.iter().map(Into::into).collect();
+    let (mut trust, hint) = match host_trust {
+        policy::HostTrust::Keys(keys) => {
+            (HostTrust::Keys(plain(keys)), "if the host was rebuilt, update its `host_keys`")
+        }
+        policy::HostTrust::Ca(keys) => {
+            (HostTrust::Authorities { keys: plain(keys), name: address.host.clone() }, "check its `host_ca`")
+        }
+        policy::HostTrust::FirstUse => (HostTrust::Keys(Vec::new()), "if the host was rebuilt, set its `host_keys`"),
+    };
+    let (target, shown) = from_target(async {
+        let mut target = Leg::to_target(Transport::client(&trust)?, target);
+        let shown = target.host_key().await?;
+        Ok((target, shown))
+    })
+    .await?;
+    if *host_trust == policy::HostTrust::FirstUse {
+        trust = HostTrust::Keys(vec![session.pin_host_key(&shown.key().clone().into()).await?.into()]);
+    }
+    let host = trust.check(&shown, unix_now()).map_err(|why| {
+        Reason::new(
+            Cause::TargetUntrusted,
+            format!("the host key of `{}` is not trusted: {why}; {hint}", resource.name),
+        )
+    })?;
+    Ok((target, host))
+}
+
+/// One step of the handshake with the target, with its deadline and the reason for its failure.
+async fn from_target<T>(step: impl Future<Output = Result<T, Fault>>) -> Result<T, Reason> {
+    let (cause, message) = match timeout(TARGET_DEADLINE, step).await {
+        Ok(Ok(value)) => return Ok(value),
+        Ok(Err(Fault::Ssh(limen_ssh::Error::LoginRefused))) => (
+            Cause::TargetRefused,
+            "the target refused Limen's certificate; check that the account exists and is not locked, and that sshd's \
+             `TrustedUserCAKeys` holds what `limen admin ca export ssh-user` prints"
+                .to_owned(),
+        ),
+        Ok(Err(fault @ Fault::Ssh(limen_ssh::Error::HostProof))) => {
+            (Cause::TargetUntrusted, format!("the target is not trusted: {fault}"))
+        }
+        Ok(Err(fault)) => (Cause::TargetRefused, format!("the worker cannot log in to the target: {fault}")),
+        Err(_) => {
+            (Cause::TargetUnreachable, format!("the target did not answer within {} s", TARGET_DEADLINE.as_secs()))
+        }
+    };
+    Err(Reason::new(cause, message))
+}
+
+fn unix_now() -> u64 {
+    Timestamp::now().as_second().unsigned_abs()
+}

@@ -1,0 +1,239 @@
+//! The relay between two ends that the test plays, over narrow pipes. Everything is polled by hand, so that "nothing
+//! more can happen" is a fact and not a wait.
+
+use std::pin::Pin;
+use std::sync::{Arc, Mutex};
+use std::task::Waker;
+
+use limen_identity::{SshAuthority, generate_ssh_key};
+use limen_snapshot::Features;
+use limen_ssh::wire::*;
+use limen_ssh::{Credential, Error, HostTrust, Transport};
+use tokio::sync::oneshot;
+
+use super::*;
+use crate::recording::{Recording, tests::texts};
+
+const USER: usize = 0;
+const TARGET: usize = 1;
+const PIPE: usize = 16 * 1024;
+
+#[derive(Default)]
+struct Stored {
+    events: Vec<Kind>,
+    lines: Vec<u8>,
+    is_full: bool,
+}
+
+impl Store for Mutex<Stored> {
+    fn event(&self, kind: Kind) -> Result<(), Reason> {
+        self.record(&[]).map(|()| self.lock().unwrap().events.push(kind))
+    }
+
+    fn record(&self, lines: &[u8]) -> Result<(), Reason> {
+        let mut stored = self.lock().unwrap();
+        if stored.is_full {
+            return Err(Reason::new(Cause::NotRecorded, "the spool is full"));
+        }
+        stored.lines.extend(lines);
+        Ok(())
+    }
+
+    fn count(&self, _: u64, _: u64) {}
+}
+
+struct End {
+    leg: Leg,
+    is_reading: bool,
+    received: Vec<Vec<u8>>,
+    fault: Option<Fault>,
+}
+
+struct Bench {
+    ends: [End; 2],
+    relay: Option<Pin<Box<dyn Future<Output = ()>>>>,
+    stored: Arc<Mutex<Stored>>,
+    revoke: Option<oneshot::Sender<Reason>>,
+}
+
+/// A client's leg and a server's, with keys exchanged.
+fn connect() -> (Leg, Leg) {
+    let (key, hour) = (generate_ssh_key(), std::time::Duration::from_hours(1));
+    let certificate = SshAuthority::generate().issue_host("acme", "db", key.public_key(), jiff::Timestamp::now(), hour);
+    let server = Transport::server(Arc::new(Credential::new(&key, &certificate.unwrap()).unwrap())).unwrap();
+    let mut ends = [Transport::client(&HostTrust::Keys(vec![])).unwrap(), server];
+    for from in [0, 1, 0, 1, 0] {
+        let bytes = ends[from].output().to_vec();
+        ends[from].written(bytes.len());
+        ends[1 - from].input().extend(bytes);
+        while ends[1 - from].receive().unwrap().is_some() {}
+    }
+    let ([client, server], (near, far)) = (ends, tokio::io::duplex(PIPE));
+    let ((near_reader, near_writer), (far_reader, far_writer)) = (tokio::io::split(near), tokio::io::split(far));
+    (Leg::new(client, near_reader, near_writer), Leg::new(server, far_reader, far_writer))
+}
+
+impl Bench {
+    /// With session channel 0 open.
+    fn new(is_master: bool) -> Self {
+        let ((user, to_user), (to_target, target)) = (connect(), connect());
+        let (stored, (revoke, revoked)) = (Arc::<Mutex<Stored>>::default(), oneshot::channel());
+        let (store, inspector) = (stored.clone(), Inspector::new(Features::default(), Recording::new(0)));
+        let relay = async move {
+            run(to_user, to_target, inspector, &*store, async { revoked.await.unwrap() }).await;
+        };
+        let ends = [user, target].map(|leg| End { leg, is_reading: true, received: vec![], fault: None });
+        let mut bench = Self { ends, relay: Some(Box::pin(relay)), stored, revoke: Some(revoke) };
+        bench.send(USER, &Writer::message(CHANNEL_OPEN).string("session").u32(0).u32(u32::MAX).u32(32_768));
+        if !is_master {
+            bench.send(USER, &Writer::message(GLOBAL_REQUEST).string("no-more-sessions@openssh.com").bool(false));
+        }
+        bench.settle();
+        bench.send(TARGET, &Writer::message(CHANNEL_OPEN_CONFIRMATION).u32(0).u32(0).u32(u32::MAX).u32(32_768));
+        bench.settle();
+        bench.ends.iter_mut().for_each(|end| end.received.clear());
+        bench
+    }
+
+    fn send(&mut self, from: usize, message: &[u8]) {
+        self.ends[from].leg.transport.send(message).unwrap();
+    }
+
+    /// Gives everyone a turn, and says whether an end moved any bytes.
+    fn step(&mut self) -> bool {
+        let (cx, mut moved) = (&mut Context::from_waker(Waker::noop()), false);
+        self.relay.take_if(|relay| relay.as_mut().poll(cx).is_ready());
+        for end in self.ends.iter_mut().filter(|end| end.fault.is_none()) {
+            let mut turn = || {
+                moved |= matches!(end.leg.poll_write(cx), Poll::Ready(Ok(())));
+                moved |= end.is_reading && end.leg.poll_read(cx)?.is_ready();
+                while let Some(message) = end.leg.transport.receive()? {
+                    end.received.push(message.to_vec());
+                }
+                Ok(())
+            };
+            end.fault = turn().err();
+        }
+        moved
+    }
+
+    fn settle(&mut self) {
+        while self.step() {}
+    }
+
+    fn told(&self) -> &str {
+        let Some(Fault::Ssh(Error::Disconnected(why))) = &self.ends[USER].fault else { panic!("not told") };
+        why
+    }
+}
+
+/// Runs a test with timers at hand, but outside any task, whose budget would run out.
+fn with_bench(is_master: bool, test: impl FnOnce(Bench)) {
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_time().build().unwrap();
+    let _timers = runtime.enter();
+    test(Bench::new(is_master));
+}
+
+fn data(bytes: impl AsRef<[u8]>) -> Vec<u8> {
+    Writer::message(CHANNEL_DATA).u32(0).string(bytes).to_vec()
+}
+
+fn exec() -> Vec<u8> {
+    Writer::message(CHANNEL_REQUEST).u32(0).string("exec").bool(true).string("id").to_vec()
+}
+
+#[test]
+fn a_stalled_reader_holds_up_only_what_is_bound_for_it() {
+    for (stalled, other) in [(USER, TARGET), (TARGET, USER)] {
+        with_bench(false, |mut bench| {
+            bench.ends[stalled].is_reading = false;
+            let flood = vec![data([b'x'; 32_000]); 50];
+            flood.iter().for_each(|message| bench.send(other, message));
+            bench.settle();
+            let taken = 50 * 32_000 - bench.ends[other].leg.transport.output().len();
+            assert!(taken < 2 * MAX_BACKLOG, "the relay took {taken} bytes that it could not pass on");
+
+            bench.send(stalled, &data("\x03"));
+            bench.settle();
+            assert_eq!(bench.ends[other].received, [data("\x03")]);
+            bench.ends[stalled].is_reading = true;
+            bench.settle();
+            assert!(bench.ends[stalled].received == flood);
+        });
+    }
+}
+
+#[test]
+fn both_ends_may_change_keys_at_any_time_while_both_send() {
+    with_bench(false, |mut bench| {
+        let (mut rng, mut sent) = (fastrand::Rng::with_seed(1), [vec![], vec![]]);
+        for _ in 0..1500 {
+            let from = rng.usize(..2);
+            let transport = &mut bench.ends[from].leg.transport;
+            match rng.u8(..8) {
+                0 => transport.rekey().unwrap(),
+                1..5 if !transport.is_exchanging() => {
+                    sent[from].push(data(vec![rng.u8(b'a'..=b'z'); rng.usize(..32_000)]));
+                    transport.send(sent[from].last().unwrap()).unwrap();
+                }
+                _ => drop(bench.step()),
+            }
+        }
+        bench.settle();
+        assert!(bench.ends[TARGET].received == sent[USER] && bench.ends[USER].received == sent[TARGET]);
+        assert!(bench.ends.iter().all(|end| end.fault.is_none() && !end.leg.transport.is_exchanging()));
+    });
+}
+
+#[test]
+fn what_cannot_be_stored_goes_nowhere() {
+    for (from, message) in [(USER, exec()), (TARGET, data("secret"))] {
+        with_bench(false, |mut bench| {
+            bench.stored.lock().unwrap().is_full = true;
+            bench.send(from, &message);
+            bench.settle();
+            assert_eq!(bench.told(), "limen: the spool is full");
+            assert!(bench.ends.iter().all(|end| end.received.is_empty()));
+        });
+    }
+}
+
+#[test]
+fn a_revocation_beats_waiting_input_and_is_explained() {
+    with_bench(false, |mut bench| {
+        bench.send(USER, &exec());
+        bench.step();
+        bench.revoke.take().unwrap().send(Reason::new(Cause::Locked, "locked:\x1bby bob")).unwrap();
+        bench.settle();
+        assert_eq!(bench.told(), "limen: locked: by bob");
+        assert!(matches!(&bench.ends[TARGET], End { received, fault: Some(Fault::Closed), .. } if received.is_empty()));
+    });
+}
+
+#[test]
+fn a_targets_last_bytes_are_recorded_and_delivered() {
+    with_bench(false, |mut bench| {
+        bench.send(USER, &exec());
+        bench.settle();
+        bench.send(TARGET, &data("bye"));
+        bench.ends[TARGET].leg.transport.disconnect("rebooting").unwrap();
+        bench.settle();
+        assert_eq!(bench.ends[USER].received, [data("bye")]);
+        assert_eq!(bench.told(), "limen: the target disconnected: rebooting");
+        let stored = bench.stored.lock().unwrap();
+        assert!(matches!(stored.events[..], [Kind::SshExec(_)]));
+        assert_eq!(texts(&stored.lines, 'o'), ["bye"]);
+    });
+}
+
+#[test]
+fn a_control_masters_channels_are_told_before_it_is_disconnected() {
+    with_bench(true, |mut bench| {
+        bench.revoke.take().unwrap().send(Reason::new(Cause::Killed, "killed")).unwrap();
+        bench.settle();
+        assert!(bench.ends[USER].received[0].ends_with(b"limen: killed\r\n") && bench.ends[TARGET].fault.is_some());
+        bench.send(USER, &[REQUEST_FAILURE]);
+        bench.settle();
+        assert_eq!(bench.told(), "limen: killed");
+    });
+}
