@@ -88,9 +88,7 @@ impl Leg {
             }
             // A client that is disconnected drops what it has not printed. By the time it answers this, it has.
             self.transport.send(&Writer::message(wire::GLOBAL_REQUEST).string("keepalive@openssh.com").bool(true))?;
-            while self.receive().await?[0] != wire::REQUEST_FAILURE {
-                tokio::task::coop::consume_budget().await;
-            }
+            while self.receive().await?[0] != wire::REQUEST_FAILURE {}
             Ok::<_, Fault>(())
         };
         let _ = timeout(NOTICE_DEADLINE, printed).await;
@@ -136,6 +134,8 @@ impl Leg {
             if let Some(found) = found(&mut self.transport)? {
                 return Ok(found);
             }
+            // A peer that never stops sending must not keep the task from its deadlines.
+            tokio::task::coop::consume_budget().await;
             poll_fn(|cx| if self.poll_write(cx)?.is_ready() { Poll::Ready(Ok(())) } else { self.poll_read(cx) })
                 .await?;
         }
