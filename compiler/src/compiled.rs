@@ -35,7 +35,7 @@ impl Compiled {
     /// The unsigned release that follows `previous`, or a cluster's first.
     pub fn bundle(&self, commit: &str, previous: Option<&Head>) -> Result<Bundle, Error> {
         if let Some(live) = previous.map(Head::manifest).filter(|live| live.cluster != self.cluster) {
-            return Err(Error::OtherCluster { policy: self.cluster.clone(), live: live.cluster.clone() });
+            return Err(Error::OtherCluster { policy: self.cluster.clone(), other: live.cluster.clone() });
         }
         let (listed, parts) = limen_snapshot::pack(&self.policy)?;
         let size = parts.iter().map(|part| part.zstd.len()).sum();
@@ -56,6 +56,13 @@ impl Compiled {
         };
         let signed = SignedManifest { manifest: manifest.to_bytes()?.into(), signatures: Vec::new() };
         Ok(Bundle { manifest: Some(signed), parts })
+    }
+
+    /// Whether `manifest` holds this policy and nothing else, wherever in a chain it sits.
+    pub fn matches(&self, manifest: &Manifest) -> Result<bool, Error> {
+        let ours = Manifest::parse(&self.bundle(&manifest.commit, None)?.manifest.unwrap_or_default().manifest)?;
+        let Manifest { first, serial, previous, .. } = *manifest;
+        Ok(*manifest == Manifest { first, serial, previous, ..ours })
     }
 }
 

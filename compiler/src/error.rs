@@ -28,8 +28,8 @@ pub enum Error {
     )]
     Shallow(String),
 
-    #[error("the policy is for cluster `{policy}`, but the live release is for `{live}`; log in to the right cluster")]
-    OtherCluster { policy: String, live: String },
+    #[error("the policy is for cluster `{policy}`, not `{other}`; check which one you mean, as none can be renamed")]
+    OtherCluster { policy: String, other: String },
     #[error("cannot sign with this key: {0}")]
     Key(#[from] ssh_key::Error),
     #[error("`{}` is not empty; choose a new directory", .0.display())]

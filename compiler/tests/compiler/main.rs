@@ -1,5 +1,7 @@
 //! The compiler and the evaluator, driven by policy text as users write it.
 
+#![cfg(test)]
+
 mod decisions;
 mod errors;
 mod language;
