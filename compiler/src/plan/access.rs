@@ -59,27 +59,23 @@ pub(super) fn compare(old: &Policy, new: &Policy, at: Timestamp) -> Vec<Access> 
         cohorts.entry(standing).or_insert((actors, Vec::new())).1.push(person.subject.to_string());
     }
 
-    let mut blocks = BTreeMap::<_, Vec<&String>>::new();
+    let mut blocks = BTreeMap::<_, Vec<&str>>::new();
     for (actors, who) in cohorts.values() {
         let mut places = BTreeMap::<_, Vec<ClassId>>::new();
         for class in reach.worth_asking(actors, at) {
             for (why, principals) in differences(actors, classes[class].sample, at) {
                 let shown = principals.into_iter().map(|name| if name == people.unnamed { OWN_LOGIN } else { name });
-                places.entry((why, shown.collect::<Vec<_>>())).or_default().push(class);
+                places.entry((why, shown.collect::<BTreeSet<_>>())).or_default().push(class);
             }
         }
-        places.into_iter().for_each(|place| blocks.entry(place).or_default().extend(who));
+        places.into_iter().for_each(|place| blocks.entry(place).or_default().extend(who.iter().map(String::as_str)));
     }
 
-    let block =
-        |((((change, rules), principals), within), who): (((_, Vec<&str>), Vec<ClassId>), Vec<&String>)| Access {
-            change,
-            who: sorted(who.into_iter().map(String::as_str)),
-            resources: sorted(within.into_iter().flat_map(|class| classes[class].names.iter().copied())),
-            principals: sorted(principals),
-            rules,
-        };
-    let mut access: Vec<Access> = blocks.into_iter().map(block).collect();
+    let mut access = Vec::new();
+    for ((((change, rules), principals), within), who) in blocks {
+        let resources = sorted(within.into_iter().flat_map(|class| classes[class].names.iter().copied()));
+        access.push(Access { change, who: sorted(who), resources, principals: sorted(principals), rules });
+    }
     access.sort();
     access
 }
