@@ -10,7 +10,7 @@ use prost::Message;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use crate::{Digest, PartRef, Parts, Policy, ReleaseError, Resource};
+use crate::{Digest, Kind, PartRef, Parts, Policy, ReleaseError, Resource};
 
 /// The most that a release may take, compressed, in a file or on the wire.
 pub const MAX_BUNDLE_BYTES: usize = 128 << 20;
@@ -39,18 +39,19 @@ pub fn pack(policy: &Policy) -> Result<(Parts, Vec<Part>), ReleaseError> {
     let rules = packer.add(policy.rulebook())?;
 
     let mut by_route = BTreeMap::<_, Vec<&Resource>>::new();
-    for resource in policy.resources() {
+    for resource in policy.resources().filter(|resource| resource.kind() != Kind::Limen) {
         by_route.entry(&resource.via).or_default().push(resource);
     }
-    let mut resources = BTreeMap::new();
+    // Grants that satisfy the same routes have the same index, which is encoded once.
+    let mut peers = BTreeMap::<Vec<_>, Vec<_>>::new();
     for grant in policy.grants() {
-        let routes = by_route.iter().filter(|(via, _)| grant.satisfies(via));
-        let carried = routes.flat_map(|(_, resources)| resources).filter(|resource| resource.carried_by(grant));
-        let carried: Vec<&Resource> = carried.copied().collect();
-        if !carried.is_empty() {
-            let parts = split(carried).iter().map(|shard| packer.add(shard)).collect::<Result<_, _>>()?;
-            resources.insert(grant.name.clone(), parts);
-        }
+        peers.entry(by_route.keys().filter(|via| grant.satisfies(via)).collect()).or_default().push(&grant.name);
+    }
+    let mut resources = BTreeMap::new();
+    for (routes, grants) in peers.into_iter().filter(|(routes, _)| !routes.is_empty()) {
+        let carried = routes.into_iter().flat_map(|via| &by_route[via]).copied().collect();
+        let parts = split(carried).iter().map(|shard| packer.add(shard)).collect::<Result<Vec<_>, _>>()?;
+        resources.extend(grants.into_iter().map(|grant| (grant.clone(), parts.clone())));
     }
     Ok((Parts { rules, resources }, packer.parts.into_values().collect()))
 }

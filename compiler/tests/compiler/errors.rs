@@ -1,6 +1,8 @@
 //! Each mistake gets one diagnostic, with its cause, its place and a next step.
 
 use limen_compiler::{Diagnostics, Source, compile};
+use proptest::prelude::*;
+use proptest::sample::{Index, select};
 
 use crate::{BASE, public, settings, with_base};
 
@@ -138,4 +140,26 @@ fn the_same_address_is_fine_on_another_port_or_behind_another_grant() {
         resource.b = { kind = 'tcp', address = 'cache.internal:6379', via.pool = 'lab' }
         resource.c = { kind = 'ssh', hosts = ['*.internal', '*.a.internal', '10.0.0.0/8'], host_ca = 'KEY', via = '*' }";
     assert_eq!(with_base(policy).unwrap().policy.resources().len(), 6);
+}
+
+proptest! {
+    #![proptest_config(crate::model::config(256))]
+
+    #[test]
+    fn any_slip_of_the_keyboard_compiles_or_gets_an_error_inside_the_file(
+        slips in proptest::collection::vec(
+            (any::<Index>(), 0..8usize, select(vec!["", "\"", "[", "]", "{", "=", ".", "\n", "\r", "\t", "\0", "é", "界", "*", "0", "x"])),
+            1..4,
+        ),
+    ) {
+        let mut text = include_str!("everything.toml").replace("KEY", &public(9));
+        for (at, len, typed) in slips {
+            let start = text.floor_char_boundary(at.index(text.len()));
+            text.replace_range(start..text.ceil_char_boundary(start + len), typed);
+        }
+        if let Err(diagnostics) = with_base(&text) {
+            prop_assert!(diagnostics.errors() > 0 && diagnostics.to_string().contains("error["));
+            prop_assert!(diagnostics.iter().all(|it| it.line <= text.split('\n').count()));
+        }
+    }
 }
