@@ -1,0 +1,224 @@
+//! `limen apply`: everything that could refuse a release is asked before anyone is asked to sign it.
+
+use std::io::{self, IsTerminal, Write};
+use std::path::PathBuf;
+use std::process::ExitCode;
+use std::time::{Duration, Instant};
+
+use anyhow::{Result, bail, ensure};
+use clap::Args;
+use jiff::Timestamp;
+use limen_compiler::plan::Plan;
+use limen_schemas::wire::{ComponentInfo, SignedManifest};
+use limen_snapshot::{Head, Manifest};
+
+use super::release::Unverified;
+use super::sign::Keys;
+use super::{Commit, count, plan, short};
+use crate::cluster::Cluster;
+
+const POLL: Duration = Duration::from_millis(50);
+const SLOWEST_POLL: Duration = Duration::from_secs(1);
+const MAX_NAMED: usize = 20;
+
+#[derive(Args)]
+pub(crate) struct Apply {
+    /// A file from `limen compile`, in place of compiling a commit now
+    #[arg(conflicts_with = "rev")]
+    file: Option<PathBuf>,
+    #[command(flatten)]
+    keys: Keys,
+    /// Do not ask for confirmation
+    #[arg(long, short)]
+    yes: bool,
+    /// Return only when every connected component enforces the release
+    #[arg(long)]
+    wait: bool,
+    /// How long --wait waits
+    #[arg(long, value_name = "DURATION", default_value = "60s", value_parser = humantime::parse_duration)]
+    wait_timeout: Duration,
+    /// Replace the live release, named by its serial, with a commit that does not descend from it; this is audited
+    #[arg(long, value_name = "SERIAL")]
+    supersede: Option<u64>,
+    #[command(flatten)]
+    commit: Commit,
+}
+
+impl Apply {
+    pub(super) fn run(self) -> Result<ExitCode> {
+        // What is wrong here is reported whether or not the cluster can be reached.
+        let wanted = match &self.file {
+            Some(file) => Wanted::File(Unverified::read(file)?),
+            None => self.commit.compile().map(|(commit, compiled)| Wanted::Commit(commit, compiled))?,
+        };
+        let cluster = Cluster::connect()?;
+        let live = Unverified::new(cluster.live_release(false)?)?.contents()?;
+        let head = live.head();
+        let mut release = match wanted {
+            Wanted::File(release) => release,
+            Wanted::Commit(commit, compiled) => Unverified::new(compiled.bundle(&commit, Some(head))?)?,
+        };
+
+        let commit = short(&release.manifest.commit);
+        let serial = if is_live(&release.manifest, head.manifest()) {
+            writeln!(io::stdout(), "Commit {commit} is already live, as release {}.", head.manifest().serial)?;
+            head.manifest().serial
+        } else {
+            self.check_succession(&release.manifest, head)?;
+            check_understood(&release.manifest.requires, &cluster.components()?)?;
+            plan::show(&Plan::new(&live, &release.contents()?, Timestamp::now()), &mut anstream::stdout().lock())?;
+            self.confirm(&release.manifest)?;
+            self.sign(&mut release, head)?;
+            cluster.publish(release.bundle(), self.supersede)?;
+            writeln!(io::stdout(), "Release {} is live, from commit {commit}.", release.manifest.serial)?;
+            release.manifest.serial
+        };
+
+        if self.wait {
+            let components = wait(serial, self.wait_timeout, || cluster.components())?;
+            writeln!(io::stdout(), "It is enforced by {}.", count(components, "connected component"))?;
+        }
+        Ok(ExitCode::SUCCESS)
+    }
+
+    /// Keeps a rerun of an old CI job, or the slower of two merges, from undoing what is live.
+    fn check_succession(&self, next: &Manifest, head: &Head) -> Result<()> {
+        let Manifest { cluster, serial, commit, .. } = head.manifest();
+        if next.cluster != *cluster {
+            bail!(limen_compiler::Error::OtherCluster { policy: next.cluster.clone(), other: cluster.clone() });
+        }
+        ensure!(
+            next.previous == Some(head.digest()),
+            "the release is stale: it does not follow release {serial}, which is live; compile it again"
+        );
+        match self.supersede {
+            Some(named) => {
+                ensure!(named == *serial, "release {serial} is live, not {named}; look at it before superseding it")
+            }
+            None => ensure!(
+                self.commit.dir.repo()?.descends(&next.commit, commit)?,
+                "commit {} is stale: it does not descend from the live commit {}; fetch and merge that commit, \
+                 or replace it on purpose with `--supersede {serial}`",
+                short(&next.commit),
+                short(commit)
+            ),
+        }
+        Ok(())
+    }
+
+    fn confirm(&self, next: &Manifest) -> Result<()> {
+        if self.yes {
+            return Ok(());
+        }
+        ensure!(io::stdin().is_terminal(), "there is no terminal to confirm on, so nothing was applied; pass `--yes`");
+        anstream::eprint!("\nApply this to `{}` as release {}? [y/N] ", next.cluster, next.serial);
+        let mut answer = String::new();
+        io::stdin().read_line(&mut answer)?;
+        ensure!(matches!(answer.trim().to_lowercase().as_str(), "y" | "yes"), "nothing was applied");
+        Ok(())
+    }
+
+    /// Signs, unless a file came with enough signatures, and verifies the result as the cluster will.
+    fn sign(&self, release: &mut Unverified, head: &Head) -> Result<()> {
+        let accepted = |signed: &SignedManifest| head.advance(signed.clone()).is_ok();
+        if let Err(refusal) = head.advance(release.signed.clone()) {
+            if self.file.is_some() {
+                ensure!(self.keys.are_named(), refusal);
+                release.check_against(&self.commit.dir.repo()?)?;
+            }
+            self.keys.sign(&mut release.signed, &[head.manifest(), &release.manifest], accepted)?;
+            head.advance(release.signed.clone())?;
+        }
+        Ok(())
+    }
+}
+
+#[expect(clippy::large_enum_variant, reason = "there is only ever one")]
+enum Wanted {
+    File(Unverified),
+    Commit(String, limen_compiler::Compiled),
+}
+
+/// Whether two releases differ only in their place in the chain.
+fn is_live(next: &Manifest, live: &Manifest) -> bool {
+    *live == Manifest { first: live.first, serial: live.serial, previous: live.previous, ..next.clone() }
+}
+
+/// A component that cannot read a release refuses it whole, and then stops serving.
+fn check_understood(requires: &[String], components: &[ComponentInfo]) -> Result<()> {
+    for feature in requires {
+        let behind = connected(components).filter(|component| !component.features.contains(feature));
+        let behind: Vec<_> =
+            behind.map(|component| format!("`{}` (version {})", component.name, component.version)).collect();
+        ensure!(behind.is_empty(), "the release requires `{feature}`; first upgrade {}", some_of(&behind));
+    }
+    Ok(())
+}
+
+/// Returns how many components enforce `serial`, once all that are connected do.
+fn wait(serial: u64, timeout: Duration, mut list: impl FnMut() -> Result<Vec<ComponentInfo>>) -> Result<usize> {
+    let started = Instant::now();
+    loop {
+        let components = list()?;
+        let describe = |component: &ComponentInfo| match component.trouble.as_str() {
+            "" => format!("`{}` (at release {})", component.name, component.serial),
+            trouble => format!("`{}` (at release {}: {trouble})", component.name, component.serial),
+        };
+        let behind: Vec<_> =
+            connected(&components).filter(|component| component.serial < serial).map(describe).collect();
+        if behind.is_empty() {
+            return Ok(connected(&components).count());
+        }
+        ensure!(
+            started.elapsed() < timeout,
+            "release {serial} is live, but after {} it is not enforced by {}; see their logs",
+            humantime::format_duration(timeout),
+            some_of(&behind)
+        );
+        std::thread::sleep((started.elapsed() / 4).clamp(POLL, SLOWEST_POLL));
+    }
+}
+
+fn connected(components: &[ComponentInfo]) -> impl Iterator<Item = &ComponentInfo> {
+    components.iter().filter(|component| component.connected)
+}
+
+fn some_of(names: &[String]) -> String {
+    match names.split_at(names.len().min(MAX_NAMED)) {
+        (named, []) => named.join(", "),
+        (named, rest) => format!("{} and {} more", named.join(", "), rest.len()),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn component(name: &str, connected: bool, serial: u64) -> ComponentInfo {
+        ComponentInfo { name: name.into(), connected, serial, version: "0.1.0".into(), ..ComponentInfo::default() }
+    }
+
+    #[test]
+    fn only_connected_components_that_lack_a_feature_hold_a_release_back() {
+        let upgraded = ComponentInfo { features: vec!["windows".into()], ..component("new", true, 1) };
+        let components = [upgraded, component("old", true, 1), component("away", false, 1)];
+        assert!(check_understood(&[], &components).is_ok());
+        let refusal = check_understood(&["windows".into()], &components).unwrap_err();
+        assert_eq!(refusal.to_string(), "the release requires `windows`; first upgrade `old` (version 0.1.0)");
+    }
+
+    #[test]
+    fn waiting_ends_when_the_last_connected_component_catches_up() {
+        let mut reports = [1, 2].into_iter();
+        let list = || Ok(vec![component("slow", true, reports.next().unwrap()), component("away", false, 1)]);
+        assert_eq!(wait(2, Duration::from_secs(60), list).unwrap(), 1);
+        assert_eq!(reports.next(), None);
+    }
+
+    #[test]
+    fn waiting_names_a_component_that_never_does() {
+        let stuck = ComponentInfo { trouble: "bad signature".into(), ..component("stuck", true, 1) };
+        let error = wait(2, Duration::ZERO, || Ok(vec![component("fine", true, 2), stuck.clone()])).unwrap_err();
+        assert!(error.to_string().contains("not enforced by `stuck` (at release 1: bad signature);"), "{error}");
+    }
+}

@@ -1,0 +1,123 @@
+//! The commands that work on a policy directory.
+
+mod apply;
+mod check;
+mod compile;
+mod init;
+mod inspect;
+mod plan;
+mod release;
+mod sign;
+mod validate;
+
+use std::path::PathBuf;
+use std::process::ExitCode;
+
+use anyhow::Result;
+use clap::{Args, Subcommand};
+use limen_compiler::{Compiled, Error, Repo, Source};
+
+#[derive(Subcommand)]
+pub(crate) enum Command {
+    /// Start a policy repository from the template
+    Init(init::Init),
+    /// Check a policy's syntax, references and tests
+    Validate(validate::Validate),
+    /// Decide one request, and name the rule behind the decision
+    Check(check::Check),
+    /// Show who gains and who loses access
+    Plan(plan::PlanArgs),
+    /// Sign a commit's policy and make it live
+    Apply(apply::Apply),
+    /// Compile a commit into an unsigned release file
+    Compile(compile::Compile),
+    /// Check a release file against its commit, and add a signature
+    Sign(sign::Sign),
+    /// Show what a release file holds and who signed it
+    Inspect(inspect::Inspect),
+}
+
+pub(crate) fn run(command: Command) -> Result<ExitCode> {
+    let result = match command {
+        Command::Init(command) => command.run(),
+        Command::Validate(command) => command.run(),
+        Command::Check(command) => command.run(),
+        Command::Plan(command) => command.run(),
+        Command::Apply(command) => command.run(),
+        Command::Compile(command) => command.run(),
+        Command::Sign(command) => command.run(),
+        Command::Inspect(command) => command.run(),
+    };
+    result.map_err(|error| match error.downcast_ref() {
+        Some(Error::Invalid(diagnostics)) => validate::refuse(diagnostics, "the policy"),
+        _ => error,
+    })
+}
+
+#[derive(Args)]
+struct Directory {
+    /// The policy directory
+    #[arg(short = 'C', id = "policy_dir", value_name = "DIR", default_value = ".")]
+    path: PathBuf,
+}
+
+/// The policy that a command reads: the working tree, unless a commit is named.
+#[derive(Args)]
+struct Input {
+    #[command(flatten)]
+    dir: Directory,
+    /// Read this commit, not the working tree
+    #[arg(long)]
+    rev: Option<String>,
+}
+
+/// The policy that a command releases, which is always a commit.
+#[derive(Args)]
+struct Commit {
+    #[command(flatten)]
+    dir: Directory,
+    /// The commit to release [default: HEAD]
+    #[arg(long)]
+    rev: Option<String>,
+}
+
+impl Directory {
+    fn repo(&self) -> Result<Repo, Error> {
+        Repo::open(&self.path)
+    }
+}
+
+impl Input {
+    fn source(&self) -> Result<Source, Error> {
+        match &self.rev {
+            Some(rev) => self.dir.repo()?.source(rev),
+            None => Source::working_tree(&self.dir.path),
+        }
+    }
+
+    fn compile(&self) -> Result<Compiled, Error> {
+        Ok(limen_compiler::compile(&self.source()?)?)
+    }
+}
+
+impl Commit {
+    /// The commit's id and its policy.
+    fn compile(&self) -> Result<(String, Compiled), Error> {
+        let repo = self.dir.repo()?;
+        if self.rev.is_none() && repo.has_uncommitted_changes()? {
+            anstream::eprintln!("warning: uncommitted changes to the policy are left out; only commits are released");
+        }
+        let source = repo.source(self.rev.as_deref().unwrap_or("HEAD"))?;
+        Ok((source.commit().unwrap_or_default().to_owned(), limen_compiler::compile(&source)?))
+    }
+}
+
+/// A commit's id as people quote it.
+fn short(commit: &str) -> String {
+    commit.escape_debug().take(12).collect()
+}
+
+/// `1 rule`, `2 rules`.
+fn count(n: usize, noun: &str) -> String {
+    format!("{n} {noun}{}", if n == 1 { "" } else { "s" })
+}

@@ -1,0 +1,117 @@
+//! `limen sign`, and signing for the other commands.
+//!
+//! `ssh-keygen` does the signing, as it does for git. Key files, passphrases, `ssh-agent` and hardware keys then work
+//! as they do everywhere else, and Limen never holds a private key.
+
+use std::fs;
+use std::io::Write;
+use std::path::{Path, PathBuf};
+use std::process::{Command, ExitCode, Stdio};
+
+use anyhow::{Context, Result, ensure};
+use clap::Args;
+use limen_schemas::wire::SignedManifest;
+use limen_snapshot::{Head, Manifest, NAMESPACE, ReleaseError, signed_by};
+use ssh_key::PublicKey;
+
+use super::release::Unverified;
+use super::{Directory, count, short};
+
+#[derive(Args)]
+pub(crate) struct Sign {
+    /// A file from `limen compile`
+    file: PathBuf,
+    #[command(flatten)]
+    keys: Keys,
+    #[command(flatten)]
+    dir: Directory,
+}
+
+#[derive(Args)]
+pub(super) struct Keys {
+    /// An OpenSSH private key, or the .pub of one in ssh-agent; may be repeated [default: the signers in ssh-agent]
+    #[arg(long = "key", value_name = "KEY", env = "LIMEN_SIGNING_KEY")]
+    files: Vec<PathBuf>,
+}
+
+impl Sign {
+    pub(super) fn run(self) -> Result<ExitCode> {
+        let mut release = Unverified::read(&self.file)?;
+        release.contents()?;
+        release.check_against(&self.dir.repo()?)?;
+        self.keys.sign(&mut release.signed, &[&release.manifest], |_| false)?;
+        // Only a first release can be judged here: a later one answers to the signers of the one before.
+        if release.manifest.serial == 1
+            && let Err(refusal @ ReleaseError::UnknownSigner { .. }) = Head::first(release.signed.clone())
+        {
+            return Err(refusal.into());
+        }
+        release.write(&self.file)?;
+
+        let Manifest { serial, cluster, commit, .. } = &release.manifest;
+        let (commit, signatures) = (short(commit), count(signed_by(&release.signed)?.len(), "signature"));
+        writeln!(
+            anstream::stdout(),
+            "Signed release {serial} of `{cluster}`, from commit {commit}. It has {signatures}."
+        )?;
+        Ok(ExitCode::SUCCESS)
+    }
+}
+
+impl Keys {
+    pub(super) fn are_named(&self) -> bool {
+        !self.files.is_empty()
+    }
+
+    /// Signs with each key given; or else with the agent's keys that `authorities` list, until `enough` have.
+    pub(super) fn sign(
+        &self,
+        signed: &mut SignedManifest,
+        authorities: &[&Manifest],
+        enough: impl Fn(&SignedManifest) -> bool,
+    ) -> Result<()> {
+        if self.are_named() {
+            return self.files.iter().try_for_each(|key| with_key_file(signed, key));
+        }
+        let mut keys = agent_keys();
+        keys.retain(|key| authorities.iter().any(|manifest| manifest.signer(key).is_some()));
+        ensure!(
+            !keys.is_empty(),
+            "no signing key: pass `--key KEY`, set LIMEN_SIGNING_KEY, or `ssh-add` a signer's key"
+        );
+        for key in keys {
+            if !enough(signed) {
+                let public = tempfile::NamedTempFile::new()?;
+                fs::write(&public, key.to_openssh()?)?;
+                with_key_file(signed, public.path())?;
+            }
+        }
+        Ok(())
+    }
+}
+
+/// Adds a signature, unless that key has signed already.
+fn with_key_file(signed: &mut SignedManifest, key: &Path) -> Result<()> {
+    // A file and not a pipe, since standard input may be needed for a passphrase.
+    let scratch = tempfile::tempdir()?;
+    let manifest = scratch.path().join("manifest");
+    fs::write(&manifest, &signed.manifest)?;
+    let mut keygen = Command::new("ssh-keygen");
+    keygen.args(["-q", "-Y", "sign", "-n", NAMESPACE, "-f"]).arg(key).arg(&manifest).stdout(Stdio::null());
+    let status = keygen.status().context("cannot run `ssh-keygen`, which signs releases; install OpenSSH's client")?;
+    ensure!(status.success(), "`ssh-keygen` could not sign with `{}`", key.display());
+
+    let signature = fs::read_to_string(manifest.with_extension("sig"))?;
+    let signer = signed_by(&SignedManifest { manifest: signed.manifest.clone(), signatures: vec![signature.clone()] })?;
+    let signer = signer.first().with_context(|| format!("`{}` is not an Ed25519, ECDSA or RSA key", key.display()))?;
+    if !signed_by(signed)?.contains(signer) {
+        signed.signatures.push(signature);
+    }
+    Ok(())
+}
+
+/// With no agent there are none.
+fn agent_keys() -> Vec<PublicKey> {
+    let listing = Command::new("ssh-add").arg("-L").output().map(|output| output.stdout).unwrap_or_default();
+    String::from_utf8_lossy(&listing).lines().filter_map(|line| PublicKey::from_openssh(line).ok()).collect()
+}

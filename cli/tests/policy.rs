@@ -1,0 +1,266 @@
+//! The policy commands that need no cluster, with real git, ssh-keygen and ssh-agent.
+
+#![cfg(test)]
+
+use std::fs;
+use std::io::{BufRead, BufReader};
+use std::path::PathBuf;
+use std::process::{Command, Stdio};
+
+use limen_snapshot::{Head, read_bundle, write_bundle};
+use serde_json::{Value, json};
+
+/// A scratch home with the keys `ann` and `spare`, and a policy in `acme/`.
+struct Desk(tempfile::TempDir);
+
+struct Ran {
+    code: i32,
+    out: String,
+    err: String,
+}
+
+const RULE: &str = "[allow.bob]\nwho = 'bob@example.com'\nkind = 'ssh'\non.env = 'prod'\nas = 'deploy'\n";
+
+impl Desk {
+    fn new() -> Self {
+        let desk = Self(tempfile::tempdir().unwrap());
+        desk.ok("ssh-keygen -q -t ed25519 -N '' -C ann@laptop -f ann && ssh-keygen -q -t ecdsa -N '' -C '' -f spare");
+        desk.ok("limen init acme --cluster acme --signer ann.pub spare.pub --admin admin@example.com");
+        desk
+    }
+
+    fn path(&self, name: &str) -> PathBuf {
+        self.0.path().join(name)
+    }
+
+    /// Runs a shell line with nothing of the caller's environment but `PATH`.
+    fn run(&self, line: &str) -> Ran {
+        let prelude = format!(
+            "limen() {{ '{}' \"$@\"; }}; commit() {{ git add -A && git -c user.name=t -c user.email=t@t commit -qm t; }}",
+            env!("CARGO_BIN_EXE_limen")
+        );
+        let mut shell = Command::new("sh");
+        shell.args(["-c", &format!("{prelude}; {line}")]).current_dir(&self.0).stdin(Stdio::null());
+        let output =
+            shell.env_clear().env("PATH", std::env::var_os("PATH").unwrap()).env("HOME", self.0.path()).output();
+        let output = output.unwrap();
+        let [out, err] = [output.stdout, output.stderr].map(|bytes| String::from_utf8(bytes).unwrap());
+        Ran { code: output.status.code().unwrap(), out, err }
+    }
+
+    fn ok(&self, line: &str) -> String {
+        let ran = self.run(line);
+        assert_eq!(ran.code, 0, "{line}\n{}{}", ran.out, ran.err);
+        ran.out
+    }
+
+    fn json(&self, line: &str) -> Value {
+        serde_json::from_str(&self.run(line).out).unwrap()
+    }
+
+    fn fails(&self, line: &str, words: &str) {
+        let ran = self.run(line);
+        assert!(ran.code == 1 && ran.err.contains(words), "{line}\nexit {}\n{}{}", ran.code, ran.out, ran.err);
+    }
+
+    fn write(&self, name: &str, text: &str) {
+        fs::write(self.path(name), text).unwrap();
+    }
+
+    fn first_head(&self, name: &str) -> Head {
+        Head::first(read_bundle(&fs::read(self.path(name)).unwrap()).unwrap().manifest.unwrap()).unwrap()
+    }
+}
+
+#[test]
+fn init_makes_a_clean_repository_that_validates() {
+    let desk = Desk::new();
+    assert_eq!(desk.ok("cd acme && git status --porcelain && git log --format=%s main"), "Start the policy of acme\n");
+    assert!(desk.ok("cd acme && limen validate").contains("is valid: 2 resources"));
+    assert_eq!(desk.json("limen validate -C acme --rev HEAD --format json"), json!({ "diagnostics": [] }));
+
+    desk.fails("limen init acme --cluster acme --signer ann.pub --admin a@example.com", "is not empty");
+    desk.fails("limen init new --cluster acme --signer ann --admin a@example.com", "this is a private key");
+    desk.fails("limen init new --cluster Acme --signer ann.pub --admin a@example.com", "cannot name a cluster");
+    desk.fails("limen init new --cluster acme --signer ann.pub --admin ann", "is not an address");
+    assert!(!desk.path("new").exists());
+}
+
+#[test]
+fn validate_reads_the_working_tree_unless_given_a_commit() {
+    let desk = Desk::new();
+    desk.write("acme/policy/bob.toml", &RULE.replace("prod", "prd"));
+    desk.fails("limen validate -C acme", "--> policy/bob.toml:4:10");
+    desk.fails("limen check -C acme bob@example.com deploy@web-1", "the policy has 1 error");
+    desk.ok("limen validate -C acme --rev HEAD");
+    let diagnostic = json!({
+        "severity": "error", "code": "undefined", "message": "`prd` is not one of the values of label `env`",
+        "help": "did you mean `prod`?", "file": "policy/bob.toml", "line": 4, "column": 10,
+    });
+    assert_eq!(desk.json("limen validate -C acme --format json"), json!({ "diagnostics": [diagnostic] }));
+    desk.fails("limen validate", "there is no `limen.toml` here");
+    desk.fails("limen validate -C acme --rev nowhere", "`nowhere` is not a commit");
+}
+
+#[test]
+fn symlinks_and_submodules_are_errors_on_disk_and_in_commits() {
+    let desk = Desk::new();
+    desk.ok("cd acme && touch policy/.access.toml.swp && limen validate && rm policy/.access.toml.swp");
+    desk.ok(
+        "cd acme/policy && ln -s /etc/passwd link.toml && git init -q team && (cd team && touch x && commit) && commit",
+    );
+    for rev in ["", "--rev HEAD"] {
+        desk.fails(&format!("limen validate -C acme {rev}"), "`policy/link.toml` is a symbolic link");
+        desk.fails(&format!("limen validate -C acme {rev}"), "`policy/team` is a git submodule");
+    }
+}
+
+#[test]
+fn check_names_the_rule_and_exits_by_the_decision() {
+    let desk = Desk::new();
+    desk.write("acme/policy/bob.toml", &format!("{RULE}until = 2031-01-01T00:00:00Z"));
+    let check = |arguments: &str| desk.run(&format!("limen check -C acme Bob@example.com {arguments}"));
+    for (arguments, code, words) in [
+        ("deploy@web-1 --at 2030-12-31T23:59:59Z", 0, "allow.bob (policy/bob.toml:1)"),
+        ("deploy@web-1 --at 2031-01-01T00:00:00Z", 2, "no rule allows it"),
+        ("deploy@web-1 --idp-group Contractors", 2, "deny.prod-to-contractors"),
+        ("deploy@web-1 --at 2031-01-01", 1, "write `2031-01-01T00:00:00Z`"),
+        ("web-1 --at 2030-01-01T00:00:00Z", 1, "may be: deploy"),
+        ("deploy@web-2", 1, "no resource `web-2`"),
+    ] {
+        let Ran { code: exit, out, err } = check(arguments);
+        assert!(exit == code && (out.clone() + &err).contains(words), "{arguments}: exit {exit}\n{out}{err}");
+    }
+}
+
+#[test]
+fn a_batch_answers_every_line_in_order() {
+    let desk = Desk::new();
+    let request = |rest: &str| format!(r#"{{"user":"admin@example.com","as":"deploy","resource":{rest}}}"#);
+    let lines =
+        [r#""web-1""#, r#""web-1","idp_groups":["Contractors"]"#, r#""gone""#, r#""web-1","groups":[]"#].map(request);
+    desk.write("requests", &format!("\u{feff}{}\r\n\r\n", lines.join("\r\n")));
+    let ran = desk.run("limen check -C acme --batch < requests");
+    let answers: Vec<&str> = ran.out.lines().collect();
+    assert_eq!(answers[0], r#"{"allow":true,"rule":"allow.on-call-in-prod"}"#);
+    assert_eq!(answers[1], r#"{"allow":false,"rule":"deny.prod-to-contractors"}"#);
+    assert_eq!(answers[2], r#"{"allow":false,"rule":null}"#);
+    assert!(answers[3].starts_with(r#"{"allow":false,"rule":null,"error":"unknown field `groups`"#));
+    assert!(ran.code == 1 && ran.err.contains("line 4") && answers.len() == 4);
+}
+
+#[test]
+fn plan_shows_who_gains_and_a_revert_who_loses() {
+    let desk = Desk::new();
+    assert_eq!(desk.ok("limen plan -C acme --base main --detailed-exitcode"), "No changes.\n");
+    desk.write("acme/policy/bob.toml", RULE);
+    assert_eq!(desk.run("limen plan -C acme --base main --detailed-exitcode").code, 2);
+    assert_eq!(
+        desk.ok("limen plan -C acme --base main"),
+        "Access\n  + bob@example.com gains\n      on   web-1\n      as   deploy\n      by   allow.bob (policy/bob.toml:1)\n\n\
+         Tables\n  + allow.bob\n\nPlan: 1 permission gained, 0 lost; 1 table changed, 0 sensitive.\n"
+    );
+    let rule = json!({ "name": "allow.bob", "file": "policy/bob.toml", "line": 1, "before": true });
+    assert_eq!(
+        desk.json("cd acme && commit && limen plan --base HEAD --rev HEAD~ --format json"),
+        json!({
+            "format": 1,
+            "access": [{ "change": "lose", "who": ["bob@example.com"], "resources": ["web-1"], "as": ["deploy"], "rules": [rule] }],
+            "objects": [{ "change": "remove", "name": "allow.bob", "sensitive": false }],
+        })
+    );
+    desk.fails("limen plan -C acme", "`--base REV`");
+}
+
+#[test]
+fn a_policy_may_be_a_folder_and_a_shallow_clone_names_the_depth() {
+    let desk = Desk::new();
+    desk.ok("git init -q mono && cp -r acme mono/access && cd mono && rm -rf access/.git && commit");
+    desk.write("mono/access/policy/bob.toml", RULE);
+    assert!(desk.ok("cd mono && commit && limen plan -C access --base HEAD~").contains("(policy/bob.toml:1)"));
+
+    desk.ok("git clone -q --depth 1 \"file://$PWD/mono\" shallow && limen validate -C shallow/access --rev HEAD");
+    desk.fails("limen plan -C shallow/access --base HEAD~", "fetch-depth: 0");
+
+    let parent = desk.ok("git -C mono rev-parse HEAD~");
+    let descends =
+        |dir, rev, ancestor: &str| limen_compiler::Repo::open(&desk.path(dir)).unwrap().descends(rev, ancestor.trim());
+    assert!(descends("mono", "HEAD", &parent).unwrap());
+    assert!(!descends("mono", "HEAD~", "HEAD").unwrap());
+    assert!(!descends("mono", "HEAD", &"1".repeat(40)).unwrap());
+    assert!(matches!(descends("shallow", "HEAD", &parent), Err(limen_compiler::Error::Shallow(_))));
+}
+
+#[test]
+fn a_commit_compiles_to_the_same_bytes_from_any_clone_and_working_tree() {
+    let desk = Desk::new();
+    desk.ok("limen compile -C acme --first --out a && git clone -q -c core.autocrlf=true acme clone");
+    desk.write("clone/policy/bob.toml", RULE);
+    let ran = desk.run("TZ=Asia/Tokyo limen compile -C clone --first --out b && cmp a b");
+    assert!(ran.code == 0 && ran.err.contains("uncommitted changes"), "{}", ran.err);
+    desk.fails("limen compile -C acme --out c", "`--first`");
+    desk.fails("rm -rf clone/.git && limen compile -C clone --first --out c", "is not in a git repository");
+}
+
+#[test]
+fn signatures_add_up_and_ssh_keygen_verifies_them() {
+    let desk = Desk::new();
+    desk.ok(
+        "cd acme && limen compile --first --out ../r && limen sign ../r --key ../ann && limen sign ../r --key ../ann",
+    );
+    assert!(desk.ok("LIMEN_SIGNING_KEY=spare limen sign r -C acme").contains("It has 2 signatures"));
+    assert_eq!(desk.first_head("r").signed_by().len(), 2);
+
+    let summary = desk.json("limen inspect r --format json --extract x");
+    assert_eq!(summary["commit"], desk.ok("git -C acme rev-parse HEAD").trim());
+    assert_eq!(summary["signed_by"][0], desk.ok("ssh-keygen -lf ann.pub | cut -d' ' -f2").trim());
+    assert!(desk.ok("limen inspect r").contains("(ann)"));
+    desk.ok("echo \"ann $(cat ann.pub)\" > signers");
+    desk.ok("ssh-keygen -Y verify -f signers -I ann -n limen-release -s x/1.sig < x/manifest.json");
+
+    desk.fails("limen sign r -C acme", "no signing key");
+    desk.fails("limen sign r -C acme --key missing", "could not sign with `missing`");
+    desk.fails("limen inspect ann.pub", "not a release file");
+}
+
+#[test]
+fn rsa_keys_passphrases_and_the_agent_all_sign() {
+    let desk = Desk::new();
+    desk.ok(
+        "ssh-keygen -q -t rsa -b 2048 -a 1 -N secret -f rsa && printf '#!/bin/sh\\necho secret' > ask && chmod +x ask",
+    );
+    desk.ok(
+        "limen init rsa.d --cluster c --signer rsa.pub --admin a@example.com && limen compile -C rsa.d --first --out r",
+    );
+    desk.fails("limen sign r -C rsa.d --key ann", "not one of the cluster's signing keys");
+    desk.ok("SSH_ASKPASS=./ask SSH_ASKPASS_REQUIRE=force limen sign r -C rsa.d --key rsa");
+    assert!(desk.first_head("r").signed_by()[0].algorithm().is_rsa());
+
+    let mut agent = Command::new("ssh-agent");
+    let mut agent = agent.args(["-D", "-a"]).arg(desk.path("agent")).stdout(Stdio::piped()).spawn().unwrap();
+    let mut ready = BufReader::new(agent.stdout.take().unwrap());
+    ready.read_line(&mut String::new()).unwrap();
+    let ran = desk.run(
+        "export SSH_AUTH_SOCK=$PWD/agent && ssh-keygen -q -t ed25519 -N '' -f other && ssh-add -q other ann && rm ann && \
+         limen compile -C acme --first --out r && limen sign r -C acme",
+    );
+    agent.kill().unwrap();
+    agent.wait().unwrap();
+    assert_eq!(ran.code, 0, "{}", ran.err);
+    let head = desk.first_head("r");
+    assert_eq!(head.signed_by().iter().map(|key| head.manifest().signer(key)).collect::<Vec<_>>(), [Some("ann")]);
+}
+
+#[test]
+fn sign_refuses_a_release_that_is_not_the_commit_it_names() {
+    let desk = Desk::new();
+    let reviewed = desk.ok("git -C acme rev-parse HEAD");
+    desk.write("acme/policy/bob.toml", RULE);
+    let sneaked = desk.ok("cd acme && commit && limen compile --first --out ../r >&2 && git rev-parse HEAD");
+
+    let mut bundle = read_bundle(&fs::read(desk.path("r")).unwrap()).unwrap();
+    let signed = bundle.manifest.as_mut().unwrap();
+    signed.manifest = str::from_utf8(&signed.manifest).unwrap().replace(sneaked.trim(), reviewed.trim()).into();
+    fs::write(desk.path("r"), write_bundle(&bundle)).unwrap();
+    desk.fails("limen sign r -C acme --key ann", "is not what commit");
+}
