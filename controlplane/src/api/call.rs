@@ -1,0 +1,223 @@
+//! A call whose caller is known, and may make it.
+
+use std::net::SocketAddr;
+use std::sync::Arc;
+use std::time::Duration;
+
+use jiff::Timestamp;
+use limen_identity::{Component, Presented, Role, TrustError};
+use limen_snapshot::{Identity, Resource};
+use limen_tunnel::identity_of;
+use tokio::sync::mpsc;
+use tokio::time::timeout;
+use tokio_stream::wrappers::ReceiverStream;
+use tonic::{Request, Response, Status};
+
+use super::permissions::Need;
+use crate::cluster::{Change, Cluster, Live};
+use crate::{Result, fleet, internal};
+
+/// Certificates, locks and rules run out with no push to say so.
+pub(crate) const RECHECK: Duration = Duration::from_secs(1);
+
+/// How long a revoked worker may go on shipping, so that the trail of the sessions that were cut is whole.
+const LAST_WORDS: Duration = Duration::from_mins(1);
+
+/// Messages that wait for a slow reader.
+const STREAM_BUFFER: usize = 8;
+
+/// The other end of a connection.
+#[derive(Clone)]
+pub(crate) struct Peer {
+    pub(crate) presented: Presented,
+    /// A proxy's, for all that it splices.
+    pub(crate) address: SocketAddr,
+}
+
+#[derive(Clone)]
+pub(crate) struct Call {
+    pub(crate) cluster: Arc<Cluster>,
+    /// The cluster as the database had it when the call came.
+    pub(crate) live: Arc<Live>,
+    pub(crate) peer: Peer,
+    need: Need,
+    caller: Caller,
+    expires: Timestamp,
+}
+
+#[derive(Clone)]
+enum Caller {
+    Stranger,
+    User(Identity),
+    Component { component: Component, revoked_at: Option<Timestamp> },
+}
+
+pub(crate) type Stream<T> = ReceiverStream<Result<T>>;
+
+/// Where a streaming method puts its messages.
+pub(crate) struct Sink<T>(mpsc::Sender<Result<T>>);
+
+impl Call {
+    /// Finds out who is calling. Whether they may is for [`Self::check`].
+    pub(super) async fn authenticate(cluster: Arc<Cluster>, peer: Peer, need: Need) -> Result<Self> {
+        let live = cluster.confirm().await?;
+        let (mut caller, expires) = identify(&live, &peer.presented, need)?;
+        if let Caller::Component { component, revoked_at } = &mut caller {
+            *revoked_at = fleet::Record::of(&mut cluster.read().await?, component).await?.revoked_at;
+        }
+        Ok(Self { cluster, live, peer, need, caller, expires })
+    }
+
+    /// The call that the gate attached to `request`, and its message.
+    pub(super) fn open<T>(request: Request<T>) -> Result<(Self, T)> {
+        let (_, mut extensions, message) = request.into_parts();
+        Ok((extensions.remove().ok_or_else(|| internal("the call did not pass the gate"))?, message))
+    }
+
+    /// Whether the caller may make this call, or go on with it, under `live`.
+    pub(crate) fn check(&self, live: &Live) -> Result<()> {
+        let now = Timestamp::now();
+        if now >= self.expires || live.keys.trust != self.live.keys.trust {
+            identify(live, &self.peer.presented, self.need)?;
+        }
+        match (&self.caller, self.need) {
+            (Caller::Stranger, _) => Ok(()),
+            (Caller::Component { component, .. }, Need::Worker | Need::Shipper) if component.role != Role::Worker => {
+                Err(Status::permission_denied(format!("only a worker may do this, and {component} is not one")))
+            }
+            (Caller::Component { revoked_at: Some(at), .. }, Need::Shipper) if now - LAST_WORDS < *at => Ok(()),
+            // Revoked since the call came.
+            (Caller::Component { revoked_at: None, .. }, Need::Shipper) => Ok(()),
+            (Caller::Component { component, revoked_at }, _) => match live.check_component(component) {
+                Err(reason) => Err(Status::permission_denied(reason.message)),
+                Ok(_) if revoked_at.is_some() => Err(Status::permission_denied(format!("{component} was revoked"))),
+                Ok(_) => Ok(()),
+            },
+            (Caller::User(user), need) => {
+                live.check_user(user, now).map_err(|reason| Status::permission_denied(reason.message))?;
+                let mints = || live.policy().grants().any(|grant| live.policy().may_mint(user, grant));
+                match need {
+                    Need::Role(roles) => require_role(live, user, roles),
+                    Need::Minter if !mints() => require_role(live, user, &["admin"]),
+                    _ => Ok(()),
+                }
+            }
+        }
+    }
+
+    /// From here on the call is only for holders of `roles`.
+    pub(crate) fn require(&mut self, roles: &'static [&'static str]) -> Result<()> {
+        self.need = Need::Role(roles);
+        self.check(&self.live)
+    }
+
+    /// Starts a change, unless the caller lost the right while waiting for it.
+    pub(crate) async fn begin(&self) -> Result<Change<'_>> {
+        let change = self.cluster.begin().await?;
+        self.check(&change.live)?;
+        Ok(change)
+    }
+
+    pub(crate) fn user(&self) -> Result<&Identity> {
+        match &self.caller {
+            Caller::User(user) => Ok(user),
+            _ => Err(internal("the method is not one for users")),
+        }
+    }
+
+    pub(crate) fn component(&self) -> Result<&Component> {
+        match &self.caller {
+            Caller::Component { component, .. } => Ok(component),
+            _ => Err(internal("the method is not one for components")),
+        }
+    }
+
+    /// The user's name, for the audit trail.
+    pub(crate) fn by(&self) -> String {
+        self.user().map(ToString::to_string).unwrap_or_default()
+    }
+
+    /// Answers with what `produce` sends, for as long as the caller may make the call.
+    pub(crate) fn stream<T, F>(self, produce: impl FnOnce(Self, Sink<T>) -> F) -> Response<Stream<T>>
+    where
+        T: Send + 'static,
+        F: Future<Output = Result<()>> + Send + 'static,
+    {
+        let (sink, stream) = Sink::new();
+        let producing = produce(self.clone(), Sink(sink.0.clone()));
+        tokio::spawn(async move {
+            let outcome = tokio::select! {
+                biased;
+                refusal = self.refused() => Err(refusal),
+                () = sink.closed() => Ok(()),
+                outcome = producing => outcome,
+            };
+            sink.finish(outcome).await;
+        });
+        stream
+    }
+
+    async fn refused(&self) -> Status {
+        let mut lives = self.cluster.watch();
+        loop {
+            let live = lives.borrow_and_update().clone();
+            if let Err(refusal) = self.check(&live) {
+                return refusal;
+            }
+            let _ = timeout(RECHECK, lives.changed()).await;
+        }
+    }
+}
+
+fn identify(live: &Live, presented: &Presented, need: Need) -> Result<(Caller, Timestamp)> {
+    let (trust, now) = (live.state.trust(), Timestamp::now());
+    match need {
+        Need::Proof => Ok((Caller::Stranger, Timestamp::MAX)),
+        need if need.is_for_users() => match trust.user(presented, now) {
+            Ok(user) => Ok((Caller::User(identity_of(&user)), user.expires())),
+            Err(TrustError::Expired(at)) => {
+                Err(Status::unauthenticated(format!("your login expired at {at}; log in again")))
+            }
+            Err(error) => Err(Status::unauthenticated(error.to_string())),
+        },
+        _ => {
+            let verified =
+                trust.component(presented, now).map_err(|error| Status::unauthenticated(error.to_string()))?;
+            Ok((Caller::Component { component: (*verified).clone(), revoked_at: None }, verified.expires()))
+        }
+    }
+}
+
+/// Roles are principals of the resource `limen`, decided like any other access.
+pub(crate) fn require_role(live: &Live, user: &Identity, roles: &[&str]) -> Result<()> {
+    let (policy, now) = (live.policy(), Timestamp::now());
+    let holds = |limen| roles.iter().any(|role| policy.decide(user, limen, Some(role), now).is_allowed());
+    if policy.resource(Resource::LIMEN).is_some_and(holds) {
+        return Ok(());
+    }
+    let roles = roles.join("` or `");
+    Err(Status::permission_denied(format!(
+        "{user} lacks the Limen role `{roles}`; an `[allow]` with `kind = \"limen\"` in the policy grants it"
+    )))
+}
+
+impl<T> Sink<T> {
+    pub(crate) fn new() -> (Self, Response<Stream<T>>) {
+        let (sender, receiver) = mpsc::channel(STREAM_BUFFER);
+        (Self(sender), Response::new(ReceiverStream::new(receiver)))
+    }
+
+    pub(crate) async fn send(&self, message: T) -> Result<()> {
+        self.0.send(Ok(message)).await.map_err(|_| Status::cancelled("the caller has gone"))
+    }
+
+    pub(crate) async fn closed(&self) {
+        self.0.closed().await;
+    }
+
+    pub(crate) async fn finish(self, outcome: Result<()>) {
+        if let Err(status) = outcome {
+            let _ = self.0.send(Err(status)).await;
+        }
+    }
+}

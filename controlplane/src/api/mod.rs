@@ -1,0 +1,96 @@
+//! The gRPC API, and the gate that every call passes before its message is even read.
+
+mod admin;
+mod call;
+mod components;
+mod permissions;
+
+use std::sync::Arc;
+
+use hyper::body::Incoming;
+use limen_schemas::wire::access_server::AccessServer;
+use limen_schemas::wire::admin_server::AdminServer;
+use limen_schemas::wire::component_server::ComponentServer;
+use limen_schemas::wire::enrollment_server::EnrollmentServer;
+use limen_schemas::wire::sessions_server::SessionsServer;
+use limen_snapshot::MAX_BUNDLE_BYTES;
+use tonic::body::Body;
+use tonic::service::Routes;
+use tonic::{Code, Status};
+use tower::ServiceExt;
+
+pub(crate) use self::call::{Call, Peer, RECHECK, Sink, Stream, require_role};
+use self::permissions::Need;
+use crate::audit::{Event, Source};
+use crate::cluster::Cluster;
+use crate::fleet::{Enroller, Followers};
+use crate::quoted;
+use crate::sessions::Recordings;
+
+/// The largest message from a user or a joiner, and from a component.
+const SMALL_MESSAGE_BYTES: usize = 64 << 10;
+const LARGE_MESSAGE_BYTES: usize = 16 << 20;
+
+/// What the methods need besides their [`Call`].
+pub(crate) struct Services {
+    pub(crate) enroller: Enroller,
+    pub(crate) followers: Followers,
+    pub(crate) recordings: Recordings,
+}
+
+pub(crate) struct Gate {
+    cluster: Arc<Cluster>,
+    routes: Routes,
+    /// Only a deployer can make this process hold a whole release.
+    publishing: Routes,
+}
+
+impl Gate {
+    pub(crate) fn new(cluster: Arc<Cluster>, services: Services) -> Self {
+        let services = Arc::new(services);
+        let admin = AdminServer::from_arc(services.clone());
+        let routes = Routes::new(admin.clone().max_decoding_message_size(SMALL_MESSAGE_BYTES))
+            .add_service(AccessServer::from_arc(services.clone()).max_decoding_message_size(SMALL_MESSAGE_BYTES))
+            .add_service(EnrollmentServer::from_arc(services.clone()).max_decoding_message_size(SMALL_MESSAGE_BYTES))
+            .add_service(ComponentServer::from_arc(services.clone()).max_decoding_message_size(LARGE_MESSAGE_BYTES))
+            .add_service(SessionsServer::from_arc(services).max_decoding_message_size(LARGE_MESSAGE_BYTES));
+        let publishing = Routes::new(admin.max_decoding_message_size(MAX_BUNDLE_BYTES + SMALL_MESSAGE_BYTES));
+        Self { cluster, routes: routes.prepare(), publishing: publishing.prepare() }
+    }
+
+    pub(crate) async fn answer(&self, peer: Peer, mut request: http::Request<Incoming>) -> http::Response<Body> {
+        let Some((method, need)) = permissions::lookup(request.uri().path()) else {
+            let path = quoted(request.uri().path());
+            return Status::unimplemented(format!("this control plane has no method {path}; upgrade it")).into_http();
+        };
+        let address = peer.address;
+        let (by, response) = match Call::authenticate(self.cluster.clone(), peer, need).await {
+            Err(refusal) => (None, refusal.into_http()),
+            Ok(call) => match call.check(&call.live) {
+                Err(refusal) if need != Need::Follower => (Some(call.by()), refusal.into_http()),
+                _ => {
+                    let by = need.is_for_users().then(|| call.by());
+                    request.extensions_mut().insert(call);
+                    let routes = if method == permissions::PUBLISH { &self.publishing } else { &self.routes };
+                    let Ok(response) = routes.clone().oneshot(request).await;
+                    (by, response)
+                }
+            },
+        };
+        match Status::from_header_map(response.headers()) {
+            // That is tonic's code for a message over the limit, and to clients it means an impostor.
+            Some(status) if status.code() == Code::OutOfRange => Status::invalid_argument(status.message()).into_http(),
+            Some(status)
+                if need.is_for_users() && matches!(status.code(), Code::PermissionDenied | Code::Unauthenticated) =>
+            {
+                let source = if by.is_some() { Source::Known } else { Source::Stranger };
+                let event = Event::new("call.refused").with("by", by).with("method", method);
+                self.cluster
+                    .refuse(source, event.with("reason", status.message()).with("peer", address.to_string()))
+                    .await;
+                response
+            }
+            _ => response,
+        }
+    }
+}

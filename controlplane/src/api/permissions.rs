@@ -1,0 +1,70 @@
+//! Who may call what. A method that is not listed here cannot be called.
+
+/// What a caller must be.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Need {
+    /// Nothing: the method checks a token, or a certificate that may have expired.
+    Proof,
+    /// A proxy or a worker in good standing.
+    Component,
+    /// The same, or one that was revoked: it is sent the state that says so, and no more.
+    Follower,
+    Worker,
+    /// A worker, or for a minute one that was revoked.
+    Shipper,
+    /// A person or a bot who is not locked.
+    Login,
+    /// One who also holds any of these roles.
+    Role(&'static [&'static str]),
+    /// An admin, or a minter of some grant. The method checks which.
+    Minter,
+}
+
+use Need::{Component, Follower, Login, Minter, Proof, Role, Shipper, Worker};
+
+pub(super) const PUBLISH: &str = "Admin/Publish";
+
+const METHODS: &[(&str, Need)] = &[
+    ("Enrollment/Join", Proof),
+    ("Enrollment/Renew", Proof),
+    ("Component/Follow", Follower),
+    ("Component/Manifests", Component),
+    ("Component/Parts", Component),
+    ("Component/Audit", Component),
+    ("Sessions/IssueHostCertificate", Worker),
+    ("Sessions/PinHostKey", Worker),
+    ("Sessions/Start", Worker),
+    ("Sessions/Ship", Shipper),
+    ("Access/Status", Login),
+    ("Access/Resources", Login),
+    ("Admin/LiveRelease", Role(&["planner", "deployer"])),
+    (PUBLISH, Role(&["deployer"])),
+    ("Admin/CreateToken", Minter),
+    ("Admin/Tokens", Role(&["admin"])),
+    ("Admin/RevokeToken", Role(&["admin"])),
+    ("Admin/Components", Role(&["admin", "responder", "planner", "deployer"])),
+    ("Admin/Revoke", Role(&["responder"])),
+    ("Admin/ListSessions", Role(&["auditor", "responder"])),
+    ("Admin/KillSession", Role(&["responder"])),
+    ("Admin/LockUser", Role(&["responder"])),
+    ("Admin/UnlockUser", Role(&["responder"])),
+    ("Admin/Locks", Role(&["auditor", "responder"])),
+    ("Admin/AuditTrail", Role(&["auditor"])),
+    ("Admin/VerifyAudit", Role(&["auditor"])),
+    // Anyone may watch their own session. For another's, the method asks for `auditor`.
+    ("Admin/Recording", Login),
+    ("Admin/ExportCa", Role(&["admin"])),
+    ("Admin/ForgetHostKey", Role(&["admin"])),
+];
+
+/// The method at an HTTP path, and what it needs.
+pub(super) fn lookup(path: &str) -> Option<(&'static str, Need)> {
+    let name = path.strip_prefix("/limen.v1.")?;
+    METHODS.iter().copied().find(|(method, _)| *method == name)
+}
+
+impl Need {
+    pub(super) fn is_for_users(self) -> bool {
+        matches!(self, Login | Role(_) | Minter)
+    }
+}

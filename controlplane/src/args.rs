@@ -1,0 +1,162 @@
+//! The command line.
+
+use std::net::SocketAddr;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use anyhow::{Context, bail, ensure};
+use clap::{Parser, Subcommand};
+use limen_identity::{JoinToken, Role, files};
+use limen_tunnel::daemon::LogArgs;
+use limen_tunnel::dial::Address;
+
+use crate::fleet::{JoinSettings, dns_names};
+use crate::plainly;
+
+const MAX_COMPONENT_TTL: Duration = Duration::from_hours(24);
+
+/// Below this a token chosen by hand is likely to be a word.
+const STRONG_TOKEN_BYTES: usize = 16;
+
+/// Limen's control plane: it takes signed releases, certifies proxies and workers, and keeps the audit trail.
+///
+/// Without a command, it serves.
+#[derive(Parser)]
+#[command(name = "limen-control-plane", version)]
+pub struct Args {
+    #[command(subcommand)]
+    pub(crate) command: Option<Command>,
+    #[command(flatten)]
+    pub(crate) storage: Storage,
+    #[command(flatten)]
+    pub(crate) serve: Serve,
+    #[command(flatten)]
+    pub(crate) log: LogArgs,
+}
+
+#[derive(clap::Args)]
+pub(crate) struct Storage {
+    /// Holds the sealing key, the recordings and, by default, the database [required]
+    #[arg(long, env = "LIMEN_DATA_DIR", value_name = "DIR", global = true)]
+    data_dir: Option<PathBuf>,
+    /// postgres://USER:PASSWORD@HOST/DATABASE, or sqlite:PATH [default: SQLite, in DIR/limen.db]
+    #[arg(long, env = "LIMEN_DATABASE_URL", hide_env_values = true, value_name = "URL", global = true)]
+    database_url: Option<String>,
+    /// A file that holds that URL
+    #[arg(long, env = "LIMEN_DATABASE_URL_FILE", value_name = "FILE", global = true)]
+    database_url_file: Option<PathBuf>,
+}
+
+#[derive(clap::Args)]
+pub(crate) struct Serve {
+    /// Where proxies reach this control plane
+    #[arg(long, env = "LIMEN_LISTEN", default_value = "0.0.0.0:3444", value_name = "ADDR")]
+    pub(crate) listen: SocketAddr,
+    /// The signed release that creates the cluster; needed only the first time
+    #[arg(long, env = "LIMEN_FIRST_RELEASE", value_name = "FILE")]
+    pub(crate) first_release: Option<PathBuf>,
+    /// A name or address that any proxy may have in its certificate
+    #[arg(long, env = "LIMEN_PROXY_DNS_NAME", value_name = "NAME", value_delimiter = ',')]
+    proxy_dns_name: Vec<String>,
+    /// A reusable token for the `static` grant of KIND, which is `worker` or `proxy`
+    // Plain text to clap, which would repeat a value that it could not parse.
+    #[arg(long, env = "LIMEN_STATIC_JOIN_TOKEN", hide_env_values = true, value_name = "KIND:TOKEN")]
+    #[arg(value_delimiter = ',', allow_hyphen_values = true)]
+    static_join_token: Vec<String>,
+    /// The same, with the token in a file
+    #[arg(long, env = "LIMEN_STATIC_JOIN_TOKEN_FILE", value_name = "KIND:FILE", value_delimiter = ',')]
+    static_join_token_file: Vec<String>,
+    /// How long the certificates of proxies and workers last; at most 24h
+    #[arg(long, env = "LIMEN_COMPONENT_TTL", default_value = "24h", value_name = "DURATION")]
+    component_ttl: humantime::Duration,
+}
+
+#[derive(Subcommand)]
+pub(crate) enum Command {
+    /// Print a single-use join token
+    Token {
+        /// The grant to join through
+        #[arg(long, env = "LIMEN_GRANT", value_name = "NAME")]
+        grant: String,
+        /// How long the token can be used [default: 15m]
+        #[arg(long, env = "LIMEN_TTL", value_name = "DURATION")]
+        ttl: Option<humantime::Duration>,
+        /// A name or address that the proxy may have in its certificate
+        #[arg(long, env = "LIMEN_DNS_NAME", value_name = "NAME", value_delimiter = ',')]
+        dns_name: Vec<String>,
+    },
+    /// Log a person in without the identity provider
+    Identity(Login),
+    /// Lift a lock, for when no responder is left to do it
+    Unlock {
+        /// An address, or bot:NAME
+        user: String,
+    },
+}
+
+#[derive(clap::Args)]
+pub(crate) struct Login {
+    /// The person's address
+    pub(crate) email: String,
+    /// The folder to write, for use as LIMEN_HOME
+    #[arg(long, env = "LIMEN_OUT", value_name = "DIR")]
+    pub(crate) out: PathBuf,
+    /// An identity-provider group that the person holds
+    #[arg(long, env = "LIMEN_IDP_GROUP", value_name = "GROUP")]
+    pub(crate) idp_group: Vec<String>,
+    /// How long the login lasts; at most policy's `login_ttl` [default: 1h]
+    #[arg(long, env = "LIMEN_TTL", value_name = "DURATION")]
+    pub(crate) ttl: Option<humantime::Duration>,
+    /// The proxy that the login uses [default: the one seen last]
+    #[arg(long, env = "LIMEN_PROXY", value_name = "HOST:PORT")]
+    pub(crate) proxy: Option<Address>,
+}
+
+impl Storage {
+    pub(crate) fn dir(&self) -> anyhow::Result<&Path> {
+        self.data_dir.as_deref().context("pass --data-dir DIR, or set LIMEN_DATA_DIR")
+    }
+
+    pub(crate) fn database_url(&self) -> anyhow::Result<Option<String>> {
+        match (&self.database_url, &self.database_url_file) {
+            (Some(_), Some(_)) => bail!("pass --database-url or --database-url-file, not both"),
+            (None, Some(file)) => Ok(Some(files::read_text(file)?.trim().to_owned())),
+            (url, None) => Ok(url.clone()),
+        }
+    }
+}
+
+impl Serve {
+    pub(crate) fn join_settings(&self) -> anyhow::Result<JoinSettings> {
+        let ttl = *self.component_ttl;
+        let allowed = Duration::from_secs(1)..=MAX_COMPONENT_TTL;
+        ensure!(allowed.contains(&ttl), "--component-ttl is `{}`, and must be from 1s to 24h", self.component_ttl);
+
+        let mut tokens = Vec::new();
+        for value in &self.static_join_token {
+            let (role, token) = by_kind(value).context("--static-join-token takes `worker:TOKEN` or `proxy:TOKEN`")?;
+            tokens.push((role, JoinToken::new(token)));
+        }
+        for value in &self.static_join_token_file {
+            let (role, file) =
+                by_kind(value).context("--static-join-token-file takes `worker:FILE` or `proxy:FILE`")?;
+            tokens.push((role, JoinToken::new(&files::read_text(file.as_ref())?)));
+        }
+        for (role, token) in &tokens {
+            ensure!(!token.reveal().is_empty(), "the static join token of kind `{role}` is empty");
+            if token.reveal().len() < STRONG_TOKEN_BYTES {
+                tracing::warn!("the static join token of kind `{role}` is short enough to guess");
+            }
+        }
+        Ok(JoinSettings {
+            ttl,
+            proxy_dns_names: dns_names(&self.proxy_dns_name).map_err(plainly).context("in --proxy-dns-name")?,
+            static_tokens: tokens.iter().map(|(role, token)| (*role, token.hash())).collect(),
+        })
+    }
+}
+
+fn by_kind(value: &str) -> Option<(Role, &str)> {
+    let (kind, rest) = value.split_once(':')?;
+    Some((crate::fleet::role_named(kind)?, rest))
+}

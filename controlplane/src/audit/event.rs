@@ -1,0 +1,167 @@
+//! One event, and the line of JSON that it becomes.
+
+use jiff::Timestamp;
+use limen_identity::{Component, Fingerprint, random_id};
+use limen_schemas::wire::event::Kind;
+use limen_schemas::wire::{self, Reason};
+use serde::Serialize;
+use serde_json::{Map, Value};
+use tonic::Status;
+
+use crate::{Result, internal, quoted};
+
+const MAX_TEXT_BYTES: usize = 16 << 10;
+
+/// Fields that hold a name, and how much of one. No true name is longer.
+const NAMES: [&str; 4] = ["user", "resource", "as", "client_address"];
+const MAX_NAME_BYTES: usize = 256;
+
+pub(crate) struct Event {
+    pub(super) id: String,
+    pub(super) time: Timestamp,
+    pub(super) kind: String,
+    /// Whether a component chose the id, and so may be sending the event again.
+    pub(super) reported: bool,
+    fields: Map<String, Value>,
+}
+
+impl Event {
+    pub(crate) fn new(kind: impl Into<String>) -> Self {
+        Self { id: random_id::<16>(), time: Timestamp::now(), kind: kind.into(), reported: false, fields: Map::new() }
+    }
+
+    /// What `reporter` says happened, which cannot have been before `earliest`.
+    pub(crate) fn reported(reporter: &Component, event: &wire::Event, earliest: Timestamp) -> Result<Self> {
+        if !is_id(&event.id) {
+            return Err(Status::invalid_argument(format!("event id {} is not 32 hex digits", quoted(&event.id))));
+        }
+        let unknown = || Status::invalid_argument("an event is of an unknown kind; upgrade the control plane");
+        let described = match event.kind.as_ref().ok_or_else(unknown)? {
+            Kind::SessionDenied(denied) => Self::new("session.denied")
+                .with("user", &*denied.user)
+                .with("resource", &*denied.resource)
+                .with("as", denied.principal.as_deref())
+                .with("client_address", &*denied.client_address)
+                .because(&denied.reason.clone().unwrap_or_default()),
+            Kind::SessionEnd(end) => Self::new("session.end")
+                .because(&end.reason.clone().unwrap_or_default())
+                .with("bytes_in", end.bytes_in)
+                .with("bytes_out", end.bytes_out),
+            Kind::SshShell(fields) => Self::of("ssh.shell", fields)?,
+            Kind::SshExec(fields) => Self::of("ssh.exec", fields)?,
+            Kind::SshSubsystem(fields) => Self::of("ssh.subsystem", fields)?,
+            Kind::SshExit(fields) => Self::of("ssh.exit", fields)?,
+            Kind::SshForward(fields) => Self::of("ssh.forward", fields)?,
+            Kind::SshRefused(fields) => Self::of("ssh.refused", fields)?,
+            Kind::Sftp(fields) => Self::of("sftp", fields)?,
+        };
+        // Each reporter has ids of its own, or one could suppress another's event by storing its id first.
+        let mut id = Fingerprint::of(format!("{} {}", reporter.id, event.id).as_bytes()).to_string();
+        id.truncate(32);
+        let claimed = Timestamp::from_millisecond(event.time_ms).unwrap_or(described.time);
+        let time = claimed.max(earliest).min(described.time);
+        Ok(Self { id, time, reported: true, ..described }
+            .with("reporter", &*reporter.name)
+            .with("reporter_id", &*reporter.id))
+    }
+
+    fn of(kind: &str, fields: &impl Serialize) -> Result<Self> {
+        let Value::Object(fields) = serde_json::to_value(fields).map_err(internal)? else { return Ok(Self::new(kind)) };
+        let fields = fields.into_iter().filter(|(key, value)| key != "truncated" || *value == true);
+        Ok(fields.fold(Self::new(kind), |event, (key, value)| event.with(&key, value)))
+    }
+
+    /// Adds a field, unless it has no value. Text that is too long is cut, and the event marked.
+    pub(crate) fn with(mut self, key: &str, value: impl Into<Value>) -> Self {
+        let limit = if NAMES.contains(&key) { MAX_NAME_BYTES } else { MAX_TEXT_BYTES };
+        match value.into() {
+            Value::Null => self,
+            Value::String(text) if text.len() > limit => {
+                self.with(key, &text[..text.floor_char_boundary(limit)]).with("truncated", true)
+            }
+            value => {
+                self.fields.insert(key.to_owned(), value);
+                self
+            }
+        }
+    }
+
+    pub(crate) fn because(self, reason: &Reason) -> Self {
+        self.with("cause", reason.cause().to_string())
+            .with("reason", &*reason.message)
+            .with("detail", &*reason.detail)
+            .with("rejection_reason", Some(&*reason.rejection_reason).filter(|code| !code.is_empty()))
+    }
+
+    pub(crate) fn about(self, component: &Component) -> Self {
+        self.with("component", &*component.id)
+            .with("name", &*component.name)
+            .with("kind", component.role.to_string())
+            .with("grant", &*component.grant)
+    }
+
+    /// For an event that must be stored even if its reporter has used the id before.
+    pub(crate) fn with_own_id(self) -> Self {
+        Self { id: random_id::<16>(), reported: false, ..self }
+    }
+
+    pub(crate) fn time(&self) -> Timestamp {
+        self.time
+    }
+
+    pub(super) fn text(&self, key: &str) -> Option<String> {
+        self.fields.get(key)?.as_str().map(str::to_owned)
+    }
+
+    /// The event as the `seq`th of the trail, after the one whose hash is `previous`.
+    pub(super) fn into_line(self, seq: i64, previous: &str) -> String {
+        let mut line = Map::new();
+        line.insert("seq".into(), seq.into());
+        line.insert("id".into(), self.id.into());
+        line.insert("time".into(), format!("{:.3}", self.time).into());
+        line.insert("type".into(), self.kind.into());
+        line.extend(self.fields);
+        line.insert("prev".into(), previous.into());
+        escape_controls(&Value::Object(line).to_string())
+    }
+}
+
+/// Whether `text` has the form of a session's or an event's id.
+pub(crate) fn is_id(text: &str) -> bool {
+    text.len() == 32 && text.bytes().all(|byte| matches!(byte, b'0'..=b'9' | b'a'..=b'f'))
+}
+
+/// JSON leaves these as they are, and terminals act on them: they can move the cursor or reverse a command's text.
+fn escape_controls(json: &str) -> String {
+    json.chars().fold(String::with_capacity(json.len()), |mut line, c| {
+        match c {
+            '\u{7f}'..='\u{9f}' | '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}' => {
+                line.push_str(&format!("\\u{:04x}", u32::from(c)));
+            }
+            _ => line.push(c),
+        }
+        line
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+    use proptest::test_runner::RngSeed;
+
+    use super::*;
+
+    proptest! {
+        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), ..ProptestConfig::default() })]
+
+        #[test]
+        fn any_text_is_one_printable_line_that_is_whole_or_marked(text in "(.|[\\x00-\\x1f\\x7f-\\x9f\"\\\\]){0,200}") {
+            let line = Event::new("test").with("user", &*text).into_line(1, "");
+            prop_assert!(!line.contains(char::is_control));
+            let read: Value = serde_json::from_str(&line).unwrap();
+            let user = read["user"].as_str().unwrap();
+            prop_assert!(text.starts_with(user) && user.len() <= MAX_NAME_BYTES);
+            prop_assert_eq!(read["truncated"] == true, user != text);
+        }
+    }
+}

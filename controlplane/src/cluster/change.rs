@@ -1,0 +1,77 @@
+//! The one way to write to the database.
+
+use std::sync::Arc;
+
+use jiff::Timestamp;
+use limen_snapshot::Release;
+
+use super::Cluster;
+use super::live::{Live, Runtime};
+use super::root::Root;
+use crate::Result;
+use crate::audit::{self, Event};
+use crate::store::Db;
+
+/// A transaction that has the cluster to itself. It happens with its audit events, or not at all.
+pub(crate) struct Change<'a> {
+    pub(crate) db: Db,
+    /// The cluster as this change found it.
+    pub(crate) live: Arc<Live>,
+    pub(crate) now: Timestamp,
+    pub(crate) cluster: &'a Cluster,
+    root: Root,
+    events: Vec<Event>,
+    /// The release of the next state, if there is to be one.
+    next: Option<Arc<Release>>,
+}
+
+impl<'a> Change<'a> {
+    pub(super) fn new(cluster: &'a Cluster, db: Db, root: Root, live: Arc<Live>) -> Self {
+        Self { db, live, now: Timestamp::now(), cluster, root, events: Vec::new(), next: None }
+    }
+
+    pub(crate) fn audit(&mut self, event: Event) {
+        self.events.push(event);
+    }
+
+    /// Has the commit sign and push a new state.
+    pub(crate) fn restate(&mut self) {
+        self.next.get_or_insert_with(|| self.live.release.clone());
+    }
+
+    /// The same, if the tables or the time now make for a different one. Says whether they do.
+    pub(crate) async fn restate_if_outdated(&mut self) -> Result<bool> {
+        let outdated = Runtime::load(&mut self.db, self.live.policy()).await? != self.live.runtime;
+        if outdated {
+            self.restate();
+        }
+        Ok(outdated)
+    }
+
+    pub(super) fn make_live(&mut self, release: Arc<Release>) {
+        self.next = Some(release);
+    }
+
+    pub(crate) async fn commit(self) -> Result<()> {
+        let Self { mut db, live, cluster, root: found, events, next, .. } = self;
+        let mut root = found.clone();
+        audit::append(&mut db, &mut root.audit, events).await?;
+        let mut restated = None;
+        if let Some(release) = next {
+            root.state_seq += 1;
+            (root.serial, root.release) = (release.head().manifest().serial, release.head().digest().to_string());
+            restated = Some(Live::load(&mut db, &root, live.keys.clone(), release).await?);
+        }
+        if root != found {
+            root.write(&mut db, &cluster.sealer).await?;
+        }
+        db.commit().await?;
+        if let Some(live) = restated {
+            cluster.announce(live);
+        }
+        if root.audit != found.audit {
+            cluster.appended.send_replace(());
+        }
+        Ok(())
+    }
+}

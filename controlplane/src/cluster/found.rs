@@ -1,0 +1,65 @@
+//! Making a cluster out of an empty database and a first release.
+
+use std::path::Path;
+
+use anyhow::Context;
+use limen_identity::files;
+use limen_schemas::wire::Part;
+use limen_snapshot::{Head, Release, Scope, read_bundle};
+
+use super::keys::Keys;
+use super::releases;
+use super::root::Root;
+use super::seal::Sealer;
+use crate::audit::{self, ChainHead, HOST};
+use crate::store::{Db, LOCK_SCHEMA, Store, sql};
+use crate::{Result, plainly};
+
+pub(super) struct FirstRelease {
+    release: Release,
+    parts: Vec<Part>,
+}
+
+impl FirstRelease {
+    pub(super) fn read(path: &Path) -> anyhow::Result<Self> {
+        let file = files::read(path)?;
+        let open = || {
+            let bundle = read_bundle(&file)?;
+            let head = Head::first(bundle.manifest.unwrap_or_default())?;
+            anyhow::Ok(Self { release: Release::open(head, Scope::All, &bundle.parts, None)?, parts: bundle.parts })
+        };
+        open().with_context(|| format!("cannot start from `{}`", path.display()))
+    }
+
+    pub(super) fn digest(&self) -> String {
+        self.release.head().digest().to_string()
+    }
+
+    /// Does nothing to a database that holds a cluster.
+    pub(super) async fn found(&self, store: &Store, dir: &Path) -> anyhow::Result<()> {
+        let Some(db) = vacant(store).await.map_err(plainly)? else { return Ok(()) };
+        let name = &self.release.head().manifest().cluster;
+        self.fill(db, &Sealer::create(dir, name, &self.digest())?, name).await.map_err(plainly)?;
+        tracing::info!(cluster = name, "created the cluster; back up `{}`", dir.join(super::seal::FILE).display());
+        Ok(())
+    }
+
+    async fn fill(&self, mut db: Db, sealer: &Sealer, name: &str) -> Result<()> {
+        db.prolong();
+        let insert = "INSERT INTO cluster VALUES (1, $1, $2, $3, 0, 0, 0, 0, '', 0, '', $4)";
+        db.run(sql!(insert, name, self.digest(), sealer.id(), Vec::new())).await?;
+        Keys::create(&mut db, sealer, name).await?;
+        let published = releases::store(&mut db, self.release.head(), &self.parts, None, HOST).await?;
+        let mut root = Root { epoch: 1, state_seq: 1, serial: 1, release: self.digest(), audit: ChainHead::empty() };
+        audit::append(&mut db, &mut root.audit, vec![published]).await?;
+        root.write(&mut db, sealer).await?;
+        db.commit().await
+    }
+}
+
+/// A transaction in which there is no cluster, and nobody else can make one.
+async fn vacant(store: &Store) -> Result<Option<Db>> {
+    let mut db = store.begin().await?;
+    db.run(sql!(LOCK_SCHEMA)).await?;
+    Ok(db.one::<(i64,)>(sql!("SELECT id FROM cluster")).await?.is_none().then_some(db))
+}

@@ -1,0 +1,90 @@
+//! What the control plane decides with: the live release, and the state that it signs on top of that.
+
+use std::ops::Deref;
+use std::sync::Arc;
+use std::time::Duration;
+
+use jiff::Timestamp;
+use limen_identity::SKEW;
+use limen_schemas::wire::{self, Kill, Lock};
+use limen_snapshot::{Manifest, Policy, Release};
+use limen_tunnel::{FRESH, Snapshot, State};
+
+use super::keys::Keys;
+use super::root::Root;
+use crate::store::Db;
+use crate::{Result, fleet, internal, people, sessions};
+
+/// The cluster as of one `(epoch, seq)`.
+pub(crate) struct Live {
+    snapshot: Snapshot,
+    pub(crate) keys: Arc<Keys>,
+    pub(super) runtime: Runtime,
+}
+
+/// The part of a state that comes from tables. It leaves out whatever can no longer affect anything.
+#[derive(Clone, PartialEq)]
+pub(super) struct Runtime {
+    locks: Vec<Lock>,
+    kills: Vec<Kill>,
+    revoked: Vec<String>,
+    proxies: Vec<String>,
+}
+
+impl Live {
+    /// `db` must hold the root row, or the state could mix two moments.
+    pub(super) async fn load(db: &mut Db, root: &Root, keys: Arc<Keys>, release: Arc<Release>) -> Result<Arc<Self>> {
+        let runtime = Runtime::load(db, release.policy()).await?;
+        let Runtime { locks, kills, revoked, proxies } = runtime.clone();
+        let signed = keys.state.signer.sign(&wire::State {
+            cluster: release.head().manifest().cluster.clone(),
+            epoch: root.epoch,
+            seq: root.state_seq,
+            requires: Vec::new(),
+            release_digest: release.head().digest().as_bytes().to_vec().into(),
+            release_serial: root.serial,
+            locks,
+            kills,
+            revoked,
+            proxies,
+            trust: Some(keys.trust.clone()),
+        });
+        let state = Arc::new(State::pinned(signed).map_err(internal)?);
+        Ok(Arc::new(Self { snapshot: Snapshot { state, release }, keys, runtime }))
+    }
+
+    pub(crate) fn manifest(&self) -> &Manifest {
+        self.release.head().manifest()
+    }
+
+    /// How long a component that hears nothing goes on serving its sessions.
+    pub(crate) fn lease(&self) -> Duration {
+        lease(self.policy())
+    }
+}
+
+impl Deref for Live {
+    type Target = Snapshot;
+
+    fn deref(&self) -> &Snapshot {
+        &self.snapshot
+    }
+}
+
+impl Runtime {
+    pub(super) async fn load(db: &mut Db, policy: &Policy) -> Result<Self> {
+        let now = Timestamp::now();
+        // Whatever expired before this has ended even on a component that was cut off, and whose clock is slow.
+        let horizon = now.checked_sub(lease(policy) + SKEW).unwrap_or(Timestamp::MIN);
+        Ok(Self {
+            locks: people::locks(db, now, horizon).await?,
+            kills: sessions::kills(db).await?,
+            revoked: fleet::revoked(db, horizon).await?,
+            proxies: fleet::proxies(db, now).await?,
+        })
+    }
+}
+
+fn lease(policy: &Policy) -> Duration {
+    FRESH.saturating_add(policy.sessions().offline_grace)
+}

@@ -1,0 +1,167 @@
+//! Taking releases, keeping them, and trusting none of them on the way back out of the database.
+
+use std::collections::HashMap;
+use std::fmt::Display;
+use std::sync::Arc;
+
+use jiff::Timestamp;
+use limen_schemas::wire::{Bundle, Part, PublishRequest, SignedManifest};
+use limen_snapshot::{Digest, Head, Release, ReleaseError, Scope};
+use prost::Message;
+use ssh_key::HashAlg;
+use tokio::task::spawn_blocking;
+use tonic::{Code, Status};
+
+use super::Change;
+use super::root::Root;
+use crate::api::Call;
+use crate::audit::{Event, Source};
+use crate::store::{Db, sql};
+use crate::{Result, fleet, internal};
+
+/// A page of manifests must fit in a message even if each is of the largest size.
+const MANIFESTS_A_PAGE: u64 = 32;
+
+/// Makes `request` the live release, if it follows the live one.
+pub(crate) async fn publish(call: &Call, request: PublishRequest) -> Result<()> {
+    let Bundle { manifest, parts } = request.release.unwrap_or_default();
+    let signed = manifest.unwrap_or_default();
+    let digest = Digest::of(&signed.manifest);
+    let outcome = swap(call, signed, parts, request.supersedes).await;
+    if let Err(status) = &outcome
+        && matches!(status.code(), Code::InvalidArgument | Code::FailedPrecondition)
+    {
+        let event = Event::new("release.refused").with("by", call.by()).with("digest", digest.to_string());
+        call.cluster.refuse(Source::Known, event.with("reason", status.message())).await;
+    }
+    outcome
+}
+
+async fn swap(call: &Call, signed: SignedManifest, parts: Vec<Part>, supersedes: Option<u64>) -> Result<()> {
+    let base = call.cluster.confirm().await?.release.head().clone();
+    let (base_digest, base_serial) = (base.digest(), base.manifest().serial);
+    if Digest::of(&signed.manifest) == base_digest {
+        return Ok(());
+    }
+    let verify = move || Ok((Release::open(base.advance(signed)?, Scope::All, &parts, None)?, parts));
+    let (release, parts) = spawn_blocking(verify).await.map_err(internal)?.map_err(|error| match error {
+        ReleaseError::Replayed { serial, .. } | ReleaseError::Forked { serial } => stale(serial, base_serial),
+        other => Status::invalid_argument(other.to_string()),
+    })?;
+    if let Some(serial) = supersedes.filter(|serial| *serial != base_serial) {
+        let message = format!("cannot supersede release {serial}: release {base_serial} is live; plan again");
+        return Err(Status::failed_precondition(message));
+    }
+
+    let mut change = call.begin().await?;
+    let (live, head, by) = (change.live.clone(), release.head().clone(), call.by());
+    match live.release.head().digest() {
+        digest if digest == head.digest() => return Ok(()),
+        digest if digest != base_digest => return Err(stale(head.manifest().serial, live.manifest().serial)),
+        _ => {}
+    }
+    let published = store(&mut change.db, &head, &parts, Some(&live.release), &by).await?;
+    change.audit(published.with("supersedes", supersedes));
+    retire_grants(&mut change, &release, &by).await?;
+    change.make_live(Arc::new(release));
+    change.commit().await?;
+    tracing::info!(serial = head.manifest().serial, commit = head.manifest().commit, by, "published a release");
+    Ok(())
+}
+
+fn stale(serial: u64, live: u64) -> Status {
+    Status::failed_precondition(format!("release {serial} is stale: release {live} is live; plan again, then apply"))
+}
+
+/// Revoking, rather than only consulting the live policy, keeps a revert from bringing a lost fleet back.
+async fn retire_grants(change: &mut Change<'_>, next: &Release, by: &str) -> Result<()> {
+    let (live, serial) = (change.live.clone(), next.head().manifest().serial);
+    for old in live.policy().grants() {
+        let kept = next.policy().grant(&old.name).filter(|new| new.kind == old.kind);
+        let what = match kept {
+            Some(new) if new.join.method() == old.join.method() => continue,
+            Some(_) => "changed the `join` of",
+            None => "removed, or changed the `kind` of,",
+        };
+        change.db.prolong();
+        fleet::retire(change, &old.name, by, &format!("release {serial} {what} grant `{}`", old.name)).await?;
+        if kept.is_none() {
+            change.destroy_cas(&old.name).await?;
+        }
+    }
+    Ok(())
+}
+
+/// Stores a release that was opened from `parts`, and returns the event that says so.
+pub(super) async fn store(db: &mut Db, head: &Head, parts: &[Part], live: Option<&Release>, by: &str) -> Result<Event> {
+    // Of two parts that claim one digest this keeps the last, which is the one that opening the release checked.
+    let offered: HashMap<&[u8], &Part> = parts.iter().map(|part| (&part.digest[..], part)).collect();
+    for digest in head.parts(Scope::All) {
+        if let Some(part) =
+            offered.get(&digest.as_bytes()[..]).filter(|_| !live.is_some_and(|live| live.holds(&digest)))
+        {
+            let upsert = "INSERT INTO parts VALUES ($1, $2) ON CONFLICT (digest) DO UPDATE SET zstd = excluded.zstd";
+            db.prolong();
+            db.run(sql!(upsert, digest.to_string(), part.zstd.to_vec())).await?;
+        }
+    }
+    let (manifest, signed) = (head.manifest(), head.signed().encode_to_vec());
+    db.run(sql!("INSERT INTO releases VALUES ($1, $2, $3, $4)", manifest.serial, signed, by, Timestamp::now())).await?;
+    let signers: Vec<_> = head.signed_by().iter().map(|key| key.fingerprint(HashAlg::Sha256).to_string()).collect();
+    Ok(Event::new("release.publish")
+        .with("by", by)
+        .with("serial", manifest.serial)
+        .with("commit", &*manifest.commit)
+        .with("digest", head.digest().to_string())
+        .with("signed_by", signers))
+}
+
+/// The release that `root` names, reached by following signatures from `held`, or else from the first.
+pub(super) async fn load(db: &mut Db, first: &str, root: &Root, held: Option<Arc<Release>>) -> Result<Arc<Release>> {
+    let mut head = match &held {
+        Some(held) => held.head().clone(),
+        None => {
+            let signed = manifests(db, 0, 1).await?.pop().unwrap_or_default();
+            Head::pinned(signed, first.parse().map_err(altered)?).map_err(altered)?
+        }
+    };
+    while head.manifest().serial < root.serial {
+        let page = manifests(db, head.manifest().serial, root.serial).await?;
+        if page.is_empty() {
+            return Err(altered(format!("release {} is missing", head.manifest().serial + 1)));
+        }
+        head = page.into_iter().try_fold(head, |head, signed| head.advance(signed)).map_err(altered)?;
+    }
+    if head.digest().to_string() != root.release {
+        return Err(altered(format!("release {} is not the one that was published", root.serial)));
+    }
+    let mut parts = Vec::new();
+    for digest in head.parts(Scope::All) {
+        if !held.as_ref().is_some_and(|held| held.holds(&digest)) {
+            parts.push(part(db, digest).await?);
+        }
+    }
+    let open = move || Release::open(head, Scope::All, &parts, held.as_deref());
+    Ok(Arc::new(spawn_blocking(open).await.map_err(internal)?.map_err(altered)?))
+}
+
+/// A page of the manifests that follow `after`, up to `last`.
+pub(crate) async fn manifests(db: &mut Db, after: u64, last: u64) -> Result<Vec<SignedManifest>> {
+    let last = last.min(after.saturating_add(MANIFESTS_A_PAGE));
+    let select =
+        sql!("SELECT signed_manifest FROM releases WHERE serial > $1 AND serial <= $2 ORDER BY serial", after, last);
+    db.prolong();
+    let rows = db.all::<(Vec<u8>,)>(select).await?;
+    rows.iter().map(|(signed,)| SignedManifest::decode(&signed[..]).map_err(altered)).collect()
+}
+
+pub(crate) async fn part(db: &mut Db, digest: Digest) -> Result<Part> {
+    db.prolong();
+    let row = db.one::<(Vec<u8>,)>(sql!("SELECT zstd FROM parts WHERE digest = $1", digest.to_string())).await?;
+    let (zstd,) = row.ok_or_else(|| altered(ReleaseError::MissingPart(digest)))?;
+    Ok(Part { digest: digest.as_bytes().to_vec().into(), zstd: zstd.into() })
+}
+
+fn altered(cause: impl Display) -> Status {
+    Status::data_loss(format!("the releases in the database were altered; restore them from a backup: {cause}"))
+}

@@ -1,0 +1,325 @@
+//! Joining, and renewing a certificate.
+
+use std::time::Duration;
+
+use limen_identity::{Certificate, Component, Fingerprint, JoinToken, Name, Role, TrustError, random_id};
+use limen_schemas::wire::join_request::Proof;
+use limen_schemas::wire::{Anchor, ComponentKind, JoinReply, JoinRequest, RenewReply};
+use limen_snapshot::Join;
+use limen_tunnel::INVALID_TOKEN;
+use tokio::sync::{Semaphore, SemaphorePermit};
+use tokio::time::timeout;
+use tonic::{Code, Status};
+
+use super::tokens::{self, SINGLE_USE, role_of};
+use super::{Record, SELECT, dns_names, kind_of};
+use crate::api::Call;
+use crate::audit::{Event, Source};
+use crate::cluster::{Change, Live};
+use crate::store::sql;
+use crate::{Result, quoted};
+
+/// Anyone may ask to join, so only this many joins queue for the database ahead of a lock or a session.
+const JOINS_AT_ONCE: usize = 2;
+const PATIENCE: Duration = Duration::from_millis(2500);
+
+const START_AFRESH: &str = "remove `identity` from its data folder, and join again with a new token";
+
+pub(crate) struct JoinSettings {
+    pub(crate) ttl: Duration,
+    pub(crate) proxy_dns_names: Vec<String>,
+    pub(crate) static_tokens: Vec<(Role, Fingerprint)>,
+}
+
+pub(crate) struct Enroller {
+    settings: JoinSettings,
+    turns: Semaphore,
+}
+
+/// A request that is well formed, from the holder of its key.
+struct Joiner<'a> {
+    role: Role,
+    name: &'a str,
+    key: &'a [u8],
+    dns_names: Vec<String>,
+    token: JoinToken,
+}
+
+/// What a good token entitles its holder to.
+struct Ticket {
+    grant: String,
+    dns_names: Vec<String>,
+    /// None for a static token.
+    token_name: Option<String>,
+}
+
+enum Redeemed {
+    Ticket(Ticket),
+    /// The joiner spent this token already and never got the answer, which was this certificate.
+    Retry(Vec<u8>),
+}
+
+/// What the joiner is told, and what only the audit trail is.
+struct Refusal {
+    told: Status,
+    truth: Option<String>,
+}
+
+impl Enroller {
+    pub(crate) fn new(settings: JoinSettings) -> Self {
+        Self { settings, turns: Semaphore::new(JOINS_AT_ONCE) }
+    }
+
+    pub(crate) async fn join(&self, call: &Call, request: &JoinRequest) -> Result<JoinReply> {
+        let _turn = self.turn().await?;
+        let Refusal { told, truth } = match self.admit(call, request).await {
+            Ok(reply) => return Ok(reply),
+            Err(refusal) => refusal,
+        };
+        if is_final(&told) {
+            let event = Event::new("enroll.refused")
+                .with("name", &request.name[..request.name.floor_char_boundary(256)])
+                .with("kind", request.kind().to_string())
+                .with("reason", truth.as_deref().unwrap_or(told.message()))
+                .with("peer", call.peer.address.to_string());
+            call.cluster.refuse(Source::Stranger, event).await;
+        }
+        Err(told)
+    }
+
+    async fn turn(&self) -> Result<SemaphorePermit<'_>> {
+        let turn = timeout(PATIENCE, self.turns.acquire()).await.ok().and_then(Result::ok);
+        turn.ok_or_else(|| Status::unavailable("too many components are joining at once"))
+    }
+
+    async fn admit(&self, call: &Call, request: &JoinRequest) -> Result<JoinReply, Refusal> {
+        let joiner = Joiner::new(call, request)?;
+        let mut change = call.begin().await?;
+        let live = change.live.clone();
+        let by_key = sql!(SELECT).when("WHERE key_hash = ?", Some(Fingerprint::of(joiner.key).to_string()));
+        let known = Record::select(&mut change.db, by_key).await?.pop();
+        let ticket = match self.redeem(&mut change, &joiner, known.as_ref()).await? {
+            Redeemed::Ticket(ticket) => ticket,
+            Redeemed::Retry(certificate) => return Ok(reply(&live, certificate)),
+        };
+        let rejoined = known.is_some();
+        let component = joiner.identity(known, &ticket)?;
+        let names = self.names(&joiner, &ticket)?;
+        let certificate = self.certify(&mut change, &component, &names, joiner.key).await?;
+        if let Some(name) = &ticket.token_name {
+            change.db.run(sql!("UPDATE tokens SET used_by = $2 WHERE name = $1", name, &component.id)).await?;
+        }
+        change.audit(
+            Event::new(format!("{}.enroll", component.role))
+                .about(&component)
+                .with("token_type", if ticket.token_name.is_some() { SINGLE_USE } else { "static" })
+                .with("token_name", ticket.token_name)
+                .with("dns_names", Some(names).filter(|names| !names.is_empty()))
+                .with("rejoined", rejoined)
+                .with("version", &*request.version)
+                .with("expires", certificate.expires.to_string())
+                .with("peer", call.peer.address.to_string()),
+        );
+        change.commit().await?;
+        tracing::info!(id = component.id, grant = component.grant, "enrolled {component}");
+        Ok(reply(&live, certificate.der.to_vec()))
+    }
+
+    async fn redeem(
+        &self,
+        change: &mut Change<'_>,
+        joiner: &Joiner<'_>,
+        known: Option<&Record>,
+    ) -> Result<Redeemed, Refusal> {
+        let (role, hash, now) = (joiner.role, joiner.token.hash(), change.now.as_millisecond());
+        if self.settings.static_tokens.contains(&(role, hash)) {
+            let mut grants = change.live.policy().grants();
+            let grant = grants.find(|grant| grant.join == Join::Static && role_of(grant) == Some(role)).ok_or_else(|| {
+                Status::failed_precondition(format!(
+                    "{INVALID_TOKEN}: a static token needs a grant with `kind = \"{role}\"` and `join = \"static\"`, \
+                     and the live policy has none"
+                ))
+            })?;
+            return Ok(Redeemed::Ticket(Ticket { grant: grant.name.clone(), dns_names: Vec::new(), token_name: None }));
+        }
+        let Some(tokens::Stored { info, used_by, revoked }) = tokens::find(change, &joiner.token).await? else {
+            let other_kind = self.settings.static_tokens.iter().any(|(_, token)| *token == hash);
+            return Err(invalid(if other_kind {
+                "the static token is for the other kind"
+            } else {
+                "the token is unknown"
+            }));
+        };
+        // Once its certificate has expired it is no retry: a spent token must not be a way around `renew_grace`.
+        let retrying = known.filter(|known| known.revoked_at.is_none() && now < known.expires_ms);
+        let grant = change.live.policy().grant(&info.grant);
+        let fault = match used_by {
+            _ if info.kind() != kind_of(role) => format!("is for a {}", info.kind()),
+            Some(id) if retrying.is_some_and(|known| known.component.id == id) => {
+                let row =
+                    change.db.one::<(Vec<u8>,)>(sql!("SELECT certificate FROM components WHERE id = $1", id)).await?;
+                return Ok(Redeemed::Retry(row.unwrap_or_default().0));
+            }
+            Some(id) => format!("was already used, by component {id}"),
+            None if revoked => "was revoked".into(),
+            None if now >= info.expires_ms => "has expired".into(),
+            None if !grant
+                .is_some_and(|grant| role_of(grant) == Some(role) && matches!(grant.join, Join::Token { .. })) =>
+            {
+                "is for a grant that policy no longer has".into()
+            }
+            None => {
+                let ticket = Ticket { grant: info.grant, dns_names: info.dns_names, token_name: Some(info.name) };
+                return Ok(Redeemed::Ticket(ticket));
+            }
+        };
+        Err(invalid(&format!("token `{}` {fault}", info.name)))
+    }
+
+    /// The DNS names for the joiner's certificate.
+    fn names(&self, joiner: &Joiner<'_>, ticket: &Ticket) -> Result<Vec<String>> {
+        let lists = [&ticket.dns_names, &self.settings.proxy_dns_names];
+        let allowed = |name| joiner.role == Role::Proxy && lists.iter().any(|list| list.contains(name));
+        if let Some(name) = joiner.dns_names.iter().find(|name| !allowed(name)) {
+            return Err(Status::permission_denied(format!("DNS name {name} is not allowed by this join token")));
+        }
+        match [&joiner.dns_names].into_iter().chain(lists).find(|list| !list.is_empty()) {
+            _ if joiner.role == Role::Worker => Ok(Vec::new()),
+            Some(names) => Ok(names.clone()),
+            None => Err(Status::failed_precondition(
+                "a proxy needs a DNS name; create its token with --dns-name, or start the control plane with --proxy-dns-name",
+            )),
+        }
+    }
+
+    pub(crate) async fn renew(&self, call: &Call) -> Result<RenewReply> {
+        let (trust, presented, now) = (call.live.state.trust(), &call.peer.presented, jiff::Timestamp::now());
+        let verified = match trust.component(presented, now) {
+            // Only a certificate that this cluster signed is ever called expired.
+            Err(TrustError::Expired(at)) => trust.component(presented, at - Duration::from_secs(1)),
+            other => other,
+        };
+        let verified = verified.map_err(|error| Status::unauthenticated(error.to_string()))?;
+        let outcome = self.extend(call, &verified, verified.expires()).await;
+        if let Some(refusal) = outcome.as_ref().err().filter(|status| is_final(status)) {
+            let event = Event::new("renew.refused").about(&verified).with("reason", refusal.message());
+            call.cluster.refuse(Source::Stranger, event).await;
+        }
+        outcome
+    }
+
+    async fn extend(&self, call: &Call, component: &Component, expires: jiff::Timestamp) -> Result<RenewReply> {
+        let mut change = call.begin().await?;
+        let record = Record::of(&mut change.db, component).await?;
+        let grant =
+            change.live.check_component(component).map_err(|reason| Status::permission_denied(reason.message))?;
+        if record.revoked_at.is_some() {
+            return Err(Status::permission_denied(format!("{component} was revoked")));
+        }
+        if expires.checked_add(grant.renew_grace).is_ok_and(|limit| change.now >= limit) {
+            let (name, grace) = (&grant.name, humantime::format_duration(grant.renew_grace));
+            let message =
+                format!("the certificate expired at {expires}, and grant `{name}` has a `renew_grace` of {grace}");
+            return Err(Status::unauthenticated(message));
+        }
+        let key = call.peer.presented.public_key().unwrap_or_default();
+        let certificate = self.certify(&mut change, component, &record.dns_names, &key).await?;
+        let event = Event::new("component.renew").about(component).with("in_grace", change.now >= expires);
+        change.audit(event.with("expires", certificate.expires.to_string()));
+        change.commit().await?;
+        Ok(RenewReply { certificate: certificate.der.to_vec().into() })
+    }
+
+    async fn certify(
+        &self,
+        change: &mut Change<'_>,
+        component: &Component,
+        names: &[String],
+        key: &[u8],
+    ) -> Result<Certificate> {
+        let (ca, name) = (&change.live.keys.cluster.signer, Name::Component(component.clone()));
+        let certificate = ca.issue(&change.cluster.name, &name, names, key, change.now, self.settings.ttl);
+        let certificate = certificate.map_err(|error| Status::invalid_argument(error.to_string()))?;
+        // A revocation stays in the state until `expires_ms`, so a shorter certificate must not bring that forward.
+        let upsert = "INSERT INTO components (id, name, kind, grant_name, key_hash, dns_names, certificate, expires_ms)
+             VALUES ($1, $2, $3, $4, $5, $6, $7, $8) ON CONFLICT (id) DO UPDATE
+             SET dns_names = $6, certificate = $7,
+                 expires_ms = CASE WHEN components.expires_ms > $8 THEN components.expires_ms ELSE $8 END";
+        let (Component { role, id, name, grant }, key) = (component, Fingerprint::of(key).to_string());
+        let (names, der) = (names.join(" "), certificate.der.to_vec());
+        change.db.run(sql!(upsert, id, name, role.to_string(), grant, key, names, der, certificate.expires)).await?;
+        Ok(certificate)
+    }
+}
+
+impl<'a> Joiner<'a> {
+    fn new(call: &Call, request: &'a JoinRequest) -> Result<Self> {
+        let JoinRequest { name, public_key, proof, .. } = request;
+        let role = match request.kind() {
+            ComponentKind::Worker => Role::Worker,
+            ComponentKind::Proxy => Role::Proxy,
+            ComponentKind::Unspecified => return Err(Status::invalid_argument("only a worker or a proxy can join")),
+        };
+        // A retry and a rejoin are known by their key, and public keys are no secret.
+        if call.peer.presented.public_key().is_none_or(|proved| proved != public_key[..]) {
+            return Err(Status::unauthenticated("the key to be certified is not the one shown in the TLS handshake"));
+        }
+        let fit = |byte: u8| byte.is_ascii_alphanumeric() || b"._-".contains(&byte);
+        if name.len() > 253 || !name.starts_with(|c: char| c.is_ascii_alphanumeric()) || !name.bytes().all(fit) {
+            return Err(Status::invalid_argument(format!(
+                "{} cannot name a {role}; pass a --name of up to 253 letters, digits, `.`, `-` and `_`",
+                quoted(name)
+            )));
+        }
+        let Some(Proof::Token(token)) = proof else { return Err(Status::permission_denied(INVALID_TOKEN)) };
+        Ok(Self {
+            role,
+            name,
+            key: public_key,
+            dns_names: dns_names(&request.dns_names)?,
+            token: JoinToken::new(token),
+        })
+    }
+
+    /// A key that joined before stays the same component, which is how it keeps its sessions' spool.
+    fn identity(&self, known: Option<Record>, ticket: &Ticket) -> Result<Component> {
+        let Some(Record { component, revoked_at, .. }) = known else {
+            return Ok(Component {
+                role: self.role,
+                id: random_id::<8>(),
+                name: self.name.into(),
+                grant: ticket.grant.clone(),
+            });
+        };
+        let fault = match revoked_at {
+            Some(_) => "was revoked".to_owned(),
+            None if component.grant != ticket.grant => format!("joined through another grant, `{}`", component.grant),
+            None => return Ok(component),
+        };
+        Err(Status::permission_denied(format!("this key is that of {component}, which {fault}; {START_AFRESH}")))
+    }
+}
+
+fn reply(live: &Live, certificate: Vec<u8>) -> JoinReply {
+    let anchor =
+        Anchor { state: Some(live.state.signed().clone()), manifest: Some(live.release.head().signed().clone()) };
+    JoinReply { certificate: certificate.into(), anchor: Some(anchor) }
+}
+
+fn invalid(truth: &str) -> Refusal {
+    Refusal { told: Status::permission_denied(INVALID_TOKEN), truth: Some(truth.to_owned()) }
+}
+
+/// Whether it is a refusal, rather than a failure that the caller will try again after.
+fn is_final(status: &Status) -> bool {
+    matches!(
+        status.code(),
+        Code::PermissionDenied | Code::InvalidArgument | Code::FailedPrecondition | Code::Unauthenticated
+    )
+}
+
+impl From<Status> for Refusal {
+    fn from(told: Status) -> Self {
+        Self { told, truth: None }
+    }
+}

@@ -1,0 +1,207 @@
+//! Single-use join tokens.
+
+use std::time::Duration;
+
+use jiff::Timestamp;
+use limen_identity::{JoinToken, Role, random_id};
+use limen_schemas::wire::{ComponentKind, CreateTokenRequest, Token, TokenInfo};
+use limen_snapshot::{Grant, Identity, Join};
+use tonic::Status;
+
+use super::{dns_names, kind_of, role_named, words};
+use crate::Result;
+use crate::api::require_role;
+use crate::audit::{Event, HOST};
+use crate::cluster::{Change, Cluster, Live};
+use crate::store::{Db, Statement, sql};
+
+pub(super) const SINGLE_USE: &str = "single-use";
+
+const DEFAULT_TTL: Duration = Duration::from_mins(15);
+
+/// A token as the database holds it.
+pub(super) struct Stored {
+    pub(super) info: TokenInfo,
+    /// The id of the component that spent it.
+    pub(super) used_by: Option<String>,
+    pub(super) revoked: bool,
+}
+
+const SELECT: &str =
+    "SELECT name, kind, grant_name, dns_names, created_by, expires_ms, used_by, revoked_ms FROM tokens ";
+type Row = (String, String, String, String, String, i64, Option<String>, Option<i64>);
+
+/// Without a `minter`, the request comes from the control plane's own host.
+pub(crate) async fn create(
+    mut change: Change<'_>,
+    minter: Option<&Identity>,
+    request: &CreateTokenRequest,
+) -> Result<Token> {
+    let live = change.live.clone();
+    let grant = choose(&live, minter, request)?;
+    let (Join::Token { max_ttl, dns_names: allowed, .. }, Some(role)) = (&grant.join, role_of(grant)) else {
+        let (name, method) = (&grant.name, grant.join.method());
+        return Err(Status::failed_precondition(format!(
+            "grant `{name}` joins by `{method}`, not by single-use token"
+        )));
+    };
+    let ttl = request.ttl_ms.map_or(DEFAULT_TTL.min(*max_ttl), Duration::from_millis);
+    let expires = change.now.checked_add(ttl).ok().filter(|_| !ttl.is_zero() && ttl <= *max_ttl).ok_or_else(|| {
+        let ([ttl, limit], name) = ([ttl, *max_ttl].map(humantime::format_duration), &grant.name);
+        Status::invalid_argument(format!(
+            "--ttl is `{ttl}`, and must be above zero and within the `max_ttl` of grant `{name}`, {limit}"
+        ))
+    })?;
+    let names = dns_names(&request.dns_names)?;
+    if role == Role::Worker && !names.is_empty() {
+        return Err(Status::invalid_argument("only proxies have DNS names; leave --dns-name out"));
+    }
+    if let Some(name) = names.iter().find(|name| !allowed.is_empty() && !allowed.contains(name)) {
+        let (grant, allowed) = (&grant.name, allowed.join(", "));
+        return Err(Status::invalid_argument(format!(
+            "DNS name `{name}` is not among the `dns_names` of grant `{grant}`: {allowed}"
+        )));
+    }
+
+    let token = JoinToken::generate(live.keys.cluster.signer.fingerprint());
+    let info = TokenInfo {
+        name: format!("{}-{}", grant.name, random_id::<6>()),
+        kind: kind_of(role).into(),
+        grant: grant.name.clone(),
+        r#type: SINGLE_USE.into(),
+        dns_names: names,
+        created_by: minter.map_or(HOST.to_owned(), ToString::to_string),
+        expires_ms: expires.as_millisecond(),
+    };
+    let insert = "INSERT INTO tokens (hash, name, kind, grant_name, dns_names, created_by, expires_ms)
+         VALUES ($1, $2, $3, $4, $5, $6, $7)";
+    let (hash, names) = (hash(change.cluster, &token), info.dns_names.join(" "));
+    change
+        .db
+        .run(sql!(insert, hash, &info.name, role.to_string(), &info.grant, names, &info.created_by, expires))
+        .await?;
+    change.audit(
+        Event::new("token.create")
+            .with("by", &*info.created_by)
+            .with("token_name", &*info.name)
+            .with("token_type", SINGLE_USE)
+            .with("kind", role.to_string())
+            .with("grant", &*info.grant)
+            .with("dns_names", info.dns_names.clone())
+            .with("expires", format!("{expires:.3}")),
+    );
+    change.commit().await?;
+    Ok(Token { info: Some(info), token: token.reveal().to_owned() })
+}
+
+/// The grant that `request` names, or else the one that has its labels.
+fn choose<'a>(live: &'a Live, minter: Option<&Identity>, request: &CreateTokenRequest) -> Result<&'a Grant> {
+    let policy = live.policy();
+    let fits = |grant: &&Grant| {
+        let named = request.grant.as_ref().map_or(matches!(grant.join, Join::Token { .. }), |name| *name == grant.name);
+        let of_kind =
+            request.kind() == ComponentKind::Unspecified || role_of(grant).map(kind_of) == Some(request.kind());
+        named && of_kind && request.labels.iter().all(|(key, value)| grant.labels.get(key) == Some(value))
+    };
+    let mut grants: Vec<&Grant> = policy.grants().filter(fits).collect();
+    let Some(first) = grants.first().copied() else { return Err(uncovered(live, request)) };
+    if let Some(minter) = minter.filter(|minter| require_role(live, minter, &["admin"]).is_err()) {
+        grants.retain(|grant| policy.may_mint(minter, grant));
+        if grants.is_empty() {
+            return Err(Status::permission_denied(format!(
+                "{minter} lacks the Limen role `admin`, and is not among the `minters` of grant `{}`",
+                first.name
+            )));
+        }
+    }
+    if !request.labels.is_empty() && grants.iter().any(|grant| grant.labels == request.labels) {
+        grants.retain(|grant| grant.labels == request.labels);
+    }
+    match grants[..] {
+        [grant] => Ok(grant),
+        _ => {
+            let names: Vec<_> = grants.iter().take(10).map(|grant| format!("`{}`", grant.name)).collect();
+            Err(Status::failed_precondition(format!(
+                "several grants fit: {}; choose one with --grant",
+                names.join(", ")
+            )))
+        }
+    }
+}
+
+fn uncovered(live: &Live, request: &CreateTokenRequest) -> Status {
+    if let Some(Grant { name, kind, labels, .. }) = request.grant.as_ref().and_then(|name| live.policy().grant(name)) {
+        return Status::failed_precondition(format!(
+            "grant `{name}` is of kind `{kind}` with the labels {labels:?}, which is not what was asked for"
+        ));
+    }
+    let (kind, default) =
+        if request.kind() == ComponentKind::Proxy { ("proxy", "proxies") } else { ("worker", "workers") };
+    let key = |text: &str| if limen_schemas::policy::is_name(text) { text.to_owned() } else { format!("{text:.64?}") };
+    let free = (1..).map(|n| if n == 1 { default.to_owned() } else { format!("{default}-{n}") });
+    let name = request.grant.clone().into_iter().chain(free).find(|name| live.policy().grant(name).is_none());
+    let mut toml = format!("[grant.{}]\nkind = \"{kind}\"\njoin = \"token\"", key(&name.unwrap_or_default()));
+    if !request.labels.is_empty() {
+        let labels: Vec<_> =
+            request.labels.iter().take(16).map(|(k, value)| format!("{} = {value:.64?}", key(k))).collect();
+        toml += &format!("\nlabels = {{ {} }}", labels.join(", "));
+    }
+    Status::failed_precondition(format!(
+        "no grant in the live policy covers this token; commit and apply one:\n\n{toml}"
+    ))
+}
+
+pub(crate) async fn usable(db: &mut Db) -> Result<Vec<TokenInfo>> {
+    let usable = "WHERE used_by IS NULL AND revoked_ms IS NULL AND expires_ms > ? ORDER BY expires_ms, name";
+    let tokens = select(db, sql!(SELECT).when(usable, Some(Timestamp::now()))).await?;
+    Ok(tokens.into_iter().map(|token| token.info).collect())
+}
+
+pub(crate) async fn revoke(mut change: Change<'_>, name: &str, by: &str) -> Result<()> {
+    if !void(&mut change, sql!(VOID).when("name = ?", Some(name)), by, None).await? {
+        // The name is not repeated: the likeliest mistake is to give the token itself.
+        return Err(Status::not_found("no usable token has that name; see `limen admin token list`"));
+    }
+    change.commit().await
+}
+
+pub(super) async fn revoke_all(change: &mut Change<'_>, grant: &str, by: &str, reason: &str) -> Result<()> {
+    void(change, sql!(VOID).when("grant_name = ?", Some(grant)), by, Some(reason)).await.map(drop)
+}
+
+const VOID: &str = "SELECT name, grant_name FROM tokens WHERE used_by IS NULL AND revoked_ms IS NULL AND ";
+
+/// Says whether there were any.
+async fn void(change: &mut Change<'_>, which: Statement, by: &str, reason: Option<&str>) -> Result<bool> {
+    let tokens: Vec<(String, String)> = change.db.all(which.when(" AND expires_ms > ?", Some(change.now))).await?;
+    for (name, grant) in &tokens {
+        change.db.prolong();
+        change.db.run(sql!("UPDATE tokens SET revoked_ms = $2 WHERE name = $1", name, change.now)).await?;
+        let event = Event::new("token.revoke").with("by", by).with("token_name", &**name).with("grant", &**grant);
+        change.audit(event.with("reason", reason));
+    }
+    Ok(!tokens.is_empty())
+}
+
+pub(super) async fn find(change: &mut Change<'_>, token: &JoinToken) -> Result<Option<Stored>> {
+    let statement = sql!(SELECT).when("WHERE hash = ?", Some(hash(change.cluster, token)));
+    Ok(select(&mut change.db, statement).await?.pop())
+}
+
+async fn select(db: &mut Db, statement: Statement) -> Result<Vec<Stored>> {
+    let stored = |(name, kind, grant, dns_names, created_by, expires_ms, used_by, revoked_ms): Row| {
+        let (kind, dns_names) = (role_named(&kind).map(kind_of).unwrap_or_default().into(), words(&dns_names));
+        let info = TokenInfo { name, kind, grant, r#type: SINGLE_USE.into(), dns_names, created_by, expires_ms };
+        Stored { info, used_by, revoked: revoked_ms.is_some() }
+    };
+    Ok(db.all(statement).await?.into_iter().map(stored).collect())
+}
+
+/// Keyed, so that inserting a row does not mint a token.
+fn hash(cluster: &Cluster, token: &JoinToken) -> String {
+    hex::encode(cluster.sealer.tag(&["token", &token.hash().to_string()]))
+}
+
+pub(super) fn role_of(grant: &Grant) -> Option<Role> {
+    role_named(&grant.kind.to_string())
+}

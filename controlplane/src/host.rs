@@ -1,0 +1,53 @@
+//! The commands that run on the control plane's own host, where holding the sealing key is the authority.
+
+use std::io::Write;
+use std::time::Duration;
+
+use anyhow::Context;
+use limen_identity::{Home, Profile};
+use limen_schemas::wire::CreateTokenRequest;
+
+use crate::args::{Command, Login, Storage};
+use crate::audit::HOST;
+use crate::cluster::Cluster;
+use crate::{fleet, people, plainly};
+
+pub(crate) async fn run(storage: &Storage, command: Command) -> anyhow::Result<()> {
+    let dir = storage.dir()?;
+    anyhow::ensure!(dir.is_dir(), "there is no folder `{}`; pass the control plane's --data-dir", dir.display());
+    let cluster = Cluster::open(storage, None).await?;
+    match command {
+        Command::Token { grant, ttl, dns_name } => {
+            let ttl_ms = ttl.map(|ttl| ttl.as_millis().try_into().unwrap_or(u64::MAX));
+            let request = CreateTokenRequest { grant: Some(grant), ttl_ms, dns_names: dns_name, ..Default::default() };
+            let create = async { fleet::tokens::create(cluster.begin().await?, None, &request).await };
+            let token = create.await.map_err(plainly)?.token;
+            Ok(writeln!(std::io::stdout(), "{token}")?)
+        }
+        Command::Identity(login) => log_in(&cluster, login).await,
+        Command::Unlock { user } => {
+            async { people::unlock(cluster.begin().await?, &user, HOST).await }.await.map_err(plainly)?;
+            eprintln!("unlocked {user}");
+            Ok(())
+        }
+    }
+}
+
+async fn log_in(cluster: &Cluster, login: Login) -> anyhow::Result<()> {
+    let person = people::identity(&login.email, login.idp_group).map_err(plainly)?;
+    let proxy = match login.proxy {
+        Some(proxy) => proxy.to_string(),
+        None => async { fleet::last_proxy(&mut cluster.read().await?).await }
+            .await
+            .map_err(plainly)?
+            .context("no proxy has connected yet, so its address is not known; pass --proxy HOST:PORT")?,
+    };
+    let (home, ttl) = (Home::new(&login.out), login.ttl.map(Duration::from));
+    let keys = home.keys(&cluster.name)?;
+    let certify = async { people::log_in(cluster.begin().await?, person, &keys, ttl).await };
+    let (tls, ssh) = certify.await.map_err(plainly)?;
+    let authorities = &cluster.live().keys;
+    home.save(&Profile { proxy, cluster_cas: authorities.cluster.pem() }, &tls, &ssh, &authorities.trust.ssh_host_cas)?;
+    eprintln!("logged in as {} until {}; use it with LIMEN_HOME={}", tls.name, tls.expires, login.out.display());
+    Ok(())
+}

@@ -1,0 +1,109 @@
+//! Logging people in, and locking them out.
+
+use std::time::Duration;
+
+use jiff::Timestamp;
+use limen_identity::{Certificate, LoginKeys, Name, User};
+use limen_schemas::wire::Lock;
+use limen_snapshot::Identity;
+use tonic::Status;
+
+use crate::Result;
+use crate::audit::{Event, HOST};
+use crate::cluster::Change;
+use crate::store::{Db, sql};
+
+const DEFAULT_LOGIN: Duration = Duration::from_hours(1);
+const MAX_REASON_BYTES: usize = 256;
+
+/// Certifies `keys` as a person's, on the word of whoever runs this on the control plane's host.
+pub(crate) async fn log_in(
+    mut change: Change<'_>,
+    person: Identity,
+    keys: &LoginKeys,
+    ttl: Option<Duration>,
+) -> Result<(Certificate, ssh_key::Certificate)> {
+    let Identity::Person { address, idp_groups } = person else {
+        return Err(Status::invalid_argument(format!("`{person}` is a bot, and bots log in only through their grant")));
+    };
+    let (live, now, cluster) = (change.live.clone(), change.now, &change.cluster.name);
+    let limit = live.policy().sessions().login_ttl;
+    let ttl = ttl.unwrap_or(DEFAULT_LOGIN.min(limit));
+    if !(Duration::from_secs(1)..=limit).contains(&ttl) {
+        let [ttl, limit] = [ttl, limit].map(humantime::format_duration);
+        return Err(Status::invalid_argument(format!(
+            "--ttl is `{ttl}`, and must be from 1s to policy's `login_ttl`, {limit}"
+        )));
+    }
+    let locked =
+        sql!("SELECT reason FROM locks WHERE user_name = $1 AND (until_ms IS NULL OR until_ms > $2)", &address, now);
+    if change.db.one::<(String,)>(locked).await?.is_some() {
+        let message = format!("{address} is locked; lift that first, with `limen-control-plane unlock {address}`");
+        change.audit(Event::new("login.refused").with("user", address).with("by", HOST).with("reason", &*message));
+        change.commit().await?;
+        return Err(Status::permission_denied(message));
+    }
+
+    let user = User::Person { address: address.clone(), idp_groups: idp_groups.clone() };
+    let unfit = |error: limen_identity::IssueError| Status::invalid_argument(error.to_string());
+    let ssh = live.keys.ssh_people.signer.issue_user(cluster, &user, &keys.ssh, now, ttl).map_err(unfit)?;
+    let tls = live.keys.people.signer.issue(cluster, &Name::User(user), &[], &keys.tls, now, ttl).map_err(unfit)?;
+    change.db.run(sql!("UPDATE cluster SET logins_expire_ms = $1 WHERE logins_expire_ms < $1", tls.expires)).await?;
+    let event = Event::new("user.login").with("user", address).with("by", HOST).with("idp_groups", idp_groups);
+    change.audit(event.with("expires", tls.expires.to_string()));
+    change.commit().await?;
+    Ok((tls, ssh))
+}
+
+/// Locking again replaces the reason and the time.
+pub(crate) async fn lock(mut change: Change<'_>, lock: &Lock, by: &str) -> Result<()> {
+    let (user, reason) = (identity(&lock.user, Vec::new())?.to_string(), reason(&lock.reason)?);
+    let future = |ms| Timestamp::from_millisecond(ms).ok().filter(|until| *until > change.now);
+    let never_binds = || Status::invalid_argument("a lock must end in the future, and before the year 10000");
+    let until = lock.until_ms.map(|ms| future(ms).ok_or_else(never_binds)).transpose()?;
+
+    // After a restore the database may not know of every login, so the longest that policy allows counts too.
+    let issued = change.db.one::<(i64,)>(sql!("SELECT logins_expire_ms FROM cluster")).await?.unwrap_or_default().0;
+    let possible = change.now.checked_add(change.live.policy().sessions().login_ttl).unwrap_or(Timestamp::MAX);
+    let upsert = "INSERT INTO locks VALUES ($1, $2, $3, $4) ON CONFLICT (user_name) DO UPDATE
+         SET reason = excluded.reason, until_ms = excluded.until_ms, logins_expire_ms = excluded.logins_expire_ms";
+    change.db.run(sql!(upsert, &user, reason, lock.until_ms, issued.max(possible.as_millisecond()))).await?;
+    let event = Event::new("user.lock").with("user", user).with("by", by).with("reason", reason);
+    change.audit(event.with("until", until.map(|until| until.to_string())));
+    change.restate();
+    change.commit().await
+}
+
+pub(crate) async fn unlock(mut change: Change<'_>, user: &str, by: &str) -> Result<()> {
+    let user = identity(user, Vec::new())?.to_string();
+    let delete =
+        sql!("DELETE FROM locks WHERE user_name = $1 AND (until_ms IS NULL OR until_ms > $2)", &user, change.now);
+    if change.db.run(delete).await? == 0 {
+        return Err(Status::not_found(format!("{user} is not locked")));
+    }
+    change.audit(Event::new("user.unlock").with("user", user).with("by", by));
+    change.restate();
+    change.commit().await
+}
+
+/// The locks in force on users who may have held a login after `horizon`.
+pub(crate) async fn locks(db: &mut Db, now: Timestamp, horizon: Timestamp) -> Result<Vec<Lock>> {
+    let select = "SELECT user_name, reason, until_ms FROM locks
+         WHERE (until_ms IS NULL OR until_ms > $1) AND logins_expire_ms > $2 ORDER BY user_name";
+    let rows = db.all(sql!(select, now, horizon)).await?;
+    Ok(rows.into_iter().map(|(user, reason, until_ms)| Lock { user, reason, until_ms }).collect())
+}
+
+pub(crate) fn identity(user: &str, idp_groups: Vec<String>) -> Result<Identity> {
+    Identity::parse(user, idp_groups).map_err(|error| Status::invalid_argument(error.to_string()))
+}
+
+/// A responder's reason travels in every state, and ends up on other people's terminals.
+pub(crate) fn reason(text: &str) -> Result<&str> {
+    if text.len() > MAX_REASON_BYTES || text.contains(char::is_control) {
+        let message =
+            format!("a reason must be one line of {MAX_REASON_BYTES} bytes at most, with no control characters");
+        return Err(Status::invalid_argument(message));
+    }
+    Ok(text)
+}

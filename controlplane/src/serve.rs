@@ -1,0 +1,139 @@
+//! Listening: TLS, and then gRPC through the gate.
+
+use std::collections::VecDeque;
+use std::convert::Infallible;
+use std::net::SocketAddr;
+use std::sync::Arc;
+use std::time::Duration;
+
+use hyper::server::conn::http2;
+use hyper::service::service_fn;
+use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
+use jiff::Timestamp;
+use limen_identity::tls::{self, Protocol};
+use limen_identity::{Name, Presented, TlsKey, files};
+use limen_tunnel::daemon;
+use tokio::net::TcpStream;
+use tokio::time::{sleep, timeout};
+use tokio_rustls::TlsAcceptor;
+use tokio_util::sync::CancellationToken;
+
+use crate::api::{Gate, Peer, Services};
+use crate::args::{Serve, Storage};
+use crate::cluster::Cluster;
+use crate::fleet::{Enroller, Followers};
+use crate::sessions::Recordings;
+use crate::sweep;
+
+const HANDSHAKE: Duration = Duration::from_secs(5);
+
+/// A connection without a good certificate is closed after this long, or once this many newer ones have come.
+///
+/// All that a proxy splices shares its address, so there is no cap for each address. Closing the oldest, rather than
+/// refusing the newest, means that connections which merely stall keep nobody out.
+const STRANGER_LIFETIME: Duration = Duration::from_secs(20);
+const MAX_STRANGERS: usize = 4096;
+
+const PING: Duration = Duration::from_secs(10);
+const CERTIFICATE_TTL: Duration = Duration::from_hours(2);
+
+/// How long a stop waits for the database to note that every component is now disconnected.
+const PARTING: Duration = Duration::from_secs(1);
+
+pub(crate) async fn run(storage: &Storage, args: Serve, stop: CancellationToken) -> anyhow::Result<()> {
+    let (dir, settings) = (storage.dir()?, args.join_settings()?);
+    let listener = daemon::listen(args.listen)?;
+    let cluster = Cluster::open(storage, args.first_release.as_deref()).await?;
+    let followers = Followers::spawn(cluster.clone(), stop.clone());
+    let recordings = Recordings::open(dir.join("recordings"))?;
+    let services = Services { enroller: Enroller::new(settings), followers: followers.clone(), recordings };
+    let gate = Arc::new(Gate::new(cluster.clone(), services));
+    let mut credential = Credential::issue(&cluster)?;
+    tokio::spawn(sweep::run(cluster.clone()));
+
+    let live = cluster.live();
+    files::write(&dir.join("cluster-ca.pem"), live.keys.cluster.pem())?;
+    let (address, ca_pin) = (listener.local_addr()?, live.keys.cluster.signer.fingerprint());
+    tracing::info!(%address, cluster = cluster.name, serial = live.manifest().serial, %ca_pin, "listening");
+    drop(live);
+
+    let mut newest = VecDeque::new();
+    while let Some((tcp, address)) = stop.run_until_cancelled(daemon::accept(&listener)).await {
+        if credential.is_due() {
+            credential = Credential::issue(&cluster)?;
+        }
+        let crowded_out = CancellationToken::new();
+        newest.truncate(MAX_STRANGERS - 1);
+        newest.push_front(crowded_out.clone().drop_guard());
+        let connection = Connection { cluster: cluster.clone(), gate: gate.clone(), address, crowded_out };
+        tokio::spawn(connection.serve(credential.acceptor.clone(), tcp));
+    }
+    let _ = timeout(PARTING, followers.parted()).await;
+    Ok(())
+}
+
+struct Connection {
+    cluster: Arc<Cluster>,
+    gate: Arc<Gate>,
+    address: SocketAddr,
+    crowded_out: CancellationToken,
+}
+
+impl Connection {
+    async fn serve(self, acceptor: TlsAcceptor, tcp: TcpStream) {
+        let Self { cluster, gate, address, crowded_out } = self;
+        let stream = match crowded_out.run_until_cancelled(timeout(HANDSHAKE, acceptor.accept(tcp))).await {
+            Some(Ok(Ok(stream))) => stream,
+            Some(Ok(Err(error))) => return tracing::debug!(%address, %error, "the TLS handshake failed"),
+            _ => return tracing::debug!(%address, "the TLS handshake took too long"),
+        };
+        let peer = Peer { presented: Presented::of(stream.get_ref().1), address };
+        let known = is_known(&cluster, &peer.presented);
+        let (streams, window) = if known { (1024, 4 << 20) } else { (8, 64 << 10) };
+        let service = service_fn(move |request| {
+            let (gate, peer) = (gate.clone(), peer.clone());
+            async move { Ok::<_, Infallible>(gate.answer(peer, request).await) }
+        });
+        let serving = http2::Builder::new(TokioExecutor::new())
+            .timer(TokioTimer::new())
+            .keep_alive_interval(PING)
+            .keep_alive_timeout(PING)
+            .max_concurrent_streams(streams)
+            .initial_stream_window_size(window)
+            .initial_connection_window_size(4 * window)
+            .max_frame_size(64 << 10)
+            .serve_connection(TokioIo::new(stream), service);
+        tokio::select! {
+            _ = serving => {}
+            () = sleep(STRANGER_LIFETIME), if !known => {}
+            () = crowded_out.cancelled(), if !known => {}
+        }
+    }
+}
+
+/// Decides only how much a connection may cost. Each of its calls is authenticated afresh.
+fn is_known(cluster: &Cluster, presented: &Presented) -> bool {
+    let (live, now) = (cluster.live(), Timestamp::now());
+    live.state.trust().user(presented, now).is_ok() || live.state.trust().component(presented, now).is_ok()
+}
+
+/// The control plane's own certificate. Its key is never written down.
+struct Credential {
+    acceptor: TlsAcceptor,
+    issued: Timestamp,
+}
+
+impl Credential {
+    fn issue(cluster: &Cluster) -> anyhow::Result<Self> {
+        let (live, key, issued) = (cluster.live(), TlsKey::generate()?, Timestamp::now());
+        let ca = &live.keys.cluster.signer;
+        let leaf = ca.issue(&cluster.name, &Name::ControlPlane, &[], &key.public(), issued, CERTIFICATE_TTL)?;
+        let config = tls::server(&[Protocol::Control], vec![leaf.der, ca.certificate().clone()], &key)?;
+        Ok(Self { acceptor: config.into(), issued })
+    }
+
+    /// Also when the clock has been set back to before it was issued.
+    fn is_due(&self) -> bool {
+        !(self.issued..self.issued + CERTIFICATE_TTL / 2).contains(&Timestamp::now())
+    }
+}

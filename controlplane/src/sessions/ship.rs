@@ -1,0 +1,59 @@
+//! Taking a session's events and recording from its worker, a segment at a time.
+
+use limen_schemas::wire::Segment;
+use limen_schemas::wire::event::Kind;
+use tonic::Status;
+
+use super::{Recordings, Session, check_id};
+use crate::Result;
+use crate::api::Call;
+use crate::audit::Event;
+use crate::store::sql;
+
+const MAX_EVENTS: usize = 65_536;
+
+pub(crate) async fn ship(call: &Call, recordings: &Recordings, segment: Segment) -> Result<()> {
+    let (worker, Segment { session: id, index, events, recording }) = (call.component()?, segment);
+    check_id(&id)?;
+    if events.len() > MAX_EVENTS {
+        return Err(Status::invalid_argument(format!("a segment may hold {MAX_EVENTS} events at most")));
+    }
+    let session = Session::by_id(&mut call.cluster.read().await?, &id).await?.filter(|found| found.worker == worker.id);
+    let session = session.ok_or_else(|| Status::not_found(format!("session {id} never started on {worker}")))?;
+    if index < session.segments {
+        return Ok(());
+    }
+    if index > session.segments {
+        let message = format!("segment {index} of session {id} is out of order: {} comes next", session.segments);
+        return Err(Status::failed_precondition(message));
+    }
+    let (mut during, mut end) = (Vec::with_capacity(events.len()), None);
+    for reported in &events {
+        let event = Event::reported(worker, reported, session.started)?;
+        match &reported.kind {
+            Some(Kind::SessionDenied(_)) => {
+                return Err(Status::invalid_argument("`session.denied` is not an event of a session that started"));
+            }
+            Some(Kind::SessionEnd(ended)) => {
+                end.get_or_insert((ended.reason.clone().unwrap_or_default().cause(), event.with_own_id()));
+            }
+            _ => during.push(session.tag(event)),
+        }
+    }
+
+    // The file first: should the commit fail, the retry finds it there, whole.
+    let bytes = recording.len() as u64;
+    recordings.store(&session, index, recording).await?;
+    let mut change = call.begin().await?;
+    let advance = "UPDATE sessions SET segments = segments + 1, recorded_bytes = recorded_bytes + $3
+         WHERE id = $1 AND segments = $2";
+    if change.db.run(sql!(advance, &id, index, bytes)).await? == 0 {
+        // A retry overtook this attempt.
+        return Ok(());
+    }
+    during.into_iter().for_each(|event| change.audit(event));
+    if let Some((cause, event)) = end {
+        session.end(&mut change, cause, event).await?;
+    }
+    change.commit().await
+}

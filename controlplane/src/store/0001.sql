@@ -1,0 +1,118 @@
+-- Runs as it stands on SQLite and on PostgreSQL. Digests and ids are in hex, and a name ending in `_ms` is Unix time.
+
+-- One row, which every write locks first. `tag` is a MAC, under the sealing key, of the six columns before it.
+CREATE TABLE cluster (
+    id BIGINT PRIMARY KEY CHECK (id = 1),
+    name TEXT NOT NULL,
+    first_release TEXT NOT NULL,
+    sealing_key_id TEXT NOT NULL,
+    -- When the last login issued so far expires.
+    logins_expire_ms BIGINT NOT NULL DEFAULT 0,
+    epoch BIGINT NOT NULL,
+    state_seq BIGINT NOT NULL,
+    release_serial BIGINT NOT NULL,
+    release_digest TEXT NOT NULL,
+    audit_seq BIGINT NOT NULL,
+    audit_hash TEXT NOT NULL,
+    tag BYTEA NOT NULL
+);
+
+CREATE TABLE authorities (
+    id TEXT PRIMARY KEY,
+    purpose TEXT NOT NULL,
+    created_ms BIGINT NOT NULL,
+    sealed BYTEA NOT NULL
+);
+CREATE INDEX authorities_by_purpose ON authorities (purpose);
+
+CREATE TABLE releases (
+    serial BIGINT PRIMARY KEY,
+    signed_manifest BYTEA NOT NULL,
+    published_by TEXT NOT NULL,
+    published_ms BIGINT NOT NULL
+);
+
+CREATE TABLE parts (
+    digest TEXT PRIMARY KEY,
+    zstd BYTEA NOT NULL
+);
+
+-- The columns between `seq` and `line` repeat fields of `line`, for filtering.
+CREATE TABLE audit (
+    seq BIGINT PRIMARY KEY,
+    id TEXT NOT NULL UNIQUE,
+    time_ms BIGINT NOT NULL,
+    type TEXT NOT NULL,
+    user_name TEXT,
+    by_name TEXT,
+    session TEXT,
+    line TEXT NOT NULL,
+    hash TEXT NOT NULL
+);
+CREATE INDEX audit_by_session ON audit (session, seq);
+
+CREATE TABLE tokens (
+    hash TEXT PRIMARY KEY,
+    name TEXT NOT NULL UNIQUE,
+    kind TEXT NOT NULL,
+    grant_name TEXT NOT NULL,
+    dns_names TEXT NOT NULL,
+    created_by TEXT NOT NULL,
+    expires_ms BIGINT NOT NULL,
+    -- The component that spent it.
+    used_by TEXT,
+    revoked_ms BIGINT
+);
+
+CREATE TABLE components (
+    id TEXT PRIMARY KEY,
+    name TEXT NOT NULL,
+    kind TEXT NOT NULL,
+    grant_name TEXT NOT NULL,
+    key_hash TEXT NOT NULL UNIQUE,
+    dns_names TEXT NOT NULL,
+    certificate BYTEA NOT NULL,
+    -- When the last of its certificates expires.
+    expires_ms BIGINT NOT NULL,
+    revoked_ms BIGINT,
+    -- Its last report, when that came, and the stream that carried it if that is still open.
+    report BYTEA,
+    seen_ms BIGINT NOT NULL DEFAULT 0,
+    stream TEXT
+);
+CREATE INDEX components_by_kind ON components (kind);
+CREATE INDEX components_revoked ON components (expires_ms) WHERE revoked_ms IS NOT NULL;
+
+CREATE TABLE locks (
+    user_name TEXT PRIMARY KEY,
+    reason TEXT NOT NULL,
+    until_ms BIGINT,
+    -- A lock blocks login, so by this time the user holds no certificate.
+    logins_expire_ms BIGINT NOT NULL
+);
+CREATE INDEX locks_by_login ON locks (logins_expire_ms);
+
+CREATE TABLE sessions (
+    id TEXT PRIMARY KEY,
+    user_name TEXT NOT NULL,
+    resource TEXT NOT NULL,
+    principal TEXT,
+    worker TEXT NOT NULL,
+    started_ms BIGINT NOT NULL,
+    lease_ms BIGINT NOT NULL,
+    kill_reason TEXT,
+    ended_ms BIGINT,
+    end_cause TEXT,
+    segments BIGINT NOT NULL DEFAULT 0,
+    recorded_bytes BIGINT NOT NULL DEFAULT 0
+);
+CREATE INDEX sessions_by_start ON sessions (started_ms, id);
+CREATE INDEX sessions_active ON sessions (worker) WHERE ended_ms IS NULL;
+CREATE INDEX sessions_killed ON sessions (id) WHERE ended_ms IS NULL AND kill_reason IS NOT NULL;
+
+CREATE TABLE host_keys (
+    resource TEXT NOT NULL,
+    address TEXT NOT NULL,
+    public_key TEXT NOT NULL,
+    PRIMARY KEY (resource, address)
+);

@@ -1,0 +1,178 @@
+//! The database, SQLite or PostgreSQL, with a deadline on every use of it.
+
+mod schema;
+mod statement;
+
+use std::fmt::Display;
+use std::path::Path;
+use std::time::Duration;
+
+use anyhow::{anyhow, bail};
+use limen_identity::files;
+use sqlx::any::{AnyConnectOptions, AnyPoolOptions, AnyRow};
+use sqlx::pool::PoolConnection;
+use sqlx::{Any, AnyConnection, AnyPool, ConnectOptions, Executor, FromRow};
+use tokio::time::{Instant, timeout, timeout_at};
+use tonic::Status;
+
+pub(crate) use self::schema::LOCK_SCHEMA;
+pub(crate) use self::statement::{Statement, Value, sql, storable};
+use crate::Result;
+
+/// For getting a connection and all that is then done with it.
+const DEADLINE: Duration = Duration::from_millis(2500);
+
+const READERS: u32 = 8;
+
+/// How many rows one statement writes or names.
+pub(crate) const BATCH: usize = 128;
+
+const SQLITE_SETTINGS: &str = "PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL";
+
+/// The timeouts keep a process that hangs while it holds the root row from stopping all the others.
+const POSTGRES_SETTINGS: &str = "
+    SET default_transaction_isolation = 'read committed';
+    SET idle_in_transaction_session_timeout = '15s';
+    SET lock_timeout = '5s'";
+
+pub(crate) struct Store {
+    readers: AnyPool,
+    /// Writes take turns in the database anyway. Queueing for one connection is fairer and faster than waiting there.
+    writer: AnyPool,
+}
+
+/// A connection. Dropping it undoes a transaction that has not committed.
+pub(crate) struct Db {
+    connection: Option<PoolConnection<Any>>,
+    deadline: Instant,
+    in_transaction: bool,
+    awaiting_answer: bool,
+}
+
+impl Store {
+    /// `url` may hold a password, so no error repeats it.
+    pub(crate) async fn open(dir: &Path, url: Option<&str>) -> anyhow::Result<Self> {
+        sqlx::any::install_default_drivers();
+        let (url, settings) = match url.map(|url| (url, url.split_once(':').unwrap_or_default())) {
+            None => (sqlite_url(&dir.join("limen.db"))?, SQLITE_SETTINGS),
+            Some((_, ("sqlite", rest))) => {
+                let path = rest.trim_start_matches("//").split('?').next().unwrap_or_default();
+                (sqlite_url(path.as_ref())?, SQLITE_SETTINGS)
+            }
+            Some((url, ("postgres" | "postgresql", _))) => (url.to_owned(), POSTGRES_SETTINGS),
+            Some(_) => bail!("the database URL must start with `postgres://` or `sqlite:`"),
+        };
+        let malformed =
+            |_| anyhow!("the database URL is malformed; percent-encode any `/`, `?` or `#` in its password");
+        let options = url.parse::<AnyConnectOptions>().map_err(malformed)?.disable_statement_logging();
+
+        // A pool would retry, and then report only that it timed out.
+        match timeout(2 * DEADLINE, options.connect()).await {
+            Ok(Ok(_)) => {}
+            Ok(Err(error)) => bail!("cannot open the database: {error}"),
+            Err(_) => bail!("cannot open the database: it does not answer"),
+        }
+        let pool = |size| {
+            AnyPoolOptions::new()
+                .max_connections(size)
+                .after_connect(move |connection, _| {
+                    Box::pin(async move { connection.execute(settings).await.map(drop) })
+                })
+                .connect_lazy_with(options.clone())
+        };
+        let store = Self { readers: pool(READERS), writer: pool(1) };
+        schema::migrate(&store).await?;
+        Ok(store)
+    }
+
+    pub(crate) async fn read(&self) -> Result<Db> {
+        Db::acquire(&self.readers).await
+    }
+
+    /// A transaction, whose first statement must write: SQLite does not make a reader wait to become a writer.
+    pub(crate) async fn begin(&self) -> Result<Db> {
+        let mut db = Db::acquire(&self.writer).await?;
+        db.in_transaction = true;
+        db.script("BEGIN").await?;
+        Ok(db)
+    }
+}
+
+/// Makes the file first, because SQLite would let everyone read it. Its journals take the same mode.
+fn sqlite_url(path: &Path) -> anyhow::Result<String> {
+    if !path.exists() {
+        files::write_once(path, [])?;
+    }
+    let escaped: String = form_urlencoded::byte_serialize(path.as_os_str().as_encoded_bytes()).collect();
+    Ok(format!("sqlite:{}", escaped.replace('+', "%20")))
+}
+
+impl Db {
+    async fn acquire(pool: &AnyPool) -> Result<Self> {
+        let deadline = Instant::now() + DEADLINE;
+        let connection = timeout_at(deadline, pool.acquire()).await.map_err(unavailable)?.map_err(unavailable)?;
+        Ok(Self { connection: Some(connection), deadline, in_transaction: false, awaiting_answer: false })
+    }
+
+    /// Returns how many rows it changed.
+    pub(crate) async fn run(&mut self, statement: Statement) -> Result<u64> {
+        let answer = timeout_at(self.deadline, statement.into_query().execute(self.ask()?)).await;
+        Ok(self.answered(answer)?.rows_affected())
+    }
+
+    pub(crate) async fn all<T: for<'r> FromRow<'r, AnyRow>>(&mut self, statement: Statement) -> Result<Vec<T>> {
+        let answer = timeout_at(self.deadline, statement.into_query().fetch_all(self.ask()?)).await;
+        self.answered(answer)?.iter().map(|row| T::from_row(row).map_err(unavailable)).collect()
+    }
+
+    pub(crate) async fn one<T: for<'r> FromRow<'r, AnyRow>>(&mut self, statement: Statement) -> Result<Option<T>> {
+        Ok(self.all(statement).await?.pop())
+    }
+
+    pub(crate) async fn commit(&mut self) -> Result<()> {
+        self.script("COMMIT").await?;
+        self.in_transaction = false;
+        Ok(())
+    }
+
+    /// Starts the deadline again, for each step of work whose size has no small bound.
+    pub(crate) fn prolong(&mut self) {
+        self.deadline = Instant::now() + DEADLINE;
+    }
+
+    async fn script(&mut self, script: &'static str) -> Result<()> {
+        let answer = timeout_at(self.deadline, self.ask()?.execute(script)).await;
+        self.answered(answer).map(drop)
+    }
+
+    fn ask(&mut self) -> Result<&mut AnyConnection> {
+        self.awaiting_answer = true;
+        self.connection.as_deref_mut().ok_or_else(|| unavailable("the connection is closed"))
+    }
+
+    fn answered<T>(&mut self, answer: Result<sqlx::Result<T>, impl Display>) -> Result<T> {
+        let answer = answer.map_err(unavailable)?.map_err(unavailable)?;
+        self.awaiting_answer = false;
+        Ok(answer)
+    }
+}
+
+impl Drop for Db {
+    fn drop(&mut self) {
+        let Some(connection) = self.connection.take() else { return };
+        // A connection that hangs would hold its place in the pool for ever, and closing one rolls back too.
+        if self.awaiting_answer {
+            drop(connection.detach());
+        } else if self.in_transaction {
+            let deadline = Instant::now() + DEADLINE;
+            let mut db = Self { connection: Some(connection), deadline, in_transaction: false, awaiting_answer: true };
+            tokio::spawn(async move { db.script("ROLLBACK").await });
+        }
+    }
+}
+
+/// The cause goes only to the log, since the caller may be a stranger.
+fn unavailable(cause: impl Display) -> Status {
+    tracing::warn!(error = cause.to_string(), "the database failed");
+    Status::unavailable("the control plane's database is unavailable; the control plane's log has the cause")
+}

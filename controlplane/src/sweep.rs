@@ -1,0 +1,73 @@
+//! What only the passing of time changes: leases run out, and the state sheds what can no longer matter.
+//!
+//! Each sweep also compares this process's copy of the cluster with the database, and so pushes what another changed.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use limen_tunnel::FRESH;
+use tonic::Code;
+
+use crate::cluster::Cluster;
+use crate::{Result, sessions};
+
+const INTERVAL: Duration = Duration::from_secs(1);
+
+/// A longer gap between good sweeps means that this process, or the database, was away.
+const MAX_GAP: Duration = Duration::from_secs(5);
+
+pub(crate) async fn run(cluster: Arc<Cluster>) {
+    let mut uptime = Uptime::new(Instant::now());
+    loop {
+        tokio::time::sleep(INTERVAL).await;
+        // The store has logged why it is unavailable.
+        if let Err(status) = sweep(&cluster, &mut uptime).await
+            && status.code() != Code::Unavailable
+        {
+            tracing::error!(error = status.message(), "cannot use the database");
+        }
+    }
+}
+
+async fn sweep(cluster: &Cluster, uptime: &mut Uptime) -> Result<()> {
+    let mut change = cluster.begin().await?;
+    // No worker could renew a lease during an outage on this side, so each first gets the time to reconnect.
+    let reaped = uptime.mark(Instant::now()) >= FRESH && sessions::reap(&mut change).await?;
+    if change.restate_if_outdated().await? || reaped {
+        change.commit().await?;
+    }
+    Ok(())
+}
+
+struct Uptime {
+    since: Instant,
+    last: Instant,
+}
+
+impl Uptime {
+    fn new(now: Instant) -> Self {
+        Self { since: now, last: now }
+    }
+
+    /// Notes that all is well, and returns for how long it has been.
+    fn mark(&mut self, now: Instant) -> Duration {
+        if now - self.last > MAX_GAP {
+            self.since = now;
+        }
+        self.last = now;
+        now - self.since
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_pause_starts_the_count_again() {
+        let start = Instant::now();
+        let mut uptime = Uptime::new(start);
+        let marks = [1, 4, 60, 61].map(|second| uptime.mark(start + Duration::from_secs(second)).as_secs());
+        assert_eq!(marks, [1, 4, 0, 1]);
+    }
+}
