@@ -58,7 +58,8 @@ fn raise_file_limit() {
     let _ = setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum });
 }
 
-fn on_signal() -> io::Result<CancellationToken> {
+/// A token that SIGINT and SIGTERM cancel.
+pub fn on_signal() -> io::Result<CancellationToken> {
     let (mut interrupt, mut terminate) = (signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?);
     let stop = CancellationToken::new();
     let guard = stop.clone().drop_guard();

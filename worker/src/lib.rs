@@ -1,1 +1,124 @@
-//! Limen's worker: reaches targets and records sessions.
+//! Limen's worker: reaches targets and records sessions. It listens on no port.
+//!
+//! `tunnels` dials the proxy and hands each stream to `session`, which decides, applies the host's `local` policy,
+//! dials the target and passes both ends to the protocol's folder. What happens there goes into the `spool`.
+
+mod host_certificates;
+mod local;
+mod recording;
+mod session;
+mod spool;
+mod ssh;
+mod target;
+mod tunnels;
+
+use std::path::PathBuf;
+use std::process::ExitCode;
+use std::sync::Arc;
+use std::time::Duration;
+
+use limen_identity::Role;
+use limen_schemas::wire::{Cause, Reason};
+use limen_tunnel::daemon::{self, LogArgs};
+use limen_tunnel::dial::{Address, Route};
+use limen_tunnel::{Auditor, Member, MemberArgs, Vitals};
+use rustls::pki_types::ServerName;
+use tokio::sync::{SetOnce, watch};
+use tokio_util::sync::CancellationToken;
+use tokio_util::task::TaskTracker;
+
+use crate::host_certificates::HostCertificates;
+use crate::local::LocalPolicy;
+use crate::spool::Spool;
+
+/// How long a worker that is stopping gives its sessions to end and its spool to empty.
+const STOP_DEADLINE: Duration = Duration::from_secs(5);
+
+/// Reaches targets for a Limen cluster and records sessions. It only dials out.
+#[derive(clap::Parser)]
+#[command(name = "limen-worker", version)]
+pub struct Args {
+    /// The proxy, or the balancer in front of the proxies
+    #[arg(long, env = "LIMEN_PROXY_ADDR", value_name = "HOST:PORT")]
+    proxy_addr: Address,
+    /// The name on the proxy's certificate, if it is not that HOST
+    #[arg(long, env = "LIMEN_PROXY_NAME", value_name = "NAME", value_parser = |name: &str| ServerName::try_from(name.to_owned()))]
+    proxy_name: Option<ServerName<'static>>,
+    #[command(flatten)]
+    member: MemberArgs,
+    /// This host's own limits, which beat anything signed upstream
+    #[arg(long, env = "LIMEN_LOCAL_POLICY", value_name = "FILE")]
+    local_policy: Option<PathBuf>,
+    /// Disk for recordings and events not yet shipped. When it is used up, sessions end
+    #[arg(long, env = "LIMEN_SPOOL_MIB", value_name = "MIB", default_value_t = 1024)]
+    spool_mib: u32,
+    #[command(flatten)]
+    log: LogArgs,
+}
+
+/// Runs a worker until it is told to stop or is cut off from its cluster.
+pub fn main(args: Args) -> ExitCode {
+    daemon::run(&args.log.clone(), async |stop| run(args, stop).await)
+}
+
+/// What sessions share.
+struct Worker {
+    member: Arc<Member>,
+    auditor: Auditor,
+    local: LocalPolicy,
+    spool: Arc<Spool>,
+    host_certificates: HostCertificates,
+    /// The id of the proxy at the far end of each open tunnel.
+    tunnels: watch::Sender<Vec<String>>,
+    sessions: TaskTracker,
+    /// Why every session must end, once the worker is stopping.
+    stopping: SetOnce<Reason>,
+}
+
+async fn run(args: Args, stop: CancellationToken) -> anyhow::Result<()> {
+    let local = LocalPolicy::open(args.local_policy)?;
+    let spool_dir = args.member.data_dir.join("spool");
+    let joining = Member::start(Role::Worker, args.member, Route::to_proxy(args.proxy_addr, args.proxy_name), vec![]);
+    let Some(member) = stop.run_until_cancelled(joining).await.transpose()?.map(Arc::new) else { return Ok(()) };
+    let worker = Arc::new(Worker {
+        auditor: Auditor::spawn(member.clone()),
+        spool: Spool::open(spool_dir, u64::from(args.spool_mib) << 20, member.clone())?,
+        host_certificates: HostCertificates::new(),
+        tunnels: watch::Sender::default(),
+        sessions: TaskTracker::new(),
+        stopping: SetOnce::new(),
+        member,
+        local,
+    });
+    tokio::spawn(tunnels::maintain(worker.clone()));
+    let (outcome, why) = tokio::select! {
+        error = worker.member.run(&*worker) => {
+            (Err(error), Reason::new(Cause::ComponentRevoked, "the worker is no longer part of the cluster"))
+        }
+        () = stop.cancelled() => (Ok(()), Reason::new(Cause::Shutdown, "the worker is shutting down")),
+    };
+    let _ = worker.stopping.set(why);
+    worker.sessions.close();
+    let drained = async {
+        worker.sessions.wait().await;
+        worker.spool.shipped().await;
+    };
+    if tokio::time::timeout(STOP_DEADLINE, drained).await.is_err() {
+        tracing::warn!("the spool is not empty; the rest is shipped at the next start");
+    }
+    outcome
+}
+
+impl Vitals for Worker {
+    fn tunnels(&self) -> u32 {
+        self.tunnels.borrow().len() as u32
+    }
+
+    fn sessions(&self) -> Vec<String> {
+        self.spool.sessions()
+    }
+
+    async fn changed(&self) {
+        let _ = self.tunnels.subscribe().changed().await;
+    }
+}

@@ -1,0 +1,240 @@
+//! One session's folder in the spool: the writer's side and the shipper's.
+
+use std::fs::{self, DirBuilder, File};
+use std::io;
+use std::os::unix::fs::{DirBuilderExt, FileExt, OpenOptionsExt};
+use std::path::{Path, PathBuf};
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+
+use limen_schemas::wire::event::Kind;
+use limen_schemas::wire::{Cause, Event, Reason, SessionEnd};
+use tokio::sync::Notify;
+
+use super::{Quota, segment, unwritable};
+
+/// A segment is closed once it has this much.
+const SEGMENT_BYTES: u64 = 1 << 20;
+
+/// Where a session writes what happens in it. An error means that the session must end, for that reason.
+pub(crate) struct Journal {
+    pages: Arc<Pages>,
+    bytes_in: AtomicU64,
+    bytes_out: AtomicU64,
+}
+
+/// The segments of one session.
+pub(super) struct Pages {
+    dir: PathBuf,
+    quota: Arc<Quota>,
+    /// The lowest index on disk when this was opened.
+    pub(super) first: u64,
+    last: Mutex<Last>,
+    /// Told when a segment is closed.
+    pub(super) closed: Notify,
+}
+
+/// The last segment. One is always on disk, so that after a crash the count goes on from it.
+struct Last {
+    index: u64,
+    state: Tail,
+}
+
+enum Tail {
+    Open {
+        file: File,
+        bytes: u64,
+    },
+    /// The end is held here too, since a full disk is one reason for it.
+    Ended(Event),
+}
+
+impl Journal {
+    pub(super) fn new(pages: Arc<Pages>) -> Self {
+        Self { pages, bytes_in: AtomicU64::new(0), bytes_out: AtomicU64::new(0) }
+    }
+
+    /// Stores an audit event. The action that it tells of must wait for this to succeed.
+    pub(crate) fn event(&self, kind: Kind) -> Result<(), Reason> {
+        self.pages.append(&segment::event(&limen_tunnel::event(kind)))
+    }
+
+    /// Adds whole asciicast lines to the recording, the first of all being its header. Each call is one write to
+    /// disk, and should hold 2 MiB at most.
+    pub(crate) fn record(&self, lines: &[u8]) -> Result<(), Reason> {
+        self.pages.append(&segment::recording(lines))
+    }
+
+    /// Counts bytes from and to the user, for `session.end`.
+    pub(crate) fn count(&self, bytes_in: u64, bytes_out: u64) {
+        self.bytes_in.fetch_add(bytes_in, Ordering::Relaxed);
+        self.bytes_out.fetch_add(bytes_out, Ordering::Relaxed);
+    }
+
+    pub(crate) fn end(self, reason: Reason) {
+        let (bytes_in, bytes_out) = (self.bytes_in.load(Ordering::Relaxed), self.bytes_out.load(Ordering::Relaxed));
+        self.pages.end(SessionEnd { reason: Some(reason), bytes_in, bytes_out });
+    }
+}
+
+impl Drop for Journal {
+    /// A session that panics still gets its end.
+    fn drop(&mut self) {
+        self.pages.end(interrupted("the session failed in the worker"));
+    }
+}
+
+impl Pages {
+    /// Fails if the folder exists, so that a session id serves once.
+    pub(super) fn create(dir: PathBuf, quota: Arc<Quota>) -> io::Result<Arc<Self>> {
+        DirBuilder::new().mode(0o700).create(&dir)?;
+        let last = Last { index: 0, state: open(&dir, 0)? };
+        Ok(Arc::new(Self { dir, quota, first: 0, last: Mutex::new(last), closed: Notify::new() }))
+    }
+
+    /// What an earlier run left. Unless its last segment holds an end, the session ends as interrupted.
+    pub(super) fn recover(dir: PathBuf, quota: Arc<Quota>) -> io::Result<Arc<Self>> {
+        let mut indexes = Vec::new();
+        for entry in dir.read_dir()? {
+            let entry = entry?;
+            if let Ok(index) = entry.file_name().to_string_lossy().parse::<u64>() {
+                quota.overdraw(entry.metadata()?.len());
+                indexes.push(index);
+            }
+        }
+        let (first, index) = (indexes.iter().copied().min().unwrap_or(0), indexes.iter().copied().max().unwrap_or(0));
+        if indexes.is_empty() {
+            open(&dir, 0)?;
+        }
+        let end = limen_tunnel::event(Kind::SessionEnd(interrupted("the worker stopped during the session")));
+        let last = Last { index, state: Tail::Ended(end) };
+        Ok(Arc::new(Self { dir, quota, first, last: Mutex::new(last), closed: Notify::new() }))
+    }
+
+    fn append(&self, record: &[u8]) -> Result<(), Reason> {
+        let mut last = self.last();
+        if matches!(last.state, Tail::Open { bytes, .. } if bytes >= SEGMENT_BYTES) {
+            self.turn(&mut last).map_err(unwritable)?;
+        }
+        self.quota.take(record.len() as u64)?;
+        last.write(record).map_err(unwritable).inspect_err(|_| self.quota.give_back(record.len() as u64))
+    }
+
+    fn end(&self, end: SessionEnd) {
+        let mut last = self.last();
+        if let Tail::Open { .. } = last.state {
+            let end = limen_tunnel::event(Kind::SessionEnd(end));
+            let record = segment::event(&end);
+            if last.write(&record).is_ok() {
+                self.quota.overdraw(record.len() as u64);
+            }
+            last.state = Tail::Ended(end);
+            self.closed.notify_one();
+        }
+    }
+
+    /// Closes the last segment early if it holds anything, so that a quiet session is shipped too.
+    pub(super) fn flush(&self) {
+        let mut last = self.last();
+        if matches!(last.state, Tail::Open { bytes: 1.., .. }) {
+            // If the disk is failing, the session's next write says so.
+            let _ = self.turn(&mut last);
+        }
+    }
+
+    pub(super) fn is_closed(&self, index: u64) -> bool {
+        index < self.last().index || self.ending(index).is_some()
+    }
+
+    /// The session's end, if `index` is its final segment.
+    pub(super) fn ending(&self, index: u64) -> Option<Event> {
+        match &*self.last() {
+            Last { index: last, state: Tail::Ended(end) } if *last == index => Some(end.clone()),
+            _ => None,
+        }
+    }
+
+    pub(super) fn read(&self, index: u64) -> io::Result<Vec<u8>> {
+        fs::read(path(&self.dir, index))
+    }
+
+    pub(super) fn remove(&self, index: u64) -> io::Result<()> {
+        let bytes = path(&self.dir, index).metadata()?.len();
+        fs::remove_file(path(&self.dir, index))?;
+        self.quota.give_back(bytes);
+        if self.ending(index).is_some() { fs::remove_dir_all(&self.dir) } else { Ok(()) }
+    }
+
+    fn turn(&self, last: &mut Last) -> io::Result<()> {
+        *last = Last { index: last.index + 1, state: open(&self.dir, last.index + 1)? };
+        self.closed.notify_one();
+        Ok(())
+    }
+
+    fn last(&self) -> MutexGuard<'_, Last> {
+        self.last.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+impl Last {
+    fn write(&mut self, record: &[u8]) -> io::Result<()> {
+        let Tail::Open { file, bytes } = &mut self.state else { return Err(io::Error::other("the session has ended")) };
+        // Half a record would hide every record after it.
+        file.write_all_at(record, *bytes).inspect_err(|_| drop(file.set_len(*bytes)))?;
+        *bytes += record.len() as u64;
+        Ok(())
+    }
+}
+
+fn open(dir: &Path, index: u64) -> io::Result<Tail> {
+    let file = File::options().write(true).create_new(true).mode(0o600).open(path(dir, index))?;
+    Ok(Tail::Open { file, bytes: 0 })
+}
+
+fn path(dir: &Path, index: u64) -> PathBuf {
+    dir.join(format!("{index:08}"))
+}
+
+fn interrupted(message: &str) -> SessionEnd {
+    SessionEnd { reason: Some(Reason::new(Cause::Interrupted, message)), ..SessionEnd::default() }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn journal(root: &Path, limit: u64) -> (Journal, Arc<Pages>) {
+        let pages = Pages::create(root.join("session"), Arc::new(Quota { used: AtomicU64::new(0), limit })).unwrap();
+        (Journal::new(pages.clone()), pages)
+    }
+
+    fn cause(end: &Event) -> Cause {
+        let Some(Kind::SessionEnd(end)) = &end.kind else { panic!("not an end") };
+        end.reason.as_ref().unwrap().cause()
+    }
+
+    #[test]
+    fn a_full_spool_refuses_the_record_but_takes_the_end() {
+        let root = tempfile::tempdir().unwrap();
+        let (journal, pages) = journal(root.path(), 20);
+        journal.record(b"fits\n").unwrap();
+        let refusal = journal.record(b"does not fit\n").unwrap_err();
+        journal.end(refusal);
+        let (events, recording) = segment::read(&pages.read(0).unwrap());
+        assert_eq!((events.iter().map(cause).collect(), recording), (vec![Cause::NotRecorded], b"fits\n".to_vec()));
+        pages.remove(0).unwrap();
+        assert_eq!((pages.quota.used.load(Ordering::Relaxed), root.path().read_dir().unwrap().count()), (0, 0));
+    }
+
+    #[test]
+    fn after_a_kill_the_count_goes_on_past_what_was_shipped() {
+        let root = tempfile::tempdir().unwrap();
+        let (journal, pages) = journal(root.path(), 1000);
+        journal.record(b"shipped\n").unwrap();
+        pages.flush();
+        pages.remove(0).unwrap();
+        std::mem::forget(journal);
+        let recovered = Pages::recover(root.path().join("session"), pages.quota.clone()).unwrap();
+        assert_eq!((recovered.first, cause(&recovered.ending(1).unwrap())), (1, Cause::Interrupted));
+    }
+}

@@ -1,0 +1,127 @@
+//! The spool: sessions' events and recordings, on this host's disk until the control plane has stored them.
+//!
+//! Each session has a folder of numbered segments. The last is being written, and the others are being shipped. Each
+//! record reaches the kernel before the action that it tells of, so killing the worker loses none.
+
+mod journal;
+mod segment;
+mod ship;
+
+use std::collections::HashSet;
+use std::path::PathBuf;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+
+use limen_identity::files::{self, FileError};
+use limen_schemas::wire::{Cause, Reason};
+use limen_tunnel::Member;
+use tokio::sync::Semaphore;
+use tokio_util::task::TaskTracker;
+
+pub(crate) use self::journal::Journal;
+use self::journal::Pages;
+
+/// Segments in memory on their way to the control plane.
+const MAX_SHIPPING: usize = 8;
+
+pub(crate) struct Spool {
+    dir: PathBuf,
+    quota: Arc<Quota>,
+    member: Arc<Member>,
+    /// Sessions that are running or not yet shipped.
+    sessions: Mutex<HashSet<String>>,
+    shippers: TaskTracker,
+    shipping: Semaphore,
+}
+
+/// The bytes that the spool may use.
+struct Quota {
+    used: AtomicU64,
+    limit: u64,
+}
+
+impl Spool {
+    /// Opens the spool, and starts shipping what an earlier run left in it.
+    pub(crate) fn open(dir: PathBuf, limit: u64, member: Arc<Member>) -> Result<Arc<Self>, FileError> {
+        files::create_dir(&dir)?;
+        let spool = Arc::new(Self {
+            dir,
+            quota: Arc::new(Quota { used: AtomicU64::new(0), limit }),
+            member,
+            sessions: Mutex::default(),
+            shippers: TaskTracker::new(),
+            shipping: Semaphore::new(MAX_SHIPPING),
+        });
+        for entry in spool.dir.read_dir().map_err(FileError::at("read", &spool.dir))? {
+            let entry = entry.map_err(FileError::at("read", &spool.dir))?;
+            let session = entry.file_name().to_string_lossy().into_owned();
+            if limen_tunnel::is_session_id(&session) {
+                let left = Pages::recover(entry.path(), spool.quota.clone());
+                spool.ship(session, left.map_err(FileError::at("read", &entry.path()))?);
+            }
+        }
+        Ok(spool)
+    }
+
+    /// Refuses a new session when the spool is nearly full, which leaves the rest for those that are running.
+    pub(crate) fn check_room(&self) -> Result<(), Reason> {
+        let Quota { used, limit } = &*self.quota;
+        if used.load(Ordering::Relaxed) < limit - limit / 8 { Ok(()) } else { Err(full()) }
+    }
+
+    pub(crate) fn begin(self: &Arc<Self>, session: &str) -> Result<Journal, Reason> {
+        let pages = Pages::create(self.dir.join(session), self.quota.clone()).map_err(unwritable)?;
+        self.ship(session.to_owned(), pages.clone());
+        Ok(Journal::new(pages))
+    }
+
+    pub(crate) fn sessions(&self) -> Vec<String> {
+        self.listed().iter().cloned().collect()
+    }
+
+    /// Returns once all that can be shipped has been.
+    pub(crate) async fn shipped(&self) {
+        self.shippers.close();
+        self.shippers.wait().await;
+    }
+
+    fn ship(self: &Arc<Self>, session: String, pages: Arc<Pages>) {
+        self.listed().insert(session.clone());
+        let spool = self.clone();
+        self.shippers.spawn(async move {
+            ship::session(&spool, &session, &pages).await;
+            spool.listed().remove(&session);
+        });
+    }
+
+    fn listed(&self) -> MutexGuard<'_, HashSet<String>> {
+        self.sessions.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+impl Quota {
+    fn take(&self, bytes: u64) -> Result<(), Reason> {
+        let fits = |used: u64| Some(used + bytes).filter(|&total| total <= self.limit);
+        self.used.fetch_update(Ordering::Relaxed, Ordering::Relaxed, fits).map(drop).map_err(|_| full())
+    }
+
+    /// For what is written whatever the limit.
+    fn overdraw(&self, bytes: u64) {
+        self.used.fetch_add(bytes, Ordering::Relaxed);
+    }
+
+    fn give_back(&self, bytes: u64) {
+        let _ = self.used.fetch_update(Ordering::Relaxed, Ordering::Relaxed, |used| Some(used.saturating_sub(bytes)));
+    }
+}
+
+fn full() -> Reason {
+    Reason::new(Cause::NotRecorded, "the session cannot be recorded: the worker's spool is full")
+}
+
+fn unwritable(error: std::io::Error) -> Reason {
+    Reason::new(
+        Cause::NotRecorded,
+        format!("the session cannot be recorded: the worker cannot write its spool: {error}"),
+    )
+}

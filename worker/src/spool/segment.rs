@@ -1,0 +1,57 @@
+//! A segment on disk: records of a kind byte, a four-byte length and a body.
+
+use bytes::{Buf, BufMut};
+use limen_schemas::wire::Event;
+use prost::Message;
+
+const EVENT: u8 = 1;
+const RECORDING: u8 = 2;
+
+pub(super) fn event(event: &Event) -> Vec<u8> {
+    record(EVENT, &event.encode_to_vec())
+}
+
+pub(super) fn recording(lines: &[u8]) -> Vec<u8> {
+    record(RECORDING, lines)
+}
+
+fn record(kind: u8, body: &[u8]) -> Vec<u8> {
+    let mut record = Vec::with_capacity(5 + body.len());
+    record.put_u8(kind);
+    record.put_u32(body.len() as u32);
+    record.put_slice(body);
+    record
+}
+
+/// The events and the recording in a segment, up to any record that a crash left unfinished.
+pub(super) fn read(mut bytes: &[u8]) -> (Vec<Event>, Vec<u8>) {
+    let (mut events, mut recording) = (Vec::new(), Vec::new());
+    while let (Ok(kind), Ok(length)) = (bytes.try_get_u8(), bytes.try_get_u32())
+        && let Some(body) = bytes.split_off(..length as usize)
+    {
+        match kind {
+            RECORDING => recording.extend_from_slice(body),
+            EVENT if let Ok(event) = Event::decode(body) => events.push(event),
+            _ => break,
+        }
+    }
+    (events, recording)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_segment_cut_at_any_byte_gives_the_whole_records_before_the_cut() {
+        let exec = Event { id: "1".into(), ..Event::default() };
+        let records = [recording(b"one\n"), event(&exec), recording(b"two\n")];
+        let whole = records.concat();
+        for cut in 0..=whole.len() {
+            let kept = (1..=3).filter(|&count| records[..count].concat().len() <= cut).count();
+            let (events, recording) = read(&whole[..cut]);
+            assert_eq!(events, if kept >= 2 { vec![exec.clone()] } else { vec![] }, "cut at {cut}");
+            assert_eq!(recording, [&b""[..], b"one\n", b"one\n", b"one\ntwo\n"][kept], "cut at {cut}");
+        }
+    }
+}
