@@ -1,1 +1,83 @@
-//! The limen command.
+//! The `limen` command: `policy` needs only git, `people` and `admin` a login, and `dev` nothing at all.
+
+mod admin;
+mod cluster;
+#[cfg(feature = "dev")]
+mod dev;
+mod login;
+mod output;
+mod people;
+mod policy;
+
+use std::io;
+use std::path::PathBuf;
+use std::process::ExitCode;
+
+use clap::{CommandFactory, Parser, Subcommand};
+
+/// Access to SSH hosts is whatever a git repository says.
+#[derive(Parser)]
+#[command(name = "limen", version)]
+struct Cli {
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    #[command(flatten)]
+    Policy(policy::Command),
+    #[command(flatten)]
+    People(people::Command),
+    /// Run a cluster: tokens, components, sessions, locks and the audit trail
+    #[command(subcommand)]
+    Admin(admin::Command),
+    /// Run a whole cluster on this machine, to try Limen or to work on it
+    #[cfg(feature = "dev")]
+    Dev(dev::Args),
+    /// Print a shell's completion script
+    Completions { shell: clap_complete::Shell },
+    /// Write the manual pages into a folder
+    Man { dir: PathBuf },
+}
+
+pub fn main() -> ExitCode {
+    let outcome = limen_tunnel::daemon::parse_args().map_or_else(Ok, |cli: Cli| run(cli.command));
+    outcome.unwrap_or_else(|error| {
+        // Whoever was reading has read enough, as `head` does.
+        if error.downcast_ref::<io::Error>().is_none_or(|error| error.kind() != io::ErrorKind::BrokenPipe) {
+            output::error(&error);
+        }
+        ExitCode::FAILURE
+    })
+}
+
+fn run(command: Command) -> anyhow::Result<ExitCode> {
+    match command {
+        Command::Policy(command) => return policy::run(command),
+        Command::People(command) => return people::run(command),
+        #[cfg(feature = "dev")]
+        Command::Dev(args) => return dev::run(args),
+        Command::Admin(command) => admin::run(command)?,
+        Command::Completions { shell } => {
+            let mut script = Vec::new();
+            clap_complete::generate(shell, &mut Cli::command(), "limen", &mut script);
+            io::Write::write_all(&mut io::stdout(), &script)?;
+        }
+        Command::Man { dir } => {
+            std::fs::create_dir_all(&dir)?;
+            clap_mangen::generate_to(Cli::command(), dir)?;
+        }
+    }
+    Ok(ExitCode::SUCCESS)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn no_two_flags_clash() {
+        Cli::command().debug_assert();
+    }
+}

@@ -1,0 +1,82 @@
+//! `limen admin audit`.
+
+use std::io::{self, Write};
+use std::time::Duration;
+
+use jiff::Timestamp;
+use limen_schemas::wire::{AuditTrailRequest, VerifyAuditRequest};
+use serde_json::{Map, Value};
+
+use crate::cluster::{Cluster, LONG_DEADLINE};
+use crate::output::{self, Format};
+
+/// Fields that only a program has a use for.
+const BOOKKEEPING: [&str; 4] = ["id", "prev", "hash", "reporter"];
+
+#[derive(clap::Args)]
+#[command(args_conflicts_with_subcommands = true)]
+pub(crate) struct Args {
+    #[command(subcommand)]
+    verify: Option<Verify>,
+    /// An instant, such as 2030-01-31T09:00:00Z, or an age, such as 2h
+    #[arg(long, value_name = "TIME", value_parser = since)]
+    since: Option<Timestamp>,
+    /// Only events about this user
+    #[arg(long)]
+    user: Option<String>,
+    /// Only events of this type, such as session.start
+    #[arg(long)]
+    r#type: Option<String>,
+    /// Only the events of this session
+    #[arg(long, value_name = "ID")]
+    session: Option<String>,
+    /// Go on printing events as they happen
+    #[arg(long)]
+    follow: bool,
+    #[arg(long, value_enum, default_value = "json")]
+    format: Format,
+}
+
+#[derive(clap::Subcommand)]
+enum Verify {
+    /// Check the hash chain, and name the first event that breaks it
+    Verify,
+}
+
+pub(super) fn run(cluster: &Cluster, args: Args) -> anyhow::Result<()> {
+    let Args { verify, since, user, r#type, session, follow, format } = args;
+    let mut admin = cluster.admin();
+    if verify.is_some() {
+        let chain = cluster.wait(LONG_DEADLINE, admin.verify_audit(VerifyAuditRequest {}))?.into_inner();
+        return super::done(format_args!("The chain of {} events is whole. Its head is {}.", chain.events, chain.head));
+    }
+    let request = AuditTrailRequest { since_ms: since.map(Timestamp::as_millisecond), user, r#type, session, follow };
+    // A connection that dies while following is noticed by its pings.
+    let patience = if follow { Duration::MAX } else { LONG_DEADLINE };
+    let mut out = io::stdout().lock();
+    for event in cluster.stream(patience, admin.audit_trail(request))? {
+        let json = event?.json;
+        let line = if format == Format::Json { json } else { for_people(serde_json::from_str(&json)?) };
+        writeln!(out, "{}", output::safe(&line))?;
+    }
+    Ok(())
+}
+
+fn for_people(mut event: Map<String, Value>) -> String {
+    let plain = |value: Value| match value {
+        Value::String(word) if !word.contains([' ', '"', '=']) => word,
+        other => other.to_string(),
+    };
+    let [seq, time, kind] = ["seq", "time", "type"].map(|key| event.shift_remove(key).map(plain).unwrap_or_default());
+    event.retain(|key, value| !BOOKKEEPING.contains(&key.as_str()) && !value.is_null() && value != "");
+    let fields: String = event.into_iter().map(|(key, value)| format!(" {key}={}", plain(value))).collect();
+    format!("{seq:>4}  {time}  {kind:15}{fields}")
+}
+
+fn since(text: &str) -> Result<Timestamp, &'static str> {
+    let age = || Timestamp::now().checked_sub(humantime::parse_duration(text).ok()?).ok();
+    text.parse()
+        .ok()
+        .or_else(age)
+        .ok_or("expected an instant with an offset, such as 2030-01-31T09:00:00Z, or an age, such as 2h")
+}

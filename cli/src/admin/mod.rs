@@ -1,0 +1,112 @@
+//! `limen admin`: running a cluster. None of these can widen what policy allows.
+
+mod audit;
+mod components;
+mod sessions;
+mod token;
+
+use std::io::{self, Write};
+use std::time::Duration;
+
+use limen_schemas::wire::{ExportCaRequest, ForgetHostKeyRequest};
+
+use crate::cluster::Cluster;
+use crate::output::Listing;
+
+#[derive(clap::Subcommand)]
+pub(crate) enum Command {
+    /// Join tokens for workers and proxies
+    #[command(subcommand)]
+    Token(token::Command),
+    /// List workers and proxies
+    Components {
+        /// With those that were revoked
+        #[arg(long)]
+        all: bool,
+        #[command(flatten)]
+        listing: Listing,
+    },
+    /// Cut a worker or a proxy off for good
+    Revoke {
+        /// Its name or id
+        component: String,
+        #[arg(long, default_value = "", hide_default_value = true)]
+        reason: String,
+    },
+    /// List sessions, newest first
+    Sessions(sessions::ListArgs),
+    /// End one session
+    Kill {
+        /// Its id, or the first 8 characters or more
+        session: String,
+        /// Shown to its user
+        #[arg(long, default_value = "", hide_default_value = true)]
+        reason: String,
+    },
+    /// End all of a user's sessions, and refuse them everything
+    Lock {
+        /// An address, or bot:NAME
+        user: String,
+        /// How long, such as 1h30m [default: until unlocked]
+        #[arg(long = "for", value_name = "DURATION", value_parser = humantime::parse_duration)]
+        duration: Option<Duration>,
+        /// Shown to the user
+        #[arg(long, default_value = "", hide_default_value = true)]
+        reason: String,
+    },
+    /// Lift a lock
+    Unlock { user: String },
+    /// List the locks in force
+    Locks(Listing),
+    /// Read the audit trail, or verify its hash chain
+    Audit(audit::Args),
+    /// Certificate authorities
+    #[command(subcommand)]
+    Ca(Ca),
+    /// Forget a host key that was pinned at first use, so that the next session pins the rebuilt host's
+    ForgetHostKey { resource: String },
+}
+
+#[derive(clap::Subcommand)]
+pub(crate) enum Ca {
+    /// Print what targets and clients must trust
+    Export {
+        /// ssh-user goes in sshd's TrustedUserCAKeys; cluster is for --ca-file
+        #[arg(value_parser = ["ssh-user", "database", "service", "cluster"])]
+        purpose: String,
+        /// For ssh-user and database: the authorities of every grant that may carry this resource
+        #[arg(long, value_name = "NAME", conflicts_with = "grant")]
+        resource: Option<String>,
+        /// For ssh-user and database: this worker grant's authority
+        #[arg(long, value_name = "NAME")]
+        grant: Option<String>,
+    },
+}
+
+pub(crate) fn run(command: Command) -> anyhow::Result<()> {
+    let cluster = &Cluster::connect()?;
+    match command {
+        Command::Token(command) => token::run(cluster, command),
+        Command::Components { all, listing } => components::list(cluster, all, listing),
+        Command::Revoke { component, reason } => components::revoke(cluster, component, reason),
+        Command::Sessions(args) => sessions::list(cluster, args),
+        Command::Kill { session, reason } => sessions::kill(cluster, session, reason),
+        Command::Lock { user, duration, reason } => sessions::lock(cluster, user, duration, reason),
+        Command::Unlock { user } => sessions::unlock(cluster, user),
+        Command::Locks(listing) => sessions::locks(cluster, listing),
+        Command::Audit(args) => audit::run(cluster, args),
+        Command::Ca(Ca::Export { purpose, resource, grant }) => {
+            let exported = cluster.call(cluster.admin().export_ca(ExportCaRequest { purpose, resource, grant }))?;
+            Ok(writeln!(io::stdout(), "{}", crate::output::safe_lines(&exported.text))?)
+        }
+        Command::ForgetHostKey { resource } => {
+            cluster.call(cluster.admin().forget_host_key(ForgetHostKeyRequest { resource: resource.clone() }))?;
+            done(format_args!("The next session to {resource} pins whichever key it shows."))
+        }
+    }
+}
+
+/// Reports a change that was made.
+fn done(what: std::fmt::Arguments) -> anyhow::Result<()> {
+    Ok(writeln!(io::stdout(), "{}", crate::output::safe(&what.to_string()))?)
+}

@@ -1,0 +1,94 @@
+//! Calls to the control plane, through the proxy and as the person who is logged in, for commands that are not async.
+
+use std::time::Duration;
+
+use anyhow::anyhow;
+use limen_identity::tls::Protocol;
+use limen_schemas::wire::access_client::AccessClient;
+use limen_schemas::wire::admin_client::AdminClient;
+use limen_schemas::wire::{Bundle, ComponentInfo, ComponentsRequest, LiveReleaseRequest, PublishRequest};
+use limen_snapshot::MAX_BUNDLE_BYTES;
+use limen_tunnel::control;
+use tokio::runtime::{Builder, Runtime};
+use tonic::transport::Channel;
+use tonic::{Code, Response, Status, Streaming};
+
+use crate::login;
+
+const DEADLINE: Duration = Duration::from_secs(9);
+
+/// For calls that move a whole release or read the whole audit trail.
+pub(crate) const LONG_DEADLINE: Duration = Duration::from_secs(300);
+
+pub(crate) struct Cluster {
+    runtime: Runtime,
+    channel: Channel,
+}
+
+impl Cluster {
+    /// With the current login. Nothing is dialled until the first call.
+    pub(crate) fn connect() -> anyhow::Result<Self> {
+        let (route, tls) = login::dialler(&login::current()?, Protocol::Control)?;
+        // A thread of its own keeps the connection alive while a person reads a prompt.
+        let runtime = Builder::new_multi_thread().worker_threads(1).enable_all().build()?;
+        let channel = runtime.block_on(async { control::channel(route, tls) });
+        Ok(Self { runtime, channel })
+    }
+
+    pub(crate) fn admin(&self) -> AdminClient<Channel> {
+        AdminClient::new(self.channel.clone()).max_decoding_message_size(MAX_BUNDLE_BYTES)
+    }
+
+    pub(crate) fn access(&self) -> AccessClient<Channel> {
+        AccessClient::new(self.channel.clone())
+    }
+
+    /// Makes a call, as in `cluster.call(cluster.admin().locks(request))`.
+    pub(crate) fn call<T>(&self, call: impl Future<Output = Result<Response<T>, Status>>) -> anyhow::Result<T> {
+        self.wait(DEADLINE, call).map(Response::into_inner)
+    }
+
+    /// Makes a call that is answered by a stream, waiting up to `patience` for each message.
+    pub(crate) fn stream<T>(
+        &self,
+        patience: Duration,
+        call: impl Future<Output = Result<Response<Streaming<T>>, Status>>,
+    ) -> anyhow::Result<impl Iterator<Item = anyhow::Result<T>>> {
+        let mut stream = self.call(call)?;
+        Ok(std::iter::from_fn(move || self.wait(patience, stream.message()).transpose()))
+    }
+
+    /// Makes a call that is answered by a stream, and takes all of it.
+    pub(crate) fn list<T>(
+        &self,
+        call: impl Future<Output = Result<Response<Streaming<T>>, Status>>,
+    ) -> anyhow::Result<Vec<T>> {
+        self.stream(DEADLINE, call)?.collect()
+    }
+
+    pub(crate) fn wait<T>(
+        &self,
+        deadline: Duration,
+        answer: impl Future<Output = Result<T, Status>>,
+    ) -> anyhow::Result<T> {
+        self.runtime.block_on(control::within(deadline, answer)).map_err(|status| match status.code() {
+            Code::Unavailable => anyhow!("the control plane is unavailable: {}", status.message()),
+            _ => anyhow!("{}", status.message()),
+        })
+    }
+
+    /// The live release, unverified; with `manifest_only`, without its parts.
+    pub(crate) fn live_release(&self, manifest_only: bool) -> anyhow::Result<Bundle> {
+        let deadline = if manifest_only { DEADLINE } else { LONG_DEADLINE };
+        Ok(self.wait(deadline, self.admin().live_release(LiveReleaseRequest { manifest_only }))?.into_inner())
+    }
+
+    pub(crate) fn publish(&self, release: Bundle, supersedes: Option<u64>) -> anyhow::Result<()> {
+        self.wait(LONG_DEADLINE, self.admin().publish(PublishRequest { release: Some(release), supersedes })).map(drop)
+    }
+
+    /// Those that are not revoked, whether connected or not.
+    pub(crate) fn components(&self) -> anyhow::Result<Vec<ComponentInfo>> {
+        self.list(self.admin().components(ComponentsRequest { with_revoked: false }))
+    }
+}

@@ -1,0 +1,76 @@
+//! The stack's folder, and what is written into it once: keys, a policy and its first release.
+
+use std::net::{Ipv4Addr, TcpListener};
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, ensure};
+use limen_compiler::Template;
+use limen_identity::{files, generate_ssh_key};
+use ssh_key::{LineEnding, PrivateKey};
+
+pub(super) const ADMIN: &str = "admin@example.com";
+pub(super) const WORKER_GRANT: &str = "dev-workers";
+pub(super) const PROXY_GRANT: &str = "dev-proxies";
+
+pub(super) struct Layout {
+    pub(super) dir: PathBuf,
+    pub(super) policy: PathBuf,
+    pub(super) signing_key: PathBuf,
+    pub(super) first_release: PathBuf,
+    pub(super) local_policy: PathBuf,
+    pub(super) host_key: PathBuf,
+    /// Policy names this port, so it must stay the same.
+    sshd_port: PathBuf,
+}
+
+impl Layout {
+    pub(super) fn at(dir: &Path) -> anyhow::Result<Self> {
+        let dir = std::path::absolute(dir)?;
+        Ok(Self {
+            policy: dir.join("policy"),
+            signing_key: dir.join("signing-key"),
+            first_release: dir.join("first.release"),
+            local_policy: dir.join("worker.toml"),
+            host_key: dir.join("sshd/host-key"),
+            sshd_port: dir.join("sshd/port"),
+            dir,
+        })
+    }
+
+    /// The first release is the last thing that [`Self::seed`] writes.
+    pub(super) fn is_seeded(&self) -> bool {
+        self.first_release.exists()
+    }
+
+    pub(super) fn seed(&self, login: &str) -> anyhow::Result<()> {
+        let dir = self.dir.display();
+        ensure!(!self.policy.exists(), "`{dir}` has a `policy` but no stack; pass a new or empty folder as --dir");
+        let (signing_key, host_key, port) = (new_key(&self.signing_key)?, new_key(&self.host_key)?, free_port()?);
+        files::write(&self.sshd_port, port.to_string())?;
+        files::write(&self.local_policy, include_str!("worker.toml"))?;
+        let repo = Template::new("dev", &[signing_key.public_key().clone()], ADMIN)?.init(&self.policy)?;
+        let additions = include_str!("policy.toml")
+            .replace("{port}", &port.to_string())
+            .replace("{host_key}", &host_key.public_key().to_openssh()?)
+            .replace("\"{login}\"", &serde_json::to_string(login)?);
+        std::fs::write(self.policy.join("policy/dev.toml"), additions)?;
+        repo.commit_all("Add the development stack\n")?;
+        let release = limen_compiler::release(&repo.source("HEAD")?, None, &[&signing_key])?;
+        Ok(files::write(&self.first_release, limen_snapshot::write_bundle(&release))?)
+    }
+
+    pub(super) fn sshd_port(&self) -> anyhow::Result<u16> {
+        files::read_text(&self.sshd_port)?.trim().parse().with_context(|| format!("in `{}`", self.sshd_port.display()))
+    }
+}
+
+fn new_key(path: &Path) -> anyhow::Result<PrivateKey> {
+    let key = generate_ssh_key();
+    files::write(&path.with_extension("pub"), key.public_key().to_openssh()? + "\n")?;
+    files::write(path, key.to_openssh(LineEnding::LF)?.as_bytes())?;
+    Ok(key)
+}
+
+pub(super) fn free_port() -> anyhow::Result<u16> {
+    Ok(TcpListener::bind((Ipv4Addr::LOCALHOST, 0))?.local_addr()?.port())
+}

@@ -1,0 +1,171 @@
+//! Starting the stack in order, watching it, and stopping it in reverse.
+
+use std::fs::{self, File};
+use std::net::{Ipv4Addr, TcpListener, TcpStream};
+use std::path::Path;
+use std::process::Command;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, anyhow, ensure};
+use limen_identity::files;
+use serde_json::Value;
+use tokio_util::sync::CancellationToken;
+
+use super::process::{self, POLL, Running};
+use super::seed::{self, ADMIN, Layout, PROXY_GRANT, WORKER_GRANT};
+use super::sshd;
+use crate::output::{self, shell_word};
+
+const START_DEADLINE: Duration = Duration::from_secs(60);
+
+struct Stack {
+    layout: Layout,
+    running: Vec<Running>,
+    stop: CancellationToken,
+}
+
+pub(super) fn run(dir: &Path, port: u16) -> anyhow::Result<()> {
+    let (layout, login) = (Layout::at(dir)?, whoami::username().context("cannot tell the current user's name")?);
+    sshd::find()?;
+    files::create_dir(&layout.dir.join("logs"))?;
+    let lock = File::open(&layout.dir)?;
+    lock.try_lock().map_err(|_| anyhow!("a stack is already running in `{}`", dir.display()))?;
+    let _ = fs::remove_file(layout.dir.join("env"));
+    TcpListener::bind((Ipv4Addr::LOCALHOST, port))
+        .map_err(|error| anyhow!("cannot listen on port {port}: {error}; choose another with --port"))?;
+    if !layout.is_seeded() {
+        layout.seed(&login)?;
+    }
+    let signals = tokio::runtime::Builder::new_multi_thread().worker_threads(1).enable_all().build()?;
+    let stop = signals.block_on(async { limen_tunnel::daemon::on_signal() })?;
+    let mut stack = Stack { layout, running: Vec::new(), stop };
+    if let Err(error) = stack.start(port) {
+        return if stack.stop.is_cancelled() { Ok(()) } else { Err(error) };
+    }
+    stack.write_env()?;
+    let word = |name| shell_word(&dir.join(name).to_string_lossy());
+    let (env, policy, logs) = (word("env"), word("policy"), word("logs"));
+    eprintln!(include_str!("ready.txt"), port = port, env = env, policy = policy, logs = logs, login = login);
+    stack.watch()
+}
+
+/// The command that logs the folder `home` in as `email`.
+pub(super) fn identity(layout: &Layout, email: &str, home: &Path, ttl: Option<&str>) -> anyhow::Result<Command> {
+    let mut command = control_plane(layout)?;
+    command.args(["identity", "--ttl", ttl.unwrap_or("max"), "--out"]).arg(home).arg(email);
+    Ok(command)
+}
+
+/// Unlike the other programs, it takes the `LIMEN_*` variables that `limen dev` was given.
+fn control_plane(layout: &Layout) -> anyhow::Result<Command> {
+    let mut command = process::program(process::CONTROL_PLANE)?;
+    command.envs(std::env::vars_os()).arg("--data-dir").arg(layout.dir.join("control-plane"));
+    Ok(command)
+}
+
+impl Stack {
+    fn start(&mut self, port: u16) -> anyhow::Result<()> {
+        let (dir, control_port) = (self.layout.dir.clone(), seed::free_port()?);
+        let (control_address, proxy_address) = (format!("127.0.0.1:{control_port}"), format!("127.0.0.1:{port}"));
+        let mut control = control_plane(&self.layout)?;
+        control.args(["--listen", &control_address, "--first-release"]).arg(&self.layout.first_release);
+        control.args(["--proxy-dns-name", "localhost", "--proxy-dns-name", "127.0.0.1"]);
+        self.spawn("control-plane", &mut control)?;
+        let ca = dir.join("control-plane/cluster-ca.pem");
+        self.wait_for("the control plane", |_| Ok(is_listening(control_port) && ca.exists()))?;
+        files::write(&dir.join("internal-ca.pem"), files::read(&ca)?)?;
+
+        let mut proxy = self.component(process::PROXY, "proxy", PROXY_GRANT)?;
+        proxy.args(["--control-plane-addr", &control_address, "--listen", &proxy_address, "--drain", "0s"]);
+        self.spawn("proxy", &mut proxy)?;
+        self.wait_for("the proxy", |_| Ok(is_listening(port)))?;
+
+        let mut worker = self.component(process::WORKER, "worker", WORKER_GRANT)?;
+        worker.args(["--proxy-addr", &proxy_address, "--proxy-name", "localhost", "--local-policy"]);
+        worker.arg(&self.layout.local_policy);
+        self.spawn("worker", &mut worker)?;
+
+        let mut login = identity(&self.layout, ADMIN, &dir.join("home"), None)?;
+        process::output(login.args(["--proxy", &format!("localhost:{port}")]))?;
+        self.wait_for("the worker's tunnels", |stack| {
+            let components: Vec<Value> = serde_json::from_str(&stack.admin(&["components", "--format", "json"])?)?;
+            Ok(components.iter().any(|it| it["name"] == "dev-worker" && it["tunnels"].as_u64() >= Some(2)))
+        })?;
+
+        let user_ca = self.admin(&["ca", "export", "ssh-user", "--grant", WORKER_GRANT])?;
+        self.spawn("sshd", &mut sshd::command(&self.layout, &user_ca)?)?;
+        self.wait_for("sshd", |stack| Ok(is_listening(stack.layout.sshd_port()?)))
+    }
+
+    /// A proxy or a worker, with a token if it has yet to join.
+    fn component(&self, program: &str, role: &str, grant: &str) -> anyhow::Result<Command> {
+        let data_dir = self.layout.dir.join(role);
+        let mut command = process::program(program)?;
+        command.args(["--name", &format!("dev-{role}"), "--data-dir"]).arg(&data_dir);
+        if !data_dir.join("identity/certificate.pem").exists() {
+            let token = process::output(control_plane(&self.layout)?.args(["token", "--grant", grant]))?;
+            command.env("LIMEN_JOIN_TOKEN", token);
+        }
+        Ok(command)
+    }
+
+    fn admin(&self, args: &[&str]) -> anyhow::Result<String> {
+        process::output(process::limen()?.env("LIMEN_HOME", self.layout.dir.join("home")).arg("admin").args(args))
+    }
+
+    fn spawn(&mut self, name: &'static str, command: &mut Command) -> anyhow::Result<()> {
+        self.running.push(Running::start(name, command, &self.layout.dir.join("logs"))?);
+        Ok(())
+    }
+
+    /// `ready` may fail for a while: its last error is shown if time runs out.
+    fn wait_for(&mut self, what: &str, ready: impl Fn(&Self) -> anyhow::Result<bool>) -> anyhow::Result<()> {
+        let started = Instant::now();
+        loop {
+            let outcome = ready(self);
+            self.running.iter_mut().try_for_each(Running::check)?;
+            ensure!(!self.stop.is_cancelled(), "stopped");
+            match outcome {
+                Ok(true) => return Ok(()),
+                _ if started.elapsed() < START_DEADLINE => std::thread::sleep(POLL),
+                outcome => {
+                    let why =
+                        outcome.err().unwrap_or_else(|| anyhow!("see `{}`", self.layout.dir.join("logs").display()));
+                    return Err(why.context(format!("waited in vain for {what}")));
+                }
+            }
+        }
+    }
+
+    fn write_env(&self) -> anyhow::Result<()> {
+        let export = |name, path: &Path| format!("export {name}={}\n", shell_word(&path.to_string_lossy()));
+        let mut env = export("LIMEN_HOME", &self.layout.dir.join("home"));
+        env += &export("LIMEN_SIGNING_KEY", &self.layout.signing_key);
+        if ["HTTPS_PROXY", "https_proxy", "ALL_PROXY", "all_proxy"].iter().any(|name| std::env::var_os(name).is_some())
+        {
+            env += "export NO_PROXY=\"localhost,${NO_PROXY:-${no_proxy:-}}\"\n";
+        }
+        Ok(files::write(&self.layout.dir.join("env"), env)?)
+    }
+
+    /// The rest runs on when one part stops, since revoking the worker is something to try.
+    fn watch(&mut self) -> anyhow::Result<()> {
+        while !self.stop.is_cancelled() {
+            self.running.retain_mut(|running| running.check().inspect_err(output::error).is_ok());
+            ensure!(!self.running.is_empty(), "every part of the stack has stopped");
+            std::thread::sleep(4 * POLL);
+        }
+        Ok(())
+    }
+}
+
+impl Drop for Stack {
+    fn drop(&mut self) {
+        let _ = fs::remove_file(self.layout.dir.join("env"));
+        while self.running.pop().is_some() {}
+    }
+}
+
+fn is_listening(port: u16) -> bool {
+    TcpStream::connect((Ipv4Addr::LOCALHOST, port)).is_ok()
+}

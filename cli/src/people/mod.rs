@@ -1,0 +1,51 @@
+//! What people do with a login.
+
+mod openssh;
+mod pipe;
+mod play;
+mod screen;
+mod status;
+
+use std::ffi::OsString;
+use std::process::ExitCode;
+
+use crate::output::{self, Listing};
+
+#[derive(clap::Subcommand)]
+pub(crate) enum Command {
+    /// Show who you are logged in as, and until when
+    Status(Listing),
+    /// List what you can reach, as whom, and whether a worker is up
+    Ls {
+        /// Only resources with these labels
+        #[arg(value_name = "KEY=VALUE", value_parser = output::label)]
+        labels: Vec<(String, String)>,
+        #[command(flatten)]
+        listing: Listing,
+    },
+    /// Run the system's ssh against a resource
+    Ssh {
+        /// The resource; then options for ssh, and a command
+        #[arg(value_name = "[LOGIN@]RESOURCE [ARGS]", required = true, trailing_var_arg = true)]
+        words: Vec<OsString>,
+    },
+    /// Print OpenSSH configuration, with which ssh, scp, rsync and git reach LOGIN@RESOURCE.CLUSTER.limen
+    SshConfig,
+    /// The ProxyCommand that `ssh-config` sets up
+    #[command(hide = true)]
+    SshPipe(pipe::Args),
+    /// Replay a session's recording
+    Play(play::Args),
+}
+
+pub(crate) fn run(command: Command) -> anyhow::Result<ExitCode> {
+    match command {
+        Command::Status(listing) => status::status(listing)?,
+        Command::Ls { labels, listing } => status::list(labels.into_iter().collect(), listing)?,
+        Command::Ssh { words } => match openssh::exec(&words)? {},
+        Command::SshConfig => openssh::print_config()?,
+        Command::SshPipe(args) => return Ok(pipe::run(&args)),
+        Command::Play(args) => play::run(args)?,
+    }
+    Ok(ExitCode::SUCCESS)
+}

@@ -1,0 +1,94 @@
+//! Setting OpenSSH up for a cluster: as options for `limen ssh`, or as configuration for everything else.
+
+use std::convert::Infallible;
+use std::ffi::OsString;
+use std::io::{self, Write};
+use std::os::unix::process::CommandExt;
+use std::path::Path;
+use std::process::Command;
+
+use anyhow::{Context, ensure};
+use limen_identity::{Login, ssh_host_name};
+use limen_schemas::policy::is_name;
+
+use crate::login;
+
+/// Replaces this process with `ssh`. `words` are the target, then whatever `ssh` should get after it.
+pub(super) fn exec(words: &[OsString]) -> anyhow::Result<Infallible> {
+    let login = login::current()?;
+    let cluster = &login.certificate.cluster;
+    let (target, rest) = words.split_first().context("name a resource")?;
+    let target = target.to_string_lossy();
+    let (user, resource) = target.rsplit_once('@').map_or((None, &*target), |(user, host)| (Some(user), host));
+    let resource = resource.strip_suffix(&ssh_host_name(cluster, "")).unwrap_or(resource);
+    ensure!(is_name(resource), "`{resource}` is not a resource's name; `limen ls` lists those you can reach");
+    let mut ssh = Command::new("ssh");
+    for (option, value) in options(&login)? {
+        ssh.arg("-o").arg(format!("{option}={value}"));
+    }
+    if let Some(user) = user {
+        ensure!(!user.is_empty() && !user.contains('\''), "`{user}` is not a login");
+        ssh.args(["-l", user]);
+    }
+    Err(ssh.arg(ssh_host_name(cluster, resource)).args(rest).exec())
+        .context("cannot run `ssh`; install OpenSSH's client")
+}
+
+pub(super) fn print_config() -> anyhow::Result<()> {
+    let login = login::current()?;
+    let hosts = ssh_host_name(&login.certificate.cluster, "*");
+    let mut out = io::stdout().lock();
+    writeln!(out, "# Limen: reach a resource as LOGIN@{}", ssh_host_name(&login.certificate.cluster, "RESOURCE"))?;
+    // The ProxyCommand goes through a shell, and a git submodule's URL can choose both the host and the login.
+    writeln!(out, "Match host \"{hosts},!*'*\" user \"*,!*'*\"")?;
+    for (option, value) in options(&login)? {
+        writeln!(out, "    {option} {value}")?;
+    }
+    Ok(writeln!(out, "Match all")?)
+}
+
+fn options(login: &Login) -> anyhow::Result<[(&'static str, String); 10]> {
+    let (limen, home) = (shell_word(&std::env::current_exe()?)?, shell_word(login::home()?.dir())?);
+    let file = |path: &Path| anyhow::Ok(format!("\"{}\"", config_text(path)?));
+    Ok([
+        ("ProxyCommand", format!("{limen} ssh-pipe --home {home} -- '%r' '%h'")),
+        // With another port, OpenSSH would look for another name in the known hosts.
+        ("Port", "22".into()),
+        ("IdentityFile", file(&login.ssh_key_path())?),
+        ("CertificateFile", file(&login.ssh_certificate_path())?),
+        ("IdentitiesOnly", "yes".into()),
+        ("PreferredAuthentications", "publickey".into()),
+        // Offering the bare key first would cost a round trip.
+        ("PubkeyAcceptedKeyTypes", "ssh-ed25519-cert-v01@openssh.com".into()),
+        ("UserKnownHostsFile", file(&login.known_hosts_path())?),
+        // Without this, a proxy that showed a key of its own would only cause a prompt.
+        ("StrictHostKeyChecking", "yes".into()),
+        ("UpdateHostKeys", "no".into()),
+    ])
+}
+
+fn shell_word(path: &Path) -> anyhow::Result<String> {
+    Ok(crate::output::shell_word(&config_text(path)?))
+}
+
+/// A path as `ssh_config` must have it to read it back unchanged.
+fn config_text(path: &Path) -> anyhow::Result<String> {
+    let spellable =
+        |text: &&str| !text.contains(|c: char| c.is_control() || c == '"' || c == '\\') && !text.contains("${");
+    let text = path.to_str().filter(spellable);
+    let text = text.with_context(|| format!("OpenSSH's configuration cannot name `{}`; move it", path.display()))?;
+    Ok(text.replace('%', "%%"))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_path_stays_one_word_or_is_refused() {
+        assert_eq!(shell_word(Path::new("/home/o'neil/100% $x")).unwrap(), r"'/home/o'\''neil/100%% $x'");
+        for path in ["/a\nProxyCommand evil", "/a\"b", "/${HOME}"] {
+            assert!(config_text(Path::new(path)).is_err(), "{path}");
+        }
+    }
+}

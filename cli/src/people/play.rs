@@ -1,0 +1,102 @@
+//! `limen play`: a recording, replayed in the terminal or written out as asciicast v2.
+
+use std::io::{self, BufRead, BufReader, IsTerminal, Read, Write};
+use std::time::Duration;
+
+use anyhow::Context;
+use limen_schemas::wire::{RecordingChunk, RecordingRequest};
+
+use super::screen::Screen;
+use crate::cluster::{Cluster, LONG_DEADLINE};
+
+/// A longer pause in the session is cut to this.
+const LONGEST_PAUSE: f64 = 2.0;
+
+/// The worker writes no line near this long.
+const MAX_LINE_BYTES: u64 = 16 << 20;
+
+#[derive(clap::Args)]
+pub(crate) struct Args {
+    /// A session's id, or its first 8 characters or more
+    session: String,
+    #[arg(long, value_enum, default_value_t)]
+    format: Format,
+    /// Times as fast as it happened
+    #[arg(long, default_value_t = 1, value_parser = clap::value_parser!(u16).range(1..))]
+    speed: u16,
+}
+
+#[derive(Clone, Copy, Default, PartialEq, clap::ValueEnum)]
+enum Format {
+    /// Replayed on a terminal; plain text anywhere else
+    #[default]
+    Human,
+    Asciicast,
+}
+
+pub(super) fn run(args: Args) -> anyhow::Result<()> {
+    let cluster = Cluster::connect()?;
+    let mut admin = cluster.admin();
+    let chunks = cluster.stream(LONG_DEADLINE, admin.recording(RecordingRequest { session: args.session }))?;
+    let mut compressed = Joined { chunks, rest: RecordingChunk::default() };
+    if compressed.fill_buf()?.is_empty() {
+        return Ok(writeln!(io::stderr(), "The session has no recorded output.")?);
+    }
+    let mut cast = BufReader::new(zstd::Decoder::with_buffer(compressed)?);
+    match args.format {
+        Format::Asciicast => Ok(io::copy(&mut cast, &mut io::stdout().lock()).map(drop)?),
+        Format::Human => replay(cast, args.speed),
+    }
+}
+
+fn replay(mut cast: impl BufRead, speed: u16) -> anyhow::Result<()> {
+    let mut out = io::stdout().lock();
+    let live = out.is_terminal();
+    let (mut screen, mut clock, mut line) = (Screen::new(live), 0.0, Vec::new());
+    cast.skip_until(b'\n')?;
+    while cast.by_ref().take(MAX_LINE_BYTES).read_until(b'\n', &mut line)? > 0 {
+        let (at, kind, data): (f64, char, String) =
+            serde_json::from_slice(&line).context("the recording is damaged")?;
+        line.clear();
+        if live {
+            out.flush()?;
+            std::thread::sleep(Duration::from_secs_f64((at - clock).clamp(0.0, LONGEST_PAUSE)) / u32::from(speed));
+            clock = at;
+        }
+        match kind {
+            'o' => out.write_all(screen.output(&data).as_bytes())?,
+            'm' => out.write_all(screen.marker(&data).as_bytes())?,
+            _ => {}
+        }
+    }
+    Ok(out.write_all(screen.finish().as_bytes())?)
+}
+
+/// A stream of chunks, read as one.
+struct Joined<I> {
+    chunks: I,
+    rest: RecordingChunk,
+}
+
+impl<I: Iterator<Item = anyhow::Result<RecordingChunk>>> BufRead for Joined<I> {
+    fn fill_buf(&mut self) -> io::Result<&[u8]> {
+        while self.rest.zstd.is_empty()
+            && let Some(chunk) = self.chunks.next()
+        {
+            self.rest = chunk.map_err(io::Error::other)?;
+        }
+        Ok(&self.rest.zstd)
+    }
+
+    fn consume(&mut self, bytes: usize) {
+        self.rest.zstd = self.rest.zstd.slice(bytes..);
+    }
+}
+
+impl<I: Iterator<Item = anyhow::Result<RecordingChunk>>> Read for Joined<I> {
+    fn read(&mut self, into: &mut [u8]) -> io::Result<usize> {
+        let bytes = self.fill_buf()?.read(into)?;
+        self.consume(bytes);
+        Ok(bytes)
+    }
+}

@@ -1,0 +1,59 @@
+//! `limen status` and `limen ls`: who I am, and what I can reach.
+
+use std::collections::BTreeMap;
+use std::io::{self, Write};
+
+use limen_identity::{Name, User};
+use limen_schemas::wire::{Reachable, ResourcesRequest, StatusRequest};
+use serde_json::json;
+
+use crate::cluster::Cluster;
+use crate::login;
+use crate::output::{self, Format, Listing};
+
+/// Shows the login even when the cluster cannot be asked about it, and then fails with the reason.
+pub(super) fn status(listing: Listing) -> anyhow::Result<()> {
+    let login = login::current()?;
+    let (certificate, proxy) = (&login.certificate, &login.proxy);
+    let (user, cluster, expires) = (certificate.name.to_string(), &certificate.cluster, certificate.expires);
+    let groups = match &certificate.name {
+        Name::User(User::Person { idp_groups, .. }) => idp_groups.as_slice(),
+        _ => &[],
+    };
+    let answer = Cluster::connect().and_then(|cluster| cluster.call(cluster.access().status(StatusRequest {})));
+    let live = answer.as_ref().ok();
+    if listing.format == Format::Json {
+        output::json(&json!({
+            "user": user, "idp_groups": groups, "cluster": cluster, "proxy": proxy, "expires": expires,
+            "roles": live.map(|live| &live.roles), "serial": live.map(|live| live.serial),
+            "commit": live.map(|live| &live.commit),
+        }))?;
+    } else {
+        let lines = [
+            ("User", user),
+            ("Groups", groups.join(", ")),
+            ("Cluster", format!("{cluster}, through {proxy}")),
+            ("Expires", expires.to_string()),
+            ("Roles", live.map(|live| live.roles.join(", ")).unwrap_or_default()),
+            ("Release", live.map(|live| format!("{}, commit {:.12}", live.serial, live.commit)).unwrap_or_default()),
+        ];
+        for (name, value) in lines.iter().filter(|(_, value)| !value.is_empty()) {
+            writeln!(io::stdout(), "{name:9}{}", output::safe(value))?;
+        }
+    }
+    answer.map(drop)
+}
+
+pub(super) fn list(labels: BTreeMap<String, String>, listing: Listing) -> anyhow::Result<()> {
+    let cluster = Cluster::connect()?;
+    let if_empty =
+        if labels.is_empty() { "Policy lets you reach nothing." } else { "Nothing you can reach has those labels." };
+    let mut resources = cluster.list(cluster.access().resources(ResourcesRequest { labels }))?;
+    resources.sort_by(|a, b| a.name.cmp(&b.name));
+    let to_json = |Reachable { name, kind, labels, principals, workers }: &_| json!({ "name": name, "kind": kind, "as": principals, "labels": labels, "workers": workers });
+    let to_row = |Reachable { name, kind, labels, principals, workers }: &_| {
+        let workers = if *workers == 0 { "none up".to_owned() } else { format!("{workers} up") };
+        [name.clone(), kind.clone(), principals.join(","), workers, output::labels(labels)]
+    };
+    listing.print(&resources, to_json, ["RESOURCE", "KIND", "AS", "WORKERS", "LABELS"], to_row, if_empty)
+}
