@@ -1,1 +1,18 @@
-//! Limen's binaries, tested against real servers.
+//! A harness that runs Limen's four binaries as separate processes, on loopback, beside a real sshd.
+//!
+//! The binaries are those in the target folder of whatever links this, so build the workspace first.
+
+#![expect(clippy::unwrap_used, clippy::panic, reason = "here a failure is a failed test")]
+
+mod cluster;
+mod person;
+mod process;
+mod sshd;
+mod wait;
+
+pub use cluster::{ADMIN, Cluster, Options, Site, allow};
+pub use person::{Person, Shell};
+pub use process::{Process, Ran, Run, binary, program};
+pub use rustix::process::Signal;
+pub use sshd::{Sshd, keygen, login};
+pub use wait::{eventually, free_port, within};

@@ -1,0 +1,259 @@
+//! A cluster named `test`, made from nothing with the commands that an operator would use.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+use serde_json::Value;
+use tempfile::TempDir;
+
+use crate::person::Person;
+use crate::process::{Process, Run, binary, program};
+use crate::sshd::{Sshd, keygen, login};
+use crate::wait::{eventually, free_port};
+
+/// Has every Limen role, and no other access.
+pub const ADMIN: &str = "admin@example.com";
+
+const BASE: &str = "
+[label.env]
+[label.pool]
+
+[allow.admin]
+who = 'admin@example.com'
+kind = 'limen'
+as = ['admin', 'auditor', 'deployer', 'planner', 'responder']
+";
+
+/// A rule that lets `who` into every resource with `env = "test"`. More of its keys may follow.
+pub fn allow(name: &str, who: &str) -> String {
+    format!("[allow.{name}]\nwho = '{who}'\nkind = 'ssh'\non = {{ env = 'test' }}\nas = '{}'\n", login())
+}
+
+#[derive(Clone, Default)]
+pub struct Options {
+    /// The first release's `policy/test.toml`.
+    pub policy: String,
+    /// The keys of `[sessions]`.
+    pub sessions: &'static str,
+    /// More keys for the grant `workers`.
+    pub worker_grant: &'static str,
+    /// The control plane's `LIMEN_*` variables, which its host-local commands get too.
+    pub control_plane: Vec<(&'static str, String)>,
+    /// Lines of `sshd_config`.
+    pub sshd: &'static str,
+}
+
+/// A control plane, the proxy `proxy`, the worker `worker` (`pool = "main"`), and the resource `web`.
+pub struct Cluster {
+    pub worker: Process,
+    pub proxy: Process,
+    pub control_plane: Process,
+    pub sshd: Sshd,
+    pub admin: Person,
+    site: Site,
+}
+
+/// A cluster's folder and ports, and the commands that run its parts.
+pub struct Site {
+    pub control_port: u16,
+    pub proxy_port: u16,
+    environment: Vec<(&'static str, String)>,
+    dir: TempDir,
+}
+
+impl Cluster {
+    /// A cluster where `alice@example.com` may log in to `web`, and Alice.
+    pub fn with_alice(mut options: Options) -> (Self, Person) {
+        options.policy = allow("alice", "alice@example.com") + &options.policy;
+        let cluster = Self::start(options);
+        let alice = cluster.person("alice@example.com", &[]);
+        (cluster, alice)
+    }
+
+    pub fn start(options: Options) -> Self {
+        let dir = tempfile::Builder::new().prefix("limen-").tempdir().unwrap();
+        let site = Site { control_port: free_port(), proxy_port: free_port(), environment: options.control_plane, dir };
+        let sshd = Sshd::start(&site.path("sshd"), free_port(), options.sshd);
+        let signer = keygen("ed25519", &site.path("signing-key"));
+        fs::create_dir_all(site.path("repo/policy")).unwrap();
+        site.git(&["init", "-q", "-b", "main"]).ok();
+        let settings = format!(
+            "format = 1\ncluster = 'test'\n[sessions]\n{}\n[signing.keys]\nci = '{signer}'\n",
+            options.sessions
+        );
+        let grants = format!(
+            "[grant.proxies]\nkind = 'proxy'\njoin = 'token'\n\
+             [grant.workers]\nkind = 'worker'\njoin = 'token'\nlabels = {{ pool = 'main' }}\n{}\n",
+            options.worker_grant
+        );
+        site.commit(&[
+            ("limen.toml", &settings),
+            ("policy/base.toml", BASE),
+            ("policy/grants.toml", &grants),
+            ("policy/web.toml", &sshd.resource("web", "main")),
+            ("policy/test.toml", &options.policy),
+        ]);
+        let first = site.path("first.release");
+        site.in_repo(&["compile", "--first", "--out"]).arg(&first).ok();
+        site.in_repo(&["sign"]).arg(&first).arg("--key").arg(site.path("signing-key")).ok();
+        let control_plane = site.start_control_plane();
+        let mut proxy =
+            site.spawn("proxy", site.proxy("proxy", site.proxy_port).args(["--join-token", &site.token("proxies")]));
+        proxy.logs("listening");
+        fs::write(site.path("worker.toml"), "allowed_targets = ['127.0.0.1']\n").unwrap();
+        let worker = site.spawn("worker", site.worker("worker").args(["--join-token", &site.token("workers")]));
+        let admin = site.person(ADMIN, &[]);
+        let cluster = Self { worker, proxy, control_plane, sshd, admin, site };
+        cluster.sshd.trust(&cluster.admin(&["ca", "export", "ssh-user", "--resource", "web"]).ok());
+        cluster.awaits_worker("worker");
+        cluster
+    }
+
+    /// `limen admin ARGS`, as the admin.
+    pub fn admin(&self, args: &[&str]) -> Command {
+        let mut command = self.admin.limen(&["admin"]);
+        command.args(args);
+        command
+    }
+
+    /// Commits `files` and waits until every component enforces them.
+    #[track_caller]
+    pub fn apply(&self, files: &[(&str, &str)]) {
+        self.commit(files);
+        self.in_repo(&["apply", "--yes", "--wait"]).ok();
+    }
+
+    /// Joins another worker, and waits for its tunnels.
+    #[track_caller]
+    pub fn add_worker(&self, name: &str, grant: &str) -> Process {
+        let worker = self.spawn(name, self.worker(name).args(["--join-token", &self.token(grant)]));
+        self.awaits_worker(name);
+        worker
+    }
+
+    /// Waits until the control plane has heard that a worker holds two tunnels.
+    #[track_caller]
+    pub fn awaits_worker(&self, name: &str) {
+        eventually(&format!("two tunnels from `{name}`"), || {
+            self.component(name).filter(|it| it["tunnels"].as_u64() >= Some(2))
+        });
+    }
+
+    /// Its line of `limen admin components`, if that works and has one.
+    pub fn component(&self, name: &str) -> Option<Value> {
+        let all: Vec<Value> =
+            serde_json::from_slice(&self.admin(&["components", "--format", "json"]).run().stdout).ok()?;
+        all.into_iter().find(|it| it["name"] == name)
+    }
+
+    /// Newest first.
+    #[track_caller]
+    pub fn sessions(&self) -> Vec<Value> {
+        serde_json::from_value(self.admin(&["sessions", "--limit", "10000", "--format", "json"]).json()).unwrap()
+    }
+
+    /// The audit events of one type, so far.
+    #[track_caller]
+    pub fn events(&self, kind: &str) -> Vec<Value> {
+        self.admin(&["audit", "--type", kind]).ok().lines().map(|line| serde_json::from_str(line).unwrap()).collect()
+    }
+
+    /// Waits for an audit event of one type that `matches`.
+    #[track_caller]
+    pub fn event(&self, kind: &str, matches: impl Fn(&Value) -> bool) -> Value {
+        eventually(&format!("a `{kind}` event"), || self.events(kind).into_iter().find(&matches))
+    }
+}
+
+impl std::ops::Deref for Cluster {
+    type Target = Site;
+
+    fn deref(&self) -> &Site {
+        &self.site
+    }
+}
+
+impl Site {
+    /// Each component's data folder has its name. There are also `repo`, `signing-key` and `worker.toml`.
+    pub fn path(&self, name: impl AsRef<Path>) -> PathBuf {
+        self.dir.path().join(name)
+    }
+
+    /// Starts `command` with the log `NAME.log`.
+    pub fn spawn(&self, name: &str, command: &mut Command) -> Process {
+        Process::start(command, &self.path(format!("{name}.log")))
+    }
+
+    /// `limen-control-plane`, with its data folder.
+    pub fn control_plane(&self) -> Command {
+        let mut command = binary("limen-control-plane");
+        command.envs(self.environment.clone()).arg("--data-dir").arg(self.path("control-plane"));
+        command
+    }
+
+    #[track_caller]
+    pub fn start_control_plane(&self) -> Process {
+        let mut command = self.control_plane();
+        command.args(["--listen", &format!("127.0.0.1:{}", self.control_port), "--proxy-dns-name", "localhost"]);
+        let mut process = self.spawn("control-plane", command.arg("--first-release").arg(self.path("first.release")));
+        process.logs("listening");
+        process
+    }
+
+    /// `limen-proxy`, with all but a token.
+    pub fn proxy(&self, name: &str, port: u16) -> Command {
+        let mut command = binary("limen-proxy");
+        command.env("LIMEN_CONTROL_PLANE_ADDR", format!("127.0.0.1:{}", self.control_port));
+        command.args(["--name", name, "--listen", &format!("127.0.0.1:{port}"), "--data-dir"]).arg(self.path(name));
+        command
+    }
+
+    /// `limen-worker`, with all but a token. Flags beat what is set here as variables.
+    pub fn worker(&self, name: &str) -> Command {
+        let mut command = binary("limen-worker");
+        command.env("LIMEN_PROXY_ADDR", format!("localhost:{}", self.proxy_port));
+        command.env("LIMEN_LOCAL_POLICY", self.path("worker.toml"));
+        command.args(["--name", name, "--data-dir"]).arg(self.path(name));
+        command
+    }
+
+    #[track_caller]
+    pub fn token(&self, grant: &str) -> String {
+        self.control_plane().args(["token", "--grant", grant]).ok().trim().to_owned()
+    }
+
+    /// Logs someone in. `flags` are for `limen-control-plane identity`, such as `--idp-group`.
+    #[track_caller]
+    pub fn person(&self, email: &str, flags: &[&str]) -> Person {
+        let home = self.path(email);
+        let mut identity = self.control_plane();
+        identity.env("LIMEN_PROXY", format!("localhost:{}", self.proxy_port));
+        identity.args(["identity", email, "--out"]).arg(&home).args(flags).ok();
+        let person = Person { ssh_config: home.join("ssh_config"), home };
+        fs::write(&person.ssh_config, person.limen(&["ssh-config"]).ok()).unwrap();
+        person
+    }
+
+    /// `limen ARGS` in the policy repository, as the admin and with the signing key.
+    pub fn in_repo(&self, args: &[&str]) -> Command {
+        let mut command = binary("limen");
+        command.env("LIMEN_HOME", self.path(ADMIN)).env("LIMEN_SIGNING_KEY", self.path("signing-key"));
+        command.current_dir(self.path("repo")).args(args);
+        command
+    }
+
+    pub fn git(&self, args: &[&str]) -> Command {
+        let mut command = program("git");
+        command.current_dir(self.path("repo")).args(args);
+        command
+    }
+
+    /// Writes pairs of path and text into the policy repository, and commits them.
+    #[track_caller]
+    pub fn commit(&self, files: &[(&str, &str)]) {
+        files.iter().for_each(|(path, text)| fs::write(self.path("repo").join(path), text).unwrap());
+        self.git(&["add", "-A"]).ok();
+        self.git(&["commit", "-q", "--allow-empty", "-m", "Change policy"]).ok();
+    }
+}

@@ -1,0 +1,83 @@
+//! Someone with a login, and their shells.
+
+use std::io::Write;
+use std::path::PathBuf;
+use std::process::Command;
+use std::sync::atomic::{AtomicUsize, Ordering};
+
+use crate::process::{Process, binary, program};
+use crate::sshd::login;
+
+pub struct Person {
+    /// Their `LIMEN_HOME`.
+    pub home: PathBuf,
+    /// What `limen ssh-config` printed, for `-F`.
+    pub ssh_config: PathBuf,
+}
+
+/// A shell in a terminal on a target.
+pub struct Shell(pub Process);
+
+impl Person {
+    /// `limen ARGS`.
+    pub fn limen(&self, args: &[&str]) -> Command {
+        let mut command = binary("limen");
+        command.env("LIMEN_HOME", &self.home).args(args);
+        command
+    }
+
+    /// `ssh`, `scp` or `sftp`, set up for the cluster.
+    pub fn openssh(&self, tool: &str) -> Command {
+        let mut command = program(tool);
+        command.arg("-F").arg(&self.ssh_config);
+        command
+    }
+
+    /// `LOGIN@RESOURCE.test.limen`.
+    pub fn host(&self, resource: &str) -> String {
+        format!("{}@{resource}.test.limen", login())
+    }
+
+    /// `ssh HOST COMMAND`.
+    pub fn ssh(&self, resource: &str, command: &str) -> Command {
+        let mut ssh = self.openssh("ssh");
+        ssh.arg(self.host(resource)).arg(command);
+        ssh
+    }
+
+    /// A shell that has answered once.
+    #[track_caller]
+    pub fn shell(&self, resource: &str) -> Shell {
+        let log = self.home.join(format!("shell-{}.log", next()));
+        let mut shell = Shell(Process::start(self.openssh("ssh").arg("-tt").arg(self.host(resource)), &log));
+        shell.answers();
+        shell
+    }
+}
+
+impl Shell {
+    pub fn types(&mut self, keys: &str) {
+        // If ssh has gone, whatever the test awaits next says so, with its log.
+        let _ = self.0.child.stdin.as_mut().unwrap().write_all(keys.as_bytes());
+    }
+
+    /// Runs a command, and waits for its output.
+    #[track_caller]
+    pub fn answers(&mut self) {
+        let number = next();
+        self.types(&format!("echo an''swer-{number}.\n"));
+        self.0.logs(&format!("answer-{number}."));
+    }
+
+    /// Waits for ssh to fail, having told the person `why`.
+    #[track_caller]
+    pub fn ends_with(&mut self, why: &str) {
+        let (status, shown) = (self.0.exit(), self.0.log());
+        assert!(!status.success() && shown.contains(why), "expected an end with `{why}`: {status}\n{shown}");
+    }
+}
+
+fn next() -> usize {
+    static COUNT: AtomicUsize = AtomicUsize::new(0);
+    COUNT.fetch_add(1, Ordering::Relaxed)
+}

@@ -1,0 +1,192 @@
+//! Running programs: to their end, or in the background with a log.
+
+use std::ffi::OsStr;
+use std::fs::{self, File};
+use std::io::{Read, Seek, Write};
+use std::path::{Path, PathBuf};
+use std::process::{Child, Command, ExitStatus, Stdio};
+
+use rustix::process::{Pid, Signal, kill_process};
+use serde_json::Value;
+
+use crate::wait::eventually;
+
+/// One of Limen's binaries.
+pub fn binary(name: &str) -> Command {
+    let this = std::env::current_exe().unwrap();
+    let found = this.ancestors().skip(1).take(2).map(|dir| dir.join(name)).find(|path| path.is_file());
+    program(found.unwrap_or_else(|| panic!("`{name}` is not built; run `cargo build --workspace`")))
+}
+
+/// Any program, in an environment that cannot steer it off loopback or into the user's own files.
+pub fn program(name: impl AsRef<OsStr>) -> Command {
+    let mut command = Command::new(name);
+    command.env_clear().env("PATH", std::env::var_os("PATH").unwrap()).env("HOME", "/nonexistent");
+    command.env("GIT_CONFIG_NOSYSTEM", "1").env("LANG", "C.UTF-8");
+    for who in ["AUTHOR", "COMMITTER"] {
+        command.env(format!("GIT_{who}_NAME"), "Test").env(format!("GIT_{who}_EMAIL"), "test@example.com");
+    }
+    command
+}
+
+/// Running a [`Command`] to its end.
+pub trait Run {
+    fn feed(&mut self, input: &[u8]) -> Ran;
+
+    #[track_caller]
+    fn run(&mut self) -> Ran {
+        self.feed(b"")
+    }
+
+    /// What it printed; it must succeed.
+    #[track_caller]
+    fn ok(&mut self) -> String {
+        self.run().ok()
+    }
+
+    /// What it printed, as JSON; it must succeed.
+    #[track_caller]
+    fn json(&mut self) -> Value {
+        serde_json::from_str(&self.ok()).unwrap()
+    }
+
+    /// It must fail, with `text` among its errors, which are returned.
+    #[track_caller]
+    fn fails_with(&mut self, text: &str) -> String {
+        let ran = self.run();
+        assert!(!ran.status.success() && ran.stderr.contains(text), "expected a failure with `{text}`: {ran}");
+        ran.stderr
+    }
+}
+
+pub struct Ran {
+    command: String,
+    pub status: ExitStatus,
+    pub stdout: Vec<u8>,
+    pub stderr: String,
+}
+
+impl Run for Command {
+    /// Through files, not pipes, which a child left in the background would hold open.
+    #[track_caller]
+    fn feed(&mut self, input: &[u8]) -> Ran {
+        let [mut stdin, stdout, stderr] = [(); 3].map(|()| tempfile::tempfile().unwrap());
+        stdin.write_all(input).and_then(|()| stdin.rewind()).unwrap();
+        let command = describe(self);
+        self.stdin(stdin).stdout(stdout.try_clone().unwrap()).stderr(stderr.try_clone().unwrap());
+        let status = Process { child: spawn(self), log: None }.exit_of(&command);
+        let [stdout, stderr] = [stdout, stderr].map(|mut file| {
+            let mut bytes = Vec::new();
+            file.rewind().and_then(|()| file.read_to_end(&mut bytes)).unwrap();
+            bytes
+        });
+        Ran { command, status, stdout, stderr: String::from_utf8_lossy(&stderr).into_owned() }
+    }
+}
+
+impl Ran {
+    #[track_caller]
+    pub fn ok(self) -> String {
+        assert!(self.status.success(), "{self}");
+        String::from_utf8_lossy(&self.stdout).into_owned()
+    }
+}
+
+impl std::fmt::Display for Ran {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        let Self { command, status, stdout, stderr } = self;
+        write!(f, "`{command}`: {status}\nstdout: {:.2000}\nstderr: {stderr}", String::from_utf8_lossy(stdout))
+    }
+}
+
+/// A program in the background. It is killed when dropped, and a failing test shows the end of its log.
+pub struct Process {
+    pub child: Child,
+    log: Option<PathBuf>,
+}
+
+impl Process {
+    /// Both its outputs go to `log`, and its input is a pipe.
+    pub fn start(command: &mut Command, log: &Path) -> Self {
+        let file = File::create(log).unwrap();
+        command.stdin(Stdio::piped()).stdout(file.try_clone().unwrap()).stderr(file);
+        Self { child: spawn(command), log: Some(log.to_owned()) }
+    }
+
+    /// With whatever input and outputs `command` was given.
+    pub fn start_unlogged(command: &mut Command) -> Self {
+        Self { child: spawn(command), log: None }
+    }
+
+    pub fn log(&self) -> String {
+        String::from_utf8_lossy(&self.log.as_ref().and_then(|log| fs::read(log).ok()).unwrap_or_default()).into_owned()
+    }
+
+    /// Waits until the log has `text`.
+    #[track_caller]
+    pub fn logs(&mut self, text: &str) {
+        eventually(&format!("`{text}` in a log"), || {
+            let (running, found) = (self.is_running(), self.log().contains(text));
+            assert!(running || found, "it exited without logging `{text}`");
+            found.then_some(())
+        });
+    }
+
+    pub fn is_running(&mut self) -> bool {
+        self.child.try_wait().unwrap().is_none()
+    }
+
+    pub fn signal(&mut self, signal: Signal) {
+        if self.is_running() {
+            kill_process(Pid::from_child(&self.child), signal).unwrap();
+        }
+    }
+
+    /// Sends `signal`, and waits for the exit.
+    #[track_caller]
+    pub fn stop(&mut self, signal: Signal) -> ExitStatus {
+        self.signal(signal);
+        self.exit()
+    }
+
+    #[track_caller]
+    pub fn exit(&mut self) -> ExitStatus {
+        self.exit_of("a program")
+    }
+
+    /// Resident memory.
+    pub fn rss_kib(&self) -> u64 {
+        let status = fs::read_to_string(format!("/proc/{}/status", self.child.id())).unwrap();
+        let line = status.lines().find_map(|line| line.strip_prefix("VmRSS:")).unwrap();
+        line.trim_end_matches("kB").trim().parse().unwrap()
+    }
+
+    #[track_caller]
+    fn exit_of(&mut self, what: &str) -> ExitStatus {
+        eventually(&format!("the exit of `{what}`"), || self.child.try_wait().unwrap())
+    }
+}
+
+impl Drop for Process {
+    fn drop(&mut self) {
+        let _ = self.child.kill();
+        let _ = self.child.wait();
+        if let (true, Some(path)) = (std::thread::panicking(), &self.log) {
+            let log = self.log();
+            let last: Vec<_> = log.lines().rev().take(20).collect();
+            eprintln!("---- {} ----", path.display());
+            last.iter().rev().for_each(|line| eprintln!("{line:.400}"));
+        }
+    }
+}
+
+fn spawn(command: &mut Command) -> Child {
+    command.spawn().unwrap_or_else(|error| {
+        panic!("cannot run `{}`: {error}; `ci/test` installs what tests need", describe(command))
+    })
+}
+
+fn describe(command: &Command) -> String {
+    let words = [command.get_program()].into_iter().chain(command.get_args());
+    words.map(OsStr::to_string_lossy).collect::<Vec<_>>().join(" ")
+}

@@ -1,0 +1,15 @@
+//! The one end-to-end test binary. Each module tells the stories of one subject.
+
+#![cfg(test)]
+
+mod commands;
+mod dev;
+mod joining;
+mod local_policy;
+mod networks;
+mod outages;
+mod promises;
+mod releases;
+mod revocation;
+mod routing;
+mod ssh;
