@@ -47,7 +47,7 @@ pub(super) fn print_config() -> anyhow::Result<()> {
     Ok(writeln!(out, "Match all")?)
 }
 
-fn options(login: &Login) -> anyhow::Result<[(&'static str, String); 10]> {
+fn options(login: &Login) -> anyhow::Result<[(&'static str, String); 9]> {
     let (limen, home) = (shell_word(&std::env::current_exe()?)?, shell_word(login::home()?.dir())?);
     let file = |path: &Path| anyhow::Ok(format!("\"{}\"", config_text(path)?));
     Ok([
@@ -58,8 +58,6 @@ fn options(login: &Login) -> anyhow::Result<[(&'static str, String); 10]> {
         ("CertificateFile", file(&login.ssh_certificate_path())?),
         ("IdentitiesOnly", "yes".into()),
         ("PreferredAuthentications", "publickey".into()),
-        // Offering the bare key first would cost a round trip.
-        ("PubkeyAcceptedKeyTypes", "ssh-ed25519-cert-v01@openssh.com".into()),
         ("UserKnownHostsFile", file(&login.known_hosts_path())?),
         // Without this, a proxy that showed a key of its own would only cause a prompt.
         ("StrictHostKeyChecking", "yes".into()),
