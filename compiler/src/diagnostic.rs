@@ -111,6 +111,12 @@ impl Mark {
     }
 }
 
+/// Whether `c` shows as nothing, or as an ordinary space that it is not.
+pub(crate) fn is_invisible(c: char) -> bool {
+    let is_blank = c.is_whitespace() || c.is_control() || matches!(c, '\u{200b}' | '\u{2060}' | '\u{feff}');
+    is_blank && c != ' ' && c != '\t'
+}
+
 /// Escapes whatever could move a terminal's cursor or hide in plain sight.
 pub(crate) fn printable(text: &str) -> String {
     let escape = |c: char| if matches!(c, '"' | '\'' | '\\') { c.to_string() } else { c.escape_debug().to_string() };

@@ -10,6 +10,7 @@ use serde::de::DeserializeOwned;
 use serde_json::Value;
 use toml::de::{DeTable, DeValue};
 
+use crate::diagnostic::is_invisible;
 use crate::report::{At, Lines, Problem, Report};
 use crate::source::{File, SETTINGS};
 use crate::{Source, shape};
@@ -113,7 +114,7 @@ fn report_syntax(file: &Arc<File>, lines: &Lines, errors: &[toml::de::Error], re
     let mut repeated: Vec<String> = Vec::new();
     for (span, message) in errors.into_iter().take(MAX_SYNTAX_ERRORS_A_FILE) {
         match (message == "duplicate key").then(|| first_definition(file, span.clone())).flatten() {
-            None => report.push(Problem::at_span("syntax", file, span, message)),
+            None => report.push(syntax_error(file, span, message)),
             // The keys of a repeated table repeat too.
             Some((path, _)) if repeated.iter().any(|table| path.starts_with(table)) => {}
             Some((path, first)) => {
@@ -123,6 +124,19 @@ fn report_syntax(file: &Arc<File>, lines: &Lines, errors: &[toml::de::Error], re
             }
         }
     }
+}
+
+/// Text pasted from a page or a chat brings characters that look right and are not, so the help names them.
+fn syntax_error(file: &Arc<File>, span: Range<usize>, message: &str) -> Problem {
+    let rest_of_line = file.text.get(span.start..).and_then(|rest| rest.lines().next()).unwrap_or_default();
+    let help = rest_of_line.chars().find_map(|c| match c {
+        '\u{2018}' | '\u{2019}' | '\u{201c}' | '\u{201d}' => Some("this line has curly quotes; use `\"`".to_owned()),
+        _ if is_invisible(c) => {
+            Some(format!("this line has the invisible character U+{:04X}; remove it", u32::from(c)))
+        }
+        _ => None,
+    });
+    help.into_iter().fold(Problem::at_span("syntax", file, span, message), Problem::help)
 }
 
 /// The dotted path of a repeated key, and where it first appears.

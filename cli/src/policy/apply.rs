@@ -133,7 +133,6 @@ impl Apply {
     }
 }
 
-#[expect(clippy::large_enum_variant, reason = "there is only ever one")]
 enum Wanted {
     File(Unverified),
     Commit(String, limen_compiler::Compiled),

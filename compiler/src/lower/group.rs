@@ -6,6 +6,7 @@ use limen_schemas::policy::{self as written, GrantKind};
 use limen_snapshot::Subject;
 
 use super::Lower;
+use crate::diagnostic::is_invisible;
 use crate::parse::Table;
 use crate::report::{At, Problem};
 
@@ -35,9 +36,10 @@ impl<'a> Lower<'a> {
         match subject.as_ref().ok()? {
             Subject::Group(name) => _ = self.resolve(at, "group", name, &self.tables.groups),
             Subject::Bot(name) => self.check_bot(at, name),
-            Subject::Idp(name) if name.trim() != name => {
-                let problem = Problem::new("stray-space", at, format!("`{text}` has a space at one end of its name"));
-                self.report.push(problem.warning().help("identity-provider groups are compared exactly, spaces too"));
+            Subject::Idp(name) if looks_like_another(name) => {
+                let message = format!("`{text}` has a stray space, an invisible character or a separate accent");
+                let help = "identity-provider groups are compared exactly, so retype it as the provider spells it";
+                self.report.push(Problem::new("look-alike", at, message).warning().help(help));
             }
             Subject::Idp(_) | Subject::Address(_) | Subject::Domain(_) | Subject::Everyone => {}
         }
@@ -70,6 +72,11 @@ impl<'a> Lower<'a> {
             walk.heights.extend(walk.trail.drain(..).map(|name| (name, 0)));
         }
     }
+}
+
+/// Whether a reader would take `name` for different text, in which case a `deny` on it protects nothing.
+fn looks_like_another(name: &str) -> bool {
+    name.trim() != name || name.contains(|c| is_invisible(c) || matches!(c, '\u{300}'..='\u{36f}'))
 }
 
 struct Nesting<'g> {
