@@ -1,0 +1,14 @@
+//! Measures Limen beside OpenSSH, in one run on one machine, with recording and audit on. `ci/bench` runs it.
+
+#![expect(clippy::unwrap_used, reason = "a benchmark that cannot run should stop")]
+
+mod figure;
+mod ssh;
+
+fn main() {
+    let cores = std::thread::available_parallelism().unwrap();
+    let cpuinfo = std::fs::read_to_string("/proc/cpuinfo").unwrap_or_default();
+    let model = cpuinfo.lines().find_map(|line| line.strip_prefix("model name")?.split_once(": ")).unzip().1;
+    println!("{cores} cores of {}\n", model.unwrap_or("an unknown processor"));
+    ssh::measure();
+}
