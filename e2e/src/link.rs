@@ -1,0 +1,120 @@
+//! What stands between two programs on a real network: a balancer, an HTTP proxy, a cable that fails.
+
+use std::io::{BufRead, BufReader, ErrorKind, Read, Write};
+use std::net::{Ipv4Addr, Shutdown, TcpListener, TcpStream};
+use std::sync::atomic::Ordering::SeqCst;
+use std::sync::atomic::{AtomicBool, AtomicUsize};
+use std::sync::{Arc, Mutex};
+use std::thread;
+use std::time::{Duration, Instant};
+
+use crate::wait::free_port;
+
+/// How often a quiet connection is looked at.
+const TICK: Duration = Duration::from_millis(200);
+
+/// A TCP relay from one loopback port to others. It closes when dropped.
+pub struct Link {
+    pub port: u16,
+    shared: Arc<Shared>,
+}
+
+#[derive(Default)]
+struct Shared {
+    accepted: AtomicUsize,
+    /// Connections numbered below this carry nothing more.
+    silenced: AtomicUsize,
+    closed: AtomicBool,
+    idle_limit: Option<Duration>,
+}
+
+impl Link {
+    /// Sends each connection to the next of `ports`.
+    pub fn to(ports: &[u16]) -> Self {
+        let ports = ports.to_vec();
+        Self::start(None, move |number, _| Some(ports[number % ports.len()]))
+    }
+
+    /// Closes any connection that carries nothing, either way, for `limit`.
+    pub fn dropping_idle(port: u16, limit: Duration) -> Self {
+        Self::start(Some(limit), move |_, _| Some(port))
+    }
+
+    /// An HTTP proxy that wants the Basic `credentials`, in Base64, and knows only `authority`, which is at `port`.
+    pub fn http_proxy(credentials: &'static str, authority: String, port: u16) -> Self {
+        Self::start(None, move |_, mut client| {
+            let head: Vec<_> =
+                BufReader::new(client).lines().map_while(Result::ok).take_while(|line| !line.is_empty()).collect();
+            let authorised = head
+                .iter()
+                .filter_map(|line| line.split_once(": Basic "))
+                .any(|(name, value)| name.eq_ignore_ascii_case("proxy-authorization") && value == credentials);
+            let (status, port) = match head.first()?.starts_with(&format!("CONNECT {authority} ")) {
+                _ if !authorised => ("407 Proxy Authentication Required", None),
+                false => ("403 Forbidden", None),
+                true => ("200 OK", Some(port)),
+            };
+            client.write_all(format!("HTTP/1.1 {status}\r\n\r\n").as_bytes()).ok().and(port)
+        })
+    }
+
+    /// `localhost:PORT`.
+    pub fn address(&self) -> String {
+        format!("localhost:{}", self.port)
+    }
+
+    /// The connections now open lose all that is sent, and neither end is told. Later ones work.
+    pub fn go_silent(&self) {
+        self.shared.silenced.store(self.shared.accepted.load(SeqCst), SeqCst);
+    }
+
+    fn start(
+        idle_limit: Option<Duration>,
+        route: impl Fn(usize, &TcpStream) -> Option<u16> + Clone + Send + 'static,
+    ) -> Self {
+        let link = Self { port: free_port(), shared: Arc::new(Shared { idle_limit, ..Shared::default() }) };
+        let (listener, shared) = (TcpListener::bind((Ipv4Addr::LOCALHOST, link.port)).unwrap(), link.shared.clone());
+        thread::spawn(move || {
+            for client in listener.incoming().flatten().take_while(|_| !shared.closed.load(SeqCst)) {
+                let (number, shared, route) = (shared.accepted.fetch_add(1, SeqCst), shared.clone(), route.clone());
+                thread::spawn(move || {
+                    let server = TcpStream::connect((Ipv4Addr::LOCALHOST, route(number, &client)?)).ok()?;
+                    let active = Mutex::new(Instant::now());
+                    thread::scope(|scope| {
+                        scope.spawn(|| shared.carry(number, &active, &client, &server));
+                        shared.carry(number, &active, &server, &client);
+                    });
+                    Some(())
+                });
+            }
+        });
+        link
+    }
+}
+
+impl Shared {
+    fn carry(&self, number: usize, active: &Mutex<Instant>, mut from: &TcpStream, mut to: &TcpStream) {
+        let _ = (from.set_read_timeout(Some(TICK)), to.set_nodelay(true));
+        let mut buffer = [0; 16 * 1024];
+        while !self.closed.load(SeqCst) && self.idle_limit.is_none_or(|limit| active.lock().unwrap().elapsed() < limit)
+        {
+            match from.read(&mut buffer) {
+                _ if number < self.silenced.load(SeqCst) => thread::sleep(TICK),
+                Ok(length) if length > 0 && to.write_all(&buffer[..length]).is_ok() => {
+                    *active.lock().unwrap() = Instant::now();
+                }
+                Err(error) if matches!(error.kind(), ErrorKind::WouldBlock | ErrorKind::Interrupted) => {}
+                _ => break,
+            }
+        }
+        let _ = to.shutdown(Shutdown::Write);
+    }
+}
+
+impl Drop for Link {
+    fn drop(&mut self) {
+        self.shared.closed.store(true, SeqCst);
+        // Wakes the thread that accepts.
+        let _ = TcpStream::connect((Ipv4Addr::LOCALHOST, self.port));
+    }
+}
