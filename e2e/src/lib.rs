@@ -5,13 +5,17 @@
 #![expect(clippy::unwrap_used, clippy::panic, reason = "here a failure is a failed test")]
 
 mod cluster;
+mod link;
 mod person;
+mod postgres;
 mod process;
 mod sshd;
 mod wait;
 
 pub use cluster::{ADMIN, Cluster, Options, Site, allow};
+pub use link::Link;
 pub use person::{Person, Shell};
+pub use postgres::Postgres;
 pub use process::{Process, Ran, Run, binary, program};
 pub use rustix::process::Signal;
 pub use sshd::{Sshd, keygen, login};

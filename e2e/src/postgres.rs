@@ -1,0 +1,90 @@
+//! The machine's own PostgreSQL, on loopback, which a test can crash or hang.
+
+use std::fs;
+use std::os::unix::process::CommandExt;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+use rustix::process::{Pid, Signal, geteuid, kill_process};
+use tempfile::TempDir;
+
+use crate::process::{Process, Run, program};
+use crate::wait::free_port;
+
+/// PostgreSQL refuses to run as root.
+const NOBODY: u32 = 65534;
+
+pub struct Postgres {
+    server: Process,
+    port: u16,
+    dir: TempDir,
+}
+
+impl Postgres {
+    pub fn start() -> Self {
+        let dir = tempfile::Builder::new().prefix("limen-postgres-").tempdir().unwrap();
+        if geteuid().is_root() {
+            std::os::unix::fs::chown(dir.path(), Some(NOBODY), Some(NOBODY)).unwrap();
+        }
+        tool("initdb", dir.path()).args(["--no-sync", "--auth=trust", "--username=limen"]).ok();
+        let port = free_port();
+        Self { server: serve(dir.path(), port), port, dir }
+    }
+
+    pub fn url(&self) -> String {
+        format!("postgres://limen@127.0.0.1:{}/postgres", self.port)
+    }
+
+    /// Stops it with no checkpoint and no goodbye to its clients.
+    pub fn crash(&mut self) {
+        self.server.stop(Signal::QUIT);
+    }
+
+    pub fn restart(&mut self) {
+        self.server = serve(self.dir.path(), self.port);
+    }
+
+    /// Signals the server and then its children, each of which has a process group of its own.
+    pub fn signal(&mut self, signal: Signal) {
+        self.server.signal(signal);
+        let parent = format!("\nPPid:\t{}\n", self.server.child.id());
+        for entry in fs::read_dir("/proc").unwrap().flatten() {
+            if fs::read_to_string(entry.path().join("status")).is_ok_and(|status| status.contains(&parent))
+                && let Some(child) = entry.file_name().to_string_lossy().parse().ok().and_then(Pid::from_raw)
+            {
+                let _ = kill_process(child, signal);
+            }
+        }
+    }
+}
+
+impl Drop for Postgres {
+    /// A SIGKILL would leave its children and its shared memory behind.
+    fn drop(&mut self) {
+        if self.server.is_running() {
+            self.signal(Signal::CONT);
+            self.crash();
+        }
+    }
+}
+
+fn serve(dir: &Path, port: u16) -> Process {
+    let mut postgres = tool("postgres", dir);
+    postgres.args(["-h", "127.0.0.1", "-p", &port.to_string(), "-k", "", "-c", "fsync=off"]);
+    let mut server = Process::start(&mut postgres, &dir.join("log"));
+    server.logs("ready to accept connections");
+    server
+}
+
+/// From `PATH`, or else from where Debian keeps it.
+fn tool(name: &str, dir: &Path) -> Command {
+    let path = std::env::var_os("PATH").unwrap();
+    let debian = fs::read_dir("/usr/lib/postgresql").into_iter().flatten().flatten().map(|it| it.path().join("bin"));
+    let found = std::env::split_paths(&path).chain(debian).map(|bin| bin.join(name)).find(|tool| tool.is_file());
+    let mut command = program(found.unwrap_or(PathBuf::from(name)));
+    command.current_dir(dir).arg("-D").arg(dir.join("data"));
+    if geteuid().is_root() {
+        command.uid(NOBODY).gid(NOBODY);
+    }
+    command
+}
