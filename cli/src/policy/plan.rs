@@ -9,6 +9,7 @@ use clap::Args;
 use jiff::Timestamp;
 use limen_compiler::plan::{Access, Direction, Edit, NO_PRINCIPAL, Object, Plan};
 use limen_compiler::{Error, compile, instant};
+use limen_snapshot::Resource;
 
 use super::release::Unverified;
 use super::{Input, count, validate};
@@ -95,8 +96,11 @@ fn show_access(block: &Access, out: &mut impl Write) -> io::Result<()> {
         Direction::Gain => (GAIN, '+', "gain"),
         Direction::Lose => (LOSS, '-', "lose"),
     };
+    // Cut short, a list padded with harmless names would hide a new admin.
+    let is_role = block.resources.iter().any(|name| name == Resource::LIMEN);
+    let who = if is_role { safe(&block.who.join(", ")) } else { list(&block.who) };
     let agreement = if block.who.len() == 1 { "s" } else { "" };
-    writeln!(out, "  {style}{sign} {} {verb}{agreement}{style:#}", list(&block.who))?;
+    writeln!(out, "  {style}{sign} {who} {verb}{agreement}{style:#}")?;
     writeln!(out, "      on   {}", list(&block.resources))?;
     if block.principals != [NO_PRINCIPAL] {
         writeln!(out, "      as   {}", safe(&block.principals.join(", ")))?;

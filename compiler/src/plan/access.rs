@@ -9,6 +9,7 @@ use jiff::Timestamp;
 use limen_snapshot::{Actor, Effect, Kind, Match, OWN_LOGIN, Policy, Resource, Rule, Selector};
 use serde::Serialize;
 
+use super::terms::Raised;
 use super::{NO_PRINCIPAL, paired, people};
 
 /// Each of `who` gains, or loses, each of `principals` on each of `resources`.
@@ -40,15 +41,15 @@ pub struct Cause {
 }
 
 /// Old, then new.
-type Both<T> = [T; 2];
+pub(super) type Both<T> = [T; 2];
 type ClassId = usize;
 
-pub(super) fn compare(old: &Policy, new: &Policy, at: Timestamp) -> Vec<Access> {
+pub(super) fn compare(old: &Policy, new: &Policy, at: Timestamp) -> (Vec<Access>, Raised) {
     let people = people::of(old, new);
     let classes = resource_classes(old, new);
     let mut reach = Reach { classes: &classes, all: HashMap::new(), altered: HashMap::new() };
 
-    let mut cohorts = BTreeMap::<_, (Both<Actor<'_>>, Vec<String>)>::new();
+    let mut cohorts = BTreeMap::<_, (Both<Actor<'_>>, Vec<&people::Person>)>::new();
     for person in &people.all {
         let actors = [old, new].map(|policy| policy.actor(&person.identity));
         let standing = actors.each_ref().map(|actor| {
@@ -56,32 +57,40 @@ pub(super) fn compare(old: &Policy, new: &Policy, at: Timestamp) -> Vec<Access> 
             let rules: Vec<&str> = actor.rules().iter().map(|rule| rule.name.as_str()).collect();
             (rules, actor.own_login().filter(|_| uses_login).map(str::to_owned))
         });
-        cohorts.entry(standing).or_insert((actors, Vec::new())).1.push(person.subject.to_string());
+        cohorts.entry(standing).or_insert((actors, Vec::new())).1.push(person);
     }
 
-    let mut blocks = BTreeMap::<_, Vec<&str>>::new();
+    let mut blocks = BTreeMap::<_, Vec<&people::Person>>::new();
+    let mut raised = Raised::default();
     for (actors, who) in cohorts.values() {
         let mut places = BTreeMap::<_, Vec<ClassId>>::new();
+        let mut rose = false;
         for class in reach.worth_asking(actors, at) {
-            for (why, principals) in differences(actors, classes[class].sample, at) {
+            let Class { sample, names, altered } = &classes[class];
+            rose |= raised.note(actors, *sample, if *altered { names } else { &[] }, at);
+            for (why, principals) in differences(actors, *sample, at) {
                 let shown = principals.into_iter().map(|name| if name == people.unnamed { OWN_LOGIN } else { name });
                 places.entry((why, shown.collect::<BTreeSet<_>>())).or_default().push(class);
             }
         }
-        places.into_iter().for_each(|place| blocks.entry(place).or_default().extend(who.iter().map(String::as_str)));
+        places.into_iter().for_each(|place| blocks.entry(place).or_default().extend(who));
+        if rose {
+            raised.people.extend(who.iter().map(|person| person.identity.clone()));
+        }
     }
 
     let mut access = Vec::new();
     for ((((change, rules), principals), within), who) in blocks {
         let resources = sorted(within.into_iter().flat_map(|class| classes[class].names.iter().copied()));
-        access.push(Access { change, who: sorted(who), resources, principals: sorted(principals), rules });
+        let who = sorted(who.iter().map(|person| &person.subject));
+        access.push(Access { change, who, resources, principals: sorted(principals), rules });
     }
     access.sort();
-    access
+    (access, raised)
 }
 
-fn sorted<'a>(names: impl IntoIterator<Item = &'a str>) -> Vec<String> {
-    names.into_iter().collect::<BTreeSet<_>>().into_iter().map(str::to_owned).collect()
+fn sorted(names: impl IntoIterator<Item = impl ToString>) -> Vec<String> {
+    names.into_iter().map(|name| name.to_string()).collect::<BTreeSet<_>>().into_iter().collect()
 }
 
 /// The principals that one person gains or loses on one resource, by direction and cause.
@@ -144,7 +153,7 @@ fn resource_classes<'a>(old: &'a Policy, new: &'a Policy) -> Vec<Class<'a>> {
 }
 
 /// What a rule does to whoever it takes in, without its name or its audience.
-type Meaning<'a> = (bool, Option<Kind>, &'a Selector, &'a Option<BTreeSet<String>>);
+type Meaning<'a> = (Effect, Option<Kind>, &'a Selector, &'a Option<BTreeSet<String>>);
 
 /// The classes that each selector takes in, worked out when first needed.
 struct Reach<'a> {
@@ -158,8 +167,7 @@ impl<'a> Reach<'a> {
     fn worth_asking(&mut self, actors: &Both<Actor<'a>>, at: Timestamp) -> BTreeSet<ClassId> {
         let [old, new] = actors.each_ref().map(|actor| {
             let in_force = actor.rules().iter().copied().filter(|rule| rule.in_force(at));
-            let keyed =
-                in_force.map(|rule| ((rule.effect == Effect::Deny, rule.kind, &rule.on, &rule.principals), rule));
+            let keyed = in_force.map(|rule| ((rule.effect, rule.kind, &rule.on, &rule.principals), rule));
             keyed.collect::<HashMap<Meaning<'a>, &'a Rule>>()
         });
         let same_login = actors[0].own_login() == actors[1].own_login();

@@ -3,6 +3,7 @@
 mod access;
 mod objects;
 mod people;
+mod terms;
 
 use std::collections::BTreeMap;
 
@@ -39,7 +40,8 @@ impl Plan {
     /// Compares decisions at the instant `at`.
     pub fn new<'a>(old: impl Into<Side<'a>>, new: impl Into<Side<'a>>, at: Timestamp) -> Self {
         let (old, new) = (old.into(), new.into());
-        Self { format: 1, access: access::compare(old.policy, new.policy, at), objects: objects::compare(old, new) }
+        let (access, raised) = access::compare(old.policy, new.policy, at);
+        Self { format: 1, access, objects: objects::compare(old, new, &raised) }
     }
 
     pub fn is_empty(&self) -> bool {

@@ -5,6 +5,7 @@ use std::collections::{BTreeMap, HashSet};
 use limen_snapshot::{Effect, Features, Kind, Policy, Resource, Rule, Subject, Target};
 use serde::Serialize;
 
+use super::terms::Raised;
 use super::{Side, paired};
 
 #[derive(Debug, PartialEq, Eq, Serialize)]
@@ -25,7 +26,7 @@ pub enum Edit {
 }
 
 /// Sensitive changes come first.
-pub(super) fn compare(old: Side<'_>, new: Side<'_>) -> Vec<Object> {
+pub(super) fn compare(old: Side<'_>, new: Side<'_>, raised: &Raised) -> Vec<Object> {
     let (before, after) = (old.policy.rulebook(), new.policy.rulebook());
     let mut objects = Objects(Vec::new());
     for (name, differs) in [
@@ -50,6 +51,9 @@ pub(super) fn compare(old: Side<'_>, new: Side<'_>) -> Vec<Object> {
     objects.section("certificate.", paired(&before.certificates, &after.certificates), |_, _| false);
     objects.section("test.", paired(&before.tests, &after.tests), |_, _| false);
 
+    for object in objects.0.iter_mut().filter(|object| !object.sensitive) {
+        object.sensitive = raised.through(&object.name, [old.policy, new.policy]);
+    }
     objects.0.sort_by_key(|object| !object.sensitive);
     objects.0
 }

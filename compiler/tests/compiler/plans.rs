@@ -151,3 +151,27 @@ fn sensitive_edits_are_marked() {
         assert_eq!(objects, [(Edit::Edit, name, sensitive)], "{from}");
     }
 }
+
+#[test]
+fn whatever_gives_an_allowed_session_more_is_sensitive() {
+    let old = "
+        group.few.members = 'x@a.com'
+        resource.h = { kind = 'ssh', address = 'h.internal', host_keys = 'KEY', labels.env = 'dev', via = '*' }
+        allow.all = { who = '*@a.com', kind = 'ssh', on = '*', as = 'www', max_duration = '1h' }
+        allow.long = { who = 'y@b.com', kind = 'ssh', on = '*', as = 'www' }
+        allow.few = { who = 'group:few', kind = 'ssh', on = '*', as = 'www', features = 'agent' }
+        allow.prod = { who = '*@a.com', kind = 'ssh', on.env = 'prod', as = 'www', features = 'port-forward' }";
+    for (from, to, name) in [
+        ("'x@a.com'", "['x@a.com', 'z@a.com']", "group.few"),
+        ("'group:few'", "'*@a.com'", "allow.few"),
+        ("'y@b.com'", "['y@b.com', 'z@a.com']", "allow.long"),
+        ("'dev'", "'prod'", "resource.h"),
+    ] {
+        let new = old.replace(from, to);
+        for (plan, sensitive) in [(plan(old, &new), true), (plan(&new, old), false)] {
+            let objects: Vec<_> = plan.objects.iter().map(|object| (&*object.name, object.sensitive)).collect();
+            assert_eq!(objects, [(name, sensitive)]);
+            assert_eq!(plan.access, []);
+        }
+    }
+}
