@@ -113,7 +113,8 @@ impl Mark {
 
 /// Whether `c` shows as nothing, or as an ordinary space that it is not.
 pub(crate) fn is_invisible(c: char) -> bool {
-    let is_blank = c.is_whitespace() || c.is_control() || matches!(c, '\u{200b}' | '\u{2060}' | '\u{feff}');
+    let is_format = matches!(c, '\u{ad}' | '\u{200b}'..='\u{200f}' | '\u{202a}'..='\u{202e}' | '\u{2060}'..='\u{2069}');
+    let is_blank = c.is_whitespace() || c.is_control() || is_format || c == '\u{feff}';
     is_blank && c != ' ' && c != '\t'
 }
 

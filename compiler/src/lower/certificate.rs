@@ -1,5 +1,7 @@
 //! Certificates that workers keep on their hosts.
 
+use std::collections::{BTreeMap, HashMap, HashSet};
+
 use limen_schemas::policy as written;
 use limen_snapshot::{Acme, Address, Certificate, Grant, Verify};
 
@@ -34,6 +36,11 @@ impl<'a> Lower<'a> {
             self.report.push(problem.help("give the key a path of its own"));
         }
 
+        if chain_path.is_some() && chain_path == cert_path {
+            let problem = Problem::new("duplicate", &at.get("chain_path"), "the chain would overwrite the certificate");
+            self.report.push(problem.help("give the chain a path of its own, or leave `chain_path` out"));
+        }
+
         let verify = certificate.verify.as_ref().and_then(|verify| {
             let host = self.value(&at.get("verify").get("host"), &verify.host, value::host)?;
             Some(Verify { address: Address { host, port: verify.port }, starttls: verify.starttls })
@@ -54,6 +61,23 @@ impl<'a> Lower<'a> {
             verify,
             acme,
         })
+    }
+
+    /// Two certificates in one file would each replace the other, and leave it beside the wrong key.
+    pub(super) fn check_paths(&mut self, certificates: &BTreeMap<String, Certificate>, grants: &Lowered<Grant>) {
+        let mut reported = HashSet::new();
+        for grant in grants.sound.values() {
+            let mut owners = HashMap::new();
+            for (name, kept) in certificates.iter().filter(|(_, certificate)| grant.satisfies(&certificate.via)) {
+                for path in [&kept.key_path, &kept.cert_path].into_iter().chain(&kept.chain_path) {
+                    let Some(other) = owners.insert(path, name).filter(|_| reported.insert(name)) else { continue };
+                    let at = |name| self.tables.certificates[name].at();
+                    let message = format!("`{name}` and `{other}` both write `{path}` on workers of `{}`", grant.name);
+                    let problem = Problem::new("overlap", &at(name), message).also(&at(other), "the other");
+                    self.report.push(problem.help("give each certificate its own files"));
+                }
+            }
+        }
     }
 }
 

@@ -130,6 +130,14 @@ fn jwks(text: &str) -> Result<String, Invalid> {
     if set["keys"].as_array().is_none_or(Vec::is_empty) {
         return Err(Invalid::new("jwks", "is not a JSON Web Key Set", "paste the issuer's JSON, `{\"keys\":[...]}`"));
     }
+    // Every worker receives the grants, so a secret here would let any of them join as this one.
+    if set["keys"].as_array().into_iter().flatten().any(|key| key.get("d").or(key.get("k")).is_some()) {
+        return Err(Invalid::new(
+            "jwks",
+            "holds a private or shared key",
+            "list public keys only, and replace this one",
+        ));
+    }
     Ok(text.trim().to_owned())
 }
 

@@ -41,6 +41,10 @@ impl<'a> Lower<'a> {
                 let help = "identity-provider groups are compared exactly, so retype it as the provider spells it";
                 self.report.push(Problem::new("look-alike", at, message).warning().help(help));
             }
+            Subject::Idp(name) if name.contains('*') => {
+                let problem = Problem::new("look-alike", at, format!("the `*` in `{text}` is not a wildcard"));
+                self.report.push(problem.warning().help("identity-provider groups are compared exactly; list each"));
+            }
             Subject::Idp(_) | Subject::Address(_) | Subject::Domain(_) | Subject::Everyone => {}
         }
         subject.ok()

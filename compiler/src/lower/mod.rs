@@ -58,6 +58,7 @@ pub(crate) fn lower(tables: &Tables, report: &mut Report) -> Option<Compiled> {
     lower.warn_of_first_use(&resources.sound);
     let certificates =
         lower.section(&tables.certificates, |lower, table, body| lower.certificate(table, body, &grants));
+    lower.check_paths(&certificates.sound, &grants);
 
     let allows = lower.section(&tables.allows, Lower::allow);
     let denies = lower.section(&tables.denies, Lower::deny);

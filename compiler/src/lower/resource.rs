@@ -49,7 +49,7 @@ impl<'a> Lower<'a> {
                 self.only(at, &present, &["hosts", "port", "host_ca"], this);
                 let hosts = self.list(&at.get("hosts"), hosts, value::host_pattern);
                 let host_ca = self.require(at, "host_ca", &resource.host_ca, this)?;
-                let host_ca = self.list(&at.get("host_ca"), host_ca, value::public_key);
+                let host_ca = self.list(&at.get("host_ca"), host_ca, value::authority_key);
                 Some(Target::SshFleet { hosts, port: resource.port.unwrap_or(SSH_PORT), host_ca })
             }
             (Kind::Ssh, None) => {
@@ -90,7 +90,7 @@ impl<'a> Lower<'a> {
                 self.only(at, &[("host_ca", ca.is_some())], &[], "an ssh resource with `host_keys`");
                 HostTrust::Keys(self.list(&at.get("host_keys"), keys, value::public_key))
             }
-            (None, Some(ca)) => HostTrust::Ca(self.list(&at.get("host_ca"), ca, value::public_key)),
+            (None, Some(ca)) => HostTrust::Ca(self.list(&at.get("host_ca"), ca, value::authority_key)),
             (None, None) => HostTrust::FirstUse,
         }
     }

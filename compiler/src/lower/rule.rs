@@ -63,8 +63,33 @@ impl<'a> Lower<'a> {
             let on = self.require(&at, "on", &scope.on, "a rule of any kind but `limen`")?;
             self.selector(&at.get("on"), on, Over::Resources)
         };
+        self.warn_of_other_kinds(&at, scope);
+        if !who.is_empty() && who.is_subset(&except) && !except.contains(&Subject::Everyone) {
+            let problem = Problem::new("no-effect", &at.key("except"), "`except` leaves the rule with nobody");
+            self.report.push(problem.warning().help("it lists everyone in `who`; to turn a rule off, remove it"));
+        }
         let (name, file, line) = (table.title(), table.file.path.clone(), table.line.try_into().unwrap_or(u32::MAX));
         Some(Rule { name, file, line, effect, who, except, kind: scope.kind, on, principals, from: None, until: None })
+    }
+
+    /// A rule can name a resource and still miss it, through its `kind` or its `as`.
+    fn warn_of_other_kinds(&mut self, rule: &At<'a>, scope: &Scope) {
+        let Some(written::Selector::Labels(conditions)) = &scope.on else { return };
+        let named = conditions.iter().find(|(key, _)| &***key == Selector::NAME);
+        let Some((_, written::Condition::AnyOf(names))) = named else { return };
+        for (nth, name) in names.iter().enumerate() {
+            let Some(resource) = self.tables.resources.get(&**name).and_then(|it| it.body.as_ref()) else { continue };
+            let help = match scope.kind {
+                Some(kind) if kind != resource.kind => format!("the rule is of kind `{kind}`"),
+                None if scope.principals.is_some() && resource.kind == Kind::Tcp => {
+                    "a rule with `as` never matches `tcp`".to_owned()
+                }
+                _ => continue,
+            };
+            let message = format!("this rule never matches `{}`, which is of kind `{}`", &**name, resource.kind);
+            let at = rule.get("on").get(Selector::NAME).item(nth);
+            self.report.push(Problem::new("no-effect", &at, message).warning().help(help));
+        }
     }
 
     fn timed(
@@ -116,6 +141,10 @@ impl<'a> Lower<'a> {
                 }
                 Some(Kind::Kubernetes) if name.starts_with("system:") => {
                     invalid("is one of Kubernetes' own groups", "bind the role you want to a group of your own")
+                }
+                // The server would cut it short, to a role that a `deny` may name.
+                Some(Kind::Postgres) if name.len() > 63 => {
+                    invalid("is too long for a PostgreSQL role", "a role is at most 63 bytes")
                 }
                 _ => value::principal(name),
             }

@@ -32,7 +32,7 @@ impl<'a> Lower<'a> {
         let keys = at.get("keys");
         let mut names = BTreeMap::new();
         for (name, text) in &signing.keys {
-            let Some(key) = self.value(&keys.get(name), text, value::public_key) else { continue };
+            let Some(key) = self.value(&keys.get(name), text, value::authority_key) else { continue };
             if let Some(first) = names.insert(key, &**name) {
                 let message = format!("`{}` and `{first}` are the same key", &**name);
                 let problem = Problem::new("duplicate", &keys.get(name), message).also(&keys.get(first), "also here");

@@ -51,9 +51,12 @@ pub(super) fn duration(text: &str) -> Result<Duration, Invalid> {
 
 /// Reads a date and time with an offset. Without one it would mean something else in each time zone.
 pub fn instant(text: &str) -> Result<Timestamp, Invalid> {
+    let malformed = || Invalid::new(text, "is not a date and time", "write one like `2031-01-31T00:00:00Z`");
+    // jiff alone takes more than TOML does, such as a `[Asia/Tokyo]` that it then ignores.
+    text.parse::<toml::value::Datetime>().map_err(|_| malformed())?;
     text.parse().map_err(|_| match text.parse::<jiff::civil::DateTime>() {
         Ok(civil) => Invalid::new(text, "has no offset", format!("write `{civil}Z` for UTC, or end it in your offset")),
-        Err(_) => Invalid::new(text, "is not a date and time", "write one like `2031-01-31T00:00:00Z`"),
+        Err(_) => malformed(),
     })
 }
 
@@ -69,7 +72,7 @@ pub(super) fn address(text: &str, default_port: Option<u16>) -> Result<Address, 
     };
     let port = match port {
         None => default_port.ok_or_else(|| Invalid::new(text, "has no port", "write `HOST:PORT`"))?,
-        Some(port) => (port.parse().ok().filter(|&port| port != 0))
+        Some(port) => (port.parse().ok().filter(|_| !port.starts_with(['0', '+'])))
             .ok_or_else(|| Invalid::new(text, "has no valid port", "a port is a number from 1 to 65535"))?,
     };
     let bracketed = name.strip_prefix('[').and_then(|name| name.strip_suffix(']'));
@@ -117,6 +120,10 @@ pub(super) fn host_pattern(text: &str) -> Result<HostPattern, Invalid> {
         Ok(range) if range.addr() != range.addr().to_canonical() => {
             Err(Invalid::new(text, "is an IPv4 range written as IPv6", "write it as IPv4"))
         }
+        // Other tools read `010` as octal.
+        Ok(IpNet::V4(range)) if range.to_string() != text => {
+            Err(Invalid::new(text, "has a leading zero", format!("did you mean `{range}`?")))
+        }
         Ok(range) if range == range.trunc() => Ok(HostPattern::Network(range)),
         Ok(range) => Err(Invalid::new(text, "does not start its range", format!("did you mean `{}`?", range.trunc()))),
         Err(_) => {
@@ -144,6 +151,18 @@ pub(crate) fn public_key(text: &str) -> Result<PublicKey, Invalid> {
         | Algorithm::SkEd25519
         | Algorithm::SkEcdsaSha2NistP256 => Ok(PublicKey::from(key.key_data().clone())),
         other => Err(Invalid::new(other.as_str(), "keys are not supported", "use an Ed25519, ECDSA or RSA key")),
+    }
+}
+
+/// A key that vouches for others, so that whoever factored it would have all that it signs for.
+pub(super) fn authority_key(text: &str) -> Result<PublicKey, Invalid> {
+    let key = public_key(text)?;
+    match key.key_data().rsa().map(|rsa| rsa.key_size()) {
+        Some(bits @ ..2048) => Err(Invalid {
+            message: format!("this RSA key has {bits} bits, and the least is 2048"),
+            help: Some("make a new one with `ssh-keygen -t ed25519`".to_owned()),
+        }),
+        _ => Ok(key),
     }
 }
 
