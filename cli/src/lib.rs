@@ -13,12 +13,16 @@ use std::io;
 use std::path::PathBuf;
 use std::process::ExitCode;
 
+use anyhow::Context;
 use clap::{CommandFactory, Parser, Subcommand};
 
 /// Access to SSH hosts is whatever a git repository says.
 #[derive(Parser)]
 #[command(name = "limen", version)]
 struct Cli {
+    /// Run as if started in this directory
+    #[arg(short = 'C', value_name = "DIR")]
+    directory: Option<PathBuf>,
     #[command(subcommand)]
     command: Command,
 }
@@ -42,7 +46,7 @@ enum Command {
 }
 
 pub fn main() -> ExitCode {
-    let outcome = limen_tunnel::daemon::parse_args().map_or_else(Ok, |cli: Cli| run(cli.command));
+    let outcome = limen_tunnel::daemon::parse_args().map_or_else(Ok, run);
     outcome.unwrap_or_else(|error| {
         // Whoever was reading has read enough, as `head` does.
         if error.downcast_ref::<io::Error>().is_none_or(|error| error.kind() != io::ErrorKind::BrokenPipe) {
@@ -52,7 +56,10 @@ pub fn main() -> ExitCode {
     })
 }
 
-fn run(command: Command) -> anyhow::Result<ExitCode> {
+fn run(Cli { directory, command }: Cli) -> anyhow::Result<ExitCode> {
+    if let Some(dir) = directory {
+        std::env::set_current_dir(&dir).with_context(|| format!("cannot use `{}`", dir.display()))?;
+    }
     match command {
         Command::Policy(command) => return policy::run(command),
         Command::People(command) => return people::run(command),

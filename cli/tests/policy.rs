@@ -264,3 +264,74 @@ fn sign_refuses_a_release_that_is_not_the_commit_it_names() {
     fs::write(desk.path("r"), write_bundle(&bundle)).unwrap();
     desk.fails("limen sign r -C acme --key ann", "is not what commit");
 }
+
+#[test]
+fn a_directory_may_come_before_the_command() {
+    let desk = Desk::new();
+    assert_eq!(desk.ok("limen -C acme validate"), desk.ok("limen validate -C acme"));
+    desk.ok("limen -C acme compile --first --out ../first && limen inspect first");
+    desk.fails("limen -C nowhere validate", "cannot use `nowhere`");
+}
+
+#[test]
+fn the_working_tree_hides_nothing_that_a_commit_would_release() {
+    for path in ["c#/bob.toml", "old~/bob.toml", ".#bob.toml"] {
+        let desk = Desk::new();
+        desk.ok("cd acme/policy && mkdir 'c#' 'old~'");
+        desk.write(&format!("acme/policy/{path}"), RULE);
+        assert!(desk.ok("limen -C acme plan --base HEAD").contains("bob@example.com gains"), "{path}");
+    }
+}
+
+#[test]
+fn a_policy_folder_in_another_letter_case_is_an_error() {
+    let desk = Desk::new();
+    desk.ok("cd acme && mv policy moved && mv moved Policy && commit");
+    for rev in ["", "--rev HEAD"] {
+        desk.fails(&format!("limen -C acme validate {rev}"), "`Policy` looks like policy but would be skipped");
+    }
+}
+
+#[test]
+fn a_commit_of_endless_empty_folders_is_refused() {
+    let script = r"cd acme && tree=$(git mktree </dev/null) &&
+        for _ in $(seq 40); do tree=$(printf '040000 tree %s\t%s\n' $tree a $tree policy | git mktree); done &&
+        limen validate --rev $(git -c user.name=t -c user.email=t@t commit-tree -m t $tree)";
+    Desk::new().fails(script, "more than 50,000 folders");
+}
+
+#[test]
+fn compiling_warns_of_policy_that_git_ignores() {
+    let desk = Desk::new();
+    desk.ok("cd acme && printf 'local*\\n*.swp\\n' >.gitignore && commit && touch policy/.access.toml.swp");
+    let warns = || desk.run("limen compile -C acme --first --out first").err.contains("uncommitted changes");
+    assert!(!warns());
+    desk.write("acme/policy/local.toml", RULE);
+    assert!(warns());
+}
+
+#[test]
+fn a_short_rsa_key_cannot_be_a_signer() {
+    let desk = Desk::new();
+    desk.ok("ssh-keygen -q -t rsa -b 1024 -N '' -f weak");
+    desk.fails("limen init new --cluster acme --signer weak.pub --admin a@example.com", "has 1024 bits");
+}
+
+#[test]
+fn a_signer_is_told_when_the_commit_is_not_the_one_checked_out() {
+    let desk = Desk::new();
+    desk.write("acme/policy/bob.toml", RULE);
+    desk.ok("cd acme && commit && limen compile --first --out ../first");
+    let warns = || desk.run("limen sign first -C acme --key ann").err.contains("is not the one checked out");
+    assert!(!warns());
+    desk.ok("git -C acme checkout -q HEAD~");
+    assert!(warns());
+}
+
+#[test]
+fn a_plan_names_everyone_who_gains_a_role() {
+    let desk = Desk::new();
+    let who: Vec<_> = (10..30).map(|nth| format!("p{nth}@example.com")).collect();
+    desk.write("acme/policy/new.toml", &format!("allow.new = {{ who = {who:?}, kind = 'limen', as = 'admin' }}"));
+    assert!(desk.ok("limen -C acme plan --base HEAD").contains(&who.join(", ")));
+}

@@ -38,7 +38,15 @@ impl Sign {
     pub(super) fn run(self) -> Result<ExitCode> {
         let mut release = Unverified::read(&self.file)?;
         release.contents()?;
-        release.check_against(&self.dir.repo()?)?;
+        let repo = self.dir.repo()?;
+        release.check_against(&repo)?;
+        // A clone also holds branches that nobody reviewed, and policies that were since undone.
+        if repo.id("HEAD").ok().as_ref() != Some(&release.manifest.commit) {
+            let commit = short(&release.manifest.commit);
+            anstream::eprintln!(
+                "warning: commit {commit} is not the one checked out; review it before passing this on"
+            );
+        }
         self.keys.sign(&mut release.signed, &[&release.manifest], |_| false)?;
         // Only a first release can be judged here: a later one answers to the signers of the one before.
         if release.manifest.serial == 1

@@ -4,14 +4,17 @@ use std::fs;
 use std::io::ErrorKind;
 use std::path::Path;
 
-use super::{Entry, POLICY, SETTINGS, Source};
+use super::{Entry, Source, is_root};
 use crate::Error;
 
 pub(super) fn read(dir: &Path) -> Result<Source, Error> {
-    fs::read_dir(dir).map_err(Error::io(dir))?;
     let mut source = Source::default();
-    for name in [SETTINGS, POLICY] {
-        visit(&mut source, &dir.join(name), name)?;
+    for child in fs::read_dir(dir).map_err(Error::io(dir))? {
+        let child = child.map_err(Error::io(dir))?;
+        let name = child.file_name().to_string_lossy().into_owned();
+        if is_root(&name) {
+            visit(&mut source, &child.path(), &name)?;
+        }
     }
     Ok(source)
 }
@@ -29,7 +32,7 @@ fn visit(source: &mut Source, location: &Path, path: &str) -> Result<(), Error> 
         // Git cannot hold a pipe or a device, and reading one might never end.
         _ => return Ok(()),
     };
-    if !source.admit(path, entry) {
+    if is_editor_litter(path, &entry) || !source.admit(path, entry) {
         return Ok(());
     }
     if metadata.is_file() {
@@ -38,15 +41,18 @@ fn visit(source: &mut Source, location: &Path, path: &str) -> Result<(), Error> 
     }
     for child in fs::read_dir(location).map_err(Error::io(location))? {
         let child = child.map_err(Error::io(location))?;
-        let name = child.file_name().to_string_lossy().into_owned();
-        if !is_editor_litter(&name) {
-            visit(source, &child.path(), &format!("{path}/{name}"))?;
-        }
+        visit(source, &child.path(), &format!("{path}/{}", child.file_name().to_string_lossy()))?;
     }
     Ok(())
 }
 
-/// Swap, lock and backup files, which are there while someone edits. In a commit they are errors like any other.
-fn is_editor_litter(name: &str) -> bool {
-    name.starts_with(".#") || [".swp", ".swo", "~", "#"].iter().any(|suffix| name.ends_with(suffix))
+/// Swap, lock and backup files, which are there while someone edits.
+///
+/// Never anything that a commit would compile: a plan of the working tree would not show what gets released.
+fn is_editor_litter(path: &str, entry: &Entry) -> bool {
+    match entry {
+        Entry::Symlink => path.rsplit('/').next().is_some_and(|name| name.starts_with(".#")),
+        Entry::File { .. } => [".swp", ".swo", "~", "#"].iter().any(|suffix| path.ends_with(suffix)),
+        Entry::Folder | Entry::Submodule => false,
+    }
 }

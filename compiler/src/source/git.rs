@@ -2,9 +2,9 @@
 
 use std::path::{Path, PathBuf};
 
-use git2::{Commit, ErrorCode, FileMode, IndexAddOption, Repository, Signature, StatusOptions, TreeEntry};
+use git2::{Commit, ErrorCode, FileMode, IndexAddOption, ObjectType, Repository, Signature, StatusOptions, TreeEntry};
 
-use super::{Entry, POLICY, SETTINGS, Source};
+use super::{Entry, POLICY, SETTINGS, Source, is_root};
 use crate::Error;
 
 /// A policy directory in a git repository: its root, or a folder in it.
@@ -32,10 +32,16 @@ impl Repo {
         let commit = self.commit(rev)?;
         let tree = commit.tree()?;
         let mut source = Source { commit: Some(commit.id().to_string()), ..Source::default() };
-        for name in [SETTINGS, POLICY] {
-            match tree.get_path(&self.folder.join(name)) {
-                Err(error) if error.code() == ErrorCode::NotFound => {}
-                entry => self.visit(&mut source, &entry?, name)?,
+        let root = match tree.get_path(&self.folder) {
+            _ if self.folder.as_os_str().is_empty() => tree,
+            Ok(entry) if entry.kind() == Some(ObjectType::Tree) => self.git.find_tree(entry.id())?,
+            Err(error) if error.code() != ErrorCode::NotFound => return Err(error.into()),
+            _ => return Ok(source),
+        };
+        for entry in &root {
+            let name = String::from_utf8_lossy(entry.name_bytes());
+            if is_root(&name) {
+                self.visit(&mut source, &entry, &name)?;
             }
         }
         Ok(source.sorted())
@@ -62,6 +68,11 @@ impl Repo {
         Ok(())
     }
 
+    /// The full id of the commit that `rev` names.
+    pub fn id(&self, rev: &str) -> Result<String, Error> {
+        Ok(self.commit(rev)?.id().to_string())
+    }
+
     /// Whether `ancestor` is `rev` or comes before it. A shallow clone that cannot tell is an error.
     pub fn descends(&self, rev: &str, ancestor: &str) -> Result<bool, Error> {
         let commit = self.commit(rev)?.id();
@@ -81,9 +92,11 @@ impl Repo {
             return Ok(false);
         }
         let mut options = StatusOptions::new();
-        options.include_untracked(true).recurse_untracked_dirs(true);
+        options.include_untracked(true).recurse_untracked_dirs(true).include_ignored(true).recurse_ignored_dirs(true);
         options.pathspec(self.folder.join(SETTINGS)).pathspec(self.folder.join(POLICY));
-        Ok(!self.git.statuses(Some(&mut options))?.is_empty())
+        // An ignored `deny` passes `validate` and is in no commit, and `git status` says nothing of it.
+        let statuses = self.git.statuses(Some(&mut options))?;
+        Ok(statuses.iter().any(|entry| !entry.status().is_ignored() || entry.path_bytes().ends_with(b".toml")))
     }
 
     /// Commits the whole working tree and returns the commit's id. It works where git has no `user.name`.

@@ -29,6 +29,7 @@ pub struct Source {
     pub(crate) over_limit: bool,
     commit: Option<String>,
     entries: usize,
+    folders: usize,
     bytes: u64,
 }
 
@@ -54,7 +55,7 @@ impl Source {
         let mut source = Self::default();
         for (path, content) in files {
             let (path, content) = (path.as_ref(), content.as_ref());
-            let in_policy = path == SETTINGS || path.split('/').next() == Some(POLICY);
+            let in_policy = path.split('/').next().is_some_and(is_root);
             if in_policy && source.admit(path, Entry::File { bytes: content.len() as u64 }) {
                 source.add(path, content);
             }
@@ -72,9 +73,17 @@ impl Source {
         if self.over_limit {
             return false;
         }
-        self.entries += usize::from(!matches!(entry, Entry::Folder));
+        match entry {
+            Entry::Folder => self.folders += 1,
+            _ => self.entries += 1,
+        }
         let (what, help) = match entry {
             _ if self.entries > MAX_FILES => return self.stop(path, "the policy has more than 50,000 files"),
+            // A few git trees that list each other can spell billions of empty folders.
+            _ if self.folders > MAX_FILES => return self.stop(path, "the policy has more than 50,000 folders"),
+            _ if !matches!(path.split('/').next(), Some(SETTINGS | POLICY)) => {
+                ("looks like policy but would be skipped", "`limen.toml` and `policy/` are spelt in lower case")
+            }
             Entry::Symlink => ("is a symbolic link, which is never followed", "put the real file or folder here"),
             Entry::Submodule => ("is a git submodule, which is never read", "keep its files in this repository"),
             Entry::Folder if path == SETTINGS => ("is a folder", "make it a file"),
@@ -130,6 +139,11 @@ impl Source {
     pub fn working_tree(dir: &std::path::Path) -> Result<Self, Error> {
         disk::read(dir).map(Self::sorted)
     }
+}
+
+/// In any letter case: on macOS and Windows, a commit's `Policy/` and `policy/` look like one folder.
+fn is_root(name: &str) -> bool {
+    name.eq_ignore_ascii_case(SETTINGS) || name.eq_ignore_ascii_case(POLICY)
 }
 
 /// `x.TOML`, `x.tml`, `x.toml.txt` and the like.
