@@ -10,7 +10,7 @@ use http::Uri;
 use http::uri::Authority;
 use hyper_util::client::legacy::connect::HttpConnector;
 use hyper_util::client::legacy::connect::proxy::Tunnel;
-use hyper_util::client::proxy::matcher::Matcher;
+use hyper_util::client::proxy::matcher::{Intercept, Matcher};
 use limen_identity::tls;
 use rustls::ClientConfig;
 use rustls::pki_types::ServerName;
@@ -95,7 +95,7 @@ impl Route {
         let mut direct = HttpConnector::new();
         direct.enforce_http(false);
         let connecting = async {
-            match self.egress.then(|| Matcher::from_env().intercept(&address.uri)).flatten() {
+            match self.egress.then(|| http_proxy_for(&address.uri)).flatten() {
                 None => direct.oneshot(address.uri.clone()).await.map_err(|error| root_cause(&error)),
                 Some(proxy) if proxy.uri().scheme_str() != Some("http") => {
                     Err("HTTPS_PROXY must be an `http://` address".to_owned())
@@ -115,6 +115,12 @@ impl Route {
         tune(&tcp).map_err(|error| address.unreachable(error))?;
         Ok(tcp)
     }
+}
+
+fn http_proxy_for(uri: &Uri) -> Option<Intercept> {
+    // The matcher takes `*` for every name but for no IP address, unlike curl and Go.
+    let exempt = std::env::var("NO_PROXY").or_else(|_| std::env::var("no_proxy")).unwrap_or_default();
+    if exempt.split(',').any(|entry| entry.trim() == "*") { None } else { Matcher::from_env().intercept(uri) }
 }
 
 /// Sets a socket up for carrying keystrokes beside bulk data, and for noticing a peer that has vanished.
