@@ -56,6 +56,11 @@ impl Certificate {
     pub fn to_pem(&self) -> String {
         to_pem(&self.der)
     }
+
+    /// Whether it is for `public_key`, a DER SubjectPublicKeyInfo.
+    pub fn certifies(&self, public_key: &[u8]) -> bool {
+        parse(&self.der).is_ok_and(|parsed| parsed.public_key().raw == public_key)
+    }
 }
 
 pub(crate) fn parse(der: &[u8]) -> Result<X509Certificate<'_>, CertificateError> {

@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 use std::time::Duration;
 
-use anyhow::{Context, anyhow, bail};
+use anyhow::{Context, anyhow, bail, ensure};
 use jiff::Timestamp;
 use limen_identity::tls::{self, Protocol, Roots};
 use limen_identity::{Certificate, Fingerprint, JoinToken, Role, TlsKey, files, pem_certificates};
@@ -140,8 +140,10 @@ impl Enroller {
 
     /// Read only when it is needed, so that a spent token's file can be deleted and a new one put in its place.
     fn token(&self) -> anyhow::Result<Option<JoinToken>> {
-        let from_file = self.args.token_file.as_deref().map(files::read_text).transpose()?;
-        Ok(self.args.join_token.as_deref().or(from_file.as_deref()).map(JoinToken::new))
+        let Some(file) = &self.args.token_file else { return Ok(self.args.join_token.as_deref().map(JoinToken::new)) };
+        let token = JoinToken::new(&files::read_text(file)?);
+        ensure!(!token.reveal().is_empty(), "`{}` holds no token; did the command that wrote it fail?", file.display());
+        Ok(Some(token))
     }
 }
 

@@ -3,7 +3,7 @@
 use std::fs::File;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, anyhow};
+use anyhow::{Context, anyhow, ensure};
 use limen_identity::files::{self, FileError};
 use limen_identity::{Certificate, TlsKey};
 use limen_schemas::wire::{SignedManifest, SignedState};
@@ -57,9 +57,10 @@ impl Keep {
     }
 
     /// Starting afresh when this fails would let whoever can damage a file choose what is trusted next.
-    pub(crate) fn load(&self) -> anyhow::Result<Kept> {
+    pub(crate) fn load(&self, key: &TlsKey) -> anyhow::Result<Kept> {
         let load = || {
             let certificate = Certificate::from_pem(&files::read_text(&self.dir.join(CERTIFICATE))?)?;
+            ensure!(certificate.certifies(&key.public()), "`{KEY}` is not the key of `{CERTIFICATE}`");
             let state = State::pinned(SignedState::decode(files::read(&self.dir.join(STATE))?.as_slice())?)?;
             let manifest = SignedManifest::decode(files::read(&self.dir.join(MANIFEST))?.as_slice())?;
             let digest = Digest::of(&manifest.manifest);

@@ -61,7 +61,7 @@ impl Member {
         if !enroller.keep.has_joined() {
             enroller.join_first().await?;
         }
-        let Kept { mut certificate, state, head } = enroller.keep.load()?;
+        let Kept { mut certificate, state, head } = enroller.keep.load(&enroller.key)?;
         let component = match &certificate.name {
             Name::Component(component) if component.role == role => component.clone(),
             other => {
