@@ -1,9 +1,10 @@
 //! The stack's folder, and what is written into it once: keys, a policy and its first release.
 
 use std::net::{Ipv4Addr, TcpListener};
+use std::ops::Range;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, ensure};
+use anyhow::{Context, bail};
 use limen_compiler::Template;
 use limen_identity::{files, generate_ssh_key};
 use ssh_key::{LineEnding, PrivateKey};
@@ -11,6 +12,24 @@ use ssh_key::{LineEnding, PrivateKey};
 pub(super) const ADMIN: &str = "admin@example.com";
 pub(super) const WORKER_GRANT: &str = "dev-workers";
 pub(super) const PROXY_GRANT: &str = "dev-proxies";
+
+/// What a stack writes in its folder, but for its logs and its first release.
+const WRITTEN: [&str; 11] = [
+    "policy",
+    "env",
+    "home",
+    "signing-key",
+    "signing-key.pub",
+    "internal-ca.pem",
+    "worker.toml",
+    "sshd",
+    "control-plane",
+    "proxy",
+    "worker",
+];
+
+/// Below the ports that the kernel gives to outgoing connections, any of which could hold one that a stack needs.
+const PORTS: Range<u16> = 10_000..32_000;
 
 pub(super) struct Layout {
     pub(super) dir: PathBuf,
@@ -42,9 +61,13 @@ impl Layout {
         self.first_release.exists()
     }
 
+    /// Fails if a new stack would replace something of the user's, as `--dir .` might.
+    pub(super) fn check_vacant(&self) -> anyhow::Result<()> {
+        let Some(name) = WRITTEN.iter().find(|name| self.dir.join(name).exists()) else { return Ok(()) };
+        bail!("`{}` has `{name}` but no stack; pass a new or empty folder as --dir", self.dir.display())
+    }
+
     pub(super) fn seed(&self, login: &str) -> anyhow::Result<()> {
-        let dir = self.dir.display();
-        ensure!(!self.policy.exists(), "`{dir}` has a `policy` but no stack; pass a new or empty folder as --dir");
         let (signing_key, host_key, port) = (new_key(&self.signing_key)?, new_key(&self.host_key)?, free_port()?);
         files::write(&self.sshd_port, port.to_string())?;
         files::write(&self.local_policy, include_str!("worker.toml"))?;
@@ -72,5 +95,10 @@ fn new_key(path: &Path) -> anyhow::Result<PrivateKey> {
 }
 
 pub(super) fn free_port() -> anyhow::Result<u16> {
-    Ok(TcpListener::bind((Ipv4Addr::LOCALHOST, 0))?.local_addr()?.port())
+    let mut candidates = std::iter::repeat_with(|| fastrand::u16(PORTS)).take(100);
+    candidates.find(|&port| can_listen(port).is_ok()).context("cannot listen on any port of 127.0.0.1")
+}
+
+pub(super) fn can_listen(port: u16) -> std::io::Result<()> {
+    TcpListener::bind((Ipv4Addr::LOCALHOST, port)).map(drop)
 }

@@ -1,7 +1,7 @@
 //! Starting the stack in order, watching it, and stopping it in reverse.
 
 use std::fs::{self, File};
-use std::net::{Ipv4Addr, TcpListener, TcpStream};
+use std::net::{Ipv4Addr, TcpStream};
 use std::path::Path;
 use std::process::Command;
 use std::time::{Duration, Instant};
@@ -27,17 +27,25 @@ struct Stack {
 pub(super) fn run(dir: &Path, port: u16) -> anyhow::Result<()> {
     let (layout, login) = (Layout::at(dir)?, whoami::username().context("cannot tell the current user's name")?);
     sshd::find()?;
-    files::create_dir(&layout.dir.join("logs"))?;
-    let lock = File::open(&layout.dir)?;
-    lock.try_lock().map_err(|_| anyhow!("a stack is already running in `{}`", dir.display()))?;
-    let _ = fs::remove_file(layout.dir.join("env"));
-    TcpListener::bind((Ipv4Addr::LOCALHOST, port))
-        .map_err(|error| anyhow!("cannot listen on port {port}: {error}; choose another with --port"))?;
-    if !layout.is_seeded() {
-        layout.seed(&login)?;
-    }
+    // First, so that Ctrl-C cannot leave a folder half seeded.
     let signals = tokio::runtime::Builder::new_multi_thread().worker_threads(1).enable_all().build()?;
     let stop = signals.block_on(async { limen_tunnel::daemon::on_signal() })?;
+    files::create_dir(&layout.dir)?;
+    let lock = File::open(&layout.dir)?;
+    lock.try_lock().map_err(|_| anyhow!("a stack is already running in `{}`", dir.display()))?;
+    if layout.is_seeded() {
+        let _ = fs::remove_file(layout.dir.join("env"));
+    } else {
+        layout.check_vacant()?;
+        layout.seed(&login)?;
+    }
+    files::create_dir(&layout.dir.join("logs"))?;
+    // Whatever held one of these ports would be taken for a part of the stack that is ready.
+    seed::can_listen(port)
+        .map_err(|error| anyhow!("cannot listen on port {port}: {error}; choose another with --port"))?;
+    let sshd_port = layout.sshd_port()?;
+    seed::can_listen(sshd_port)
+        .map_err(|error| anyhow!("this stack's sshd needs port {sshd_port}: {error}; free it, or pass a new --dir"))?;
     let mut stack = Stack { layout, running: Vec::new(), stop };
     if let Err(error) = stack.start(port) {
         return if stack.stop.is_cancelled() { Ok(()) } else { Err(error) };
