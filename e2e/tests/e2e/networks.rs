@@ -1,1 +1,233 @@
-//! networks
+//! What real networks do to connections.
+
+use std::fs;
+use std::io::{Read, Write};
+use std::net::{Ipv4Addr, Shutdown, TcpListener, TcpStream};
+use std::time::Duration;
+
+use limen_e2e::{Cluster, Link, Options, Process, Run, Signal, eventually, free_port, program};
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+
+fn connect(port: u16) -> TcpStream {
+    let stream = TcpStream::connect((Ipv4Addr::LOCALHOST, port)).unwrap();
+    stream.set_read_timeout(Some(Duration::from_mins(1))).unwrap();
+    stream
+}
+
+#[track_caller]
+fn awaits_hang_up(mut stream: &TcpStream) {
+    let outcome = stream.read_to_end(&mut Vec::new());
+    assert!(!outcome.is_err_and(|error| error.kind() == std::io::ErrorKind::WouldBlock), "it was kept open");
+}
+
+#[track_caller]
+fn awaits_tunnels(process: &Process, ever_opened: usize) {
+    eventually("tunnels", || (process.log().matches("tunnel open").count() >= ever_opened).then_some(()));
+}
+
+/// Restarts the cluster's one worker, so that it dials through `link`.
+fn move_worker(cluster: &mut Cluster, link: &Link) {
+    cluster.worker.stop(Signal::TERM);
+    cluster.worker = cluster.spawn("worker", cluster.worker("worker").args(["--proxy-addr", &link.address()]));
+    awaits_tunnels(&cluster.worker, 2);
+}
+
+#[test]
+fn every_worker_returns_after_the_proxy_restarts() {
+    let (mut cluster, alice) = Cluster::with_alice(Options::default());
+    let join =
+        |name: String| cluster.spawn(&name, cluster.worker(&name).args(["--join-token", &cluster.token("workers")]));
+    let workers: Vec<_> = (0..30).map(|n| join(format!("worker-{n}"))).collect();
+    workers.iter().for_each(|worker| awaits_tunnels(worker, 2));
+
+    cluster.proxy.stop(Signal::KILL);
+    cluster.proxy = cluster.spawn("proxy", &mut cluster.proxy("proxy", cluster.proxy_port));
+    workers.iter().for_each(|worker| awaits_tunnels(worker, 4));
+    eventually("two tunnels from each", || cluster.component("proxy").filter(|proxy| proxy["tunnels"] == 62));
+    eventually("a session", || alice.ssh("web", "true").run().status.success().then_some(()));
+}
+
+#[test]
+fn a_link_that_silently_drops_everything_is_noticed_and_replaced() {
+    let (mut cluster, alice) = Cluster::with_alice(Options::default());
+    let link = Link::to(&[cluster.proxy_port]);
+    move_worker(&mut cluster, &link);
+    let mut shell = alice.shell("web");
+
+    link.go_silent();
+    shell.ends_with("the tunnel between the proxy and the worker was lost");
+    cluster.worker.logs("no answer to a ping");
+    awaits_tunnels(&cluster.worker, 4);
+    eventually("a session", || alice.ssh("web", "true").run().status.success().then_some(()));
+}
+
+#[test]
+fn everything_works_through_an_http_proxy_that_wants_a_password() {
+    let (mut cluster, alice) = Cluster::with_alice(Options::default());
+    cluster.worker.stop(Signal::TERM);
+    // Nothing listens here, so only the HTTP proxy leads anywhere. It takes `egress` with the password `hunter2@:`.
+    let (outside, basic) = (format!("localhost:{}", free_port()), "ZWdyZXNzOmh1bnRlcjJAOg==");
+    let egress = Link::http_proxy(basic, outside.clone(), cluster.proxy_port);
+    let url = |password| format!("http://egress:{password}@127.0.0.1:{}", egress.port);
+    let (right, wrong) = (url("hunter2%40%3A"), url("hunter2"));
+
+    let mut worker = cluster.worker("inside");
+    worker.args(["--proxy-addr", &outside, "--join-token", &cluster.token("workers"), "--log-level", "trace"]);
+    let mut refused = cluster.spawn("refused", worker.env("HTTPS_PROXY", &wrong));
+    refused.logs("proxy authorization required");
+    refused.stop(Signal::TERM);
+    let inside = cluster.spawn("inside", worker.env("HTTPS_PROXY", &right));
+    cluster.awaits_worker("inside");
+    alice.ssh("web", "true").env("HTTPS_PROXY", &right).fails_with("through the HTTP proxy");
+    alice.ssh("web", "true").env("HTTPS_PROXY", &right).env("NO_PROXY", "example.com, localhost").ok();
+
+    let alice = cluster.person("alice@example.com", &["--proxy", &outside]);
+    assert_eq!(alice.ssh("web", "echo through").env("HTTPS_PROXY", &right).ok(), "through\n");
+    assert!(alice.limen(&["ls"]).env("https_proxy", &right).ok().contains("web"));
+    let said = [
+        alice.limen(&["ls"]).env("HTTPS_PROXY", &wrong).fails_with("proxy authorization required"),
+        alice.ssh("web", "true").env("HTTPS_PROXY", &wrong).fails_with("proxy authorization required"),
+        refused.log(),
+        inside.log(),
+    ]
+    .concat();
+    assert!(!said.contains("hunter2") && !said.contains(basic), "{said}");
+}
+
+#[test]
+fn a_quiet_shell_outlasts_a_balancer_that_drops_idle_connections() {
+    let (mut cluster, limit) = (Cluster::with_alice(Options::default()).0, Duration::from_secs(20));
+    let balancer = Link::dropping_idle(cluster.proxy_port, limit);
+    move_worker(&mut cluster, &balancer);
+    let mut shell = cluster.person("alice@example.com", &["--proxy", &balancer.address()]).shell("web");
+
+    // A connection that really is idle, for a little longer, shows when the shell's would have been dropped.
+    let mute = TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).unwrap();
+    let control = Link::dropping_idle(mute.local_addr().unwrap().port(), limit + Duration::from_secs(2));
+    awaits_hang_up(&connect(control.port));
+    shell.answers();
+    assert!(!cluster.worker.log().contains("reconnecting"));
+}
+
+#[test]
+fn neither_stalled_handshakes_nor_garbage_keep_a_session_out() {
+    let maximum = getrlimit(Resource::Nofile).maximum;
+    setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum }).unwrap();
+    let (cluster, alice) = Cluster::with_alice(Options::default());
+    let mut shell = alice.shell("web");
+
+    // More than the proxy lets wait, each with the start of a ClientHello.
+    let stall = |_| {
+        let mut stream = connect(cluster.proxy_port);
+        stream.write_all(&[22, 3, 1, 2, 0, 1]).unwrap();
+        stream
+    };
+    let stalled: Vec<_> = (0..3000).map(stall).collect();
+    alice.ssh("web", "true").ok();
+    stalled.iter().for_each(awaits_hang_up);
+
+    let mut random = fastrand::Rng::with_seed(1);
+    let starts: [&[u8]; 5] =
+        [b"", b"GET / HTTP/1.1\r\n\r\n", b"SSH-2.0-x\r\n", &[22, 3, 1, 0, 64, 1], &[22, 3, 1, 255, 255]];
+    for (port, start) in [cluster.proxy_port, cluster.control_port].into_iter().flat_map(|p| starts.map(|s| (p, s))) {
+        for length in [0, 1, 100, 100_000] {
+            let (mut stream, mut noise) = (connect(port), vec![0; length]);
+            random.fill(&mut noise);
+            let _ = (stream.write_all(&[start, &noise].concat()), stream.shutdown(Shutdown::Write));
+            awaits_hang_up(&stream);
+        }
+    }
+    shell.answers();
+    alice.ssh("web", "true").ok();
+    assert!(!(cluster.proxy.log() + &cluster.control_plane.log()).contains("panicked"));
+}
+
+#[test]
+fn a_worker_behind_a_balancer_reaches_every_proxy_and_listens_nowhere() {
+    let (mut cluster, alice) = Cluster::with_alice(Options::default());
+    let port = free_port();
+    let mut second =
+        cluster.spawn("second", cluster.proxy("second", port).args(["--join-token", &cluster.token("proxies")]));
+    second.logs("listening");
+    // The first tunnels both land on one proxy, so that only dialling again finds the other.
+    let balancer = Link::to(&[cluster.proxy_port, cluster.proxy_port, cluster.proxy_port, port]);
+    move_worker(&mut cluster, &balancer);
+    second.logs("tunnel open");
+    alice.ssh("web", "true").ok();
+    let _shell = cluster.person("alice@example.com", &["--proxy", &format!("localhost:{port}")]).shell("web");
+    assert_eq!((listening_sockets(&cluster.worker), listening_sockets(&second)), (0, 1));
+}
+
+fn listening_sockets(process: &Process) -> usize {
+    let proc = format!("/proc/{}", process.child.id());
+    let open: Vec<_> =
+        fs::read_dir(format!("{proc}/fd")).unwrap().flatten().flat_map(|fd| fd.path().read_link()).collect();
+    let tables = ["tcp", "tcp6"].map(|table| fs::read_to_string(format!("{proc}/net/{table}")).unwrap_or_default());
+    let rows = tables.iter().flat_map(|table| table.lines()).map(|row| row.split_whitespace().collect::<Vec<_>>());
+    let listeners: Vec<_> = rows.filter(|row| row[3] == "0A").map(|row| format!("socket:[{}]", row[9])).collect();
+    open.iter().filter(|link| listeners.iter().any(|listener| link.ends_with(listener))).count()
+}
+
+#[test]
+fn sigterm_lets_sessions_finish_until_the_deadline_and_takes_no_more() {
+    let (mut cluster, alice) = Cluster::with_alice(Options::default());
+    let mut drain = |deadline| {
+        cluster.proxy.stop(Signal::KILL);
+        let mut proxy = cluster.spawn("proxy", cluster.proxy("proxy", cluster.proxy_port).args(["--drain", deadline]));
+        proxy.logs("tunnel open");
+        let shell = alice.shell("web");
+        proxy.signal(Signal::TERM);
+        proxy.logs("draining");
+        (proxy, shell)
+    };
+    let (mut proxy, mut shell) = drain("1h");
+    alice.ssh("web", "true").fails_with("cannot reach");
+    shell.answers();
+    shell.types("exit\n");
+    assert!(shell.0.exit().success() && proxy.exit().success());
+
+    let (mut proxy, mut shell) = drain("1s");
+    shell.ends_with("the proxy is shutting down");
+    assert!(proxy.exit().success());
+}
+
+#[test]
+fn https_clients_see_the_public_certificate_while_limen_keeps_to_its_own() {
+    let (mut cluster, alice) = Cluster::with_alice(Options::default());
+    let (url, dir) = (format!("https://localhost:{}/readyz", cluster.proxy_port), cluster.path(""));
+    let curl = |ca| program("curl").current_dir(&dir).args(["-sS", "--cacert", ca, &url]).run();
+    let request = "req -x509 -newkey rsa:2048 -nodes -subj /CN=localhost -addext subjectAltName=DNS:localhost \
+                   -keyout public.key -out public.pem";
+    program("openssl").current_dir(&dir).args(request.split(' ')).ok();
+    assert_eq!(curl("control-plane/cluster-ca.pem").ok(), "ready\n");
+
+    cluster.proxy.stop(Signal::TERM);
+    let mut proxy = cluster.proxy("proxy", cluster.proxy_port);
+    proxy.current_dir(&dir).args(["--tls-cert", "public.pem"]);
+    proxy.env("LIMEN_TLS_KEY", "proxy/identity/key.pem").fails_with("--tls-key is not the key of --tls-cert");
+    cluster.proxy = cluster.spawn("proxy", proxy.env("LIMEN_TLS_KEY", "public.key"));
+    cluster.worker.stop(Signal::TERM);
+    let _new = cluster.add_worker("new", "workers");
+    cluster.proxy.logs("tunnel open");
+    assert_eq!(curl("public.pem").ok(), "ready\n");
+    assert!(curl("control-plane/cluster-ca.pem").stderr.contains("certificate"));
+    alice.ssh("web", "true").ok();
+}
+
+#[test]
+fn logins_that_race_each_other_and_commands_never_mismatch_key_and_certificate() {
+    let (cluster, alice) = Cluster::with_alice(Options::default());
+    fs::remove_dir_all(alice.home.join("clusters")).unwrap();
+    let log_in = || cluster.control_plane().args(["identity", "alice@example.com", "--out"]).arg(&alice.home).ok();
+    std::thread::scope(|scope| {
+        for _ in 0..4 {
+            scope.spawn(|| {
+                for _ in 0..4 {
+                    log_in();
+                    alice.limen(&["ls"]).ok();
+                    alice.ssh("web", "true").ok();
+                }
+            });
+        }
+    });
+}
