@@ -14,9 +14,14 @@ use crate::wait::free_port;
 /// PostgreSQL refuses to run as root.
 const NOBODY: u32 = 65534;
 
+/// For a server that is never dropped, being in a `static`: the script's input closes when this process exits.
+const JANITOR: &str = r#"read -r _; kill -QUIT "$(head -n 1 data/postmaster.pid)" && sleep 1; rm -rf "$PWD""#;
+
+/// Lets the superuser `limen` in with any password.
 pub struct Postgres {
     server: Process,
-    port: u16,
+    pub port: u16,
+    _janitor: Process,
     dir: TempDir,
 }
 
@@ -26,9 +31,11 @@ impl Postgres {
         if geteuid().is_root() {
             std::os::unix::fs::chown(dir.path(), Some(NOBODY), Some(NOBODY)).unwrap();
         }
-        tool("initdb", dir.path()).args(["--no-sync", "--auth=trust", "--username=limen"]).ok();
+        tool("initdb", dir.path()).args(["--no-sync", "--encoding=UTF8", "--auth=trust", "--username=limen"]).ok();
         let port = free_port();
-        Self { server: serve(dir.path(), port), port, dir }
+        let janitor =
+            Process::start(program("sh").args(["-c", JANITOR]).current_dir(&dir), &dir.path().join("janitor"));
+        Self { server: serve(dir.path(), port), port, _janitor: janitor, dir }
     }
 
     pub fn url(&self) -> String {
@@ -70,7 +77,7 @@ impl Drop for Postgres {
 
 fn serve(dir: &Path, port: u16) -> Process {
     let mut postgres = tool("postgres", dir);
-    postgres.args(["-h", "127.0.0.1", "-p", &port.to_string(), "-k", "", "-c", "fsync=off"]);
+    postgres.args(["-h", "127.0.0.1", "-p", &port.to_string(), "-k", "", "-c", "fsync=off", "-N", "500"]);
     let mut server = Process::start(&mut postgres, &dir.join("log"));
     server.logs("ready to accept connections");
     server

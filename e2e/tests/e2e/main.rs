@@ -6,6 +6,7 @@ mod commands;
 mod dev;
 mod joining;
 mod local_policy;
+mod mocks;
 mod networks;
 mod outages;
 mod promises;
