@@ -1,6 +1,5 @@
 //! Listening: TLS, and then gRPC through the gate.
 
-use std::collections::VecDeque;
 use std::convert::Infallible;
 use std::net::SocketAddr;
 use std::sync::Arc;
@@ -12,25 +11,23 @@ use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
 use jiff::Timestamp;
 use limen_identity::tls::{self, Protocol};
 use limen_identity::{Name, Presented, TlsKey, files};
-use limen_tunnel::daemon;
+use limen_tunnel::{Lobby, daemon};
 use tokio::net::TcpStream;
-use tokio::time::{sleep, timeout};
+use tokio::time::timeout;
 use tokio_rustls::TlsAcceptor;
 use tokio_util::sync::CancellationToken;
 
 use crate::api::{Gate, Peer, Services};
 use crate::args::{Serve, Storage};
-use crate::cluster::Cluster;
+use crate::cluster::{CA_FILE, Cluster};
 use crate::fleet::{Enroller, Followers};
 use crate::sessions::Recordings;
 use crate::sweep;
 
 const HANDSHAKE: Duration = Duration::from_secs(5);
 
-/// A connection without a good certificate is closed after this long, or once this many newer ones have come.
-///
-/// All that a proxy splices shares its address, so there is no cap for each address. Closing the oldest, rather than
-/// refusing the newest, means that connections which merely stall keep nobody out.
+/// How long a connection without a good certificate may last, and how many of those, or of handshakes, there may be.
+/// All that a proxy splices shares its address, so there is no cap for each address.
 const STRANGER_LIFETIME: Duration = Duration::from_secs(20);
 const MAX_STRANGERS: usize = 4096;
 
@@ -47,52 +44,51 @@ pub(crate) async fn run(storage: &Storage, args: Serve, stop: CancellationToken)
     let followers = Followers::spawn(cluster.clone(), stop.clone());
     let recordings = Recordings::open(dir.join("recordings"))?;
     let services = Services { enroller: Enroller::new(settings), followers: followers.clone(), recordings };
-    let gate = Arc::new(Gate::new(cluster.clone(), services));
+    let server = Arc::new(Server {
+        cluster: cluster.clone(),
+        gate: Gate::new(cluster.clone(), services),
+        handshakes: Lobby::new(MAX_STRANGERS, HANDSHAKE),
+        strangers: Lobby::new(MAX_STRANGERS, STRANGER_LIFETIME),
+    });
     let mut credential = Credential::issue(&cluster)?;
     tokio::spawn(sweep::run(cluster.clone()));
 
     let live = cluster.live();
-    files::write(&dir.join("cluster-ca.pem"), live.keys.cluster.pem())?;
+    files::write(&dir.join(CA_FILE), live.keys.cluster.pem())?;
     let (address, ca_pin) = (listener.local_addr()?, live.keys.cluster.signer.fingerprint());
     tracing::info!(%address, cluster = cluster.name, serial = live.manifest().serial, %ca_pin, "listening");
     drop(live);
 
-    let mut newest = VecDeque::new();
     while let Some((tcp, address)) = stop.run_until_cancelled(daemon::accept(&listener)).await {
-        if credential.is_due() {
+        if credential.is_due(Timestamp::now()) {
             credential = Credential::issue(&cluster)?;
         }
-        let crowded_out = CancellationToken::new();
-        newest.truncate(MAX_STRANGERS - 1);
-        newest.push_front(crowded_out.clone().drop_guard());
-        let connection = Connection { cluster: cluster.clone(), gate: gate.clone(), address, crowded_out };
-        tokio::spawn(connection.serve(credential.acceptor.clone(), tcp));
+        tokio::spawn(server.clone().serve(credential.acceptor.clone(), tcp, address));
     }
     let _ = timeout(PARTING, followers.parted()).await;
     Ok(())
 }
 
-struct Connection {
+struct Server {
     cluster: Arc<Cluster>,
-    gate: Arc<Gate>,
-    address: SocketAddr,
-    crowded_out: CancellationToken,
+    gate: Gate,
+    handshakes: Lobby,
+    strangers: Lobby,
 }
 
-impl Connection {
-    async fn serve(self, acceptor: TlsAcceptor, tcp: TcpStream) {
-        let Self { cluster, gate, address, crowded_out } = self;
-        let stream = match crowded_out.run_until_cancelled(timeout(HANDSHAKE, acceptor.accept(tcp))).await {
-            Some(Ok(Ok(stream))) => stream,
-            Some(Ok(Err(error))) => return tracing::debug!(%address, %error, "the TLS handshake failed"),
-            _ => return tracing::debug!(%address, "the TLS handshake took too long"),
+impl Server {
+    async fn serve(self: Arc<Self>, acceptor: TlsAcceptor, tcp: TcpStream, address: SocketAddr) {
+        let stream = match self.handshakes.run(acceptor.accept(tcp)).await {
+            Some(Ok(stream)) => stream,
+            Some(Err(error)) => return tracing::debug!(%address, %error, "the TLS handshake failed"),
+            None => return tracing::debug!(%address, "the TLS handshake took too long"),
         };
         let peer = Peer { presented: Presented::of(stream.get_ref().1), address };
-        let known = is_known(&cluster, &peer.presented);
+        let known = is_known(&self.cluster, &peer.presented);
         let (streams, window) = if known { (1024, 4 << 20) } else { (8, 64 << 10) };
-        let service = service_fn(move |request| {
-            let (gate, peer) = (gate.clone(), peer.clone());
-            async move { Ok::<_, Infallible>(gate.answer(peer, request).await) }
+        let service = service_fn(|request| {
+            let (server, peer) = (self.clone(), peer.clone());
+            async move { Ok::<_, Infallible>(server.gate.answer(peer, request).await) }
         });
         let serving = http2::Builder::new(TokioExecutor::new())
             .timer(TokioTimer::new())
@@ -103,10 +99,9 @@ impl Connection {
             .initial_connection_window_size(4 * window)
             .max_frame_size(64 << 10)
             .serve_connection(TokioIo::new(stream), service);
-        tokio::select! {
-            _ = serving => {}
-            () = sleep(STRANGER_LIFETIME), if !known => {}
-            () = crowded_out.cancelled(), if !known => {}
+        let ended = if known { Some(serving.await) } else { self.strangers.run(serving).await };
+        if let Some(Err(error)) = ended {
+            tracing::debug!(%address, %error, "the connection failed");
         }
     }
 }
@@ -133,7 +128,7 @@ impl Credential {
     }
 
     /// Also when the clock has been set back to before it was issued.
-    fn is_due(&self) -> bool {
-        !(self.issued..self.issued + CERTIFICATE_TTL / 2).contains(&Timestamp::now())
+    fn is_due(&self, now: Timestamp) -> bool {
+        !(self.issued..self.issued + CERTIFICATE_TTL / 2).contains(&now)
     }
 }

@@ -3,6 +3,7 @@
 use jiff::Timestamp;
 use limen_schemas::wire::*;
 use limen_snapshot::{Grant, GrantKind, Kind, Resource, Scope};
+use limen_tunnel::is_session_id;
 use tonic::{Request, Response, Status};
 
 use super::components::done;
@@ -134,7 +135,7 @@ impl admin_server::Admin for Services {
 
     async fn audit_trail(&self, request: Request<AuditTrailRequest>) -> Result<Response<Stream<AuditLine>>> {
         let (call, mut filter) = Call::open(request)?;
-        if let Some(prefix) = filter.session.as_mut().filter(|session| !audit::is_id(session)) {
+        if let Some(prefix) = filter.session.as_mut().filter(|session| !is_session_id(session)) {
             *prefix = sessions::Session::by_prefix(&mut call.cluster.read().await?, prefix, None).await?.id;
         }
         Ok(call.stream(|call, sink| async move { audit::stream(&call.cluster, filter, sink).await }))

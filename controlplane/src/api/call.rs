@@ -5,9 +5,9 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use jiff::Timestamp;
-use limen_identity::{Component, Presented, Role, TrustError};
+use limen_identity::{Component, Presented, Role};
 use limen_snapshot::{Identity, Resource};
-use limen_tunnel::identity_of;
+use limen_tunnel::{distrusted, identity_of};
 use tokio::sync::mpsc;
 use tokio::time::timeout;
 use tokio_stream::wrappers::ReceiverStream;
@@ -173,13 +173,11 @@ fn identify(live: &Live, presented: &Presented, need: Need) -> Result<(Caller, T
     let (trust, now) = (live.state.trust(), Timestamp::now());
     match need {
         Need::Proof => Ok((Caller::Stranger, Timestamp::MAX)),
-        need if need.is_for_users() => match trust.user(presented, now) {
-            Ok(user) => Ok((Caller::User(identity_of(&user)), user.expires())),
-            Err(TrustError::Expired(at)) => {
-                Err(Status::unauthenticated(format!("your login expired at {at}; log in again")))
-            }
-            Err(error) => Err(Status::unauthenticated(error.to_string())),
-        },
+        need if need.is_for_users() => {
+            let user =
+                trust.user(presented, now).map_err(|error| Status::unauthenticated(distrusted(error).message))?;
+            Ok((Caller::User(identity_of(&user)), user.expires()))
+        }
         _ => {
             let verified =
                 trust.component(presented, now).map_err(|error| Status::unauthenticated(error.to_string()))?;

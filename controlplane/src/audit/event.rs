@@ -4,6 +4,7 @@ use jiff::Timestamp;
 use limen_identity::{Component, Fingerprint, random_id};
 use limen_schemas::wire::event::Kind;
 use limen_schemas::wire::{self, Reason};
+use limen_tunnel::is_session_id;
 use serde::Serialize;
 use serde_json::{Map, Value};
 use tonic::Status;
@@ -32,7 +33,7 @@ impl Event {
 
     /// What `reporter` says happened, which cannot have been before `earliest`.
     pub(crate) fn reported(reporter: &Component, event: &wire::Event, earliest: Timestamp) -> Result<Self> {
-        if !is_id(&event.id) {
+        if !is_session_id(&event.id) {
             return Err(Status::invalid_argument(format!("event id {} is not 32 hex digits", quoted(&event.id))));
         }
         let unknown = || Status::invalid_argument("an event is of an unknown kind; upgrade the control plane");
@@ -124,11 +125,6 @@ impl Event {
         line.insert("prev".into(), previous.into());
         escape_controls(&Value::Object(line).to_string())
     }
-}
-
-/// Whether `text` has the form of a session's or an event's id.
-pub(crate) fn is_id(text: &str) -> bool {
-    text.len() == 32 && text.bytes().all(|byte| matches!(byte, b'0'..=b'9' | b'a'..=b'f'))
 }
 
 /// JSON leaves these as they are, and terminals act on them: they can move the cursor or reverse a command's text.

@@ -6,7 +6,7 @@ mod read;
 mod refusals;
 
 pub(crate) use self::chain::{ChainHead, append, verify};
-pub(crate) use self::event::{Event, is_id};
+pub(crate) use self::event::Event;
 pub(crate) use self::read::stream;
 pub(crate) use self::refusals::{Refusals, Source};
 

@@ -35,6 +35,9 @@ const NO_CLUSTER: &str = "the database holds no cluster yet. In the policy repos
     `limen compile --first --out first.release` and `limen sign first.release --key KEY`, \
     then start limen-control-plane with `--first-release first.release`";
 
+/// In the data folder, from the first time that its cluster is served.
+pub(crate) const CA_FILE: &str = "cluster-ca.pem";
+
 pub(crate) struct Cluster {
     pub(crate) name: String,
     pub(crate) sealer: Sealer,
@@ -53,12 +56,21 @@ impl Cluster {
     pub(crate) async fn open(storage: &Storage, first_release: Option<&Path>) -> anyhow::Result<Arc<Self>> {
         let (dir, offered) = (storage.dir()?, first_release.map(FirstRelease::read).transpose()?);
         let store = Store::open(dir, storage.database_url()?.as_deref()).await?;
-        if let Some(offered) = &offered {
-            offered.found(&store, dir).await?;
+        let identify = async || {
+            let select = sql!("SELECT name, first_release, sealing_key_id FROM cluster");
+            store.read().await?.one::<(String, String, String)>(select).await
+        };
+        if identify().await.map_err(plainly)?.is_none() {
+            // Otherwise forgetting a flag would quietly make a second cluster, which no component trusts.
+            ensure!(
+                !dir.join(CA_FILE).exists(),
+                "`{}` is the folder of a cluster that this database does not hold; pass its --database-url, \
+                 or for a new cluster use a new folder",
+                dir.display()
+            );
+            offered.as_ref().context(NO_CLUSTER)?.found(&store, dir).await?;
         }
-        let select = sql!("SELECT name, first_release, sealing_key_id FROM cluster");
-        let row = async { store.read().await?.one::<(String, String, String)>(select).await };
-        let (name, first_release, sealing_key_id) = row.await.map_err(plainly)?.context(NO_CLUSTER)?;
+        let (name, first_release, sealing_key_id) = identify().await.map_err(plainly)?.context(NO_CLUSTER)?;
         ensure!(
             offered.is_none_or(|offered| offered.digest() == first_release),
             "--first-release is not the first release of `{name}`, the cluster that the database holds; \

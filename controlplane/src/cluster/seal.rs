@@ -68,7 +68,7 @@ impl Sealer {
         hmac::sign(&self.mac, &framed(fields)).as_ref().to_vec()
     }
 
-    pub(super) fn made(&self, tag: &[u8], fields: &[&str]) -> bool {
+    pub(crate) fn made(&self, tag: &[u8], fields: &[&str]) -> bool {
         hmac::verify(&self.mac, &framed(fields), tag).is_ok()
     }
 }

@@ -142,7 +142,7 @@ impl Enroller {
             })?;
             return Ok(Redeemed::Ticket(Ticket { grant: grant.name.clone(), dns_names: Vec::new(), token_name: None }));
         }
-        let Some(tokens::Stored { info, used_by, revoked }) = tokens::find(change, &joiner.token).await? else {
+        let Some(tokens::Stored { info, used_by, revoked, .. }) = tokens::find(change, &joiner.token).await? else {
             let other_kind = self.settings.static_tokens.iter().any(|(_, token)| *token == hash);
             return Err(invalid(if other_kind {
                 "the static token is for the other kind"

@@ -12,7 +12,7 @@ use super::{dns_names, kind_of, role_named, words};
 use crate::Result;
 use crate::api::require_role;
 use crate::audit::{Event, HOST};
-use crate::cluster::{Change, Cluster, Live};
+use crate::cluster::{Change, Live};
 use crate::store::{Db, Statement, sql};
 
 pub(super) const SINGLE_USE: &str = "single-use";
@@ -25,11 +25,12 @@ pub(super) struct Stored {
     /// The id of the component that spent it.
     pub(super) used_by: Option<String>,
     pub(super) revoked: bool,
+    tag: Vec<u8>,
 }
 
 const SELECT: &str =
-    "SELECT name, kind, grant_name, dns_names, created_by, expires_ms, used_by, revoked_ms FROM tokens ";
-type Row = (String, String, String, String, String, i64, Option<String>, Option<i64>);
+    "SELECT name, kind, grant_name, dns_names, created_by, expires_ms, used_by, revoked_ms, tag FROM tokens ";
+type Row = (String, String, String, String, String, i64, Option<String>, Option<i64>, Vec<u8>);
 
 /// Without a `minter`, the request comes from the control plane's own host.
 pub(crate) async fn create(
@@ -73,13 +74,11 @@ pub(crate) async fn create(
         created_by: minter.map_or(HOST.to_owned(), ToString::to_string),
         expires_ms: expires.as_millisecond(),
     };
-    let insert = "INSERT INTO tokens (hash, name, kind, grant_name, dns_names, created_by, expires_ms)
-         VALUES ($1, $2, $3, $4, $5, $6, $7)";
-    let (hash, names) = (hash(change.cluster, &token), info.dns_names.join(" "));
-    change
-        .db
-        .run(sql!(insert, hash, &info.name, role.to_string(), &info.grant, names, &info.created_by, expires))
-        .await?;
+    let insert = "INSERT INTO tokens (hash, name, kind, grant_name, dns_names, created_by, expires_ms, tag)
+         VALUES ($1, $2, $3, $4, $5, $6, $7, $8)";
+    let (hash, kind, names) = (token.hash().to_string(), role.to_string(), info.dns_names.join(" "));
+    let tag = change.cluster.sealer.tag(&["token", &hash, &terms(&info)]);
+    change.db.run(sql!(insert, hash, &info.name, kind, &info.grant, names, &info.created_by, expires, tag)).await?;
     change.audit(
         Event::new("token.create")
             .with("by", &*info.created_by)
@@ -183,23 +182,25 @@ async fn void(change: &mut Change<'_>, which: Statement, by: &str, reason: Optio
     Ok(!tokens.is_empty())
 }
 
+/// A row that the control plane did not write as it stands is no token.
 pub(super) async fn find(change: &mut Change<'_>, token: &JoinToken) -> Result<Option<Stored>> {
-    let statement = sql!(SELECT).when("WHERE hash = ?", Some(hash(change.cluster, token)));
-    Ok(select(&mut change.db, statement).await?.pop())
+    let hash = token.hash().to_string();
+    let stored = select(&mut change.db, sql!(SELECT).when("WHERE hash = ?", Some(&hash))).await?.pop();
+    Ok(stored.filter(|stored| change.cluster.sealer.made(&stored.tag, &["token", &hash, &terms(&stored.info)])))
 }
 
 async fn select(db: &mut Db, statement: Statement) -> Result<Vec<Stored>> {
-    let stored = |(name, kind, grant, dns_names, created_by, expires_ms, used_by, revoked_ms): Row| {
+    let stored = |(name, kind, grant, dns_names, created_by, expires_ms, used_by, revoked_ms, tag): Row| {
         let (kind, dns_names) = (role_named(&kind).map(kind_of).unwrap_or_default().into(), words(&dns_names));
         let info = TokenInfo { name, kind, grant, r#type: SINGLE_USE.into(), dns_names, created_by, expires_ms };
-        Stored { info, used_by, revoked: revoked_ms.is_some() }
+        Stored { info, used_by, revoked: revoked_ms.is_some(), tag }
     };
     Ok(db.all(statement).await?.into_iter().map(stored).collect())
 }
 
-/// Keyed, so that inserting a row does not mint a token.
-fn hash(cluster: &Cluster, token: &JoinToken) -> String {
-    hex::encode(cluster.sealer.tag(&["token", &token.hash().to_string()]))
+fn terms(info: &TokenInfo) -> String {
+    let TokenInfo { name, kind, grant, dns_names, created_by, expires_ms, .. } = info;
+    serde_json::json!([name, kind, grant, dns_names, created_by, expires_ms]).to_string()
 }
 
 pub(super) fn role_of(grant: &Grant) -> Option<Role> {

@@ -18,7 +18,7 @@ const HOST_CERTIFICATE_TTL: Duration = Duration::from_hours(1);
 const MAX_KEY_BYTES: usize = 8 << 10;
 
 pub(crate) fn certify(call: &Call, request: &HostCertificateRequest) -> Result<SshCertificate> {
-    let (resource, key) = (carried(call, &request.resource)?, public_key(&request.public_key)?);
+    let (key, resource) = (public_key(&request.public_key)?, carried(call, &request.resource)?);
     let ca = &call.live.keys.ssh_host.signer;
     let certificate = ca.issue_host(&call.cluster.name, &resource.name, &key, Timestamp::now(), HOST_CERTIFICATE_TTL);
     Ok(SshCertificate { certificate: certificate.map_err(internal)?.to_openssh().map_err(internal)? })
@@ -26,7 +26,7 @@ pub(crate) fn certify(call: &Call, request: &HostCertificateRequest) -> Result<S
 
 /// The key pinned for the resource at its present address, which is the one offered if there was none.
 pub(crate) async fn pin(call: &Call, offered: HostKey) -> Result<HostKey> {
-    let (resource, key) = (carried(call, &offered.resource)?, public_key(&offered.public_key)?);
+    let (key, resource) = (public_key(&offered.public_key)?, carried(call, &offered.resource)?);
     let Target::Ssh { address, host_trust: HostTrust::FirstUse } = &resource.target else {
         return Err(Status::failed_precondition(format!("policy gives the host keys of `{}`", resource.name)));
     };

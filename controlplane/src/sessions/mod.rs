@@ -7,13 +7,14 @@ mod start;
 
 use jiff::Timestamp;
 use limen_schemas::wire::{Cause, Kill, ListSessionsRequest, Reason, SessionInfo};
+use limen_tunnel::is_session_id;
 use tonic::Status;
 
 pub(crate) use self::recordings::Recordings;
 pub(crate) use self::ship::ship;
 pub(crate) use self::start::start;
 use crate::api::{Call, Sink};
-use crate::audit::{Event, is_id};
+use crate::audit::Event;
 use crate::cluster::Change;
 use crate::store::{BATCH, Db, Statement, sql};
 use crate::{Result, people, quoted};
@@ -47,7 +48,7 @@ impl Session {
     /// The one session, of `user` if given, whose id starts with `prefix`.
     pub(crate) async fn by_prefix(db: &mut Db, prefix: &str, user: Option<&str>) -> Result<Self> {
         let (lowest, highest) = (format!("{prefix:0<32}"), format!("{prefix:f<32}"));
-        if prefix.len() < MIN_PREFIX || !is_id(&lowest) {
+        if prefix.len() < MIN_PREFIX || !is_session_id(&lowest) {
             let message =
                 format!("{} is not a session id, or its first {MIN_PREFIX} or more hex digits", quoted(prefix));
             return Err(Status::invalid_argument(message));
@@ -69,7 +70,7 @@ impl Session {
             let (segments, recorded_bytes) = (segments.cast_unsigned(), bytes.cast_unsigned());
             Self { id, user, resource, principal, worker, started, segments, recorded_bytes }
         };
-        Ok(db.all(statement).await?.into_iter().map(session).filter(|session| is_id(&session.id)).collect())
+        Ok(db.all(statement).await?.into_iter().map(session).filter(|session| is_session_id(&session.id)).collect())
     }
 
     /// Says whose an event is. That is never taken from whoever reported it.
@@ -168,7 +169,7 @@ pub(crate) async fn list(call: Call, request: ListSessionsRequest, sink: Sink<Se
 }
 
 fn check_id(session: &str) -> Result<()> {
-    if is_id(session) {
+    if is_session_id(session) {
         Ok(())
     } else {
         Err(Status::invalid_argument(format!("session id {} is not 32 hex digits", quoted(session))))

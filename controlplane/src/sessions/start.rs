@@ -6,7 +6,7 @@ use limen_schemas::wire::start_reply::Outcome;
 use limen_schemas::wire::start_request::Protocol;
 use limen_schemas::wire::{Cause, Reason, SshCertificate, StartRequest};
 use limen_snapshot::Kind;
-use limen_tunnel::{Permit, Request, identity_of};
+use limen_tunnel::{Permit, Request, distrusted, identity_of};
 use tonic::Status;
 
 use super::{check_id, hosts, lease};
@@ -82,13 +82,8 @@ pub(crate) async fn start(call: &Call, request: StartRequest) -> Result<Outcome>
 }
 
 fn authenticate(live: &Live, certificate: &str) -> Result<Verified<User>, Reason> {
-    let bad = Reason::new(Cause::BadCredential, "your certificate is not a login to this cluster; log in again");
-    let certificate =
-        ssh_key::Certificate::from_openssh(certificate).map_err(|error| bad.clone().with_detail(error))?;
-    live.state.trust().ssh_user(&certificate, Timestamp::now()).map_err(|error| match error {
-        TrustError::Expired(at) => Reason::new(Cause::LoginExpired, format!("your login expired at {at}")),
-        other => bad.with_detail(other),
-    })
+    let certificate = ssh_key::Certificate::from_openssh(certificate).or(Err(TrustError::Untrusted));
+    certificate.and_then(|certificate| live.state.trust().ssh_user(&certificate, Timestamp::now())).map_err(distrusted)
 }
 
 /// Returns the permit, and the proxy that it is for.

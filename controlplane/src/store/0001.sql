@@ -59,6 +59,8 @@ CREATE TABLE tokens (
     dns_names TEXT NOT NULL,
     created_by TEXT NOT NULL,
     expires_ms BIGINT NOT NULL,
+    -- A MAC of the columns above, so that no edit mints a token or widens one.
+    tag BYTEA NOT NULL,
     -- The component that spent it.
     used_by TEXT,
     revoked_ms BIGINT

@@ -157,16 +157,19 @@ impl Db {
     }
 }
 
+/// A connection that hangs would hold its place in the pool for ever. Closing one rolls back too.
 impl Drop for Db {
     fn drop(&mut self) {
-        let Some(connection) = self.connection.take() else { return };
-        // A connection that hangs would hold its place in the pool for ever, and closing one rolls back too.
+        let Some(mut connection) = self.connection.take() else { return };
         if self.awaiting_answer {
             drop(connection.detach());
         } else if self.in_transaction {
             let deadline = Instant::now() + DEADLINE;
             let mut db = Self { connection: Some(connection), deadline, in_transaction: false, awaiting_answer: true };
             tokio::spawn(async move { db.script("ROLLBACK").await });
+        } else {
+            // The pool pings a connection that it gets back, and left to itself would wait for the answer.
+            tokio::spawn(timeout(DEADLINE, connection.return_to_pool()));
         }
     }
 }

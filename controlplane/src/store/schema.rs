@@ -27,8 +27,8 @@ pub(super) async fn migrate(store: &Store) -> anyhow::Result<()> {
 
 /// Returns the version that it found.
 async fn upgrade(store: &Store) -> Result<usize> {
+    store.read().await?.script(VERSION_TABLE).await?;
     let mut db = store.begin().await?;
-    db.script(VERSION_TABLE).await?;
     let found = db.one::<(i64,)>(sql!(LOCK_SCHEMA)).await?.map_or(0, |(version,)| version);
     let found = usize::try_from(found).unwrap_or(usize::MAX);
     for migration in MIGRATIONS.iter().skip(found) {

@@ -1,0 +1,209 @@
+//! Tokens, joining and renewal.
+
+use jiff::Timestamp;
+use limen_identity::Certificate;
+use limen_schemas::wire::ComponentKind::{Proxy, Worker};
+use limen_schemas::wire::*;
+use limen_tunnel::INVALID_TOKEN;
+use tokio::task::JoinSet;
+use tonic::Code::{FailedPrecondition, InvalidArgument, PermissionDenied, Unauthenticated, Unavailable};
+
+use crate::client::collect;
+use crate::plane::{Plane, assert_fails, assert_refused, eventually};
+
+on_both_databases!(
+    of_fifty_racers_exactly_one_joins,
+    every_bad_token_looks_the_same_and_the_trail_has_the_truth,
+    a_malformed_join_is_refused_and_spends_nothing,
+    a_proxy_gets_only_the_names_that_it_is_allowed,
+    a_static_token_needs_a_static_grant_of_its_kind,
+    a_known_key_stays_the_same_component,
+    an_expired_certificate_renews_only_within_its_grace,
+    a_token_is_minted_only_as_its_grant_allows,
+);
+
+async fn of_fifty_racers_exactly_one_joins(plane: Plane) {
+    let plane = plane.serving(&[]).await;
+    let token = plane.run(&["token", "--grant", "blue"]).await.unwrap();
+    assert_eq!(token.lines().count(), 1);
+    let racers: Vec<_> = (0..50).map(|n| plane.joiner(Worker, &format!("racer-{n}"))).collect();
+    let (mut race, mut winners) = (JoinSet::new(), Vec::new());
+    let enter = |race: &mut JoinSet<_>, n: usize| {
+        let attempt = racers[n].attempt(&token);
+        race.spawn(async move { (n, attempt.await) });
+    };
+    (0..racers.len()).for_each(|n| enter(&mut race, n));
+    while let Some(finished) = race.join_next().await {
+        match finished.unwrap() {
+            (n, Ok(reply)) => winners.push((n, reply.certificate)),
+            (n, Err(status)) if status.code() == Unavailable => enter(&mut race, n),
+            (_, Err(status)) => assert_eq!(status.message(), INVALID_TOKEN),
+        }
+    }
+    let [(winner, certificate)] = &winners[..] else { panic!("{} joined", winners.len()) };
+    assert_eq!(&racers[*winner].attempt(&token).await.unwrap().certificate, certificate, "a retry gets the same");
+    assert_eq!(plane.audited("worker.enroll", "token_type").await, ["single-use"]);
+    let secret = token.trim().rsplit('.').next().unwrap();
+    assert!(!format!("{:?} {}", plane.trail(Default::default()).await, plane.log()).contains(secret));
+}
+
+async fn every_bad_token_looks_the_same_and_the_trail_has_the_truth(plane: Plane) {
+    let plane = plane.serving(&["--static-join-token", "proxy:only-for-proxies-to-use"]).await;
+    let mut admin = plane.owner().admin();
+    let (spent, revoked) = (plane.token("blue").await, plane.token("blue").await);
+    plane.joiner(Worker, "first").join(&spent).await.unwrap();
+    let usable = admin.tokens(TokensRequest {}).await.unwrap().into_inner().tokens;
+    assert_eq!(usable.len(), 1);
+    admin.revoke_token(RevokeTokenRequest { name: usable[0].name.clone() }).await.unwrap();
+    let expired = plane.run(&["token", "--grant", "blue", "--ttl", "1ms"]).await.unwrap();
+    let relabelled = plane.token("green").await;
+    plane.database.edit("UPDATE tokens SET grant_name = 'blue' WHERE grant_name = 'green'").await;
+    for (token, truth) in [
+        (&*relabelled, "the token is unknown"),
+        ("limen1.made.up", "the token is unknown"),
+        ("only-for-proxies-to-use", "is for the other kind"),
+        (&plane.token("edge").await, "is for a proxy"),
+        (&spent, "was already used"),
+        (&revoked, "was revoked"),
+        (&expired, "has expired"),
+    ] {
+        let told = plane.joiner(Worker, "late").attempt(token).await.unwrap_err();
+        assert_eq!((told.code(), told.message()), (PermissionDenied, INVALID_TOKEN));
+        let audited = plane.audited("enroll.refused", "reason").await.pop().unwrap();
+        assert!(audited.as_str().unwrap().contains(truth), "{audited}");
+    }
+}
+
+async fn a_malformed_join_is_refused_and_spends_nothing(plane: Plane) {
+    let plane = plane.serving(&[]).await;
+    let token = plane.token("blue").await;
+    for name in ["", "-flag", "two words", "new\nline", "nul\0", &"x".repeat(254)] {
+        assert_refused(plane.joiner(Worker, name).join(&token).await, InvalidArgument, "cannot name a worker");
+    }
+    let mut thief = plane.joiner(Worker, "thief");
+    thief.request.public_key = plane.joiner(Worker, "victim").request.public_key;
+    assert_refused(thief.join(&token).await, Unauthenticated, "not the one shown in the TLS handshake");
+    assert_refused(plane.joiner(Worker, "big").join(&"x".repeat(100_000)).await, InvalidArgument, "too large");
+    plane.joiner(Worker, "web-1.example.com").join(&token).await.unwrap();
+}
+
+async fn a_proxy_gets_only_the_names_that_it_is_allowed(plane: Plane) {
+    let mut plane = plane.serving(&[]).await;
+    let names = |der: &[u8]| {
+        ["edge", "other", "flag"].map(|n| String::from_utf8_lossy(der).contains(&format!("{n}.example.com")))
+    };
+    let nameless = plane.run(&["token", "--grant", "edge"]).await.unwrap();
+    assert_refused(plane.joiner(Proxy, "p").join(&nameless).await, FailedPrecondition, "a proxy needs a DNS name");
+    assert_fails(
+        plane.run(&["token", "--grant", "edge", "--dns-name", "bank.example.com"]).await,
+        "not among the `dns_names`",
+    );
+    assert_fails(plane.run(&["token", "--grant", "edge", "--dns-name", "two words"]).await, "is not a DNS name");
+
+    let token = plane.token("edge").await;
+    plane.start(&["--proxy-dns-name", "Flag.example.com"]).await.unwrap();
+    assert_eq!(names(&plane.joiner(Proxy, "p").attempt(&nameless).await.unwrap().certificate), [false, false, true]);
+    let mut joiner = plane.joiner(Proxy, "p");
+    joiner.request.dns_names = vec!["other.example.com".into()];
+    assert_refused(
+        joiner.join(&token).await,
+        PermissionDenied,
+        "DNS name other.example.com is not allowed by this join token",
+    );
+    joiner.request.dns_names.clear();
+    let proxy = joiner.join(&token).await.unwrap();
+    assert_eq!(names(&proxy.certificate.der), [true, false, false]);
+    let renewed = proxy.client.enrollment().renew(RenewRequest {}).await.unwrap().into_inner().certificate;
+    assert_eq!(names(&renewed), [true, false, false]);
+}
+
+async fn a_static_token_needs_a_static_grant_of_its_kind(plane: Plane) {
+    std::fs::write(plane.path("token"), "\u{feff}saved-by-an-editor\r\n").unwrap();
+    let flags = ["--static-join-token-file", "worker:token", "--static-join-token", "proxy:given-as-a-flag-value"];
+    let plane = plane.serving(&flags).await;
+    for name in ["one", "two"] {
+        plane.joiner(Worker, name).join("saved-by-an-editor").await.unwrap();
+    }
+    assert_eq!(plane.audited("worker.enroll", "token_type").await, ["static", "static"]);
+    assert_eq!(plane.audited("worker.enroll", "grant").await, ["lab", "lab"]);
+    assert_refused(
+        plane.joiner(Proxy, "p").join("given-as-a-flag-value").await,
+        FailedPrecondition,
+        "join = \"static\"",
+    );
+}
+
+async fn a_known_key_stays_the_same_component(plane: Plane) {
+    let plane = plane.serving(&[]).await;
+    let mut joiner = plane.joiner(Worker, "before");
+    let first = joiner.join(&plane.token("blue").await).await.unwrap();
+    joiner.request.name = "after".into();
+    assert_eq!(joiner.join(&plane.token("blue").await).await.unwrap().certificate.name, first.certificate.name);
+    assert_refused(
+        joiner.join(&plane.token("green").await).await,
+        PermissionDenied,
+        "another grant, `blue`; remove `identity`",
+    );
+
+    let twin = plane.enroll("blue", "before").await;
+    let revoke = async |component: &str| {
+        plane.owner().admin().revoke(RevokeRequest { component: component.into(), ..Default::default() }).await
+    };
+    assert_refused(revoke("before").await, FailedPrecondition, &twin.id);
+    revoke(&first.id).await.unwrap();
+    assert_refused(joiner.join(&plane.token("blue").await).await, PermissionDenied, "was revoked; remove `identity`");
+    assert_refused(first.client.enrollment().renew(RenewRequest {}).await, PermissionDenied, "was revoked");
+    let standing = collect(plane.owner().admin().components(ComponentsRequest::default()).await).await.unwrap();
+    assert_eq!(standing.iter().map(|component| &component.id).collect::<Vec<_>>(), [&twin.id]);
+}
+
+async fn an_expired_certificate_renews_only_within_its_grace(plane: Plane) {
+    let plane = plane.serving(&["--component-ttl", "3s"]).await;
+    let (graced, joiner, token) =
+        (plane.enroll("green", "graced").await, plane.joiner(Worker, "strict"), plane.token("blue").await);
+    let strict = joiner.join(&token).await.unwrap();
+    assert_refused(strict.follow().await.end().await, Unauthenticated, "the certificate expired at");
+    eventually(async || (Timestamp::now() > graced.certificate.expires).then_some(())).await;
+
+    assert_refused(strict.client.enrollment().renew(RenewRequest {}).await, Unauthenticated, "`renew_grace` of 0s");
+    assert_refused(joiner.join(&token).await, PermissionDenied, INVALID_TOKEN);
+    assert_eq!(joiner.join(&plane.token("blue").await).await.unwrap().id, strict.id);
+
+    assert_refused(graced.client.component().manifests(ManifestsRequest::default()).await, Unauthenticated, "expired");
+    let renewed = graced.client.enrollment().renew(RenewRequest {}).await.unwrap().into_inner().certificate;
+    let renewed = Certificate::from_der(&renewed).unwrap();
+    assert!(renewed.name == graced.certificate.name && renewed.expires > graced.certificate.expires);
+}
+
+async fn a_token_is_minted_only_as_its_grant_allows(plane: Plane) {
+    let plane = plane.serving(&[]).await;
+    let request = |labels: &[(&str, &str)]| CreateTokenRequest {
+        kind: Worker.into(),
+        labels: labels.iter().map(|(key, value)| (key.to_string(), value.to_string())).collect(),
+        ..Default::default()
+    };
+    let mut admin = plane.owner().admin();
+    let green = admin.create_token(request(&[("pool", "green")])).await.unwrap().into_inner().info.unwrap();
+    assert_eq!((&*green.grant, &*green.created_by), ("green", crate::plane::OWNER));
+    assert_refused(
+        admin.create_token(request(&[])).await,
+        FailedPrecondition,
+        "`blue`, `green`; choose one with --grant",
+    );
+    let toml = "[grant.workers]\nkind = \"worker\"\njoin = \"token\"\nlabels = { pool = \"red\" }";
+    assert_refused(admin.create_token(request(&[("pool", "red")])).await, FailedPrecondition, toml);
+    assert_fails(plane.run(&["token", "--grant", "blue", "--ttl", "2h"]).await, "`max_ttl` of grant `blue`, 1h");
+    assert_fails(plane.run(&["token", "--grant", "lab"]).await, "joins by `static`");
+    assert_fails(
+        plane.run(&["token", "--grant", "blue", "--dns-name", "a.example.com"]).await,
+        "only proxies have DNS names",
+    );
+
+    let mut minter = plane.log_in("minter@example.com", &[]).await.admin();
+    minter.create_token(request(&[("pool", "blue")])).await.unwrap();
+    assert_refused(
+        minter.create_token(request(&[("pool", "green")])).await,
+        PermissionDenied,
+        "`minters` of grant `green`",
+    );
+}

@@ -1,0 +1,31 @@
+//! The control plane's binary, through gRPC over mTLS. Each test runs on SQLite and on PostgreSQL.
+#![cfg(test)]
+
+macro_rules! on_both_databases {
+    ($($test:ident),* $(,)?) => {
+        mod sqlite {
+            $(#[tokio::test]
+            async fn $test() {
+                super::$test(crate::plane::Plane::new(crate::database::Backend::Sqlite).await).await;
+            })*
+        }
+
+        mod postgres {
+            $(#[tokio::test]
+            async fn $test() {
+                super::$test(crate::plane::Plane::new(crate::database::Backend::Postgres).await).await;
+            })*
+        }
+    };
+}
+
+mod audit;
+mod client;
+mod database;
+mod following;
+mod joining;
+mod permissions;
+mod plane;
+mod releases;
+mod sessions;
+mod starting;
