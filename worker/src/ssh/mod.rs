@@ -90,12 +90,15 @@ async fn meet(session: &Session, target: TcpStream) -> Result<(Leg, TrustedHost)
     let plain = |keys: &[PublicKey]| keys.iter().map(Into::into).collect();
     let (mut trust, hint) = match host_trust {
         policy::HostTrust::Keys(keys) => {
-            (HostTrust::Keys(plain(keys)), "if the host was rebuilt, update its `host_keys`")
+            (HostTrust::Keys(plain(keys)), "if the host was rebuilt, update its `host_keys`".to_owned())
         }
         policy::HostTrust::Ca(keys) => {
-            (HostTrust::Authorities { keys: plain(keys), name: address.host.clone() }, "check its `host_ca`")
+            (HostTrust::Authorities { keys: plain(keys), name: address.host.clone() }, "check its `host_ca`".to_owned())
         }
-        policy::HostTrust::FirstUse => (HostTrust::Keys(Vec::new()), "if the host was rebuilt, set its `host_keys`"),
+        policy::HostTrust::FirstUse => (
+            HostTrust::Keys(Vec::new()),
+            format!("if the host was rebuilt, an admin can run `limen admin forget-host-key {}`", resource.name),
+        ),
     };
     let (target, shown) = from_target(async {
         let mut target = Leg::to_target(Transport::client(&trust)?, target);
