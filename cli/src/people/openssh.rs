@@ -23,6 +23,8 @@ pub(super) fn exec(words: &[OsString]) -> anyhow::Result<Infallible> {
     let resource = resource.strip_suffix(&ssh_host_name(cluster, "")).unwrap_or(resource);
     ensure!(is_name(resource), "`{resource}` is not a resource's name; `limen ls` lists those you can reach");
     let mut ssh = Command::new("ssh");
+    // ssh runs the ProxyCommand through this, and a service account's may be `nologin`.
+    ssh.env("SHELL", "/bin/sh");
     for (option, value) in options(&login)? {
         ssh.arg("-o").arg(format!("{option}={value}"));
     }
