@@ -335,3 +335,13 @@ fn a_plan_names_everyone_who_gains_a_role() {
     desk.write("acme/policy/new.toml", &format!("allow.new = {{ who = {who:?}, kind = 'limen', as = 'admin' }}"));
     assert!(desk.ok("limen -C acme plan --base HEAD").contains(&who.join(", ")));
 }
+
+#[test]
+fn compiling_warns_of_changes_in_a_folder_whose_name_reads_as_a_pattern() {
+    let desk = Desk::new();
+    desk.ok("cd acme && mkdir '[eu]' && mv limen.toml policy '[eu]' && commit && touch unrelated.toml");
+    let warns = || desk.run("limen compile -C 'acme/[eu]' --first --out first").err.contains("uncommitted changes");
+    assert!(!warns());
+    desk.write("acme/[eu]/policy/bob.toml", RULE);
+    assert!(warns());
+}

@@ -120,10 +120,6 @@ pub(super) fn host_pattern(text: &str) -> Result<HostPattern, Invalid> {
         Ok(range) if range.addr() != range.addr().to_canonical() => {
             Err(Invalid::new(text, "is an IPv4 range written as IPv6", "write it as IPv4"))
         }
-        // Other tools read `010` as octal.
-        Ok(IpNet::V4(range)) if range.to_string() != text => {
-            Err(Invalid::new(text, "has a leading zero", format!("did you mean `{range}`?")))
-        }
         Ok(range) if range == range.trunc() => Ok(HostPattern::Network(range)),
         Ok(range) => Err(Invalid::new(text, "does not start its range", format!("did you mean `{}`?", range.trunc()))),
         Err(_) => {

@@ -93,7 +93,7 @@ impl Repo {
         }
         let mut options = StatusOptions::new();
         options.include_untracked(true).recurse_untracked_dirs(true).include_ignored(true).recurse_ignored_dirs(true);
-        options.pathspec(self.folder.join(SETTINGS)).pathspec(self.folder.join(POLICY));
+        options.disable_pathspec_match(true).pathspec(self.folder.join(SETTINGS)).pathspec(self.folder.join(POLICY));
         // An ignored `deny` passes `validate` and is in no commit, and `git status` says nothing of it.
         let statuses = self.git.statuses(Some(&mut options))?;
         Ok(statuses.iter().any(|entry| !entry.status().is_ignored() || entry.path_bytes().ends_with(b".toml")))
