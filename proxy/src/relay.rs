@@ -1,5 +1,8 @@
 //! Carrying a session's bytes between a user and a worker for as long as its permit holds.
 
+use std::convert::Infallible;
+use std::ops::ControlFlow::{Break, Continue};
+use std::pin::pin;
 use std::time::Duration;
 
 use bytes::{Buf, Bytes, BytesMut};
@@ -17,6 +20,9 @@ use crate::port::TlsStream;
 /// A quiet session gets an empty frame this often, so that no balancer takes it for dead.
 const KEEPALIVE: Duration = Duration::from_secs(15);
 
+/// For a worker that was told to end a session to do so.
+const DISMISSAL: Duration = Duration::from_millis(500);
+
 /// For a user to take the last frame.
 const LAST_WORDS: Duration = Duration::from_secs(5);
 
@@ -29,12 +35,26 @@ pub(crate) async fn run(proxy: &Proxy, permit: &Permit, mut user: TlsStream, mut
     // Outlives the copy, so that a frame that is half written can be finished before the last one.
     let mut unsent = frame::data(Bytes::new());
     let feed = proxy.member.feed();
-    let mut reason = tokio::select! {
-        biased;
-        reason = feed.clone().revoked(permit, |_| Ok(())) => reason,
-        reason = proxy.stopping.wait() => reason.clone(),
-        reason = download(&mut worker.reader, &mut to_user, &mut unsent) => reason,
-        reason = upload(&mut from_user, &mut worker.writer) => reason,
+    let mut reason = {
+        let mut download = pin!(download(&mut worker.reader, &mut to_user, &mut unsent));
+        let verdict = tokio::select! {
+            biased;
+            reason = feed.clone().revoked(permit, |_| Ok(())) => Break(reason),
+            reason = proxy.stopping.wait() => Break(reason.clone()),
+            reason = &mut download => Continue(reason),
+            never = upload(&mut from_user, &mut worker.writer) => match never {},
+        };
+        match verdict {
+            Continue(reason) => reason,
+            // Nothing more reaches the target. Only the worker can say why inside the session, which is the one place
+            // where someone behind a ControlMaster would read it.
+            Break(reason) => match worker.writer.dismiss(&reason) {
+                Ok(()) => {
+                    timeout(DISMISSAL, download).await.ok().filter(|it| it.cause() == Cause::Closed).unwrap_or(reason)
+                }
+                Err(_) => reason,
+            },
+        }
     };
     // A revoked worker's tunnel may be dropped before this session hears of the revocation.
     if let (Cause::Interrupted, Some(snapshot)) = (reason.cause(), feed.latest()) {
@@ -67,7 +87,7 @@ async fn download(worker: &mut Reader, user: &mut (impl AsyncWrite + Unpin), uns
 }
 
 /// Never returns: when either side stops, what the worker still has to say ends the session.
-async fn upload(user: &mut (impl AsyncRead + Unpin), worker: &mut Writer) -> Reason {
+async fn upload(user: &mut (impl AsyncRead + Unpin), worker: &mut Writer) -> Infallible {
     let mut buffer = BytesMut::new();
     loop {
         if buffer.capacity() < FRAME_BYTES / 4 {

@@ -8,7 +8,9 @@ use std::time::Duration;
 
 use bytes::{Buf, Bytes};
 use h2::{Ping, PingPong, RecvStream, SendStream};
+use http::{HeaderMap, HeaderValue};
 use limen_schemas::wire::{Cause, Reason};
+use prost::Message;
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 use tokio::time::{sleep, timeout};
 
@@ -31,12 +33,16 @@ const PING_DEADLINE: Duration = Duration::from_secs(15);
 /// A stream is reset with this plus a [`Cause`], which gets past data that is waiting for window.
 const CAUSE_CODES: u32 = 0x4c49_0000;
 
+/// The trailer that holds a [`Reason`], in hex.
+const REASON: &str = "limen-reason";
+const MAX_HEADER_BYTES: u32 = 16 * 1024;
+
 /// The proxy's end of a tunnel.
 pub fn opener() -> h2::client::Builder {
     let mut builder = h2::client::Builder::new();
     builder.initial_window_size(STREAM_WINDOW).initial_connection_window_size(CONNECTION_WINDOW);
     builder.max_frame_size(FRAME_BYTES as u32).max_send_buffer_size(SEND_BUFFER_BYTES);
-    builder.enable_push(false).max_header_list_size(4096);
+    builder.enable_push(false).max_header_list_size(MAX_HEADER_BYTES);
     builder
 }
 
@@ -45,7 +51,7 @@ pub fn acceptor() -> h2::server::Builder {
     let mut builder = h2::server::Builder::new();
     builder.initial_window_size(STREAM_WINDOW).initial_connection_window_size(CONNECTION_WINDOW);
     builder.max_frame_size(FRAME_BYTES as u32).max_send_buffer_size(SEND_BUFFER_BYTES);
-    builder.max_concurrent_streams(MAX_STREAMS).max_header_list_size(4096);
+    builder.max_concurrent_streams(MAX_STREAMS).max_header_list_size(MAX_HEADER_BYTES);
     builder
 }
 
@@ -108,7 +114,13 @@ impl Reader {
                 Some(Err(error)) if !(error.is_reset() && error.reason() == Some(h2::Reason::NO_ERROR)) => {
                     return Poll::Ready(Err(io::Error::other(error)));
                 }
-                _ => break,
+                Some(Err(_)) => break,
+                None => {
+                    let trailers = ready!(self.inner.poll_trailers(cx)).ok().flatten().unwrap_or_default();
+                    let decode = |text: &HeaderValue| Reason::decode(hex::decode(text).ok()?.as_slice()).ok();
+                    let reason = trailers.get(REASON).and_then(decode);
+                    return Poll::Ready(reason.map_or(Ok(()), |reason| Err(io::Error::other(reason))));
+                }
             }
         }
         Poll::Ready(Ok(()))
@@ -123,6 +135,13 @@ impl Writer {
             self.0.send_data(data.split_to(room), false).map_err(io::Error::other)?;
         }
         Ok(())
+    }
+
+    /// Sends nothing more but `reason`, which the other end learns from [`interruption`]. It can still answer.
+    pub fn dismiss(&mut self, reason: &Reason) -> io::Result<()> {
+        let mut trailers = HeaderMap::new();
+        trailers.insert(REASON, hex::encode(reason.encode_to_vec()).try_into().map_err(io::Error::other)?);
+        self.0.send_trailers(trailers).map_err(io::Error::other)
     }
 
     /// Ends the stream at once, dropping what is unsent. The other end learns `cause` from [`interruption`].
@@ -144,6 +163,9 @@ impl Writer {
 
 /// Why a session ended, given the error from its stream.
 pub fn interruption(error: &io::Error) -> Reason {
+    if let Some(reason) = error.get_ref().and_then(|inner| inner.downcast_ref::<Reason>()) {
+        return reason.clone();
+    }
     let code = error.get_ref().and_then(|inner| inner.downcast_ref::<h2::Error>()?.reason());
     let cause = code.and_then(|code| Cause::try_from(u32::from(code).checked_sub(CAUSE_CODES)?.cast_signed()).ok());
     match cause {

@@ -12,7 +12,7 @@ use limen_ssh::wire::{self, Writer};
 use limen_ssh::{Error, HostKey, Transport};
 use tokio::io::{AsyncRead, AsyncWrite, AsyncWriteExt};
 use tokio::net::TcpStream;
-use tokio::time::timeout;
+use tokio::time::{Instant, sleep_until, timeout, timeout_at};
 use tokio_util::io::poll_read_buf;
 
 use super::inspect::Side;
@@ -91,7 +91,11 @@ impl Leg {
             while self.receive().await?[0] != wire::REQUEST_FAILURE {}
             Ok::<_, Fault>(())
         };
-        let _ = timeout(NOTICE_DEADLINE, printed).await;
+        let deadline = Instant::now() + NOTICE_DEADLINE;
+        // Once the proxy has ended the session, it lets no answer through.
+        if let Ok(Err(_)) = timeout_at(deadline, printed).await {
+            sleep_until(deadline).await;
+        }
     }
 
     /// Sends what is left, and then why the session ends.
