@@ -226,6 +226,7 @@ impl Session {
     }
 
     fn check_locally(&self, snapshot: &Snapshot) -> Result<(), Reason> {
+        self.journal.get().map_or(Ok(()), Journal::check)?;
         let local = self.worker.local.recent()?;
         local.check_session(snapshot, &self.claim)?;
         match &self.resource().target {

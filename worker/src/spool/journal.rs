@@ -5,16 +5,17 @@ use std::io;
 use std::os::unix::fs::{DirBuilderExt, FileExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicU64, Ordering};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
 
 use limen_schemas::wire::event::Kind;
 use limen_schemas::wire::{Cause, Event, Reason, SessionEnd};
 use tokio::sync::Notify;
 
-use super::{Quota, segment, unwritable};
+use super::{Quota, segment, subtract, unwritable};
 
-/// A segment is closed once it has this much.
+/// A segment is closed once it has this much. It is stored in one transaction, which a lock may have to wait for.
 const SEGMENT_BYTES: u64 = 1 << 20;
+const SEGMENT_EVENTS: u32 = 256;
 
 /// Where a session writes what happens in it. An error means that the session must end, for that reason.
 pub(crate) struct Journal {
@@ -30,6 +31,10 @@ pub(super) struct Pages {
     /// The lowest index on disk when this was opened.
     pub(super) first: u64,
     last: Mutex<Last>,
+    /// Bytes written and not yet shipped.
+    held: AtomicU64,
+    /// Why nothing more will be shipped, and so nothing more may happen.
+    stranded: OnceLock<Reason>,
     /// Told when a segment is closed.
     pub(super) closed: Notify,
 }
@@ -44,6 +49,7 @@ enum Tail {
     Open {
         file: File,
         bytes: u64,
+        events: u32,
     },
     /// The end is held here too, since a full disk is one reason for it.
     Ended(Event),
@@ -56,13 +62,18 @@ impl Journal {
 
     /// Stores an audit event. The action that it tells of must wait for this to succeed.
     pub(crate) fn event(&self, kind: Kind) -> Result<(), Reason> {
-        self.pages.append(&segment::event(&limen_tunnel::event(kind)))
+        self.pages.append(&segment::event(&limen_tunnel::event(kind)), 1)
     }
 
     /// Adds whole asciicast lines to the recording, the first of all being its header. Each call is one write to
     /// disk, and should hold 2 MiB at most.
     pub(crate) fn record(&self, lines: &[u8]) -> Result<(), Reason> {
-        self.pages.append(&segment::recording(lines))
+        self.pages.append(&segment::recording(lines), 0)
+    }
+
+    /// Fails once what is written here would no longer reach the control plane.
+    pub(crate) fn check(&self) -> Result<(), Reason> {
+        self.pages.check()
     }
 
     /// Counts bytes from and to the user, for `session.end`.
@@ -89,7 +100,7 @@ impl Pages {
     pub(super) fn create(dir: PathBuf, quota: Arc<Quota>) -> io::Result<Arc<Self>> {
         DirBuilder::new().mode(0o700).create(&dir)?;
         let last = Last { index: 0, state: open(&dir, 0)? };
-        Ok(Arc::new(Self { dir, quota, first: 0, last: Mutex::new(last), closed: Notify::new() }))
+        Ok(Self::new(dir, quota, 0, last))
     }
 
     /// What an earlier run left. Unless its last segment holds an end, the session ends as interrupted.
@@ -108,16 +119,33 @@ impl Pages {
         }
         let end = limen_tunnel::event(Kind::SessionEnd(interrupted("the worker stopped during the session")));
         let last = Last { index, state: Tail::Ended(end) };
-        Ok(Arc::new(Self { dir, quota, first, last: Mutex::new(last), closed: Notify::new() }))
+        Ok(Self::new(dir, quota, first, last))
     }
 
-    fn append(&self, record: &[u8]) -> Result<(), Reason> {
-        let mut last = self.last();
-        if matches!(last.state, Tail::Open { bytes, .. } if bytes >= SEGMENT_BYTES) {
+    fn new(dir: PathBuf, quota: Arc<Quota>, first: u64, last: Last) -> Arc<Self> {
+        let (held, stranded, closed) = Default::default();
+        Arc::new(Self { dir, quota, first, last: Mutex::new(last), held, stranded, closed })
+    }
+
+    pub(super) fn strand(&self, reason: Reason) {
+        let _ = self.stranded.set(reason);
+    }
+
+    fn check(&self) -> Result<(), Reason> {
+        self.stranded.get().cloned().map_or(Ok(()), Err)
+    }
+
+    fn append(&self, record: &[u8], events: u32) -> Result<(), Reason> {
+        self.check()?;
+        let (mut last, bytes) = (self.last(), record.len() as u64);
+        if matches!(last.state, Tail::Open { bytes, events, .. } if bytes >= SEGMENT_BYTES || events >= SEGMENT_EVENTS)
+        {
             self.turn(&mut last).map_err(unwritable)?;
         }
-        self.quota.take(record.len() as u64)?;
-        last.write(record).map_err(unwritable).inspect_err(|_| self.quota.give_back(record.len() as u64))
+        self.quota.take(bytes, self.held.load(Ordering::Relaxed))?;
+        last.write(record, events).map_err(unwritable).inspect_err(|_| self.quota.give_back(bytes))?;
+        self.held.fetch_add(bytes, Ordering::Relaxed);
+        Ok(())
     }
 
     fn end(&self, end: SessionEnd) {
@@ -125,7 +153,7 @@ impl Pages {
         if let Tail::Open { .. } = last.state {
             let end = limen_tunnel::event(Kind::SessionEnd(end));
             let record = segment::event(&end);
-            if last.write(&record).is_ok() {
+            if last.write(&record, 1).is_ok() {
                 self.quota.overdraw(record.len() as u64);
             }
             last.state = Tail::Ended(end);
@@ -162,6 +190,7 @@ impl Pages {
         let bytes = path(&self.dir, index).metadata()?.len();
         fs::remove_file(path(&self.dir, index))?;
         self.quota.give_back(bytes);
+        subtract(&self.held, bytes);
         if self.ending(index).is_some() { fs::remove_dir_all(&self.dir) } else { Ok(()) }
     }
 
@@ -177,18 +206,21 @@ impl Pages {
 }
 
 impl Last {
-    fn write(&mut self, record: &[u8]) -> io::Result<()> {
-        let Tail::Open { file, bytes } = &mut self.state else { return Err(io::Error::other("the session has ended")) };
+    fn write(&mut self, record: &[u8], more_events: u32) -> io::Result<()> {
+        let Tail::Open { file, bytes, events } = &mut self.state else {
+            return Err(io::Error::other("the session has ended"));
+        };
         // Half a record would hide every record after it.
         file.write_all_at(record, *bytes).inspect_err(|_| drop(file.set_len(*bytes)))?;
         *bytes += record.len() as u64;
+        *events += more_events;
         Ok(())
     }
 }
 
 fn open(dir: &Path, index: u64) -> io::Result<Tail> {
     let file = File::options().write(true).create_new(true).mode(0o600).open(path(dir, index))?;
-    Ok(Tail::Open { file, bytes: 0 })
+    Ok(Tail::Open { file, bytes: 0, events: 0 })
 }
 
 fn path(dir: &Path, index: u64) -> PathBuf {
@@ -224,6 +256,24 @@ mod tests {
         assert_eq!((events.iter().map(cause).collect(), recording), (vec![Cause::NotRecorded], b"fits\n".to_vec()));
         pages.remove(0).unwrap();
         assert_eq!((pages.quota.used.load(Ordering::Relaxed), root.path().read_dir().unwrap().count()), (0, 0));
+    }
+
+    #[test]
+    fn a_session_that_floods_the_spool_leaves_room_for_a_quiet_one() {
+        let root = tempfile::tempdir().unwrap();
+        let (flood, pages) = journal(root.path(), 64_000);
+        let quiet = Journal::new(Pages::create(root.path().join("quiet"), pages.quota.clone()).unwrap());
+        while flood.record(b"y\n").is_ok() {}
+        assert_eq!(quiet.record(&[b'.'; 500]), Ok(()));
+    }
+
+    #[test]
+    fn nothing_more_is_taken_once_it_cannot_be_shipped() {
+        let root = tempfile::tempdir().unwrap();
+        let (journal, pages) = journal(root.path(), 1000);
+        let reason = Reason::new(Cause::NotRecorded, "refused");
+        pages.strand(reason.clone());
+        assert_eq!((journal.check(), journal.record(b"more\n")), (Err(reason.clone()), Err(reason)));
     }
 
     #[test]

@@ -14,7 +14,7 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use limen_identity::files::{self, FileError};
 use limen_schemas::wire::{Cause, Reason};
-use limen_tunnel::Member;
+use limen_tunnel::{Member, control};
 use tokio::sync::Semaphore;
 use tokio_util::task::TaskTracker;
 
@@ -89,7 +89,11 @@ impl Spool {
         self.listed().insert(session.clone());
         let spool = self.clone();
         self.shippers.spawn(async move {
-            ship::session(&spool, &session, &pages).await;
+            if let Err(refusal) = ship::session(&spool, &session, &pages).await {
+                let (error, folder) = (control::describe(&refusal), spool.dir.join(&session));
+                tracing::error!(session, error, ?folder, "the control plane refuses a session's record; it is kept");
+                pages.strand(unrecorded("the control plane refuses its record").with_detail(error));
+            }
             spool.listed().remove(&session);
         });
     }
@@ -100,8 +104,11 @@ impl Spool {
 }
 
 impl Quota {
-    fn take(&self, bytes: u64) -> Result<(), Reason> {
-        let fits = |used: u64| Some(used + bytes).filter(|&total| total <= self.limit);
+    /// For a session that already has `held` unshipped. The last sixteenth is kept for sessions that hold little, so
+    /// that during an outage one that floods its terminal ends alone.
+    fn take(&self, bytes: u64, held: u64) -> Result<(), Reason> {
+        let limit = if held + bytes > self.limit / 64 { self.limit - self.limit / 16 } else { self.limit };
+        let fits = |used: u64| Some(used + bytes).filter(|&total| total <= limit);
         self.used.fetch_update(Ordering::Relaxed, Ordering::Relaxed, fits).map(drop).map_err(|_| full())
     }
 
@@ -111,17 +118,22 @@ impl Quota {
     }
 
     fn give_back(&self, bytes: u64) {
-        let _ = self.used.fetch_update(Ordering::Relaxed, Ordering::Relaxed, |used| Some(used.saturating_sub(bytes)));
+        subtract(&self.used, bytes);
     }
 }
 
+fn subtract(count: &AtomicU64, bytes: u64) {
+    let _ = count.fetch_update(Ordering::Relaxed, Ordering::Relaxed, |count| Some(count.saturating_sub(bytes)));
+}
+
 fn full() -> Reason {
-    Reason::new(Cause::NotRecorded, "the session cannot be recorded: the worker's spool is full")
+    unrecorded("the worker's spool is full")
 }
 
 fn unwritable(error: std::io::Error) -> Reason {
-    Reason::new(
-        Cause::NotRecorded,
-        format!("the session cannot be recorded: the worker cannot write its spool: {error}"),
-    )
+    unrecorded(&format!("the worker cannot write its spool: {error}"))
+}
+
+fn unrecorded(why: &str) -> Reason {
+    Reason::new(Cause::NotRecorded, format!("the session cannot be recorded: {why}"))
 }

@@ -3,9 +3,9 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use limen_schemas::wire::Segment;
 use limen_schemas::wire::event::Kind;
 use limen_schemas::wire::sessions_client::SessionsClient;
+use limen_schemas::wire::{Event, Segment};
 use limen_tunnel::{Backoff, control};
 use tokio::time::timeout;
 use tonic::{Code, Status};
@@ -19,7 +19,8 @@ const FLUSH: Duration = Duration::from_secs(1);
 /// For one segment, on a slow link too.
 const DEADLINE: Duration = Duration::from_secs(30);
 
-pub(super) async fn session(spool: &Spool, session: &str, pages: &Arc<Pages>) {
+/// Returns when the session's end has been shipped, or with the control plane's refusal to take any more.
+pub(super) async fn session(spool: &Spool, session: &str, pages: &Arc<Pages>) -> Result<(), Status> {
     for index in pages.first.. {
         while !pages.is_closed(index) {
             if timeout(FLUSH, pages.closed.notified()).await.is_err() {
@@ -27,41 +28,47 @@ pub(super) async fn session(spool: &Spool, session: &str, pages: &Arc<Pages>) {
             }
         }
         let mut backoff = Backoff::up_to(Duration::from_secs(5));
-        while let Err(error) = send(spool, session, pages, index).await {
-            match error.downcast_ref::<Status>().map(Status::code) {
-                // The session never started, so all that its segment holds is an end.
-                Some(Code::NotFound) if index == 0 && pages.ending(index).is_some() => break,
-                Some(Code::NotFound | Code::PermissionDenied | Code::InvalidArgument | Code::FailedPrecondition)
-                | None => {
-                    return tracing::error!(
-                        session,
-                        error = format!("{error:#}"),
-                        "cannot ship; it stays in the spool"
-                    );
+        while let Err(status) = send(spool, session, pages, index).await {
+            match status.code() {
+                Code::NotFound | Code::PermissionDenied | Code::InvalidArgument | Code::FailedPrecondition => {
+                    return Err(status);
                 }
-                Some(_) => backoff.wait().await,
+                _ => backoff.wait().await,
             }
         }
         if let Err(error) = pages.remove(index) {
             tracing::error!(session, %error, "cannot remove a shipped segment");
         }
         if pages.ending(index).is_some() {
-            return;
+            break;
         }
+    }
+    Ok(())
+}
+
+async fn send(spool: &Spool, session: &str, pages: &Arc<Pages>, index: u64) -> Result<(), Status> {
+    let _turn = spool.shipping.acquire().await;
+    let (id, pages) = (session.to_owned(), pages.clone());
+    let packed = tokio::task::spawn_blocking(move || pack(id, &pages, index)).await;
+    let segment = packed.unwrap_or_else(|panic| Err(panic.into())).map_err(|error| {
+        tracing::error!(session, index, %error, "cannot read the spool; retrying");
+        Status::unavailable(error.to_string())
+    })?;
+    let nothing_happened = index == 0 && segment.recording.is_empty() && segment.events.iter().all(is_end);
+    match control::within(DEADLINE, SessionsClient::new(spool.member.control()).ship(segment)).await {
+        // It never started.
+        Err(status) if status.code() == Code::NotFound && nothing_happened => Ok(()),
+        shipped => shipped.map(drop),
     }
 }
 
-async fn send(spool: &Spool, session: &str, pages: &Arc<Pages>, index: u64) -> anyhow::Result<()> {
-    let _turn = spool.shipping.acquire().await?;
-    let (session, pages) = (session.to_owned(), pages.clone());
-    let segment = tokio::task::spawn_blocking(move || pack(session, &pages, index)).await??;
-    control::within(DEADLINE, SessionsClient::new(spool.member.control()).ship(segment)).await?;
-    Ok(())
+fn is_end(event: &Event) -> bool {
+    matches!(event.kind, Some(Kind::SessionEnd(_)))
 }
 
 fn pack(session: String, pages: &Pages, index: u64) -> std::io::Result<Segment> {
     let (mut events, lines) = segment::read(&pages.read(index)?);
-    if !events.iter().any(|event| matches!(event.kind, Some(Kind::SessionEnd(_)))) {
+    if !events.iter().any(is_end) {
         events.extend(pages.ending(index));
     }
     let recording = if lines.is_empty() { lines } else { zstd::bulk::compress(&lines, 1)? };
