@@ -1,6 +1,6 @@
 //! The tunnels that this proxy holds, by their workers' grants.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use bytes::Bytes;
@@ -50,6 +50,9 @@ impl Registry {
         let fitting = tunnels.by_grant.iter().filter(|(grant, _)| fits(grant)).flat_map(|(_, tunnels)| tunnels);
         let mut picked: Vec<_> = fastrand::choose_multiple(fitting, count).into_iter().cloned().collect();
         fastrand::shuffle(&mut picked);
+        // Each worker gets a turn before any gets a second, since one that hangs does so on all its tunnels.
+        let mut seen = HashSet::new();
+        picked.sort_by_cached_key(|tunnel| !seen.insert(tunnel.worker.id.clone()));
         picked
     }
 

@@ -3,6 +3,7 @@
 use std::error::Error;
 use std::str::FromStr;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::Duration;
 use std::{fmt, io};
 
@@ -36,6 +37,8 @@ pub struct Address {
 #[derive(Clone, Debug)]
 pub struct Route {
     addresses: Vec<Address>,
+    /// The index of the address to try first, shared between clones.
+    preferred: Arc<AtomicUsize>,
     /// Whether `HTTPS_PROXY` and `NO_PROXY` apply.
     egress: bool,
 }
@@ -52,12 +55,12 @@ impl Route {
     /// To a proxy, whose certificate must name `name`, or else the address's host.
     pub fn to_proxy(mut address: Address, name: Option<ServerName<'static>>) -> Self {
         address.name = name.unwrap_or(address.name);
-        Self { addresses: vec![address], egress: true }
+        Self { addresses: vec![address], preferred: Arc::default(), egress: true }
     }
 
     /// From a proxy to the control plane, which is never behind an HTTP proxy.
     pub fn to_control_plane(addresses: Vec<Address>) -> Self {
-        Self { addresses, egress: false }
+        Self { addresses, preferred: Arc::default(), egress: false }
     }
 
     pub async fn tcp(&self) -> Result<TcpStream, DialError> {
@@ -82,9 +85,14 @@ impl Route {
         F: Future<Output = Result<T, DialError>>,
     {
         let mut failure = DialError::Unreachable("the cluster".into(), "no address was given".into());
-        for address in &self.addresses {
+        let in_turn = self.addresses.iter().enumerate().cycle().skip(self.preferred.load(Ordering::Relaxed));
+        for (index, address) in in_turn.take(self.addresses.len()) {
+            let demotion = Demotion(self, index);
             match attempt(address).await {
-                Ok(connected) => return Ok(connected),
+                Ok(connected) => {
+                    std::mem::forget(demotion);
+                    return Ok(connected);
+                }
                 Err(error) => failure = error,
             }
         }
@@ -121,6 +129,18 @@ fn http_proxy_for(uri: &Uri) -> Option<Intercept> {
     // The matcher takes `*` for every name but for no IP address, unlike curl and Go.
     let exempt = std::env::var("NO_PROXY").or_else(|_| std::env::var("no_proxy")).unwrap_or_default();
     if exempt.split(',').any(|entry| entry.trim() == "*") { None } else { Matcher::from_env().intercept(uri) }
+}
+
+/// When dropped, moves a route's preference past an address. A caller whose own deadline passes first drops its
+/// attempt, and would otherwise wait on the same silent address every time.
+struct Demotion<'a>(&'a Route, usize);
+
+impl Drop for Demotion<'_> {
+    fn drop(&mut self) {
+        let Self(route, index) = *self;
+        let next = (index + 1) % route.addresses.len();
+        let _ = route.preferred.compare_exchange(index, next, Ordering::Relaxed, Ordering::Relaxed);
+    }
 }
 
 /// Sets a socket up for carrying keystrokes beside bulk data, and for noticing a peer that has vanished.
@@ -176,6 +196,17 @@ impl fmt::Display for Address {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[tokio::test(start_paused = true)]
+    async fn a_caller_that_gives_up_on_a_silent_address_tries_the_next_one_first() {
+        let route = Route::to_control_plane(["silent:1", "healthy:1"].map(|text| text.parse().unwrap()).into());
+        let attempt = |address: &Address| {
+            let host = address.to_string();
+            async { if host == "silent:1" { std::future::pending().await } else { Ok(host) } }
+        };
+        assert!(timeout(DEADLINE, route.first(attempt)).await.is_err());
+        assert_eq!(timeout(DEADLINE, route.clone().first(attempt)).await.unwrap().unwrap(), "healthy:1");
+    }
 
     #[test]
     fn an_address_is_a_host_and_a_port() {
