@@ -94,7 +94,12 @@ impl Stack {
         self.spawn("worker", &mut worker)?;
 
         let mut login = identity(&self.layout, ADMIN, &dir.join("home"), None)?;
-        process::output(login.args(["--proxy", &format!("localhost:{port}")]))?;
+        if let Err(refusal) = process::output(login.args(["--proxy", &format!("localhost:{port}")])) {
+            // Locking oneself out is something to try, and starting takes the admin.
+            process::output(control_plane(&self.layout)?.args(["unlock", ADMIN])).map_err(|_| refusal)?;
+            process::output(&mut login)?;
+            eprintln!("Lifted the lock on {ADMIN}.");
+        }
         self.wait_for("the worker's tunnels", |stack| {
             let components: Vec<Value> = serde_json::from_str(&stack.admin(&["components", "--format", "json"])?)?;
             Ok(components.iter().any(|it| it["name"] == "dev-worker" && it["tunnels"].as_u64() >= Some(2)))

@@ -81,9 +81,11 @@ fn the_stack_serves_sessions_stops_cleanly_and_resumes() {
     stack.sh("git add -A; git commit -qm 'Let the team in'; limen apply --yes --wait").ok();
     as_bob("").fails_with("policy does not let bob@example.com reach `demo`");
     as_bob("--idp-group 'A Team'").ok();
+    stack.sh("limen admin lock admin@example.com").ok();
     stack.stops_cleanly(Signal::TERM);
 
     let stack = Stack::start(&dir, &mut dev(&dir, free_port()));
+    assert!(stack.process.log().contains("Lifted the lock on admin@example.com"));
     stack.serves_a_session();
     stack.sh("limen plan --detailed-exitcode; limen admin audit verify").ok();
     assert_eq!(stack.sh("limen admin audit --type session.start").ok().lines().count(), 3);
