@@ -11,6 +11,7 @@ use limen_tunnel::daemon::LogArgs;
 use limen_tunnel::dial::Address;
 
 use crate::fleet::{JoinSettings, dns_names};
+use crate::people::LoginTtl;
 use crate::plainly;
 
 const MAX_COMPONENT_TTL: Duration = Duration::from_hours(24);
@@ -104,9 +105,9 @@ pub(crate) struct Login {
     /// An identity-provider group that the person holds
     #[arg(long, env = "LIMEN_IDP_GROUP", value_name = "GROUP")]
     pub(crate) idp_group: Vec<String>,
-    /// How long the login lasts; at most policy's `login_ttl` [default: 1h]
-    #[arg(long, env = "LIMEN_TTL", value_name = "DURATION")]
-    pub(crate) ttl: Option<humantime::Duration>,
+    /// How long the login lasts; at most policy's `login_ttl`, which `max` stands for [default: 1h]
+    #[arg(long, env = "LIMEN_TTL", value_name = "DURATION", value_parser = login_ttl)]
+    pub(crate) ttl: Option<LoginTtl>,
     /// The proxy that the login uses [default: the one seen last]
     #[arg(long, env = "LIMEN_PROXY", value_name = "HOST:PORT")]
     pub(crate) proxy: Option<Address>,
@@ -154,6 +155,10 @@ impl Serve {
             static_tokens: tokens.iter().map(|(role, token)| (*role, token.hash())).collect(),
         })
     }
+}
+
+fn login_ttl(text: &str) -> Result<LoginTtl, humantime::DurationError> {
+    if text == "max" { Ok(LoginTtl::Longest) } else { humantime::parse_duration(text).map(LoginTtl::Exactly) }
 }
 
 fn by_kind(value: &str) -> Option<(Role, &str)> {

@@ -1,7 +1,6 @@
 //! The commands that run on the control plane's own host, where holding the sealing key is the authority.
 
 use std::io::Write;
-use std::time::Duration;
 
 use anyhow::Context;
 use limen_identity::{Home, Profile};
@@ -42,7 +41,7 @@ async fn log_in(cluster: &Cluster, login: Login) -> anyhow::Result<()> {
             .map_err(plainly)?
             .context("no proxy has connected yet, so its address is not known; pass --proxy HOST:PORT")?,
     };
-    let (home, ttl) = (Home::new(&login.out), login.ttl.map(Duration::from));
+    let (home, ttl) = (Home::new(&login.out), login.ttl);
     let keys = home.keys(&cluster.name)?;
     let certify = async { people::log_in(cluster.begin().await?, person, &keys, ttl).await };
     let (tls, ssh) = certify.await.map_err(plainly)?;

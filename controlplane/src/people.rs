@@ -16,19 +16,29 @@ use crate::store::{Db, sql};
 const DEFAULT_LOGIN: Duration = Duration::from_hours(1);
 const MAX_REASON_BYTES: usize = 256;
 
+#[derive(Clone, Copy)]
+pub(crate) enum LoginTtl {
+    Longest,
+    Exactly(Duration),
+}
+
 /// Certifies `keys` as a person's, on the word of whoever runs this on the control plane's host.
 pub(crate) async fn log_in(
     mut change: Change<'_>,
     person: Identity,
     keys: &LoginKeys,
-    ttl: Option<Duration>,
+    ttl: Option<LoginTtl>,
 ) -> Result<(Certificate, ssh_key::Certificate)> {
     let Identity::Person { address, idp_groups } = person else {
         return Err(Status::invalid_argument(format!("`{person}` is a bot, and bots log in only through their grant")));
     };
     let (live, now, cluster) = (change.live.clone(), change.now, &change.cluster.name);
     let limit = live.policy().sessions().login_ttl;
-    let ttl = ttl.unwrap_or(DEFAULT_LOGIN.min(limit));
+    let ttl = match ttl {
+        None => DEFAULT_LOGIN.min(limit),
+        Some(LoginTtl::Longest) => limit,
+        Some(LoginTtl::Exactly(ttl)) => ttl,
+    };
     if !(Duration::from_secs(1)..=limit).contains(&ttl) {
         let [ttl, limit] = [ttl, limit].map(humantime::format_duration);
         return Err(Status::invalid_argument(format!(

@@ -11,7 +11,7 @@ use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
 use jiff::Timestamp;
 use limen_identity::tls::{self, Protocol};
 use limen_identity::{Name, Presented, TlsKey, files};
-use limen_tunnel::{Lobby, daemon};
+use limen_tunnel::{Lobby, daemon, identity_of};
 use tokio::net::TcpStream;
 use tokio::time::timeout;
 use tokio_rustls::TlsAcceptor;
@@ -22,6 +22,7 @@ use crate::args::{Serve, Storage};
 use crate::cluster::{CA_FILE, Cluster};
 use crate::fleet::{Enroller, Followers};
 use crate::sessions::Recordings;
+use crate::store::Turns;
 use crate::sweep;
 
 const HANDSHAKE: Duration = Duration::from_secs(5);
@@ -30,6 +31,9 @@ const HANDSHAKE: Duration = Duration::from_secs(5);
 /// All that a proxy splices shares its address, so there is no cap for each address.
 const STRANGER_LIFETIME: Duration = Duration::from_secs(20);
 const MAX_STRANGERS: usize = 4096;
+
+/// Segments and refusals that are being stored.
+const REPORTS_AT_ONCE: usize = 4;
 
 const PING: Duration = Duration::from_secs(10);
 const CERTIFICATE_TTL: Duration = Duration::from_hours(2);
@@ -43,7 +47,12 @@ pub(crate) async fn run(storage: &Storage, args: Serve, stop: CancellationToken)
     let cluster = Cluster::open(storage, args.first_release.as_deref()).await?;
     let followers = Followers::spawn(cluster.clone(), stop.clone());
     let recordings = Recordings::open(dir.join("recordings"))?;
-    let services = Services { enroller: Enroller::new(settings), followers: followers.clone(), recordings };
+    let services = Services {
+        enroller: Enroller::new(settings),
+        followers: followers.clone(),
+        recordings,
+        reports: Turns::new(REPORTS_AT_ONCE),
+    };
     let server = Arc::new(Server {
         cluster: cluster.clone(),
         gate: Gate::new(cluster.clone(), services),
@@ -109,7 +118,9 @@ impl Server {
 /// Decides only how much a connection may cost. Each of its calls is authenticated afresh.
 fn is_known(cluster: &Cluster, presented: &Presented) -> bool {
     let (live, now) = (cluster.live(), Timestamp::now());
-    live.state.trust().user(presented, now).is_ok() || live.state.trust().component(presented, now).is_ok()
+    let trust = live.state.trust();
+    trust.user(presented, now).is_ok_and(|user| live.check_user(&identity_of(&user), now).is_ok())
+        || trust.component(presented, now).is_ok_and(|component| live.check_component(&component).is_ok())
 }
 
 /// The control plane's own certificate. Its key is never written down.

@@ -55,8 +55,13 @@ impl Snapshot {
 
     /// Whether a session that has run for `age` may go on.
     pub fn recheck(&self, permit: &Permit, age: Duration, now: Timestamp) -> Result<(), Reason> {
+        let changed = |what: &str| Reason::new(Cause::PolicyChanged, format!("a new release {what}; connect again"));
+        let name = &permit.resource.name;
+        // A worker holds only its own grant's resources, and so cannot tell which.
+        if self.policy().resource(name).is_none() {
+            return Err(changed(&format!("removed the resource, or its worker may not carry `{name}` any more")));
+        }
         let (resource, _, features, max_duration) = self.decide(&permit.request, now)?;
-        let changed = |what| Reason::new(Cause::PolicyChanged, format!("a new release {what}; connect again"));
         if resource.target != permit.resource.target {
             return Err(changed("changed this resource's address or keys"));
         }

@@ -1,7 +1,8 @@
 //! Reporting refusals to the audit trail. What happens within a session goes through the worker's spool instead.
 
-use std::sync::Arc;
-use std::time::Duration;
+use std::collections::HashMap;
+use std::sync::{Arc, Mutex, PoisonError};
+use std::time::{Duration, Instant};
 
 use jiff::Timestamp;
 use limen_identity::random_id;
@@ -13,6 +14,7 @@ use tonic::Code;
 
 use crate::admission::Request;
 use crate::backoff::Backoff;
+use crate::budget::Budget;
 use crate::control;
 use crate::member::Member;
 
@@ -23,7 +25,14 @@ const BATCH: usize = 256;
 /// How long a refusal waits for its event to be stored, so that whoever is refused normally finds it there.
 const PATIENCE: Duration = Duration::from_millis(500);
 
-pub struct Auditor(mpsc::Sender<(Event, oneshot::Sender<()>)>);
+/// Each user's refusals are audited so many at once, and then one a second: one user cannot crowd out another's.
+const BURST: u32 = 500;
+const MAX_BUDGETS: usize = 10_000;
+
+pub struct Auditor {
+    queue: mpsc::Sender<(Event, oneshot::Sender<()>)>,
+    budgets: Mutex<HashMap<String, Budget>>,
+}
 
 /// An event that happened just now.
 pub fn event(kind: Kind) -> Event {
@@ -40,7 +49,7 @@ impl Auditor {
                 deliver(&member, AuditRequest { events }).await;
             }
         });
-        Self(sender)
+        Self { queue: sender, budgets: Mutex::default() }
     }
 
     /// Logs and audits that `request` was refused.
@@ -51,18 +60,29 @@ impl Auditor {
             session, user = user.to_string(), resource, principal, cause = %reason.cause(), rejection_reason,
             reason = reason.message, detail = reason.detail, "rejected session"
         );
+        let Some(skipped) = self.spend(user.to_string()) else { return };
         let denied = SessionDenied {
             user: user.to_string(),
             resource: resource.clone(),
             principal: principal.clone(),
             client_address: client_address.to_owned(),
             reason: Some(reason.clone()),
+            skipped,
         };
         let (waiting, stored) = oneshot::channel();
-        if self.0.try_send((event(Kind::SessionDenied(denied)), waiting)).is_err() {
+        if self.queue.try_send((event(Kind::SessionDenied(denied)), waiting)).is_err() {
             tracing::error!(session, "{QUEUE} refusals already await the control plane; this one is not audited");
         }
         let _ = tokio::time::timeout(PATIENCE, stored).await;
+    }
+
+    fn spend(&self, user: String) -> Option<u64> {
+        let (mut budgets, now) = (self.budgets.lock().unwrap_or_else(PoisonError::into_inner), Instant::now());
+        if budgets.len() >= MAX_BUDGETS {
+            let mut room = 0..MAX_BUDGETS / 2;
+            budgets.retain(|_, budget| !budget.is_whole(now) && room.next().is_some());
+        }
+        budgets.entry(user).or_insert_with(|| Budget::new(BURST, Duration::from_secs(1), now)).spend(now)
     }
 }
 

@@ -6,6 +6,7 @@
 mod admission;
 mod audit;
 mod backoff;
+mod budget;
 pub mod control;
 pub mod daemon;
 pub mod dial;
@@ -22,6 +23,7 @@ pub mod stream;
 pub use admission::{Permit, Request, Snapshot, distrusted, identity_of, is_session_id};
 pub use audit::{Auditor, event};
 pub use backoff::Backoff;
+pub use budget::Budget;
 pub use enroll::{INVALID_TOKEN, MemberArgs};
 pub use feed::{FRESH, Feed};
 pub use lobby::Lobby;

@@ -60,7 +60,7 @@ pub(super) fn run(dir: &Path, port: u16) -> anyhow::Result<()> {
 /// The command that logs the folder `home` in as `email`.
 pub(super) fn identity(layout: &Layout, email: &str, home: &Path, ttl: Option<&str>) -> anyhow::Result<Command> {
     let mut command = control_plane(layout)?;
-    command.args(["identity", "--ttl", ttl.unwrap_or("12h"), "--out"]).arg(home).arg(email);
+    command.args(["identity", "--ttl", ttl.unwrap_or("max"), "--out"]).arg(home).arg(email);
     Ok(command)
 }
 

@@ -60,8 +60,14 @@ pub(crate) struct Sink<T>(mpsc::Sender<Result<T>>);
 impl Call {
     /// Finds out who is calling. Whether they may is for [`Self::check`].
     pub(super) async fn authenticate(cluster: Arc<Cluster>, peer: Peer, need: Need) -> Result<Self> {
+        // A stranger costs the database nothing.
+        let known = cluster.live();
+        let mut identified = identify(&known, &peer.presented, need)?;
         let live = cluster.confirm().await?;
-        let (mut caller, expires) = identify(&live, &peer.presented, need)?;
+        if live.keys.trust != known.keys.trust {
+            identified = identify(&live, &peer.presented, need)?;
+        }
+        let (mut caller, expires) = identified;
         if let Caller::Component { component, revoked_at } = &mut caller {
             *revoked_at = fleet::Record::of(&mut cluster.read().await?, component).await?.revoked_at;
         }

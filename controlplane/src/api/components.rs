@@ -78,6 +78,7 @@ impl component_server::Component for Services {
         if !events.iter().all(|event| matches!(event.kind, Some(Kind::SessionDenied(_)))) {
             return Err(Status::permission_denied("outside a session, a component may report only `session.denied`"));
         }
+        let _turn = self.reports.take().await?;
         let (reporter, earliest) = (call.component()?, Timestamp::now() - MAX_EVENT_AGE);
         let mut change = call.begin().await?;
         for event in &events {
@@ -109,6 +110,7 @@ impl sessions_server::Sessions for Services {
 
     async fn ship(&self, request: Request<Segment>) -> Result<Response<Done>> {
         let (call, segment) = Call::open(request)?;
+        let _turn = self.reports.take().await?;
         sessions::ship(&call, &self.recordings, segment).await.map(done)
     }
 }

@@ -26,6 +26,7 @@ use crate::cluster::Cluster;
 use crate::fleet::{Enroller, Followers};
 use crate::quoted;
 use crate::sessions::Recordings;
+use crate::store::Turns;
 
 /// The largest message from a user or a joiner, and from a component.
 const SMALL_MESSAGE_BYTES: usize = 64 << 10;
@@ -36,6 +37,7 @@ pub(crate) struct Services {
     pub(crate) enroller: Enroller,
     pub(crate) followers: Followers,
     pub(crate) recordings: Recordings,
+    pub(crate) reports: Turns,
 }
 
 pub(crate) struct Gate {

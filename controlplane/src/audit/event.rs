@@ -43,6 +43,7 @@ impl Event {
                 .with("resource", &*denied.resource)
                 .with("as", denied.principal.as_deref())
                 .with("client_address", &*denied.client_address)
+                .with("skipped", Some(denied.skipped).filter(|skipped| *skipped > 0))
                 .because(&denied.reason.clone().unwrap_or_default()),
             Kind::SessionEnd(end) => Self::new("session.end")
                 .because(&end.reason.clone().unwrap_or_default())

@@ -3,6 +3,8 @@
 use std::sync::{Mutex, PoisonError};
 use std::time::{Duration, Instant};
 
+use limen_tunnel::Budget;
+
 use super::Event;
 use crate::cluster::Cluster;
 
@@ -44,44 +46,5 @@ impl Cluster {
         if let Err(status) = store.await {
             tracing::error!(error = status.message(), "cannot audit a refusal");
         }
-    }
-}
-
-/// Allows `burst` events at once, and then one each `interval`.
-struct Budget {
-    burst: u32,
-    interval: Duration,
-    /// When all that was spent will have been earned back.
-    whole_at: Instant,
-    skipped: u64,
-}
-
-impl Budget {
-    fn new(burst: u32, interval: Duration, now: Instant) -> Self {
-        Self { burst, interval, whole_at: now, skipped: 0 }
-    }
-
-    /// If there is room for an event, how many found none since the last.
-    fn spend(&mut self, now: Instant) -> Option<u64> {
-        let whole_at = self.whole_at.max(now) + self.interval;
-        if whole_at > now + self.interval * self.burst {
-            self.skipped += 1;
-            return None;
-        }
-        self.whole_at = whole_at;
-        Some(std::mem::take(&mut self.skipped))
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn a_flood_is_cut_off_and_the_next_event_counts_what_was_skipped() {
-        let (start, second) = (Instant::now(), Duration::from_secs(1));
-        let mut budget = Budget::new(3, second, start);
-        assert_eq!([(); 5].map(|()| budget.spend(start)), [Some(0), Some(0), Some(0), None, None]);
-        assert_eq!([(); 2].map(|()| budget.spend(start + second)), [Some(2), None]);
     }
 }

@@ -7,8 +7,6 @@ use limen_schemas::wire::join_request::Proof;
 use limen_schemas::wire::{Anchor, ComponentKind, JoinReply, JoinRequest, RenewReply};
 use limen_snapshot::Join;
 use limen_tunnel::INVALID_TOKEN;
-use tokio::sync::{Semaphore, SemaphorePermit};
-use tokio::time::timeout;
 use tonic::{Code, Status};
 
 use super::tokens::{self, SINGLE_USE, role_of};
@@ -16,12 +14,11 @@ use super::{Record, SELECT, dns_names, kind_of};
 use crate::api::Call;
 use crate::audit::{Event, Source};
 use crate::cluster::{Change, Live};
-use crate::store::sql;
+use crate::store::{Turns, sql};
 use crate::{Result, quoted};
 
-/// Anyone may ask to join, so only this many joins queue for the database ahead of a lock or a session.
+/// Anyone may ask to join, and a revoked key to renew, so only this many queue for the database ahead of a lock or a session.
 const JOINS_AT_ONCE: usize = 2;
-const PATIENCE: Duration = Duration::from_millis(2500);
 
 const START_AFRESH: &str = "remove `identity` from its data folder, and join again with a new token";
 
@@ -33,7 +30,7 @@ pub(crate) struct JoinSettings {
 
 pub(crate) struct Enroller {
     settings: JoinSettings,
-    turns: Semaphore,
+    turns: Turns,
 }
 
 /// A request that is well formed, from the holder of its key.
@@ -67,11 +64,11 @@ struct Refusal {
 
 impl Enroller {
     pub(crate) fn new(settings: JoinSettings) -> Self {
-        Self { settings, turns: Semaphore::new(JOINS_AT_ONCE) }
+        Self { settings, turns: Turns::new(JOINS_AT_ONCE) }
     }
 
     pub(crate) async fn join(&self, call: &Call, request: &JoinRequest) -> Result<JoinReply> {
-        let _turn = self.turn().await?;
+        let _turn = self.turns.take().await?;
         let Refusal { told, truth } = match self.admit(call, request).await {
             Ok(reply) => return Ok(reply),
             Err(refusal) => refusal,
@@ -85,11 +82,6 @@ impl Enroller {
             call.cluster.refuse(Source::Stranger, event).await;
         }
         Err(told)
-    }
-
-    async fn turn(&self) -> Result<SemaphorePermit<'_>> {
-        let turn = timeout(PATIENCE, self.turns.acquire()).await.ok().and_then(Result::ok);
-        turn.ok_or_else(|| Status::unavailable("too many components are joining at once"))
     }
 
     async fn admit(&self, call: &Call, request: &JoinRequest) -> Result<JoinReply, Refusal> {
@@ -200,6 +192,7 @@ impl Enroller {
             other => other,
         };
         let verified = verified.map_err(|error| Status::unauthenticated(error.to_string()))?;
+        let _turn = self.turns.take().await?;
         let outcome = self.extend(call, &verified, verified.expires()).await;
         if let Some(refusal) = outcome.as_ref().err().filter(|status| is_final(status)) {
             let event = Event::new("renew.refused").about(&verified).with("reason", refusal.message());
@@ -237,8 +230,16 @@ impl Enroller {
         names: &[String],
         key: &[u8],
     ) -> Result<Certificate> {
+        // A name that git has since taken from the grant goes at the next renewal.
+        let mut names = names.to_vec();
+        if let Some(Join::Token { dns_names, .. }) =
+            change.live.policy().grant(&component.grant).map(|grant| &grant.join)
+            && !dns_names.is_empty()
+        {
+            names.retain(|name| dns_names.contains(name) || self.settings.proxy_dns_names.contains(name));
+        }
         let (ca, name) = (&change.live.keys.cluster.signer, Name::Component(component.clone()));
-        let certificate = ca.issue(&change.cluster.name, &name, names, key, change.now, self.settings.ttl);
+        let certificate = ca.issue(&change.cluster.name, &name, &names, key, change.now, self.settings.ttl);
         let certificate = certificate.map_err(|error| Status::invalid_argument(error.to_string()))?;
         // A revocation stays in the state until `expires_ms`, so a shorter certificate must not bring that forward.
         let upsert = "INSERT INTO components (id, name, kind, grant_name, key_hash, dns_names, certificate, expires_ms)

@@ -10,7 +10,7 @@ use crate::api::Call;
 use crate::audit::Event;
 use crate::store::sql;
 
-const MAX_EVENTS: usize = 65_536;
+const MAX_EVENTS: usize = 1024;
 
 pub(crate) async fn ship(call: &Call, recordings: &Recordings, segment: Segment) -> Result<()> {
     let (worker, Segment { session: id, index, events, recording }) = (call.component()?, segment);

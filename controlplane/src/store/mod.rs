@@ -2,6 +2,7 @@
 
 mod schema;
 mod statement;
+mod turns;
 
 use std::fmt::Display;
 use std::path::Path;
@@ -17,6 +18,7 @@ use tonic::Status;
 
 pub(crate) use self::schema::LOCK_SCHEMA;
 pub(crate) use self::statement::{Statement, Value, sql, storable};
+pub(crate) use self::turns::Turns;
 use crate::Result;
 
 /// For getting a connection and all that is then done with it.

@@ -1,18 +1,17 @@
 //! A database for one test, which the test can edit behind the control plane's back, and take away.
 
-use std::os::unix::process::CommandExt;
-use std::path::{Path, PathBuf};
-use std::process::{Child, Command, Stdio};
+use std::path::Path;
 use std::sync::LazyLock;
 
+use limen_e2e::Postgres;
 use limen_identity::random_id;
 use sqlx::{AnyConnection, AssertSqlSafe, Connection, Executor};
-use tokio::net::{TcpListener, UnixStream};
+use tokio::net::{TcpListener, TcpStream};
 use tokio::sync::watch;
 
-use crate::plane::eventually;
-
 pub(crate) const PASSWORD: &str = "correct-horse-battery";
+
+static POSTGRES: LazyLock<Postgres> = LazyLock::new(Postgres::start);
 
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) enum Backend {
@@ -34,8 +33,8 @@ impl Database {
         if backend == Backend::Sqlite {
             return Self { url: None, direct: format!("sqlite:{}/limen.db", data_dir.display()), reachable };
         }
-        let direct = |name: &str| format!("postgres://limen@localhost/{name}?host={}", POSTGRES.0.display());
-        let mut server = eventually(async || AnyConnection::connect(&direct("postgres")).await.ok()).await;
+        let direct = |name: &str| format!("postgres://limen@127.0.0.1:{}/{name}", POSTGRES.port);
+        let mut server = AnyConnection::connect(&direct("postgres")).await.unwrap();
         let name = format!("t{}", random_id::<8>());
         server.execute(AssertSqlSafe(format!("CREATE DATABASE {name}"))).await.unwrap();
         let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
@@ -76,7 +75,8 @@ async fn relay(listener: TcpListener, reachable: watch::Receiver<bool>) {
         let mut reachable = reachable.clone();
         tokio::spawn(async move {
             client.set_nodelay(true).unwrap();
-            let mut server = UnixStream::connect(POSTGRES.0.join(".s.PGSQL.5432")).await.unwrap();
+            let mut server = TcpStream::connect(("127.0.0.1", POSTGRES.port)).await.unwrap();
+            server.set_nodelay(true).unwrap();
             tokio::select! {
                 biased;
                 _ = reachable.wait_for(|reachable| !reachable) => drop(server),
@@ -86,31 +86,3 @@ async fn relay(listener: TcpListener, reachable: watch::Receiver<bool>) {
         });
     }
 }
-
-/// One server for all tests. It stops, and its folder goes, when this process closes the script's input by exiting.
-static POSTGRES: LazyLock<(PathBuf, Child)> = LazyLock::new(|| {
-    const SCRIPT: &str = r#"
-        initdb --no-sync --no-locale --encoding UTF8 --auth trust --username limen data
-        postgres -D data -k "$PWD" -c listen_addresses= -c fsync=off -c max_connections=500 &
-        read -r _; kill -QUIT $!; wait; rm -rf "$PWD""#;
-    let debian = std::fs::read_dir("/usr/lib/postgresql").into_iter().flatten().flatten().map(|v| v.path().join("bin"));
-    let path: Vec<_> = std::env::split_paths(&std::env::var_os("PATH").unwrap()).chain(debian).collect();
-    assert!(path.iter().any(|dir| dir.join("initdb").exists()), "these tests need PostgreSQL; install `postgresql`");
-
-    let dir = tempfile::tempdir().unwrap().keep();
-    let mut shell = Command::new("sh");
-    shell.args(["-c", SCRIPT]).env("PATH", std::env::join_paths(path).unwrap()).current_dir(&dir).process_group(0);
-    if rustix::process::geteuid().is_root() {
-        let [user, group] = ["-u", "-g"].map(|which| {
-            let id = Command::new("id").args([which, "postgres"]).output().unwrap().stdout;
-            String::from_utf8(id)
-                .unwrap()
-                .trim()
-                .parse()
-                .expect("PostgreSQL refuses root, and there is no `postgres` user")
-        });
-        std::os::unix::fs::chown(&dir, Some(user), Some(group)).unwrap();
-        shell.uid(user).gid(group);
-    }
-    (dir, shell.stdin(Stdio::piped()).stdout(Stdio::null()).stderr(Stdio::null()).spawn().unwrap())
-});

@@ -9,7 +9,7 @@ use tokio::task::JoinSet;
 use tonic::Code::{FailedPrecondition, InvalidArgument, PermissionDenied, Unauthenticated, Unavailable};
 
 use crate::client::collect;
-use crate::plane::{Plane, assert_fails, assert_refused, eventually};
+use crate::plane::{POLICY, Plane, assert_fails, assert_refused, eventually};
 
 on_both_databases!(
     of_fifty_racers_exactly_one_joins,
@@ -115,6 +115,10 @@ async fn a_proxy_gets_only_the_names_that_it_is_allowed(plane: Plane) {
     assert_eq!(names(&proxy.certificate.der), [true, false, false]);
     let renewed = proxy.client.enrollment().renew(RenewRequest {}).await.unwrap().into_inner().certificate;
     assert_eq!(names(&renewed), [true, false, false]);
+
+    plane.apply(&POLICY.replace("\"edge.example.com\", ", "")).await;
+    let renewed = proxy.client.enrollment().renew(RenewRequest {}).await.unwrap().into_inner().certificate;
+    assert_eq!(names(&renewed), [false, false, false]);
 }
 
 async fn a_static_token_needs_a_static_grant_of_its_kind(plane: Plane) {
