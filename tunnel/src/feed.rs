@@ -6,7 +6,7 @@ use std::time::Duration;
 use jiff::Timestamp;
 use limen_identity::Component;
 use limen_schemas::wire::{Cause, Reason};
-use limen_snapshot::Release;
+use limen_snapshot::{Digest, Release};
 use tokio::sync::watch;
 use tokio::time::{Instant, timeout};
 
@@ -92,6 +92,13 @@ impl Feed {
                 Ok(()) => self.tick().await,
                 Err(reason) => return reason,
             }
+        }
+    }
+
+    /// Returns when the state names another release as the live one.
+    pub(crate) async fn moves_on_from(&mut self, release: (u64, Digest)) {
+        while self.state().release() == release {
+            self.tick().await;
         }
     }
 

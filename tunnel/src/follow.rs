@@ -150,7 +150,11 @@ impl<V: Vitals> Follower<'_, V> {
                 Err(error) => {
                     let why = error.downcast_ref().map_or_else(|| format!("{error:#}"), control::describe);
                     self.trouble(format!("release {}: {why}", view.state.release().0));
-                    backoff.wait().await;
+                    // The next release may take access away, and must not wait out this one's failures.
+                    tokio::select! {
+                        () = backoff.wait() => {}
+                        () = feed.moves_on_from(view.state.release()) => backoff.reset(),
+                    }
                 }
             }
         }
