@@ -35,7 +35,7 @@ fn a_worker_carries_what_its_grants_labels_say_and_a_commit_relabels_it() {
 
     let mut shell = alice.shell("web");
     cluster.apply(&[("policy/grants.toml", &grants("dev", "main"))]);
-    shell.ends_with("`web`");
+    shell.ends_with("may not carry `web`");
     assert_eq!([carrier(&cluster, &alice, "web"), carrier(&cluster, &alice, "sandbox")], ["other", "worker"]);
     assert_eq!(cluster.component("worker").unwrap()["labels"]["pool"], "dev");
 
