@@ -29,6 +29,9 @@ pub struct Diagnostic {
     pub line: usize,
     /// From 1, in characters.
     pub column: usize,
+    /// A request that shows the problem, such as one that breaks a guardrail.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub witness: Option<serde_json::Value>,
     /// The place itself, then any others that explain it.
     #[serde(skip)]
     pub(crate) marks: Vec<Mark>,

@@ -92,8 +92,17 @@ impl Problem {
 
     pub(crate) fn in_file(code: &'static str, path: &str, message: impl Into<String>) -> Self {
         let (severity, message, file) = (Severity::Error, shortened(message.into()), path.to_owned());
-        let diagnostic =
-            Diagnostic { severity, code, message, help: None, file, line: 1, column: 1, marks: Vec::new() };
+        let diagnostic = Diagnostic {
+            severity,
+            code,
+            message,
+            help: None,
+            file,
+            line: 1,
+            column: 1,
+            witness: None,
+            marks: Vec::new(),
+        };
         Self { diagnostic, places: Vec::new(), explains: Vec::new() }
     }
 
@@ -104,6 +113,11 @@ impl Problem {
 
     pub(crate) fn help(mut self, help: impl Into<String>) -> Self {
         self.diagnostic.help = Some(shortened(help.into()));
+        self
+    }
+
+    pub(crate) fn witness(mut self, witness: serde_json::Value) -> Self {
+        self.diagnostic.witness = Some(witness);
         self
     }
 
