@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use limen_identity::tls::{self, Protocol};
 use limen_schemas::wire::Open;
-use limen_tunnel::{Lobby, Member, daemon, frame};
+use limen_tunnel::{Lobby, Member, Socket, daemon, frame};
 use rustls::ServerConfig;
 use rustls::server::{Accepted, Acceptor};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
@@ -23,7 +23,7 @@ const MAX_HANDSHAKES: usize = 2048;
 const HANDSHAKE_DEADLINE: Duration = Duration::from_secs(10);
 const MAX_HELLO_BYTES: usize = 16 * 1024;
 
-pub(crate) type TlsStream = tokio_rustls::server::TlsStream<TcpStream>;
+pub(crate) type TlsStream = tokio_rustls::server::TlsStream<Socket>;
 
 /// What the proxy shows, to Limen's own programs and to others.
 #[derive(Clone)]
@@ -79,7 +79,7 @@ pub(crate) async fn serve(
 async fn greet(mut tcp: TcpStream, faces: Faces) -> io::Result<Arrival> {
     let (hello, bytes) = read_hello(&mut tcp).await?;
     let protocol = hello.client_hello().alpn().and_then(|mut offered| offered.find_map(Protocol::from_alpn));
-    let accept = |tcp, face| StartHandshake::from_parts(hello, tcp).into_stream(face);
+    let accept = |tcp: TcpStream, face| StartHandshake::from_parts(hello, Socket::from(tcp)).into_stream(face);
     Ok(match protocol {
         Some(Protocol::Control) => Arrival::Control(tcp, bytes),
         Some(Protocol::Tunnel) => Arrival::Tunnel(accept(tcp, faces.cluster).await?),

@@ -21,10 +21,12 @@ use tokio::time::timeout;
 use tokio_rustls::TlsConnector;
 use tower::ServiceExt;
 
+use crate::socket::Socket;
+
 /// For TCP, and again for TLS.
 const DEADLINE: Duration = Duration::from_secs(4);
 
-pub type TlsStream = tokio_rustls::client::TlsStream<TcpStream>;
+pub type TlsStream = tokio_rustls::client::TlsStream<Socket>;
 
 /// `HOST:PORT`, where the port is 443 if left out.
 #[derive(Clone, Debug)]
@@ -70,7 +72,7 @@ impl Route {
     pub async fn tls(&self, config: &Arc<ClientConfig>) -> Result<TlsStream, DialError> {
         self.first(|address| async move {
             let handshake =
-                TlsConnector::from(config.clone()).connect(address.name.clone(), self.connect(address).await?);
+                TlsConnector::from(config.clone()).connect(address.name.clone(), self.connect(address).await?.into());
             let answer = timeout(DEADLINE, handshake).await.map_err(|_| address.unreachable("no answer to TLS"))?;
             answer.map_err(|error| match tls::distrust(&error) {
                 Some(why) => DialError::Untrusted(address.to_string(), why.to_string()),

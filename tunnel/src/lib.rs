@@ -17,10 +17,11 @@ pub mod frame;
 mod keep;
 mod lobby;
 mod member;
+mod socket;
 mod state;
 pub mod stream;
 
-pub use admission::{Permit, Request, Snapshot, distrusted, identity_of, is_session_id};
+pub use admission::{Permit, Request, Retired, Running, Snapshot, distrusted, identity_of, is_session_id};
 pub use audit::{Auditor, event};
 pub use backoff::Backoff;
 pub use budget::Budget;
@@ -28,6 +29,7 @@ pub use enroll::{INVALID_TOKEN, MemberArgs};
 pub use feed::{FRESH, Feed};
 pub use lobby::Lobby;
 pub use member::{Member, Vitals};
+pub use socket::Socket;
 pub use state::{State, StateError, StateKey};
 
 /// The version that components report.

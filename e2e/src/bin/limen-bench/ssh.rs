@@ -10,7 +10,7 @@ use crate::figure::{Goal, median, report, seconds};
 
 const CONNECTIONS: usize = 41;
 const COPIES: usize = 5;
-const COPY_MIB: u64 = 1024;
+const COPY_MIB: u64 = 512;
 const LOCKS: usize = 21;
 
 /// The three ways to the target.
