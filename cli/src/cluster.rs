@@ -6,7 +6,9 @@ use anyhow::anyhow;
 use limen_identity::tls::Protocol;
 use limen_schemas::wire::access_client::AccessClient;
 use limen_schemas::wire::admin_client::AdminClient;
-use limen_schemas::wire::{Bundle, ComponentInfo, ComponentsRequest, LiveReleaseRequest, PublishRequest};
+use limen_schemas::wire::{
+    Bundle, ComponentInfo, ComponentsRequest, LiveReleaseRequest, PeopleRequest, Person, PublishRequest,
+};
 use limen_snapshot::MAX_BUNDLE_BYTES;
 use limen_tunnel::control;
 use tokio::runtime::{Builder, Runtime};
@@ -85,6 +87,11 @@ impl Cluster {
 
     pub(crate) fn publish(&self, release: Bundle, supersedes: Option<u64>) -> anyhow::Result<()> {
         self.wait(LONG_DEADLINE, self.admin().publish(PublishRequest { release: Some(release), supersedes })).map(drop)
+    }
+
+    /// Everyone who has logged in, with the groups of their last login.
+    pub(crate) fn people(&self) -> anyhow::Result<Vec<Person>> {
+        self.list(self.admin().people(PeopleRequest {}))
     }
 
     /// Those that are not revoked, whether connected or not.

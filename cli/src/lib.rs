@@ -8,6 +8,7 @@ mod login;
 mod output;
 mod people;
 mod policy;
+mod progress;
 
 use std::io;
 use std::path::PathBuf;

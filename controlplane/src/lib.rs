@@ -14,6 +14,7 @@ mod serve;
 mod sessions;
 mod store;
 mod sweep;
+mod usage;
 
 use std::process::ExitCode;
 

@@ -8,10 +8,10 @@ use limen_schemas::wire::Lock;
 use limen_snapshot::Identity;
 use tonic::Status;
 
-use crate::Result;
 use crate::audit::{Event, HOST};
 use crate::cluster::Change;
 use crate::store::{Db, sql};
+use crate::{Result, usage};
 
 const DEFAULT_LOGIN: Duration = Duration::from_hours(1);
 const MAX_REASON_BYTES: usize = 256;
@@ -59,6 +59,7 @@ pub(crate) async fn log_in(
     let ssh = live.keys.ssh_people.signer.issue_user(cluster, &user, &keys.ssh, now, ttl).map_err(unfit)?;
     let tls = live.keys.people.signer.issue(cluster, &Name::User(user), &[], &keys.tls, now, ttl).map_err(unfit)?;
     change.db.run(sql!("UPDATE cluster SET logins_expire_ms = $1 WHERE logins_expire_ms < $1", tls.expires)).await?;
+    usage::note_login(&mut change, &address, &idp_groups).await?;
     let event = Event::new("user.login").with("user", address).with("by", HOST).with("idp_groups", idp_groups);
     change.audit(event.with("expires", tls.expires.to_string()));
     change.commit().await?;

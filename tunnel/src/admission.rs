@@ -1,12 +1,15 @@
 //! The one check that the proxy, the worker and the control plane each make of a session, at its start and ever after.
 
+use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
 
 use jiff::Timestamp;
 use limen_identity::{Component, Role, TrustError, User};
 use limen_schemas::wire::{Cause, Reason};
-use limen_snapshot::{Decision, Features, Grant, GrantKind, Identity, Policy, Release, Resource, Rule};
+use limen_snapshot::{
+    Allowed, Decision, Features, Grant, GrantKind, Identity, Policy, Release, Resource, Rule, Target,
+};
 
 use crate::state::State;
 
@@ -43,37 +46,39 @@ pub struct Permit {
     max_duration: Duration,
 }
 
+/// A session under way, with the target and the features that it started with.
+pub struct Running<'a> {
+    pub request: &'a Request,
+    pub target: &'a Target,
+    pub features: Features,
+    pub age: Duration,
+}
+
+/// Why a release cuts off, for good, all that joined through a grant.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Retired {
+    Gone,
+    JoinChanged,
+}
+
 impl Snapshot {
     pub fn policy(&self) -> &Policy {
         self.release.policy()
     }
 
     pub fn admit(&self, request: Request, now: Timestamp) -> Result<Permit, Reason> {
-        let (resource, rule, features, max_duration) = self.decide(&request, now)?;
+        self.check_holder(&request, now)?;
+        let (resource, Allowed { rule, features, max_duration }) = request.decide(self.policy(), now)?;
+        self.check_carriers(&request)?;
         Ok(Permit { resource: resource.clone(), rule: rule.clone(), features, max_duration, request })
     }
 
     /// Whether a session that has run for `age` may go on.
     pub fn recheck(&self, permit: &Permit, age: Duration, now: Timestamp) -> Result<(), Reason> {
-        let changed = |what: &str| Reason::new(Cause::PolicyChanged, format!("a new release {what}; connect again"));
-        let name = &permit.resource.name;
-        // A worker holds only its own grant's resources, and so cannot tell which.
-        if self.policy().resource(name).is_none() {
-            return Err(changed(&format!("removed the resource, or its worker may not carry `{name}` any more")));
-        }
-        let (resource, _, features, max_duration) = self.decide(&permit.request, now)?;
-        if resource.target != permit.resource.target {
-            return Err(changed("changed this resource's address or keys"));
-        }
-        let list = |f: Features| [f.port_forward, f.remote_forward, f.agent];
-        if list(permit.features).into_iter().zip(list(features)).any(|(had, has)| had && !has) {
-            return Err(changed("took a feature from this session"));
-        }
-        if age >= max_duration {
-            let limit = humantime::format_duration(max_duration);
-            return Err(Reason::new(Cause::MaxDuration, format!("the session reached its limit of {limit}")));
-        }
-        Ok(())
+        let Permit { request, resource, features, .. } = permit;
+        self.check_holder(request, now)?;
+        Running { request, target: &resource.target, features: *features, age }.check(self.policy(), now)?;
+        self.check_carriers(request)
     }
 
     /// Refuses a user who is locked.
@@ -86,42 +91,70 @@ impl Snapshot {
 
     /// The live grant of a component that is still part of the cluster.
     pub fn check_component(&self, component: &Component) -> Result<&Grant, Reason> {
-        let kind = match component.role {
-            Role::Worker => GrantKind::Worker,
-            Role::Proxy => GrantKind::Proxy,
-        };
-        let cut_off = |why| Reason::new(Cause::ComponentRevoked, format!("{component} {why}"));
-        match self.policy().grant(&component.grant).filter(|grant| grant.kind == kind) {
-            None => Err(cut_off("joined through a grant that policy no longer has")),
-            Some(_) if self.state.is_revoked(&component.id) => Err(cut_off("was revoked")),
-            Some(grant) => Ok(grant),
+        let grant = grant_of(component, self.policy())?;
+        if self.state.is_revoked(&component.id) {
+            return Err(Reason::new(Cause::ComponentRevoked, format!("{component} was revoked")));
         }
+        Ok(grant)
     }
 
-    fn decide(&self, request: &Request, now: Timestamp) -> Result<(&Resource, &Rule, Features, Duration), Reason> {
+    fn check_holder(&self, request: &Request, now: Timestamp) -> Result<(), Reason> {
         if now >= request.expires {
             return Err(expired(request.expires));
         }
         self.check_user(&request.user, now)?;
-        if let Some(reason) = self.state.kill(&request.session) {
-            return Err(Reason::new(Cause::Killed, because("the session was killed".into(), reason)));
+        match self.state.kill(&request.session) {
+            Some(reason) => Err(Reason::new(Cause::Killed, because("the session was killed".into(), reason))),
+            None => Ok(()),
         }
-        // To the user, a resource that does not exist and one that is forbidden look the same.
-        let resource = self.policy().resource(&request.resource).ok_or_else(|| request.refusal("no such resource"))?;
-        let allowed = match self.policy().decide(&request.user, resource, request.principal.as_deref(), now) {
-            Decision::Allow(allowed) => allowed,
-            Decision::Denied(rule) => {
-                return Err(request.refusal(&format!("denied by {} at {}:{}", rule.name, rule.file, rule.line)));
-            }
-            Decision::NoRule => return Err(request.refusal("no rule allows it")),
-        };
-        for carrier in &request.carriers {
-            let grant = self.check_component(carrier)?;
-            if carrier.role == Role::Worker && !resource.carried_by(grant) {
-                return Err(Reason::new(Cause::NoWorker, format!("{carrier} may not carry `{}`", resource.name)));
-            }
+    }
+
+    fn check_carriers(&self, request: &Request) -> Result<(), Reason> {
+        request.carriers.iter().try_for_each(|carrier| self.check_component(carrier).map(drop))
+    }
+}
+
+impl Running<'_> {
+    /// The part of [`Snapshot::recheck`] that policy settles, which a plan can ask before there is a release.
+    pub fn check(&self, policy: &Policy, now: Timestamp) -> Result<(), Reason> {
+        let changed = |what: &str| Reason::new(Cause::PolicyChanged, format!("a new release {what}; connect again"));
+        let name = &self.request.resource;
+        // A worker holds only its own grant's resources, and so cannot tell which.
+        if policy.resource(name).is_none() {
+            return Err(changed(&format!("removed the resource, or its worker may not carry `{name}` any more")));
         }
-        Ok((resource, allowed.rule, allowed.features, allowed.max_duration))
+        let (resource, Allowed { features, max_duration, .. }) = self.request.decide(policy, now)?;
+        if resource.target != *self.target {
+            return Err(changed("changed this resource's address or keys"));
+        }
+        if (features | self.features) != features {
+            return Err(changed("took a feature from this session"));
+        }
+        if self.age >= max_duration {
+            let limit = humantime::format_duration(max_duration);
+            return Err(Reason::new(Cause::MaxDuration, format!("the session reached its limit of {limit}")));
+        }
+        Ok(())
+    }
+}
+
+impl Retired {
+    /// What `next` does to those who joined through `grant`, if anything.
+    pub fn by(next: &Policy, grant: &Grant) -> Option<Self> {
+        match next.grant(&grant.name).filter(|kept| kept.kind == grant.kind) {
+            None => Some(Self::Gone),
+            Some(kept) => (kept.join.method() != grant.join.method()).then_some(Self::JoinChanged),
+        }
+    }
+}
+
+/// As in "release 7 … grant `workers`".
+impl fmt::Display for Retired {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::Gone => "removed, or changed the `kind` of,",
+            Self::JoinChanged => "changed the `join` of",
+        })
     }
 }
 
@@ -130,6 +163,25 @@ impl Request {
     pub fn is_well_formed(&self) -> bool {
         let longest = self.resource.len().max(self.principal.as_ref().map_or(0, String::len));
         is_session_id(&self.session) && longest <= MAX_NAME_BYTES
+    }
+
+    fn decide<'a>(&self, policy: &'a Policy, now: Timestamp) -> Result<(&'a Resource, Allowed<'a>), Reason> {
+        // To the user, a resource that does not exist and one that is forbidden look the same.
+        let resource = policy.resource(&self.resource).ok_or_else(|| self.refusal("no such resource"))?;
+        let allowed = match policy.decide(&self.user, resource, self.principal.as_deref(), now) {
+            Decision::Allow(allowed) => allowed,
+            Decision::Denied(rule) => {
+                return Err(self.refusal(&format!("denied by {} at {}:{}", rule.name, rule.file, rule.line)));
+            }
+            Decision::NoRule => return Err(self.refusal("no rule allows it")),
+        };
+        for carrier in &self.carriers {
+            let grant = grant_of(carrier, policy)?;
+            if carrier.role == Role::Worker && !resource.carried_by(grant) {
+                return Err(Reason::new(Cause::NoWorker, format!("{carrier} may not carry `{}`", resource.name)));
+            }
+        }
+        Ok((resource, allowed))
     }
 
     fn refusal(&self, detail: &str) -> Reason {
@@ -181,6 +233,16 @@ pub fn distrusted(error: TrustError) -> Reason {
 /// Whether `text` is 32 hex digits.
 pub fn is_session_id(text: &str) -> bool {
     text.len() == 32 && text.bytes().all(|byte| matches!(byte, b'0'..=b'9' | b'a'..=b'f'))
+}
+
+fn grant_of<'a>(component: &Component, policy: &'a Policy) -> Result<&'a Grant, Reason> {
+    let kind = match component.role {
+        Role::Worker => GrantKind::Worker,
+        Role::Proxy => GrantKind::Proxy,
+    };
+    policy.grant(&component.grant).filter(|grant| grant.kind == kind).ok_or_else(|| {
+        Reason::new(Cause::ComponentRevoked, format!("{component} joined through a grant that policy no longer has"))
+    })
 }
 
 fn expired(at: Timestamp) -> Reason {

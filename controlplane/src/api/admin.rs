@@ -10,7 +10,7 @@ use super::components::done;
 use super::{Call, Services, Sink, Stream};
 use crate::cluster::{Live, releases};
 use crate::fleet::tokens;
-use crate::{Result, audit, fleet, people, quoted, sessions};
+use crate::{Result, audit, fleet, people, quoted, sessions, usage};
 
 #[tonic::async_trait]
 impl access_server::Access for Services {
@@ -60,6 +60,9 @@ async fn reachable(call: Call, request: ResourcesRequest, sink: Sink<Reachable>)
 
 #[tonic::async_trait]
 impl admin_server::Admin for Services {
+    type PeopleStream = Stream<Person>;
+    type RunningSessionsStream = Stream<RunningSession>;
+    type RecentUsesStream = Stream<RecentUse>;
     type ComponentsStream = Stream<ComponentInfo>;
     type ListSessionsStream = Stream<SessionInfo>;
     type AuditTrailStream = Stream<AuditLine>;
@@ -80,6 +83,24 @@ impl admin_server::Admin for Services {
     async fn publish(&self, request: Request<PublishRequest>) -> Result<Response<Done>> {
         let (call, request) = Call::open(request)?;
         releases::publish(&call, request).await.map(done)
+    }
+
+    async fn people(&self, request: Request<PeopleRequest>) -> Result<Response<Stream<Person>>> {
+        let (call, _) = Call::open(request)?;
+        Ok(call.stream(usage::people))
+    }
+
+    async fn running_sessions(
+        &self,
+        request: Request<RunningSessionsRequest>,
+    ) -> Result<Response<Stream<RunningSession>>> {
+        let (call, _) = Call::open(request)?;
+        Ok(call.stream(usage::running))
+    }
+
+    async fn recent_uses(&self, request: Request<RecentUsesRequest>) -> Result<Response<Stream<RecentUse>>> {
+        let (call, request) = Call::open(request)?;
+        Ok(call.stream(|call, sink| usage::recent(call, request, sink)))
     }
 
     async fn create_token(&self, request: Request<CreateTokenRequest>) -> Result<Response<Token>> {

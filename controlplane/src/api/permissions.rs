@@ -39,6 +39,10 @@ const METHODS: &[(&str, Need)] = &[
     ("Access/Resources", Login),
     ("Admin/LiveRelease", Role(&["planner", "deployer"])),
     (PUBLISH, Role(&["deployer"])),
+    // `apply` shows the plan, so a deployer reads what a planner does.
+    ("Admin/People", Role(&["planner", "deployer", "auditor"])),
+    ("Admin/RunningSessions", Role(&["planner", "deployer"])),
+    ("Admin/RecentUses", Role(&["planner", "deployer"])),
     ("Admin/CreateToken", Minter),
     ("Admin/Tokens", Role(&["admin"])),
     ("Admin/RevokeToken", Role(&["admin"])),

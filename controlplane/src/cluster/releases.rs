@@ -7,6 +7,7 @@ use std::sync::Arc;
 use jiff::Timestamp;
 use limen_schemas::wire::{Bundle, Part, PublishRequest, SignedManifest};
 use limen_snapshot::{Digest, Head, Release, ReleaseError, Scope};
+use limen_tunnel::Retired;
 use prost::Message;
 use ssh_key::HashAlg;
 use tokio::task::spawn_blocking;
@@ -77,15 +78,10 @@ fn stale(serial: u64, live: u64) -> Status {
 async fn retire_grants(change: &mut Change<'_>, next: &Release, by: &str) -> Result<()> {
     let (live, serial) = (change.live.clone(), next.head().manifest().serial);
     for old in live.policy().grants() {
-        let kept = next.policy().grant(&old.name).filter(|new| new.kind == old.kind);
-        let what = match kept {
-            Some(new) if new.join.method() == old.join.method() => continue,
-            Some(_) => "changed the `join` of",
-            None => "removed, or changed the `kind` of,",
-        };
+        let Some(retired) = Retired::by(next.policy(), old) else { continue };
         change.db.prolong();
-        fleet::retire(change, &old.name, by, &format!("release {serial} {what} grant `{}`", old.name)).await?;
-        if kept.is_none() {
+        fleet::retire(change, &old.name, by, &format!("release {serial} {retired} grant `{}`", old.name)).await?;
+        if retired == Retired::Gone {
             change.destroy_cas(&old.name).await?;
         }
     }

@@ -5,7 +5,7 @@ use limen_identity::{Component, Role, SshPermits, TrustError, User, Verified};
 use limen_schemas::wire::start_reply::Outcome;
 use limen_schemas::wire::start_request::Protocol;
 use limen_schemas::wire::{Cause, Reason, SshCertificate, StartRequest};
-use limen_snapshot::Kind;
+use limen_snapshot::{Identity, Kind};
 use limen_tunnel::{Permit, Request, distrusted, identity_of};
 use tonic::Status;
 
@@ -15,7 +15,7 @@ use crate::audit::Event;
 use crate::cluster::{Change, Live};
 use crate::fleet::Record;
 use crate::store::sql;
-use crate::{Result, internal};
+use crate::{Result, internal, usage};
 
 pub(crate) async fn start(call: &Call, request: StartRequest) -> Result<Outcome> {
     check_id(&request.session)?;
@@ -38,7 +38,7 @@ pub(crate) async fn start(call: &Call, request: StartRequest) -> Result<Outcome>
     let mut change = call.begin().await?;
     let proxy = Record::by_id(&mut change.db, &request.proxy).await?;
     let verdict = match user.clone().and_then(|user| decide(&change, &request, &user, worker, proxy)) {
-        Ok((permit, _)) if !open(&mut change, &permit, worker).await? => {
+        Ok((permit, proxy)) if !open(&mut change, &permit, worker, &proxy).await? => {
             Err(Reason::new(Cause::ProtocolError, "the session's id was already used"))
         }
         verdict => verdict,
@@ -52,11 +52,6 @@ pub(crate) async fn start(call: &Call, request: StartRequest) -> Result<Outcome>
     };
     let ca = change.ssh_user_ca(&worker.grant).await?;
     let (manifest, rule, features) = (change.live.manifest(), permit.rule(), permit.features());
-    let granted = [
-        ("port-forward", features.port_forward),
-        ("remote-forward", features.remote_forward),
-        ("agent", features.agent),
-    ];
     let started = describe("session.start")
         .with("proxy", proxy.name)
         .with("proxy_id", proxy.id)
@@ -66,8 +61,9 @@ pub(crate) async fn start(call: &Call, request: StartRequest) -> Result<Outcome>
         .with("rule", &*rule.name)
         .with("file", &*rule.file)
         .with("line", rule.line)
-        .with("features", granted.iter().filter(|(_, granted)| *granted).map(|(name, _)| *name).collect::<Vec<_>>());
+        .with("features", features.names().collect::<Vec<_>>());
     change.audit(started);
+    usage::note_use(&mut change, permit.request()).await?;
     change.commit().await?;
 
     let Request { session, user, principal, .. } = permit.request();
@@ -114,11 +110,18 @@ fn decide(
 }
 
 /// Stores the session, and says whether its id was new.
-async fn open(change: &mut Change<'_>, permit: &Permit, worker: &Component) -> Result<bool> {
+async fn open(change: &mut Change<'_>, permit: &Permit, worker: &Component, proxy: &Component) -> Result<bool> {
     let Request { session, user, resource, principal, .. } = permit.request();
-    let insert = "INSERT INTO sessions (id, user_name, resource, principal, worker, started_ms, lease_ms)
-         VALUES ($1, $2, $3, $4, $5, $6, $7) ON CONFLICT DO NOTHING";
+    let groups = usage::groups_column(match user {
+        Identity::Person { idp_groups, .. } => idp_groups,
+        Identity::Bot { .. } => &[],
+    })?;
+    let (user, principal) = (user.to_string(), principal.clone());
+    let (features, lease) = (permit.features().names().collect::<Vec<_>>().join(" "), lease(change));
+    let insert = "INSERT INTO sessions
+             (id, user_name, idp_groups, resource, principal, features, worker, proxy, started_ms, lease_ms)
+         VALUES ($1, $2, $3, $4, $5, $6, $7, $8, $9, $10) ON CONFLICT DO NOTHING";
     let insert =
-        sql!(insert, session, user.to_string(), resource, principal.clone(), &worker.id, change.now, lease(change));
+        sql!(insert, session, user, groups, resource, principal, features, &worker.id, &proxy.id, change.now, lease);
     Ok(change.db.run(insert).await? == 1)
 }

@@ -85,6 +85,13 @@ CREATE TABLE components (
 CREATE INDEX components_by_kind ON components (kind);
 CREATE INDEX components_revoked ON components (expires_ms) WHERE revoked_ms IS NOT NULL;
 
+-- For plans and reviews only: no decision reads it. Here and below, `idp_groups` is a JSON list.
+CREATE TABLE people (
+    address TEXT PRIMARY KEY,
+    idp_groups TEXT NOT NULL,
+    last_login_ms BIGINT NOT NULL
+);
+
 CREATE TABLE locks (
     user_name TEXT PRIMARY KEY,
     reason TEXT NOT NULL,
@@ -97,9 +104,12 @@ CREATE INDEX locks_by_login ON locks (logins_expire_ms);
 CREATE TABLE sessions (
     id TEXT PRIMARY KEY,
     user_name TEXT NOT NULL,
+    idp_groups TEXT NOT NULL,
     resource TEXT NOT NULL,
     principal TEXT,
+    features TEXT NOT NULL,
     worker TEXT NOT NULL,
+    proxy TEXT NOT NULL,
     started_ms BIGINT NOT NULL,
     lease_ms BIGINT NOT NULL,
     kill_reason TEXT,
@@ -110,7 +120,18 @@ CREATE TABLE sessions (
 );
 CREATE INDEX sessions_by_start ON sessions (started_ms, id);
 CREATE INDEX sessions_active ON sessions (worker) WHERE ended_ms IS NULL;
+CREATE INDEX sessions_running ON sessions (id) WHERE ended_ms IS NULL;
 CREATE INDEX sessions_killed ON sessions (id) WHERE ended_ms IS NULL AND kill_reason IS NOT NULL;
+
+-- When each distinct request last started a session. `principal` is empty where there is none.
+CREATE TABLE uses (
+    user_name TEXT NOT NULL,
+    resource TEXT NOT NULL,
+    principal TEXT NOT NULL,
+    last_used_ms BIGINT NOT NULL,
+    PRIMARY KEY (user_name, resource, principal)
+);
+CREATE INDEX uses_by_time ON uses (last_used_ms);
 
 CREATE TABLE host_keys (
     resource TEXT NOT NULL,

@@ -30,7 +30,8 @@ fn callers_of(method: &str) -> &'static str {
         ("Sessions", "Ship") => "worker revoked",
         ("Sessions", _) => "worker",
         ("Access", _) | ("Admin", "Recording") => USERS,
-        ("Admin", "LiveRelease") => "deployer planner",
+        ("Admin", "LiveRelease" | "RunningSessions" | "RecentUses") => "deployer planner",
+        ("Admin", "People") => "auditor deployer planner",
         ("Admin", "Publish") => "deployer",
         ("Admin", "CreateToken") => "minter admin",
         ("Admin", "Tokens" | "RevokeToken" | "ExportCa" | "ForgetHostKey") => "admin",
@@ -65,7 +66,7 @@ async fn each_method_is_open_to_exactly_its_callers(plane: Plane) {
     let services = files.iter().flat_map(|file| &file.service);
     let methods: Vec<_> =
         services.flat_map(|s| s.method.iter().map(|m| format!("{}/{}", s.name(), m.name()))).collect();
-    assert!(methods.len() >= 29);
+    assert!(methods.len() >= 32);
     for method in &methods {
         let mut admitted = Vec::new();
         for (name, client) in &callers {

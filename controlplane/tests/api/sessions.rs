@@ -22,6 +22,7 @@ on_both_databases!(
     killing_gives_one_final_state,
     revoking_a_worker_ends_its_sessions_and_keeps_the_trail_whole,
     a_host_key_is_pinned_once_for_each_address,
+    a_planner_learns_of_last_logins_running_sessions_and_distinct_uses,
 );
 
 const ALICE: &str = "alice@example.com";
@@ -300,4 +301,41 @@ async fn a_host_key_is_pinned_once_for_each_address(plane: Plane) {
         PermissionDenied,
         "may not carry",
     );
+}
+
+async fn a_planner_learns_of_last_logins_running_sessions_and_distinct_uses(plane: Plane) {
+    let scene = Scene::new(plane).await;
+    let mut planner = scene.plane.log_in("planner@example.com", &[]).await.admin();
+    scene.plane.log_in(ALICE, &["--idp-group", "Équipe \"B\", on call"]).await;
+    let (killed, running) = (scene.session().await, scene.session().await);
+    scene.kill(&killed).await.unwrap();
+    let refused = StartRequest { principal: Some("root".into()), ..scene.request() };
+    assert!(matches!(scene.start(refused).await, Ok(Outcome::Refused(_))));
+    scene.plane.log_in("Alice@Example.com", &["--idp-group", "Later"]).await;
+
+    let [session] = &collect(planner.running_sessions(RunningSessionsRequest {}).await).await.unwrap()[..] else {
+        panic!("one session is running")
+    };
+    let expected = RunningSession {
+        id: running,
+        user: ALICE.into(),
+        idp_groups: vec!["Équipe \"B\", on call".into()],
+        resource: "web".into(),
+        principal: Some("deploy".into()),
+        features: vec!["agent".into()],
+        carriers: vec![scene.worker.id.clone(), scene.proxy.id.clone()],
+        started_ms: session.started_ms,
+    };
+    assert_eq!(*session, expected);
+
+    let people = collect(planner.people(PeopleRequest {}).await).await.unwrap();
+    let listed: Vec<_> = people.iter().map(|it| format!("{} {:?}", it.address, it.idp_groups)).collect();
+    assert_eq!(listed, [r#"alice@example.com ["Later"]"#, r#"owner@example.com ["Owners"]"#, "planner@example.com []"]);
+    assert!(people[0].last_login_ms >= session.started_ms);
+
+    let last_used_ms = session.started_ms;
+    let used = RecentUse { user: ALICE.into(), resource: "web".into(), principal: Some("deploy".into()), last_used_ms };
+    for (since_ms, limit, expected) in [(0, 10, vec![used]), (0, 0, vec![]), (last_used_ms + 1, 10, vec![])] {
+        assert_eq!(collect(planner.recent_uses(RecentUsesRequest { since_ms, limit }).await).await.unwrap(), expected);
+    }
 }

@@ -1,0 +1,76 @@
+//! Who has logged in, what is running and what was used: all that a live plan needs besides the release.
+
+use limen_schemas::wire::{Person, RecentUse, RecentUsesRequest, RunningSession};
+use limen_tunnel::Request;
+
+use crate::api::{Call, Sink};
+use crate::cluster::Change;
+use crate::store::sql;
+use crate::{Result, internal};
+
+const PAGE: u64 = 512;
+const MAX_USES: u32 = 50_000;
+
+pub(crate) async fn note_login(change: &mut Change<'_>, address: &str, idp_groups: &[String]) -> Result<()> {
+    let upsert = "INSERT INTO people VALUES ($1, $2, $3) ON CONFLICT (address) DO UPDATE
+         SET idp_groups = excluded.idp_groups, last_login_ms = excluded.last_login_ms";
+    change.db.run(sql!(upsert, address, groups_column(idp_groups)?, change.now)).await.map(drop)
+}
+
+pub(crate) async fn note_use(change: &mut Change<'_>, request: &Request) -> Result<()> {
+    let upsert = "INSERT INTO uses VALUES ($1, $2, $3, $4) ON CONFLICT (user_name, resource, principal) DO UPDATE
+         SET last_used_ms = excluded.last_used_ms";
+    let principal = request.principal.as_deref().unwrap_or_default();
+    change.db.run(sql!(upsert, request.user.to_string(), &request.resource, principal, change.now)).await.map(drop)
+}
+
+pub(crate) async fn people(call: Call, sink: Sink<Person>) -> Result<()> {
+    let select = "SELECT address, idp_groups, last_login_ms FROM people WHERE address > $1 ORDER BY address LIMIT $2";
+    let mut after = String::new();
+    loop {
+        let page: Vec<(String, String, i64)> = call.cluster.read().await?.all(sql!(select, after, PAGE)).await?;
+        let Some((last, ..)) = page.last() else { return Ok(()) };
+        after = last.clone();
+        for (address, idp_groups, last_login_ms) in page {
+            sink.send(Person { address, idp_groups: groups(&idp_groups)?, last_login_ms }).await?;
+        }
+    }
+}
+
+pub(crate) async fn running(call: Call, sink: Sink<RunningSession>) -> Result<()> {
+    type Row = (String, String, String, String, Option<String>, String, String, String, i64);
+    let select = "SELECT id, user_name, idp_groups, resource, principal, features, worker, proxy, started_ms
+         FROM sessions WHERE ended_ms IS NULL AND kill_reason IS NULL AND id > $1 ORDER BY id LIMIT $2";
+    let mut after = String::new();
+    loop {
+        let page: Vec<Row> = call.cluster.read().await?.all(sql!(select, after, PAGE)).await?;
+        let Some((last, ..)) = page.last() else { return Ok(()) };
+        after = last.clone();
+        for (id, user, idp_groups, resource, principal, features, worker, proxy, started_ms) in page {
+            let (idp_groups, carriers) = (groups(&idp_groups)?, vec![worker, proxy]);
+            let features = features.split_whitespace().map(str::to_owned).collect();
+            sink.send(RunningSession { id, user, idp_groups, resource, principal, features, carriers, started_ms })
+                .await?;
+        }
+    }
+}
+
+/// In one statement, since a use between two pages would move its row past the reader.
+pub(crate) async fn recent(call: Call, request: RecentUsesRequest, sink: Sink<RecentUse>) -> Result<()> {
+    let select = "SELECT user_name, resource, NULLIF(principal, ''), last_used_ms FROM uses
+         WHERE last_used_ms >= $1 ORDER BY last_used_ms DESC LIMIT $2";
+    let select = sql!(select, request.since_ms, u64::from(request.limit.min(MAX_USES)));
+    let rows = call.cluster.read().await?.all(select).await?;
+    for (user, resource, principal, last_used_ms) in rows {
+        sink.send(RecentUse { user, resource, principal, last_used_ms }).await?;
+    }
+    Ok(())
+}
+
+pub(crate) fn groups_column(idp_groups: &[String]) -> Result<String> {
+    serde_json::to_string(idp_groups).map_err(internal)
+}
+
+fn groups(column: &str) -> Result<Vec<String>> {
+    serde_json::from_str(column).map_err(internal)
+}
