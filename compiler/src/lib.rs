@@ -28,17 +28,19 @@
 mod compiled;
 mod diagnostic;
 mod error;
+pub mod explain;
 mod lower;
 mod parse;
 pub mod plan;
+pub mod prove;
 mod report;
 mod shape;
 mod source;
 mod template;
 
-pub use compiled::{Compiled, compile, release, sign};
-pub use diagnostic::{Diagnostic, Diagnostics, Severity};
+pub use compiled::{Compiled, compile, compile_both, release, sign};
+pub use diagnostic::{Diagnostic, Diagnostics, Severity, inert};
 pub use error::Error;
 pub use lower::instant;
-pub use source::{Repo, Source};
+pub use source::{LastChange, Repo, Source};
 pub use template::Template;

@@ -18,6 +18,9 @@ pub struct Rulebook {
     pub certificates: BTreeMap<String, Certificate>,
     /// A digest of each `[test]`: enough for a plan to see one change, without telling workers what it names.
     pub tests: BTreeMap<String, Digest>,
+    /// Each `[never]`, shaped as a `deny`. They decide nothing; they are here so that a plan sees one change.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub guardrails: BTreeMap<String, Rule>,
 }
 
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -56,7 +59,7 @@ impl Default for Sessions {
 
 impl Sessions {
     /// What `{user}` stands for, if anything.
-    pub(crate) fn own_login(&self, identity: &Identity) -> Option<String> {
+    pub fn own_login(&self, identity: &Identity) -> Option<String> {
         let Identity::Person { address, .. } = identity else { return None };
         let (login, domain) = address.split_once('@')?;
         let login = login.to_ascii_lowercase();

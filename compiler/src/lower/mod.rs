@@ -52,7 +52,7 @@ pub(crate) fn lower(tables: &Tables, report: &mut Report) -> Option<Compiled> {
     lower.check_nesting(&groups.sound);
     let grants = lower.section(&tables.grants, Lower::grant);
     lower.check_static_grants(&grants.sound);
-    let resources = lower.section(&tables.resources, Lower::resource);
+    let resources = lower.resources();
     lower.check_required_labels(&labels.sound);
     lower.check_routes(&resources.sound, &grants);
     lower.warn_of_first_use(&resources.sound);
@@ -62,7 +62,7 @@ pub(crate) fn lower(tables: &Tables, report: &mut Report) -> Option<Compiled> {
 
     let allows = lower.section(&tables.allows, Lower::allow);
     let denies = lower.section(&tables.denies, Lower::deny);
-    lower.section(&tables.nevers, Lower::never);
+    let nevers = lower.section(&tables.nevers, Lower::never);
     if resources.whole {
         lower.warn_of_unused_values(&resources.sound);
     }
@@ -78,6 +78,7 @@ pub(crate) fn lower(tables: &Tables, report: &mut Report) -> Option<Compiled> {
         rules: allows.sound.into_values().chain(denies.sound.into_values()).collect(),
         grants: grants.sound,
         certificates: certificates.sound,
+        guardrails: nevers.sound,
         tests: tests.sound.iter().map(|(name, test)| (name.clone(), test.digest())).collect(),
     };
     let policy = Policy::new(rulebook, resources.sound.into_values());
