@@ -1,16 +1,21 @@
 //! What the compiler tells a policy's author, for people and for programs.
 
+mod github;
+mod sarif;
+
 use std::fmt;
 use std::ops::Range;
 use std::sync::Arc;
 
-use annotate_snippets::{AnnotationKind, Group, Level, Origin, Renderer, Snippet};
+use annotate_snippets::{AnnotationKind, Element, Group, Level, Origin, Renderer, Snippet};
 use serde::Serialize;
 
 use crate::source::File;
 
 /// A terminal is no place for more.
 const MAX_RENDERED: usize = 100;
+/// On either side of a span's start. A generated file may be one line of megabytes.
+const MAX_QUOTED_CHARS: usize = 1000;
 
 /// Errors and warnings, in order of file and place.
 #[derive(Clone, Default, Serialize)]
@@ -48,7 +53,16 @@ pub enum Severity {
 pub(crate) struct Mark {
     pub(crate) file: Arc<File>,
     pub(crate) span: Range<usize>,
+    pub(crate) start: Position,
+    /// Just past the last character.
+    pub(crate) end: Position,
     pub(crate) label: Option<&'static str>,
+}
+
+#[derive(Debug, Clone, Copy)]
+pub(crate) struct Position {
+    pub(crate) line: usize,
+    pub(crate) column: usize,
 }
 
 impl Diagnostics {
@@ -78,7 +92,7 @@ impl Diagnostics {
         if let hidden @ 1.. = self.diagnostics.len() - blocks.len() {
             blocks.push(format!("and {hidden} more; `limen validate --format json` lists them"));
         }
-        blocks.join("\n\n")
+        inert(&blocks.join("\n\n"))
     }
 }
 
@@ -94,23 +108,27 @@ impl Diagnostic {
         }
         for (nth, mark) in self.marks.iter().enumerate() {
             let kind = if nth == 0 { AnnotationKind::Primary } else { AnnotationKind::Context };
-            group = group.element(mark.snippet(kind));
+            group = group.element(mark.element(kind));
         }
         group.elements(self.help.iter().map(|help| Level::HELP.message(printable(help))))
     }
 }
 
 impl Mark {
-    fn snippet(&self, kind: AnnotationKind) -> Snippet<'_, annotate_snippets::Annotation<'_>> {
-        let text = &self.file.text;
-        let start = text[..self.span.start].rfind('\n').map_or(0, |newline| newline + 1);
-        let end = text[self.span.start..].find('\n').map_or(text.len(), |newline| self.span.start + newline);
-        // The renderer disarms C0 controls but not C1, which have two bytes like their stand-in.
-        let line = text[start..end].replace(|c| matches!(c, '\u{80}'..='\u{9f}'), "\u{bf}");
-        Snippet::source(line)
-            .path(printable(&self.file.path))
-            .line_start(1 + text[..start].matches('\n').count())
-            .annotation(kind.span(self.span.start - start..self.span.end.min(end) - start).label(self.label))
+    /// The first line of the span, underlined.
+    fn element(&self, kind: AnnotationKind) -> Element<'_> {
+        let (text, path) = (&self.file.text, printable(&self.file.path));
+        if self.start.column > MAX_QUOTED_CHARS {
+            return Origin::path(path).line(self.start.line).char_column(self.start.column).into();
+        }
+        let (before, rest) = text.split_at(self.span.start);
+        let before = before.rsplit('\n').next().unwrap_or_default();
+        let rest = rest[..rest.floor_char_boundary(MAX_QUOTED_CHARS)].split('\n').next().unwrap_or_default();
+        let (marked, after) = rest.split_at(self.span.len().min(rest.len()));
+        // One character for another, so that columns stay true.
+        let [before, marked, after] = [before, marked, after].map(|part| part.replace(is_invisible, "\u{fffd}"));
+        let underline = kind.span(before.len()..before.len() + marked.len()).label(self.label);
+        Snippet::source(before + &marked + &after).path(path).line_start(self.start.line).annotation(underline).into()
     }
 }
 
@@ -124,7 +142,26 @@ pub(crate) fn is_invisible(c: char) -> bool {
 /// Escapes whatever could move a terminal's cursor or hide in plain sight.
 pub(crate) fn printable(text: &str) -> String {
     let escape = |c: char| if matches!(c, '"' | '\'' | '\\') { c.to_string() } else { c.escape_debug().to_string() };
-    text.chars().map(escape).collect()
+    inert(&text.chars().map(escape).collect::<String>())
+}
+
+/// Respells the bracket of `##[`, which GitHub's runner obeys anywhere in a line of a log. JSON keeps its meaning.
+pub fn inert(text: &str) -> String {
+    let (mut shown, mut hashes) = (String::with_capacity(text.len()), 0_usize);
+    for c in text.chars() {
+        if c == '[' && hashes >= 2 {
+            shown.push_str("\\u005b")
+        } else {
+            shown.push(c)
+        }
+        hashes = match c {
+            '#' => hashes + 1,
+            ' '..='~' | '\n' => 0,
+            // A search that follows the locale skips over characters of no width.
+            _ => hashes,
+        };
+    }
+    shown
 }
 
 impl fmt::Display for Diagnostics {

@@ -9,7 +9,7 @@ use std::sync::Arc;
 
 use toml::de::{DeTable, DeValue};
 
-use crate::diagnostic::Mark;
+use crate::diagnostic::{Mark, Position};
 use crate::source::File;
 use crate::{Diagnostic, Diagnostics, Severity};
 
@@ -155,7 +155,7 @@ fn shortened(text: String) -> String {
     }
 }
 
-#[derive(Debug, Default)]
+#[derive(Debug, Default, Clone)]
 pub(crate) struct Report {
     problems: Vec<Problem>,
     explained: HashSet<(String, Vec<String>)>,
@@ -216,10 +216,11 @@ impl Report {
             for (file, place, label) in &problem.places {
                 let map = &maps[&*file.path];
                 let span = map.span(place);
+                let (start, end) = (map.position(span.start), map.position(span.end));
                 if diagnostic.marks.is_empty() {
-                    (diagnostic.line, diagnostic.column) = map.position(span.start);
+                    (diagnostic.line, diagnostic.column) = (start.line, start.column);
                 }
-                diagnostic.marks.push(Mark { file: Arc::clone(file), span, label: *label });
+                diagnostic.marks.push(Mark { file: Arc::clone(file), span, start, end, label: *label });
             }
             diagnostics.push(diagnostic);
         }
@@ -283,8 +284,8 @@ impl<'a> SourceMap<'a> {
         span
     }
 
-    fn position(&self, offset: usize) -> (usize, usize) {
+    fn position(&self, offset: usize) -> Position {
         let line = self.lines.number(offset);
-        (line, 1 + self.text[self.lines.0[line - 1]..offset].chars().count())
+        Position { line, column: 1 + self.text[self.lines.0[line - 1]..offset].chars().count() }
     }
 }

@@ -1,14 +1,14 @@
 //! `limen validate`.
 
-use std::io::Write;
+use std::io::{self, Write};
 use std::process::ExitCode;
 
 use anyhow::{Result, anyhow};
-use clap::Args;
-use limen_compiler::{Diagnostics, compile};
+use clap::{Args, ValueEnum};
+use limen_compiler::{Compiled, Diagnostics, Error, compile};
 
 use super::{Input, count};
-use crate::output::{self, Format};
+use crate::{output, progress};
 
 #[derive(Args)]
 pub(crate) struct Validate {
@@ -18,33 +18,65 @@ pub(crate) struct Validate {
     format: Format,
 }
 
+#[derive(Clone, Copy, Default, ValueEnum)]
+enum Format {
+    #[default]
+    Human,
+    Json,
+    /// Annotations, for a step in GitHub Actions
+    Github,
+    /// SARIF 2.1.0, for code scanning
+    Sarif,
+}
+
 impl Validate {
     pub(super) fn run(self) -> Result<ExitCode> {
-        let result = compile(&self.input.source()?);
-        if self.format == Format::Json {
-            let diagnostics = result.as_ref().map_or_else(|errors| errors, |compiled| &compiled.warnings);
-            output::json(diagnostics)?;
-            return Ok(if result.is_ok() { ExitCode::SUCCESS } else { ExitCode::FAILURE });
+        let result = progress::during("Validating", || self.input.source().map(|source| compile(&source)))?;
+        let diagnostics = result.as_ref().map_or_else(|errors| errors, |compiled| &compiled.warnings);
+        match self.format {
+            Format::Json => output::json(diagnostics)?,
+            Format::Sarif => output::json(&diagnostics.sarif(&self.folder()?))?,
+            Format::Github => {
+                write!(io::stdout(), "{}", diagnostics.github(&self.folder()?))?;
+                summarize(result.as_ref().map_err(|errors| tally(errors, "the policy"))?)?;
+            }
+            Format::Human => {
+                let compiled = result.as_ref().map_err(|errors| refuse(errors, "the policy"))?;
+                if diagnostics.warnings() > 0 {
+                    anstream::eprintln!("{}\n", diagnostics.styled());
+                }
+                summarize(compiled)?;
+            }
         }
-
-        let compiled = result.map_err(|diagnostics| refuse(&diagnostics, "the policy"))?;
-        let (policy, warnings) = (&compiled.policy, compiled.warnings.warnings());
-        if warnings > 0 {
-            anstream::eprintln!("{}\n", compiled.warnings.styled());
-        }
-        let contents = [
-            count(policy.resources().len() - 1, "resource"),
-            count(policy.rulebook().rules.len(), "rule"),
-            count(policy.rulebook().tests.len(), "passing test"),
-            count(warnings, "warning"),
-        ];
-        writeln!(anstream::stdout(), "The policy of `{}` is valid: {}.", compiled.cluster, contents.join(", "))?;
-        Ok(ExitCode::SUCCESS)
+        Ok(if result.is_ok() { ExitCode::SUCCESS } else { ExitCode::FAILURE })
     }
+
+    /// The way from the repository's root to the policy, as in `infra/access/`: code hosts know files by that root.
+    fn folder(&self) -> Result<String, Error> {
+        match self.input.dir.repo() {
+            Ok(repo) => Ok(repo.folder.iter().map(|name| format!("{}/", name.display())).collect()),
+            Err(Error::NoRepository(_)) => Ok(String::new()),
+            Err(error) => Err(error),
+        }
+    }
+}
+
+fn summarize(Compiled { cluster, policy, warnings, .. }: &Compiled) -> io::Result<()> {
+    let contents = [
+        count(policy.resources().len() - 1, "resource"),
+        count(policy.rulebook().rules.len(), "rule"),
+        count(policy.rulebook().tests.len(), "passing test"),
+        count(warnings.warnings(), "warning"),
+    ];
+    writeln!(anstream::stdout(), "The policy of `{cluster}` is valid: {}.", contents.join(", "))
 }
 
 /// Shows the diagnostics, and returns the one-line error to end on.
 pub(super) fn refuse(diagnostics: &Diagnostics, what: &str) -> anyhow::Error {
     anstream::eprintln!("{}\n", diagnostics.styled());
+    tally(diagnostics, what)
+}
+
+fn tally(diagnostics: &Diagnostics, what: &str) -> anyhow::Error {
     anyhow!("{what} has {}", count(diagnostics.errors(), "error"))
 }
