@@ -4,6 +4,10 @@ set -euo pipefail
 cd "$(dirname "${BASH_SOURCE[0]}")/.."
 export PATH="$PATH:$HOME/.cargo/bin:/usr/sbin:/sbin"
 
+# Programs that Debian does not package go here, each in a folder of its own.
+tools="$PWD/target/tools"
+PATH="$PATH:$tools/bin"
+
 fail() {
   echo "error: $*" >&2
   exit 1
@@ -11,16 +15,48 @@ fail() {
 
 # need PROGRAM:PACKAGE...  installs the Debian package of each program that is missing. PROGRAM may be a glob.
 need() {
-  local pair missing=() as_root=()
+  local pair missing=()
   for pair in "$@"; do
     command -v "${pair%:*}" >/dev/null || compgen -G "${pair%:*}" >/dev/null || missing+=("${pair#*:}")
   done
-  [ ${#missing[@]} -gt 0 ] || return 0
-  command -v apt-get >/dev/null || fail "install these, or what your system calls them: ${missing[*]}"
+  [ ${#missing[@]} -eq 0 ] || install_debian "${missing[@]}"
+}
+
+install_debian() {
+  local as_root=()
+  command -v apt-get >/dev/null || fail "install these, or what your system calls them: $*"
   [ "$(id -u)" = 0 ] || as_root=(sudo)
-  echo "Installing ${missing[*]}" >&2
+  echo "Installing $*" >&2
   "${as_root[@]}" apt-get update -qq
-  "${as_root[@]}" env DEBIAN_FRONTEND=noninteractive apt-get install -y -qq --no-install-recommends "${missing[@]}" >/dev/null
+  "${as_root[@]}" env DEBIAN_FRONTEND=noninteractive apt-get install -y -qq --no-install-recommends "$@" >/dev/null
+}
+
+# need_conda PROGRAM...  installs each one that is missing from the conda-forge package of the same name.
+need_conda() {
+  local program
+  for program in "$@"; do
+    command -v "$program" >/dev/null && continue
+    command -v micromamba >/dev/null || fail "the tests need \`$program\`; put it on PATH, or install micromamba to fetch it"
+    echo "Installing $program" >&2
+    micromamba create --quiet --yes --prefix "$tools/$program" --override-channels --channel conda-forge "$program"
+    link_tool "$program"
+  done
+}
+
+# need_python PROGRAM  installs it, if it is missing, from the PyPI package of the same name.
+need_python() {
+  command -v "$1" >/dev/null && return
+  python3 -c 'import ensurepip' 2>/dev/null || install_debian python3-venv
+  echo "Installing $1" >&2
+  { python3 -m venv --clear "$tools/$1" && "$tools/$1/bin/pip" install --quiet --disable-pip-version-check "$1"; } ||
+    fail "the tests need \`$1\`, and pip could not install it; put it on PATH"
+  link_tool "$1"
+}
+
+# Only the program goes on PATH, not the Python or OpenSSL that came with it.
+link_tool() {
+  mkdir -p "$tools/bin"
+  ln -sf "../$1/bin/$1" "$tools/bin/$1"
 }
 
 # What it takes to build Limen and to run a session through it.
