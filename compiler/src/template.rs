@@ -18,19 +18,29 @@ macro_rules! files {
 }
 
 const SETTINGS: [(&str, &str); 1] = files!["limen.toml"];
-const OTHERS: [(&str, &str); 6] = files![
+const OTHERS: [(&str, &str); 16] = files![
+    ".gitattributes",
+    ".github/workflows/review.yml",
+    ".gitlab-ci.yml",
+    ".taplo.toml",
+    "CODEOWNERS",
     "README.md",
+    "ci/install.sh",
+    "ci/review.sh",
     "policy/access.toml",
     "policy/grants.toml",
+    "policy/guardrails.toml",
     "policy/labels.toml",
     "policy/people.toml",
     "policy/resources.toml",
+    "schemas/limen.schema.json",
+    "schemas/policy.schema.json",
 ];
 
 /// The template is itself a valid policy, with these values where the new cluster's go.
 const CLUSTER: &str = "cluster = \"example\"";
 const DOMAIN: &str = "user_domain = \"example.com\"";
-const ADMIN: &str = "\"admin@example.com\"";
+const ADMIN: &str = "admin@example.com";
 const KEYS: &str = "[signing.keys]\n";
 
 /// The template, filled in for one cluster.
@@ -84,7 +94,11 @@ impl Template {
 
     /// Every file, as pairs of path and text.
     pub fn files(&self) -> Vec<(&'static str, String)> {
-        let others = OTHERS.map(|(path, text)| (path, text.replace(ADMIN, &format!("{:?}", self.admin))));
+        let fill = |path, text: &str| match path {
+            "CODEOWNERS" => text.replace(ADMIN, &self.admin),
+            _ => text.replace(&format!("{ADMIN:?}"), &format!("{:?}", self.admin)),
+        };
+        let others = OTHERS.map(|(path, text)| (path, fill(path, text)));
         SETTINGS.map(|(path, _)| (path, self.settings())).into_iter().chain(others).collect()
     }
 

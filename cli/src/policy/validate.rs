@@ -5,7 +5,8 @@ use std::process::ExitCode;
 
 use anyhow::{Result, anyhow};
 use clap::{Args, ValueEnum};
-use limen_compiler::{Compiled, Diagnostics, Error, compile};
+use jiff::Timestamp;
+use limen_compiler::{Compiled, Diagnostics, Error, Source, compile};
 
 use super::{Input, count};
 use crate::{output, progress};
@@ -31,7 +32,7 @@ enum Format {
 
 impl Validate {
     pub(super) fn run(self) -> Result<ExitCode> {
-        let result = progress::during("Validating", || self.input.source().map(|source| compile(&source)))?;
+        let result = progress::during("Validating", || self.input.source().map(|source| validate(&source)))?;
         let diagnostics = result.as_ref().map_or_else(|errors| errors, |compiled| &compiled.warnings);
         match self.format {
             Format::Json => output::json(diagnostics)?,
@@ -61,10 +62,17 @@ impl Validate {
     }
 }
 
+fn validate(source: &Source) -> Result<Compiled, Diagnostics> {
+    let mut compiled = compile(source)?;
+    compiled.warn_of_expiry(source, Timestamp::now());
+    Ok(compiled)
+}
+
 fn summarize(Compiled { cluster, policy, warnings, .. }: &Compiled) -> io::Result<()> {
     let contents = [
         count(policy.resources().len() - 1, "resource"),
         count(policy.rulebook().rules.len(), "rule"),
+        count(policy.rulebook().guardrails.len(), "proved guardrail"),
         count(policy.rulebook().tests.len(), "passing test"),
         count(warnings.warnings(), "warning"),
     ];

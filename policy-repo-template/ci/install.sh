@@ -1,0 +1,20 @@
+#!/usr/bin/env bash
+# install.sh DIR  puts `limen` in DIR. LIMEN_URL is the executable's address, optionally ending in #sha256=DIGEST.
+set -euo pipefail
+dir=$1
+
+if [ -z "${LIMEN_URL:-}" ]; then
+  echo "error: LIMEN_URL is not set; add it to this repository's CI variables, as the https address of a" \
+    "\`limen\` executable for Linux" >&2
+  exit 1
+fi
+
+mkdir -p "$dir"
+curl --fail --silent --show-error --location --proto =https,file --retry 3 --max-time 300 \
+  --output "$dir/download" --url "${LIMEN_URL%%#*}"
+if [[ $LIMEN_URL == *#* ]] && [ "sha256=$(sha256sum <"$dir/download" | cut -d' ' -f1)" != "${LIMEN_URL#*#}" ]; then
+  echo "error: what LIMEN_URL serves does not match the #sha256=DIGEST at its end" >&2
+  exit 1
+fi
+install -m 755 "$dir/download" "$dir/limen"
+"$dir/limen" --version

@@ -1,0 +1,42 @@
+#!/usr/bin/env bash
+# review.sh BRANCH COMMIT FORMAT  validates and plans what merging COMMIT into BRANCH would give.
+# It writes comment.md whether or not the policy is valid, and fails if it is not. FORMAT is for the log.
+#
+# COMMIT may be a stranger's. It is only ever read as git objects: never check it out, and run nothing from it.
+set -euo pipefail
+branch=$1 commit=$2 format=$3
+policy=$(dirname "$(dirname "$0")")
+scratch=$(mktemp -d)
+trap 'rm -rf "$scratch"' EXIT
+
+# comment <TEXT  The first line is how the next run finds this comment again.
+comment() {
+  { printf '<!-- limen-plan -->\n\n' && cat && printf '\nFor commit %s.\n' "$commit"; } >comment.md
+}
+
+# refuse REASON  Indented, the errors are a code block that nothing in them can close.
+refuse() {
+  { printf '**No plan: %s.**\n\n' "$1" && sed 's/^/    /' "$scratch/errors" | tail -c 30000 | sed '1s/^ */    /'; } | comment
+  echo "error: $1" >&2
+  exit 1
+}
+
+# Merging needs the common ancestor, which a shallow clone lacks.
+deepen=--no-tags
+if [ "$(git rev-parse --is-shallow-repository)" = true ]; then deepen=--unshallow; fi
+git fetch --quiet --no-recurse-submodules "$deepen" origin "+refs/heads/$branch:refs/limen/base" "+$commit:refs/limen/head"
+base=$(git rev-parse refs/limen/base)
+
+# Git's account of a conflict quotes file names, so it stays out of the log.
+: >"$scratch/errors"
+tree=$(git merge-tree --write-tree "$base" refs/limen/head 2>/dev/null) ||
+  refuse "this does not merge cleanly; bring the branch up to date"
+merged=$(git -c user.name=Limen -c user.email=limen@localhost commit-tree -p "$base" -p refs/limen/head -m Merge "$tree")
+
+if ! limen validate -C "$policy" --rev "$merged" --format "$format"; then
+  limen validate -C "$policy" --rev "$merged" 2>"$scratch/errors" || true
+  refuse "the policy is not valid"
+fi
+limen plan -C "$policy" --base "$base" --rev "$merged" --format markdown >"$scratch/plan" 2>"$scratch/errors" ||
+  refuse "it cannot be compared with the target branch"
+comment <"$scratch/plan"
