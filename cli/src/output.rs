@@ -1,11 +1,15 @@
 //! Printing results: tables for people, JSON for programs, and no one's text as a terminal's commands.
 
 use std::collections::BTreeMap;
-use std::io::{self, Write};
+use std::io::{self, BufWriter, Write};
 
 use anstyle::{AnsiColor, Style};
 use jiff::Timestamp;
 use serde_json::Value;
+use unicode_width::UnicodeWidthStr;
+
+/// How many rows a table measures before it prints any. A longer cell after them widens its column from there on.
+const ROWS_MEASURED: usize = 10_000;
 
 const BOLD: Style = Style::new().bold();
 const ERROR: Style = AnsiColor::Red.on_default().bold();
@@ -43,14 +47,14 @@ impl Listing {
     }
 }
 
-/// `text` with whatever would steer a terminal, or reorder a line, spelled out as a JSON escape.
+/// `text` with whatever would steer a terminal, or a CI runner, or reorder a line, spelled out as a JSON escape.
 pub(crate) fn safe(text: &str) -> String {
     let steers = |c: char| c.is_control() || matches!(c, '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}');
     let mut shown = String::with_capacity(text.len());
     for c in text.chars() {
         if steers(c) { shown.push_str(&format!("\\u{:04x}", u32::from(c))) } else { shown.push(c) }
     }
-    shown
+    limen_compiler::inert(&shown)
 }
 
 /// [`safe`], keeping line breaks.
@@ -68,18 +72,69 @@ pub(crate) fn json(value: &impl serde::Serialize) -> anyhow::Result<()> {
     Ok(writeln!(io::stdout(), "{}", safe_lines(&serde_json::to_string_pretty(value)?))?)
 }
 
-pub(crate) fn table<const N: usize>(headings: [&str; N], rows: impl Iterator<Item = [String; N]>) -> io::Result<()> {
-    let cell = |text: String| if text.is_empty() { "-".to_owned() } else { safe(&text) };
-    let rows: Vec<_> = [headings.map(String::from)].into_iter().chain(rows.map(|row| row.map(cell))).collect();
-    let widths: [_; N] = std::array::from_fn(|column| rows.iter().map(|row| row[column].chars().count()).max());
-    let mut out = anstream::stdout().lock();
-    for (index, row) in rows.iter().enumerate() {
-        let line: String =
-            row.iter().zip(widths).map(|(cell, width)| format!("{cell:0$}  ", width.unwrap_or(0))).collect();
-        let style = if index == 0 { BOLD } else { Style::new() };
-        writeln!(out, "{style}{}{style:#}", line.trim_end())?;
+/// A JSON list of any length, an item to a line.
+pub(crate) fn json_list(items: impl Iterator<Item = Value>) -> io::Result<()> {
+    let mut out = BufWriter::new(io::stdout().lock());
+    let mut before = "[";
+    for item in items {
+        write!(out, "{before}\n  {}", safe(&item.to_string()))?;
+        before = ",";
     }
-    Ok(())
+    writeln!(out, "{}", if before == "[" { "[]" } else { "\n]" })?;
+    out.flush()
+}
+
+pub(crate) fn table<'a>(
+    headings: impl IntoIterator<Item = &'a str>,
+    rows: impl Iterator<Item = impl IntoIterator<Item = String>>,
+) -> io::Result<()> {
+    let cell = |text: String| if text.is_empty() { "-".to_owned() } else { safe(&text) };
+    let headings: Vec<String> = headings.into_iter().map(String::from).collect();
+    let mut widths = vec![0; headings.len()];
+    let mut rows = [headings].into_iter().chain(rows.map(|row| row.into_iter().map(cell).collect()));
+    let widen = |widths: &mut [usize], row: &[String]| {
+        widths.iter_mut().zip(row).for_each(|(width, cell)| *width = cell.width().max(*width));
+    };
+    let measured: Vec<_> = rows.by_ref().take(ROWS_MEASURED).inspect(|row| widen(&mut widths, row)).collect();
+
+    let mut out = BufWriter::new(anstream::stdout().lock());
+    for (index, row) in measured.into_iter().chain(rows).enumerate() {
+        widen(&mut widths, &row);
+        let padded = row.into_iter().zip(&widths).flat_map(|(cell, width)| {
+            let padding = " ".repeat(width + 2 - cell.width());
+            [cell, padding]
+        });
+        let style = if index == 0 { BOLD } else { Style::new() };
+        writeln!(out, "{style}{}{style:#}", padded.collect::<String>().trim_end())?;
+    }
+    out.flush()
+}
+
+pub(crate) fn csv<'a>(
+    headings: impl IntoIterator<Item = &'a str>,
+    rows: impl Iterator<Item = Vec<String>>,
+) -> io::Result<()> {
+    // The crate's own conversion hides the kind, by which a reader that has gone is told from a fault.
+    let io_error = |error: csv::Error| match error.kind() {
+        csv::ErrorKind::Io(cause) => io::Error::new(cause.kind(), error),
+        _ => error.into(),
+    };
+    let mut out = csv::Writer::from_writer(io::stdout().lock());
+    out.write_record(headings).map_err(io_error)?;
+    for row in rows {
+        out.write_record(row.iter().map(|text| spreadsheet_cell(text))).map_err(io_error)?;
+    }
+    out.flush()
+}
+
+/// [`safe`], and never a formula, even for a spreadsheet that splits lines at `;`, as many in Europe do.
+fn spreadsheet_cell(text: &str) -> String {
+    let defuse = |part: &str| {
+        let start = part.trim_start_matches(|c: char| c.is_whitespace() || c == '"');
+        let is_formula = start.starts_with(['=', '+', '-', '@', '＝', '＋', '－', '＠']);
+        if is_formula { format!("'{part}") } else { part.to_owned() }
+    };
+    safe(text).split(';').map(defuse).collect::<Vec<_>>().join(";")
 }
 
 pub(crate) fn error(error: &anyhow::Error) {
@@ -103,6 +158,16 @@ pub(crate) fn label(text: &str) -> Result<(String, String), &'static str> {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn no_cell_is_a_formula() {
+        for formula in ["=1+1", "+1", "-1", "@SUM(A1)", " =1", "＝1"] {
+            assert_eq!(spreadsheet_cell(formula), format!("'{formula}"));
+            assert_eq!(spreadsheet_cell(&format!("idp:a;{formula}")), format!("idp:a;'{formula}"));
+        }
+        assert_eq!(spreadsheet_cell("\t=1\r=2"), r"\u0009=1\u000d=2");
+        assert_eq!(spreadsheet_cell("a-b@example.com"), "a-b@example.com");
+    }
 
     #[test]
     fn escaped_json_steers_no_terminal_and_means_the_same() {

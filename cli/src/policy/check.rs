@@ -1,22 +1,23 @@
 //! `limen check`.
 
-use std::io::{self, BufRead, BufReader, BufWriter, Read, Write};
+mod batch;
+mod show;
+
 use std::process::ExitCode;
 
-use anyhow::{Context, Result, anyhow, bail, ensure};
+use anyhow::{Result, bail};
 use clap::Args;
 use jiff::Timestamp;
-use limen_compiler::instant;
+use limen_compiler::explain::explain;
 use limen_compiler::plan::NO_PRINCIPAL;
-use limen_snapshot::{Decision, Identity, Kind, Policy, Rule};
-use serde::Deserialize;
-use serde_json::json;
+use limen_compiler::{Error, compile, instant};
+use limen_snapshot::Kind;
 
-use super::{Input, count};
-use crate::output::{self, Format, safe};
+use super::{Input, identity, resource};
+use crate::output::{self, Format};
+use crate::progress;
 
 const DENIED: u8 = 2;
-const MAX_LINE_BYTES: u64 = 1 << 20;
 
 #[derive(Args)]
 #[command(after_help = "Exits 0 if the request is allowed, 2 if it is denied, and 1 on an error.")]
@@ -44,16 +45,14 @@ pub(crate) struct Check {
 
 impl Check {
     pub(super) fn run(self) -> Result<ExitCode> {
-        let policy = self.input.compile()?.policy;
+        let source = self.input.source()?;
+        let policy = progress::during("Compiling", || compile(&source)).map_err(Error::from)?.policy;
         let at = self.at.unwrap_or_else(Timestamp::now);
-        let Some((user, target)) = self.user.zip(self.target) else { return batch(&policy, at) };
+        let Some((user, target)) = self.user.zip(self.target) else { return batch::run(&policy, at) };
 
-        let who = Identity::parse(&user, self.idp_groups)?;
-        if let Identity::Bot { grant } = &who {
-            ensure!(policy.grant(grant).is_some(), "the policy has no grant `{grant}`");
-        }
+        let who = identity(&policy, &user, self.idp_groups)?;
         let (principal, name) = target.rsplit_once('@').map_or((None, &*target), |(login, name)| (Some(login), name));
-        let resource = policy.resource(name).with_context(|| format!("the policy has no resource `{name}`"))?;
+        let resource = resource(&policy, name)?;
         match (principal, resource.kind()) {
             (None | Some(NO_PRINCIPAL), Kind::Tcp) => {}
             (Some(_), Kind::Tcp) => bail!("`{name}` is a tcp resource, which has no principal; ask for `{name}` alone"),
@@ -64,98 +63,18 @@ impl Check {
             (Some(_), _) => {}
         }
 
-        let decision = policy.decide(&who, resource, principal, at);
-        match self.format {
-            Format::Human => writeln!(io::stdout(), "{}", explain(decision, &who, &safe(&target)))?,
-            Format::Json => output::json(&details(decision))?,
-        }
-        Ok(if decision.is_allowed() { ExitCode::SUCCESS } else { DENIED.into() })
-    }
-}
-
-fn explain(decision: Decision<'_>, who: &Identity, target: &str) -> String {
-    let cite = |rule: &Rule| format!("{} ({}:{})", rule.name, safe(&rule.file), rule.line);
-    match decision {
-        Decision::Allow(allowed) => {
-            let features: Vec<_> = allowed.features.names().collect();
-            format!(
-                "allowed: {who} to {target}\n  rule          {}\n  features      {}\n  max duration  {}",
-                cite(allowed.rule),
-                if features.is_empty() { "none".to_owned() } else { features.join(", ") },
-                humantime::format_duration(allowed.max_duration),
-            )
-        }
-        Decision::Denied(rule) => format!("denied: {who} to {target}\n  rule  {}", cite(rule)),
-        Decision::NoRule => format!("denied: {who} to {target}\n  no rule allows it"),
-    }
-}
-
-fn details(decision: Decision<'_>) -> serde_json::Value {
-    let rule = decision.rule();
-    let mut details = json!({
-        "allow": decision.is_allowed(),
-        "rule": rule.map(|rule| &rule.name),
-        "file": rule.map(|rule| &rule.file),
-        "line": rule.map(|rule| rule.line),
-    });
-    if let Decision::Allow(allowed) = decision {
-        details["features"] = allowed.features.names().collect();
-        details["max_duration_seconds"] = allowed.max_duration.as_secs().into();
-    }
-    details
-}
-
-/// A misspelt `idp_groups` could lift a deny, so unknown fields are refused.
-#[derive(Deserialize)]
-#[serde(deny_unknown_fields, expecting = "an object with `user`, `resource` and `as`")]
-struct Request {
-    user: String,
-    idp_groups: Option<Vec<String>>,
-    resource: String,
-    #[serde(rename = "as")]
-    principal: Option<String>,
-    at: Option<String>,
-}
-
-/// Answers each request on a line of its own, a bad one with a refusal, so that the two streams stay in step.
-fn batch(policy: &Policy, now: Timestamp) -> Result<ExitCode> {
-    let mut input = BufReader::with_capacity(64 << 10, io::stdin());
-    let mut output = BufWriter::new(io::stdout().lock());
-    let (mut bad, mut first_error) = (0, None);
-    for number in 1u64.. {
-        // A program that waits for each answer before it asks again must get it.
-        if input.buffer().is_empty() {
-            output.flush()?;
-        }
-        let mut line = String::new();
-        let read = input.by_ref().take(MAX_LINE_BYTES + 1).read_line(&mut line);
-        if read.with_context(|| format!("cannot read line {number}"))? == 0 {
-            break;
-        }
-        ensure!(line.len() as u64 <= MAX_LINE_BYTES, "line {number} is longer than 1 MiB, which is the limit");
-        let line = line.trim_start_matches('\u{feff}').trim();
-        if line.is_empty() {
-            continue;
-        }
-        let answer = match answer(policy, line, now) {
-            Ok(decision) => json!({ "allow": decision.is_allowed(), "rule": decision.rule().map(|rule| &rule.name) }),
-            Err(error) => {
-                bad += 1;
-                first_error.get_or_insert_with(|| format!("line {number}: {error}"));
-                json!({ "allow": false, "rule": null, "error": safe(&error.to_string()) })
-            }
+        let explanation = explain(&policy, &who, resource, principal, at);
+        let answer = show::Answer {
+            explanation: &explanation,
+            who: &who,
+            resource,
+            principal: principal.filter(|_| resource.kind() != Kind::Tcp),
+            history: &|rule| self.input.dir.repo()?.last_change(&source, rule),
         };
-        writeln!(output, "{answer}")?;
+        match self.format {
+            Format::Human => answer.write(&mut anstream::stdout().lock())?,
+            Format::Json => output::json(&answer.to_json())?,
+        }
+        Ok(if explanation.decision.is_allowed() { ExitCode::SUCCESS } else { DENIED.into() })
     }
-    output.flush()?;
-    first_error.map_or(Ok(ExitCode::SUCCESS), |first| Err(anyhow!("could not read {}; {first}", count(bad, "request"))))
-}
-
-fn answer<'a>(policy: &'a Policy, line: &str, now: Timestamp) -> Result<Decision<'a>> {
-    let request: Request = serde_json::from_str(line)?;
-    let who = Identity::parse(&request.user, request.idp_groups.unwrap_or_default())?;
-    let at = request.at.as_deref().map_or(Ok(now), instant)?;
-    let Some(resource) = policy.resource(&request.resource) else { return Ok(Decision::NoRule) };
-    ensure!(request.principal.is_some() || resource.kind() == Kind::Tcp, "missing field `as`");
-    Ok(policy.decide(&who, resource, request.principal.as_deref().filter(|&name| name != NO_PRINCIPAL), at))
 }

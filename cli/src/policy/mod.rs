@@ -7,15 +7,20 @@ mod init;
 mod inspect;
 mod plan;
 mod release;
+mod review;
 mod sign;
 mod validate;
 
 use std::path::PathBuf;
 use std::process::ExitCode;
 
-use anyhow::Result;
+use anyhow::{Result, anyhow, ensure};
 use clap::{Args, Subcommand};
+use limen_compiler::explain::similar_resource;
 use limen_compiler::{Compiled, Error, Repo, Source};
+use limen_snapshot::{GrantKind, Identity, Policy, Resource};
+
+use crate::output::safe;
 
 #[derive(Subcommand)]
 pub(crate) enum Command {
@@ -23,8 +28,12 @@ pub(crate) enum Command {
     Init(init::Init),
     /// Check a policy's syntax, references and tests
     Validate(validate::Validate),
-    /// Decide one request, and name the rule behind the decision
+    /// Decide one request, and explain the decision
     Check(check::Check),
+    /// List who can reach a resource, as whom, and by which rule
+    Who(review::Who),
+    /// List what one person or bot can reach
+    What(review::What),
     /// Show who gains and who loses access
     Plan(plan::PlanArgs),
     /// Sign a commit's policy and make it live
@@ -42,6 +51,8 @@ pub(crate) fn run(command: Command) -> Result<ExitCode> {
         Command::Init(command) => command.run(),
         Command::Validate(command) => command.run(),
         Command::Check(command) => command.run(),
+        Command::Who(command) => command.run(),
+        Command::What(command) => command.run(),
         Command::Plan(command) => command.run(),
         Command::Apply(command) => command.run(),
         Command::Compile(command) => command.run(),
@@ -110,6 +121,24 @@ impl Commit {
         let source = repo.source(self.rev.as_deref().unwrap_or("HEAD"))?;
         Ok((source.commit().unwrap_or_default().to_owned(), limen_compiler::compile(&source)?))
     }
+}
+
+/// Someone named on the command line. A misspelt bot would pass for one that can reach nothing.
+fn identity(policy: &Policy, user: &str, idp_groups: Vec<String>) -> Result<Identity> {
+    let who = Identity::parse(user, idp_groups)?;
+    if let Identity::Bot { grant } = &who {
+        let is_bot = policy.grant(grant).is_some_and(|grant| grant.kind == GrantKind::Bot);
+        ensure!(is_bot, "the policy has no grant `{grant}` of kind `bot`");
+    }
+    Ok(who)
+}
+
+/// A resource named on the command line.
+fn resource<'a>(policy: &'a Policy, name: &str) -> Result<&'a Resource> {
+    policy.resource(name).ok_or_else(|| {
+        let hint = similar_resource(policy, name).map(|similar| format!("; did you mean `{similar}`?"));
+        anyhow!("the policy has no resource `{}`{}", safe(name), hint.unwrap_or_default())
+    })
 }
 
 /// A commit's id as people quote it.

@@ -1,8 +1,11 @@
 //! Reading commits.
 
+mod history;
+
 use std::path::{Path, PathBuf};
 
 use git2::{Commit, ErrorCode, FileMode, IndexAddOption, ObjectType, Repository, Signature, StatusOptions, TreeEntry};
+pub use history::LastChange;
 
 use super::{Entry, POLICY, SETTINGS, Source, is_root};
 use crate::Error;
@@ -10,7 +13,7 @@ use crate::Error;
 /// A policy directory in a git repository: its root, or a folder in it.
 pub struct Repo {
     git: Repository,
-    folder: PathBuf,
+    pub folder: PathBuf,
 }
 
 impl Repo {

@@ -5,7 +5,7 @@ mod git;
 
 use std::sync::Arc;
 
-pub use git::Repo;
+pub use git::{LastChange, Repo};
 
 use crate::Error;
 use crate::report::Problem;

@@ -1,0 +1,118 @@
+//! `limen who` and `limen what`.
+
+mod rows;
+
+use std::process::ExitCode;
+
+use anyhow::{Context, Result};
+use clap::Args;
+use jiff::Timestamp;
+use limen_compiler::explain::Review;
+use limen_compiler::instant;
+use limen_snapshot::{Identity, Policy};
+
+use self::rows::{Format, Logins};
+use super::release::Unverified;
+use super::{Input, identity, resource};
+use crate::cluster::Cluster;
+use crate::progress;
+
+#[derive(Args)]
+pub(crate) struct Who {
+    /// A resource, or `limen` for Limen's own roles
+    #[arg(required_unless_present = "all")]
+    resource: Option<String>,
+    /// Every resource
+    #[arg(long, conflicts_with = "resource")]
+    all: bool,
+    #[command(flatten)]
+    options: Options,
+}
+
+#[derive(Args)]
+pub(crate) struct What {
+    /// An address, or bot:GRANT
+    user: String,
+    /// One of the person's groups at the identity provider
+    #[arg(long = "idp-group", value_name = "GROUP", conflicts_with = "live")]
+    idp_groups: Vec<String>,
+    #[command(flatten)]
+    options: Options,
+}
+
+#[derive(Args)]
+struct Options {
+    /// Use the live release, and real people with the groups of their last login
+    #[arg(long, conflicts_with = "rev")]
+    live: bool,
+    /// Decide at this instant, such as 2031-01-31T00:00:00Z [default: now]
+    #[arg(long, value_name = "TIME", value_parser = instant)]
+    at: Option<Timestamp>,
+    #[arg(long, value_enum, default_value_t)]
+    format: Format,
+    #[command(flatten)]
+    input: Input,
+}
+
+impl Who {
+    pub(super) fn run(self) -> Result<ExitCode> {
+        let (policy, logins) = self.options.load()?;
+        let resources = match &self.resource {
+            Some(name) => vec![resource(&policy, name)?],
+            None => policy.resources().collect(),
+        };
+        let review = match &logins {
+            None => Review::of_subjects(&policy, self.options.at()),
+            Some(logins) => {
+                let known = logins.values().map(|person| Identity::Person {
+                    address: person.address.clone(),
+                    idp_groups: person.idp_groups.clone(),
+                });
+                Review::of_people(&policy, known, self.options.at())
+            }
+        };
+        let if_empty = format!("Nobody can reach {}.", self.resource.as_deref().unwrap_or("anything"));
+        let found = resources.into_iter().flat_map(|resource| review.on(resource));
+        rows::print(found, logins.as_ref(), self.options.format, &if_empty)?;
+        Ok(ExitCode::SUCCESS)
+    }
+}
+
+impl What {
+    pub(super) fn run(self) -> Result<ExitCode> {
+        let (policy, logins) = self.options.load()?;
+        let mut who = identity(&policy, &self.user, self.idp_groups)?;
+        if let (Identity::Person { address, idp_groups }, Some(logins)) = (&mut who, &logins) {
+            match logins.get(address) {
+                Some(person) => idp_groups.clone_from(&person.idp_groups),
+                None => anstream::eprintln!(
+                    "warning: {address} has never logged in, so access through identity-provider groups is left out"
+                ),
+            }
+        }
+        let if_empty = format!("{who} can reach nothing.");
+        let review = Review::of_one(&policy, who, self.options.at());
+        let found = policy.resources().flat_map(|resource| review.on(resource));
+        rows::print(found, logins.as_ref(), self.options.format, &if_empty)?;
+        Ok(ExitCode::SUCCESS)
+    }
+}
+
+impl Options {
+    fn load(&self) -> Result<(Policy, Option<Logins>)> {
+        if !self.live {
+            return Ok((progress::during("Compiling", || self.input.compile())?.policy, None));
+        }
+        let live = || -> Result<_> {
+            let cluster = Cluster::connect()?;
+            let logins = cluster.people()?.into_iter().map(|person| (person.address.clone(), person)).collect();
+            Ok((Unverified::new(cluster.live_release(false)?)?.contents()?.policy().clone(), Some(logins)))
+        };
+        progress::during("Fetching the live release", live)
+            .context("cannot read the live cluster; to review a policy directory, leave out `--live`")
+    }
+
+    fn at(&self) -> Timestamp {
+        self.at.unwrap_or_else(Timestamp::now)
+    }
+}

@@ -1,0 +1,62 @@
+//! How an identity comes to be in a rule, through groups within groups.
+
+use std::collections::{BTreeSet, HashMap, HashSet};
+use std::fmt;
+
+use limen_snapshot::{Actor, Identity, Policy, Subject};
+use serde::{Serialize, Serializer};
+
+/// Starts at a subject that takes in the identity itself. Each later one is a group that lists the one before.
+#[derive(Debug, Clone, Default, PartialEq, Eq)]
+pub struct Chain(pub Vec<Subject>);
+
+/// For each subject, the groups that list it.
+pub(super) struct Groups<'a>(HashMap<&'a Subject, Vec<&'a str>>);
+
+/// Every subject that takes in one identity, nearest first, each with the position of the member that it lists.
+pub(super) struct Memberships(Vec<(Subject, Option<usize>)>);
+
+impl<'a> Groups<'a> {
+    pub(super) fn new(policy: &'a Policy) -> Self {
+        let mut listing = HashMap::<_, Vec<&str>>::new();
+        for (group, members) in &policy.rulebook().groups {
+            members.iter().for_each(|member| listing.entry(member).or_default().push(group));
+        }
+        Self(listing)
+    }
+
+    pub(super) fn of(&self, identity: &Identity, actor: &Actor<'_>) -> Memberships {
+        let own: BTreeSet<Subject> = identity.subjects().into_iter().filter(|subject| actor.is(subject)).collect();
+        let mut found: Vec<_> = own.into_iter().map(|subject| (subject, None)).collect();
+        let (mut seen, mut next) = (HashSet::new(), 0);
+        while let Some((member, _)) = found.get(next) {
+            let groups = self.0.get(member).into_iter().flatten().filter(|&&group| seen.insert(group));
+            found.extend(groups.map(|&group| (Subject::Group(group.to_owned()), Some(next))));
+            next += 1;
+        }
+        Memberships(found)
+    }
+}
+
+impl Memberships {
+    /// A shortest chain that ends in one of `listed`.
+    pub(super) fn chain_to(&self, listed: &BTreeSet<Subject>) -> Option<Chain> {
+        let end = self.0.iter().find(|(subject, _)| listed.contains(subject))?;
+        let back = std::iter::successors(Some(end), |(_, member)| self.0.get((*member)?));
+        let mut chain: Vec<Subject> = back.map(|(subject, _)| subject.clone()).collect();
+        chain.reverse();
+        Some(Chain(chain))
+    }
+}
+
+impl fmt::Display for Chain {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.0.iter().map(Subject::to_string).collect::<Vec<_>>().join(" > "))
+    }
+}
+
+impl Serialize for Chain {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        serializer.collect_seq(self.0.iter().map(Subject::to_string))
+    }
+}

@@ -1,0 +1,169 @@
+//! Why a request is decided as it is, and who can reach what.
+//!
+//! Nothing here decides. The evaluator does, and this module lays the rules it went by beside the request.
+
+mod chain;
+mod review;
+
+use std::collections::BTreeSet;
+
+pub use chain::Chain;
+use chain::{Groups, Memberships};
+use jiff::Timestamp;
+use limen_snapshot::{Actor, Decision, Effect, Identity, Kind, Match, Policy, Resource, Rule, Selector, Subject};
+pub use review::{Entitlement, Review};
+use serde::{Serialize, Serializer};
+
+use crate::report::Report;
+
+#[derive(Debug)]
+pub struct Explanation<'a> {
+    pub decision: Decision<'a>,
+    /// The rule that the decision names.
+    pub decided_by: Option<Reading<'a>>,
+    /// The allow that would have decided, but for a deny.
+    pub overridden: Option<Reading<'a>>,
+    /// When no allow matches, the one of the resource's kind that fails the fewest conditions.
+    pub nearest_miss: Option<Reading<'a>>,
+    /// The other rules that match, by name.
+    pub also: Vec<&'a Rule>,
+}
+
+/// One rule, held against one request.
+#[derive(Debug)]
+pub struct Reading<'a> {
+    pub rule: &'a Rule,
+    pub conditions: Vec<Condition<'a>>,
+}
+
+#[derive(Debug, Serialize)]
+pub struct Condition<'a> {
+    #[serde(flatten)]
+    pub clause: Clause<'a>,
+    pub holds: bool,
+}
+
+/// What one key of a rule asks for, and what the request has.
+#[derive(Debug, Serialize)]
+#[serde(tag = "key", rename_all = "lowercase")]
+pub enum Clause<'a> {
+    Who {
+        #[serde(serialize_with = "as_written")]
+        listed: &'a BTreeSet<Subject>,
+        chain: Option<Chain>,
+    },
+    Except {
+        #[serde(serialize_with = "as_written")]
+        listed: &'a BTreeSet<Subject>,
+        chain: Option<Chain>,
+    },
+    On {
+        label: &'a str,
+        wanted: &'a Match,
+        found: Option<&'a str>,
+    },
+    As {
+        listed: &'a BTreeSet<String>,
+        /// What `{user}` stands for.
+        own_login: Option<String>,
+    },
+    From {
+        instant: Timestamp,
+    },
+    Until {
+        instant: Timestamp,
+    },
+}
+
+/// Decides one request, and says why. `principal` is `None` for a `tcp` resource.
+pub fn explain<'a>(
+    policy: &'a Policy,
+    who: &Identity,
+    resource: &'a Resource,
+    principal: Option<&str>,
+    at: Timestamp,
+) -> Explanation<'a> {
+    let actor = policy.actor(who);
+    let decision = actor.decide(resource, principal, at);
+    let memberships = Groups::new(policy).of(who, &actor);
+    let principal = principal.filter(|_| resource.kind() != Kind::Tcp);
+    let request = Request { actor: &actor, memberships, resource, principal, at };
+
+    let mut also: Vec<&Rule> = actor.rules().iter().copied().filter(|rule| request.matches(rule)).collect();
+    let first_allow = also.iter().copied().find(|rule| rule.effect != Effect::Deny);
+    also.retain(|&rule| Some(rule) != first_allow && Some(rule) != decision.rule());
+    Explanation {
+        decision,
+        decided_by: decision.rule().map(|rule| request.read(rule)),
+        overridden: first_allow.filter(|_| !decision.is_allowed()).map(|rule| request.read(rule)),
+        nearest_miss: first_allow.is_none().then(|| request.nearest_miss(policy)).flatten(),
+        also,
+    }
+}
+
+/// The resource that `name` most likely misspells.
+pub fn similar_resource<'a>(policy: &'a Policy, name: &str) -> Option<&'a str> {
+    Report::default().near_miss(name, policy.resources().map(|resource| resource.name.as_str()))
+}
+
+struct Request<'a, 'r> {
+    actor: &'r Actor<'a>,
+    memberships: Memberships,
+    resource: &'a Resource,
+    principal: Option<&'r str>,
+    at: Timestamp,
+}
+
+impl<'a> Request<'a, '_> {
+    /// For a rule that takes in the identity.
+    fn matches(&self, rule: &Rule) -> bool {
+        rule.in_force(self.at) && rule.selects(self.resource) && rule.names(self.principal, self.actor.own_login())
+    }
+
+    /// Of equals, the likeliest to have been meant is one written for this very request, then one for this identity.
+    fn nearest_miss(&self, policy: &'a Policy) -> Option<Reading<'a>> {
+        let allows = policy.rulebook().rules.iter().filter(|rule| rule.effect != Effect::Deny);
+        let readings = allows.filter(|rule| rule.kind == Some(self.resource.kind())).map(|rule| self.read(rule));
+        readings.min_by_key(|reading| {
+            let failed = reading.conditions.iter().filter(|condition| !condition.holds);
+            let distance = |condition: &Condition<'_>| match condition.clause {
+                Clause::From { .. } | Clause::Until { .. } | Clause::Except { .. } => 0,
+                Clause::On { .. } | Clause::As { .. } => 1,
+                Clause::Who { .. } => 2,
+            };
+            (failed.clone().count(), failed.map(distance).max())
+        })
+    }
+
+    fn read(&self, rule: &'a Rule) -> Reading<'a> {
+        let mut conditions = Vec::new();
+        let mut note = |holds, clause| conditions.push(Condition { clause, holds });
+
+        let chain = self.memberships.chain_to(&rule.who);
+        note(chain.is_some(), Clause::Who { listed: &rule.who, chain });
+        if !rule.except.is_empty() {
+            let chain = self.memberships.chain_to(&rule.except);
+            note(chain.is_none(), Clause::Except { listed: &rule.except, chain });
+        }
+        for (label, wanted) in rule.on.conditions() {
+            let Resource { name, labels, .. } = self.resource;
+            let found = if label == Selector::NAME { Some(name) } else { labels.get(label) }.map(String::as_str);
+            note(wanted.holds(found), Clause::On { label, wanted, found });
+        }
+        if let Some(listed) = &rule.principals {
+            let own_login = self.actor.own_login();
+            note(rule.names(self.principal, own_login), Clause::As { listed, own_login: own_login.map(String::from) });
+        }
+        if let Some(instant) = rule.from {
+            note(instant <= self.at, Clause::From { instant });
+        }
+        if let Some(instant) = rule.until {
+            note(self.at < instant, Clause::Until { instant });
+        }
+        Reading { rule, conditions }
+    }
+}
+
+fn as_written<S: Serializer>(subjects: &BTreeSet<Subject>, serializer: S) -> Result<S::Ok, S::Error> {
+    serializer.collect_seq(subjects.iter().map(Subject::to_string))
+}

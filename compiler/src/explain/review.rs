@@ -1,0 +1,109 @@
+//! Access reviews: every request that some set of people would be allowed, one resource at a time.
+//!
+//! Only those whom an allow on the resource takes in are asked about, so the work follows the size of the answer.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use jiff::Timestamp;
+use limen_snapshot::{Actor, Allowed, Decision, Effect, Identity, Kind, OWN_LOGIN, Policy, Resource, Rule, Subject};
+
+use super::chain::{Chain, Groups, Memberships};
+use crate::plan::people;
+
+pub struct Review<'a> {
+    people: Vec<Reviewed<'a>>,
+    /// Each allow in force that takes in anybody, and their positions in `people`.
+    audiences: Vec<(&'a Rule, Vec<usize>)>,
+    /// The login that stand-ins have, which is shown as `{user}`.
+    unnamed: Option<String>,
+    at: Timestamp,
+}
+
+/// One request that is allowed.
+#[derive(Debug)]
+pub struct Entitlement<'a> {
+    pub who: &'a Subject,
+    pub resource: &'a Resource,
+    /// `None` for a `tcp` resource.
+    pub principal: Option<&'a str>,
+    pub allowed: Allowed<'a>,
+    /// How `who` comes to be in the rule.
+    pub chain: Chain,
+}
+
+struct Reviewed<'a> {
+    subject: Subject,
+    actor: Actor<'a>,
+    memberships: Memberships,
+}
+
+impl<'a> Review<'a> {
+    /// Of the subjects that a plan ranges over: those the policy names, and a stand-in for each sort of unnamed person.
+    pub fn of_subjects(policy: &'a Policy, at: Timestamp) -> Self {
+        let people::People { all, unnamed, .. } = people::of(policy, policy);
+        let people = all.into_iter().map(|person| (person.subject, person.identity)).collect();
+        Self { unnamed: Some(unnamed), ..Self::new(policy, people, at) }
+    }
+
+    /// Of `known` people, with the addresses and bots that the policy names and that are not among them.
+    pub fn of_people(policy: &'a Policy, known: impl IntoIterator<Item = Identity>, at: Timestamp) -> Self {
+        let named = people::of(policy, policy).all.into_iter();
+        let named = named.filter(|person| matches!(person.subject, Subject::Address(_) | Subject::Bot(_)));
+        let mut people: BTreeMap<_, _> = named.map(|person| (person.subject, person.identity)).collect();
+        people.extend(known.into_iter().map(by_name));
+        Self::new(policy, people, at)
+    }
+
+    pub fn of_one(policy: &'a Policy, who: Identity, at: Timestamp) -> Self {
+        Self::new(policy, [by_name(who)].into(), at)
+    }
+
+    fn new(policy: &'a Policy, people: BTreeMap<Subject, Identity>, at: Timestamp) -> Self {
+        let groups = Groups::new(policy);
+        let resolve = |(subject, identity)| {
+            let actor = policy.actor(&identity);
+            Reviewed { subject, memberships: groups.of(&identity, &actor), actor }
+        };
+        let people: Vec<_> = people.into_iter().map(resolve).collect();
+
+        let mut audiences = BTreeMap::new();
+        for (position, person) in people.iter().enumerate() {
+            for &rule in person.actor.rules().iter().filter(|rule| rule.effect != Effect::Deny && rule.in_force(at)) {
+                audiences.entry(&rule.name).or_insert((rule, Vec::new())).1.push(position);
+            }
+        }
+        Self { people, audiences: audiences.into_values().collect(), unnamed: None, at }
+    }
+
+    /// Everything allowed on `resource`, by person and then by principal.
+    pub fn on(&'a self, resource: &'a Resource) -> impl Iterator<Item = Entitlement<'a>> {
+        let selecting = self.audiences.iter().filter(|(rule, _)| rule.selects(resource));
+        let candidates: BTreeSet<usize> = selecting.flat_map(|(_, audience)| audience).copied().collect();
+        candidates.into_iter().flat_map(move |position| self.entitlements(&self.people[position], resource))
+    }
+
+    fn entitlements(
+        &'a self,
+        person: &'a Reviewed<'a>,
+        resource: &'a Resource,
+    ) -> impl Iterator<Item = Entitlement<'a>> {
+        let principals = match resource.kind() {
+            Kind::Tcp => vec![None],
+            _ => person.actor.principals(resource, self.at).into_iter().map(Some).collect(),
+        };
+        principals.into_iter().filter_map(move |principal| {
+            let Decision::Allow(allowed) = person.actor.decide(resource, principal, self.at) else { return None };
+            let principal = principal.map(|name| if Some(name) == self.unnamed.as_deref() { OWN_LOGIN } else { name });
+            let chain = person.memberships.chain_to(&allowed.rule.who).unwrap_or_default();
+            Some(Entitlement { who: &person.subject, resource, principal, allowed, chain })
+        })
+    }
+}
+
+fn by_name(identity: Identity) -> (Subject, Identity) {
+    let subject = match &identity {
+        Identity::Person { address, .. } => Subject::Address(address.to_ascii_lowercase()),
+        Identity::Bot { grant } => Subject::Bot(grant.clone()),
+    };
+    (subject, identity)
+}
