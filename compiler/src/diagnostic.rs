@@ -2,6 +2,7 @@
 
 mod github;
 mod sarif;
+pub(crate) mod syntax;
 
 use std::fmt;
 use std::ops::Range;
