@@ -13,6 +13,8 @@ pub enum Error {
     Invalid(#[from] Diagnostics),
     #[error(transparent)]
     Release(#[from] ReleaseError),
+    #[error("cannot tell whether this change widens access: {0}; make it in smaller steps")]
+    Widening(crate::prove::Unproved),
 
     #[error("cannot use `{}`: {cause}", .path.display())]
     Io { path: PathBuf, cause: std::io::Error },

@@ -57,7 +57,9 @@ impl<'a> Lower<'a> {
         }
     }
 
-    pub(super) fn check_nesting(&mut self, groups: &Groups) {
+    /// Whether no group contains itself or goes too deep.
+    pub(super) fn check_nesting(&mut self, groups: &Groups) -> bool {
+        let before = self.report.errors_raised();
         let mut walk = Nesting { groups, heights: HashMap::new(), trail: Vec::new() };
         for name in groups.keys() {
             let Err(fault) = walk.height(name) else { continue };
@@ -69,12 +71,14 @@ impl<'a> Lower<'a> {
                 }
                 Fault::TooDeep => {
                     let message = format!("groups under `{name}` are nested more than 32 deep, which is the limit");
-                    return self.report.push(Problem::new("limit", &at(name), message));
+                    self.report.push(Problem::new("limit", &at(name), message));
+                    break;
                 }
             }
             // Counted as done, so that each cycle is reported once.
             walk.heights.extend(walk.trail.drain(..).map(|name| (name, 0)));
         }
+        self.report.errors_raised() == before
     }
 }
 

@@ -8,13 +8,14 @@ mod grant;
 mod group;
 mod label;
 mod overlap;
+mod proof;
 mod resource;
 mod rule;
 mod settings;
 mod test;
 mod value;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashSet};
 
 use limen_snapshot::{Policy, Rulebook};
 pub use value::instant;
@@ -29,6 +30,8 @@ const MAX_RESOURCES: usize = 1_000_000;
 struct Lower<'a> {
     tables: &'a Tables,
     report: &'a mut Report,
+    /// Rules with a warning that already says why they may match nothing.
+    explained: HashSet<String>,
 }
 
 /// The tables of one section that have no error.
@@ -44,12 +47,12 @@ pub(crate) fn lower(tables: &Tables, report: &mut Report) -> Option<Compiled> {
         report.push(Problem::in_file("limit", &excess.file.path, message));
         return None;
     }
-    let mut lower = Lower { tables, report };
+    let mut lower = Lower::new(tables, report);
 
     let settings = lower.settings();
     let labels = lower.section(&tables.labels, Lower::label);
     let groups = lower.section(&tables.groups, Lower::group);
-    lower.check_nesting(&groups.sound);
+    let nested_well = lower.check_nesting(&groups.sound);
     let grants = lower.section(&tables.grants, Lower::grant);
     lower.check_static_grants(&grants.sound);
     let resources = lower.resources();
@@ -83,12 +86,19 @@ pub(crate) fn lower(tables: &Tables, report: &mut Report) -> Option<Compiled> {
     };
     let policy = Policy::new(rulebook, resources.sound.into_values());
     tests.sound.values().for_each(|test| lower.run(test, &policy, known));
+    if known.denies && labels.whole && nested_well {
+        lower.prove(&policy);
+    }
 
     let settings::Settings { cluster, signers, threshold, .. } = settings;
     Some(Compiled { cluster, signers, threshold, policy, warnings: Diagnostics::default() })
 }
 
 impl<'a> Lower<'a> {
+    fn new(tables: &'a Tables, report: &'a mut Report) -> Self {
+        Self { tables, report, explained: HashSet::new() }
+    }
+
     fn section<T, U>(
         &mut self,
         section: &'a Section<T>,

@@ -41,13 +41,8 @@ impl<'a> Lower<'a> {
         self.timed(&table.at(), rule, &deny.from, &deny.until)
     }
 
-    /// A guardrail that passed without a proof would be a false promise.
     pub(super) fn never(&mut self, table: &'a Table<written::Never>, never: &'a written::Never) -> Option<Rule> {
-        let rule = self.rule(table, &never.scope, Effect::Deny);
-        let message = format!("this version cannot prove guardrails, so `{}` cannot be accepted", table.title());
-        let help = "make it a `deny` to enforce it at run time, or check examples with a `test`";
-        self.report.push(Problem::new("unproved", &table.at(), message).help(help));
-        rule
+        self.rule(table, &never.scope, Effect::Deny)
     }
 
     fn rule<T>(&mut self, table: &'a Table<T>, scope: &'a Scope, effect: Effect) -> Option<Rule> {
@@ -63,17 +58,18 @@ impl<'a> Lower<'a> {
             let on = self.require(&at, "on", &scope.on, "a rule of any kind but `limen`")?;
             self.selector(&at.get("on"), on, Over::Resources)
         };
-        self.warn_of_other_kinds(&at, scope);
+        self.warn_of_other_kinds(table, scope);
         if !who.is_empty() && who.is_subset(&except) && !except.contains(&Subject::Everyone) {
             let problem = Problem::new("no-effect", &at.key("except"), "`except` leaves the rule with nobody");
             self.report.push(problem.warning().help("it lists everyone in `who`; to turn a rule off, remove it"));
+            self.explained.insert(table.title());
         }
         let (name, file, line) = (table.title(), table.file.path.clone(), table.line.try_into().unwrap_or(u32::MAX));
         Some(Rule { name, file, line, effect, who, except, kind: scope.kind, on, principals, from: None, until: None })
     }
 
     /// A rule can name a resource and still miss it, through its `kind` or its `as`.
-    fn warn_of_other_kinds(&mut self, rule: &At<'a>, scope: &Scope) {
+    fn warn_of_other_kinds<T>(&mut self, table: &'a Table<T>, scope: &Scope) {
         let Some(written::Selector::Labels(conditions)) = &scope.on else { return };
         let named = conditions.iter().find(|(key, _)| &***key == Selector::NAME);
         let Some((_, written::Condition::AnyOf(names))) = named else { return };
@@ -87,7 +83,8 @@ impl<'a> Lower<'a> {
                 _ => continue,
             };
             let message = format!("this rule never matches `{}`, which is of kind `{}`", &**name, resource.kind);
-            let at = rule.get("on").get(Selector::NAME).item(nth);
+            let at = table.at().get("on").get(Selector::NAME).item(nth);
+            self.explained.insert(table.title());
             self.report.push(Problem::new("no-effect", &at, message).warning().help(help));
         }
     }

@@ -4,10 +4,14 @@
 
 mod decisions;
 mod errors;
+mod explanations;
 mod language;
 mod model;
+mod optional;
 mod plans;
+mod proofs;
 mod releases;
+mod slips;
 
 use limen_compiler::{Compiled, Diagnostics, Source, compile};
 use ssh_key::PrivateKey;

@@ -1,0 +1,104 @@
+//! What the prover finds, as diagnostics: broken guardrails, and rules that do nothing.
+
+use jiff::Timestamp;
+use limen_snapshot::{Effect, Policy, Rule};
+
+use super::Lower;
+use crate::prove::{Idle, Space, Unproved};
+use crate::report::{At, Problem, Report};
+use crate::{Compiled, Source};
+
+/// Of the rules that shadow another.
+const MAX_SHOWN: usize = 3;
+
+impl<'a> Lower<'a> {
+    /// Every `deny`, group and label must be there. An `allow` or a resource that is missing can only hide a breach.
+    pub(super) fn prove(&mut self, policy: &Policy) {
+        let (space, is_whole) = (Space::of(policy), self.report.errors_raised() == 0);
+        for guardrail in policy.rulebook().guardrails.values() {
+            match space.as_ref().map_err(|&limit| limit).and_then(|space| space.breach(guardrail)) {
+                Ok(None) => {}
+                Ok(Some(witness)) => {
+                    let message = format!("`{}` is broken: {}", guardrail.name, witness.story());
+                    let problem = Problem::new("guardrail", &self.place(&guardrail.name), message)
+                        .also(&self.place(&witness.rule), "this rule allows it")
+                        .help("narrow that rule or add a `deny`; if this access is meant, change the guardrail");
+                    self.report.push(problem.witness(serde_json::json!(witness)));
+                }
+                Err(why) => {
+                    let (code, help) = match why {
+                        Unproved::Disagreement => ("guardrail", "please report it, with this policy"),
+                        _ => ("limit", "split it into narrower guardrails, or simplify the rules that it rests on"),
+                    };
+                    let message = format!("`{}` cannot be proved: {why}", guardrail.name);
+                    return self.report.push(Problem::new(code, &self.place(&guardrail.name), message).help(help));
+                }
+            }
+        }
+        for (rule, why) in space.iter().filter(|_| is_whole).flat_map(Space::idle_rules) {
+            self.warn_of_idle(rule, why);
+        }
+    }
+
+    fn warn_of_idle(&mut self, rule: &Rule, why: Idle<'_>) {
+        let (name, at) = (&rule.name, self.place(&rule.name));
+        let (others, message, label, help) = match why {
+            Idle::Dead if self.explained.contains(name) => return,
+            Idle::Dead => {
+                let problem = Problem::new("dead", &at, format!("no request can ever match `{name}`")).warning();
+                let help = "look for an empty group, an `except` that covers `who`, an `on` that no resource could \
+                            satisfy, or a `{user}` that stands for nothing";
+                return self.report.push(problem.help(help));
+            }
+            Idle::Overridden(denies) => {
+                let message = format!("everything that `{name}` allows is denied by {}", names(&denies));
+                (denies, message, "this rule wins", "a `deny` always wins; give it an `except`, or remove the `allow`")
+            }
+            Idle::Redundant(allows) => {
+                let message = format!("`{name}` adds nothing to {}", names(&allows));
+                (allows, message, "this rule gives as much", "remove it, or narrow the other if that gives too much")
+            }
+        };
+        let problem = Problem::new("shadowed", &at, message).warning().help(help);
+        let shown = others.iter().take(MAX_SHOWN);
+        let problem = shown.fold(problem, |problem, other| problem.also(&self.place(&other.name), label));
+        self.report.push(problem);
+    }
+
+    fn place(&self, rule: &str) -> At<'a> {
+        match rule.split_once('.').unwrap_or_default() {
+            ("allow", name) => self.tables.allows[name].at(),
+            ("deny", name) => self.tables.denies[name].at(),
+            (_, name) => self.tables.nevers[name].at(),
+        }
+    }
+}
+
+fn names(rules: &[&Rule]) -> String {
+    let shown: Vec<String> = rules.iter().take(MAX_SHOWN).map(|rule| format!("`{}`", rule.name)).collect();
+    match rules.len() - shown.len() {
+        0 => shown.join(" and "),
+        more => format!("{} and {more} more", shown.join(", ")),
+    }
+}
+
+impl Compiled {
+    /// Adds a warning for each rule whose time is over. It is not part of compiling, which reads no clock.
+    pub fn warn_of_expiry(&mut self, source: &Source, now: Timestamp) {
+        let mut report = Report::default();
+        for rule in &self.policy.rulebook().rules {
+            let Some(until) = rule.until.filter(|&until| until <= now) else { continue };
+            let Some(file) = source.files.iter().find(|file| file.path == rule.file) else { continue };
+            let at = rule.name.split('.').fold(At::root(file), |at, key| at.get(key)).get("until");
+            let help = match rule.effect {
+                Effect::Deny => "it no longer denies anything; remove it, or move `until`",
+                Effect::Allow { .. } => "it no longer allows anything; remove it, or move `until`",
+            };
+            report
+                .push(Problem::new("expired", &at, format!("`{}` expired at {until}", rule.name)).warning().help(help));
+        }
+        let warnings = &mut self.warnings.diagnostics;
+        warnings.extend(report.finish().diagnostics);
+        warnings.sort_by(|a, b| (&a.file, a.line, a.column).cmp(&(&b.file, b.line, b.column)));
+    }
+}

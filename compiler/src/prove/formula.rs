@@ -1,0 +1,127 @@
+//! Statements about a request, over variables that each take one of finitely many values.
+
+use std::collections::HashMap;
+use std::hash::Hash;
+use std::ops::Not;
+use std::rc::Rc;
+
+use fixedbitset::FixedBitSet;
+
+/// Values are numbers, and 0 is always the plainest. A witness is made plain in this order.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) enum Var {
+    /// Whether the resource is yet to be added. If so `Kind` and `Label` describe it, and if not `Resource` does.
+    Added,
+    Instant,
+    /// Whether the person is in this identity-provider group.
+    Idp(usize),
+    Label(usize),
+    Kind,
+    Resource,
+    Person,
+    Principal,
+    /// Whether the principal is the part of the person's address before the `@`.
+    OwnLogin,
+}
+
+/// Cheap to clone and to negate.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub(super) struct Formula {
+    pub(super) node: Rc<Node>,
+    pub(super) negated: bool,
+}
+
+#[derive(Debug, PartialEq, Eq)]
+pub(super) enum Node {
+    /// The set has a bit for each of the variable's values, and is neither clear nor full.
+    Among(Var, FixedBitSet),
+    All(Vec<Formula>),
+}
+
+impl Formula {
+    pub(super) fn constant(truth: bool) -> Self {
+        Self { node: Rc::new(Node::All(Vec::new())), negated: !truth }
+    }
+
+    pub(super) fn among(var: Var, values: FixedBitSet) -> Self {
+        if values.is_clear() || values.is_full() {
+            return Self::constant(!values.is_clear());
+        }
+        Self { node: Rc::new(Node::Among(var, values)), negated: false }
+    }
+
+    /// That a variable of two values is "yes".
+    pub(super) fn flag(var: Var) -> Self {
+        Self::among(var, set(2, [1]))
+    }
+
+    pub(super) fn all(parts: impl IntoIterator<Item = Self>) -> Self {
+        let mut open = Vec::new();
+        for part in parts {
+            match &*part.node {
+                Node::All(none) if none.is_empty() && part.negated => return part,
+                Node::All(none) if none.is_empty() => {}
+                _ => open.push(part),
+            }
+        }
+        match <[Self; 1]>::try_from(open) {
+            Ok([only]) => only,
+            Err(open) => Self { node: Rc::new(Node::All(open)), negated: false },
+        }
+    }
+
+    pub(super) fn any(parts: impl IntoIterator<Item = Self>) -> Self {
+        !Self::all(parts.into_iter().map(Not::not))
+    }
+}
+
+impl Not for Formula {
+    type Output = Self;
+
+    fn not(self) -> Self {
+        Self { negated: !self.negated, ..self }
+    }
+}
+
+pub(super) fn set(len: usize, members: impl IntoIterator<Item = usize>) -> FixedBitSet {
+    let mut set = FixedBitSet::with_capacity(len);
+    set.extend(members);
+    set
+}
+
+/// The values of one variable, numbered in the order they were first met.
+pub(super) struct Values<T> {
+    pub(super) list: Vec<T>,
+    pub(super) numbers: HashMap<T, usize>,
+}
+
+impl<T: Clone + Eq + Hash> Values<T> {
+    pub(super) fn new(values: impl IntoIterator<Item = T>) -> Self {
+        let mut new = Self { list: Vec::new(), numbers: HashMap::new() };
+        values.into_iter().for_each(|value| _ = new.add(value));
+        new
+    }
+
+    pub(super) fn add(&mut self, value: T) -> usize {
+        *self.numbers.entry(value).or_insert_with_key(|value| {
+            self.list.push(value.clone());
+            self.list.len() - 1
+        })
+    }
+
+    /// That `var` is one of `values`. It cannot be any that is not listed here.
+    pub(super) fn among(&self, var: Var, values: impl IntoIterator<Item = T>) -> Formula {
+        let numbers = values.into_iter().filter_map(|value| self.numbers.get(&value).copied());
+        Formula::among(var, set(self.list.len(), numbers))
+    }
+}
+
+/// A stand-in for every name that the policy does not use.
+pub(super) fn fresh(stem: &str, is_taken: impl Fn(&str) -> bool) -> String {
+    let (mut name, mut nth) = (stem.to_owned(), 1);
+    while is_taken(&name) {
+        nth += 1;
+        name = format!("{stem}-{nth}");
+    }
+    name
+}

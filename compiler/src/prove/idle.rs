@@ -1,0 +1,104 @@
+//! Rules that could be removed without changing any decision.
+
+use std::cell::RefCell;
+use std::collections::HashSet;
+use std::time::Duration;
+
+use limen_snapshot::{Effect, Features, Kind, Rule};
+
+use super::search::{Budget, Verdict};
+use super::{Space, Unproved};
+
+/// In millions: for one rule, and for all.
+const STEPS: (usize, usize) = (1, 20);
+
+/// Why a rule does nothing, for any request at any time.
+pub(crate) enum Idle<'a> {
+    /// No request matches it.
+    Dead,
+    /// These denies, between them, match whatever it does.
+    Overridden(Vec<&'a Rule>),
+    /// These allows give as much wherever it is not denied.
+    Redundant(Vec<&'a Rule>),
+}
+
+/// One thing that an `allow` gives a session.
+#[derive(Clone, Copy)]
+enum Gift {
+    Lasting(Duration),
+    Feature(&'static str),
+}
+
+impl<'a> Space<'a> {
+    /// Rules that can all be removed together. One whose analysis runs out of steps is left out.
+    pub(crate) fn idle_rules(&self) -> Vec<(&'a Rule, Idle<'a>)> {
+        let rulebook = self.policy.rulebook();
+        let (mut idle, mut removed, total) = (Vec::new(), HashSet::new(), Budget::millions(STEPS.1));
+        // Backwards, so that of two equal rules the one that decisions cite is kept.
+        for rule in rulebook.rules.iter().chain(rulebook.guardrails.values()).rev() {
+            let budget = Budget::millions(STEPS.0);
+            if let Ok(Some(why)) = self.idle(rule, &removed, &budget) {
+                removed.insert(rule.name.as_str());
+                idle.push((rule, why));
+            }
+            if total.spend(budget.spent()).is_err() {
+                break;
+            }
+        }
+        idle
+    }
+
+    fn idle(&self, rule: &'a Rule, removed: &HashSet<&str>, budget: &Budget) -> Result<Option<Idle<'a>>, Unproved> {
+        let matches = [self.matches(rule)];
+        if rule.effect == Effect::Deny {
+            let example = self.find(&[], &matches, budget, |_, _| Ok(Verdict::Found(())))?;
+            return Ok(example.is_none().then_some(Idle::Dead));
+        }
+
+        let in_the_way = RefCell::new(Vec::new());
+        for gift in self.gifts(rule) {
+            let needed = self.find(&[], &matches, budget, |request, budget| {
+                let actor = request.actor(self.policy, budget)?;
+                let others = actor.rules().iter().filter(|it| it.name != rule.name && request.meets(it, &actor));
+                let overrides = others.clone().find(|other| other.effect == Effect::Deny);
+                let covers = || others.clone().find(|other| self.gives(other, gift) && !removed.contains(&*other.name));
+                let Some(&other) = overrides.or_else(covers) else { return Ok(Verdict::Found(())) };
+                in_the_way.borrow_mut().push(other);
+                Ok(Verdict::Needs(!self.matches(other)))
+            })?;
+            if needed.is_some() {
+                return Ok(None);
+            }
+        }
+
+        let mut others: Vec<&Rule> = in_the_way.into_inner();
+        others.sort_by_key(|other| &other.name);
+        others.dedup_by_key(|other| &other.name);
+        let (denies, allows): (Vec<_>, Vec<_>) = others.into_iter().partition(|other| other.effect == Effect::Deny);
+        Ok(Some(match (denies.is_empty(), allows.is_empty()) {
+            (true, true) => Idle::Dead,
+            (false, true) => Idle::Overridden(denies),
+            (_, false) => Idle::Redundant(allows),
+        }))
+    }
+
+    fn gifts(&self, allow: &Rule) -> impl Iterator<Item = Gift> {
+        let (features, duration) = self.terms(allow);
+        [Gift::Lasting(duration)].into_iter().chain(features.names().map(Gift::Feature))
+    }
+
+    fn gives(&self, allow: &Rule, gift: Gift) -> bool {
+        let (features, duration) = self.terms(allow);
+        match gift {
+            Gift::Lasting(least) => duration >= least,
+            Gift::Feature(feature) => features.names().any(|name| name == feature),
+        }
+    }
+
+    fn terms(&self, rule: &Rule) -> (Features, Duration) {
+        let Effect::Allow { features, max_duration } = rule.effect else { return Default::default() };
+        let cap = self.policy.sessions().max_duration;
+        let features = if rule.kind == Some(Kind::Ssh) { features } else { Features::default() };
+        (features, max_duration.unwrap_or(cap).min(cap))
+    }
+}

@@ -1,0 +1,205 @@
+//! Everyone who could ask, and every principal that they could ask for.
+
+use std::collections::{BTreeSet, HashMap, HashSet};
+use std::rc::Rc;
+
+use fixedbitset::FixedBitSet;
+use limen_snapshot::{GrantKind, Identity, OWN_LOGIN, Rule, Rulebook, Subject};
+
+use super::formula::{Formula, Values, Var, fresh, set};
+use super::search::Region;
+
+pub(super) struct People<'a> {
+    /// Without identity-provider groups, which are variables of their own. The unnamed come first.
+    identities: Vec<Identity>,
+    /// The identities that each address, domain and bot takes in.
+    named: HashMap<Subject, Vec<usize>>,
+    idp_groups: Values<&'a str>,
+    /// `None`, the first, stands for every principal that no rule lists.
+    principals: Values<Option<&'a str>>,
+    /// By principal: the people whose address begins with it.
+    namesakes: HashMap<usize, Vec<usize>>,
+    unlisted_principal: String,
+}
+
+/// Reads `who`, `except` and `as` as one rulebook means them.
+pub(super) struct Reader<'p, 'a> {
+    people: &'p People<'a>,
+    rulebook: &'a Rulebook,
+    everyone: FixedBitSet,
+    /// Bots are in no identity-provider group, whatever the variables say.
+    humans: Formula,
+    own_login: Formula,
+    /// Groups and domains, each worked out once.
+    crowds: HashMap<&'a Subject, Rc<Crowd>>,
+}
+
+#[derive(Default)]
+struct Crowd {
+    identities: FixedBitSet,
+    idp_groups: BTreeSet<usize>,
+}
+
+impl<'a> People<'a> {
+    /// `rules` are those of all the `rulebooks`.
+    pub(super) fn new(rulebooks: &[&'a Rulebook], rules: &[&'a Rule]) -> Self {
+        let members = rulebooks.iter().flat_map(|rulebook| rulebook.groups.values().flatten());
+        let subjects = Values::new(members.chain(rules.iter().flat_map(|rule| rule.who.iter().chain(&rule.except))));
+        let (mut addresses, mut domains, mut idp_groups) = (Vec::new(), Vec::new(), Vec::new());
+        for subject in subjects.list {
+            match subject {
+                Subject::Address(address) => addresses.push(address.as_str()),
+                Subject::Domain(domain) => domains.push(domain.as_str()),
+                Subject::Idp(group) => idp_groups.push(group.as_str()),
+                Subject::Group(_) | Subject::Bot(_) | Subject::Everyone => {}
+            }
+        }
+        let listed = rules.iter().flat_map(|rule| rule.principals.iter().flatten()).map(String::as_str);
+        let principals = Values::new([None].into_iter().chain(listed.filter(|&name| name != OWN_LOGIN).map(Some)));
+
+        // Through `{user}`, an address that no rule names is still special if it spells a principal or a reserved name.
+        let homes: Vec<&str> = rulebooks.iter().filter_map(|it| it.sessions.user_domain.as_deref()).collect();
+        let reserved = rulebooks.iter().flat_map(|rulebook| &rulebook.sessions.reserved).map(String::as_str);
+        let logins: BTreeSet<&str> = principals.list.iter().flatten().copied().chain(reserved).collect();
+        let lookalikes = homes.iter().flat_map(|home| logins.iter().map(move |login| person(login, home)));
+        let lookalikes = lookalikes.filter(|who| rulebooks.iter().any(|it| it.sessions.own_login(who).is_some()));
+
+        let taken: HashSet<&str> = addresses.iter().filter_map(|address| Some(address.split_once('@')?.0)).collect();
+        let someone = fresh("someone", |name| taken.contains(name) || logins.contains(name));
+        let domains = [homes.as_slice(), &domains].concat();
+        let elsewhere = fresh("elsewhere", |name| domains.contains(&&*format!("{name}.example"))) + ".example";
+        let unnamed = homes.iter().copied().chain([&*elsewhere]).chain(domains).map(|domain| person(&someone, domain));
+        let known = addresses.iter().map(|&address| Identity::Person { address: address.into(), idp_groups: vec![] });
+        let grants = rulebooks.iter().flat_map(|rulebook| rulebook.grants.values());
+        let bots = grants.filter(|it| it.kind == GrantKind::Bot).map(|it| Identity::Bot { grant: it.name.clone() });
+        let identities = Values::new(unnamed.chain(known).chain(bots).chain(lookalikes)).list;
+
+        let (mut named, mut namesakes) = (HashMap::<_, Vec<_>>::new(), HashMap::<_, Vec<_>>::new());
+        for (nth, identity) in identities.iter().enumerate() {
+            identity.subjects().into_iter().for_each(|subject| named.entry(subject).or_default().push(nth));
+            if let Some(&principal @ 1..) = principals.numbers.get(&local_part(identity)) {
+                namesakes.entry(principal).or_default().push(nth);
+            }
+        }
+        let unlisted_principal = fresh("other", |name| taken.contains(name) || logins.contains(name));
+        Self { identities, named, idp_groups: Values::new(idp_groups), principals, namesakes, unlisted_principal }
+    }
+
+    pub(super) fn len(&self) -> usize {
+        self.identities.len()
+    }
+
+    pub(super) fn reader(&self, rulebook: &'a Rulebook) -> Reader<'_, 'a> {
+        let those = |test: &dyn Fn(&Identity) -> bool| {
+            set(self.len(), (0..self.len()).filter(|&nth| test(&self.identities[nth])))
+        };
+        let everyone = those(&|identity| match identity {
+            Identity::Bot { grant } => rulebook.grants.get(grant).is_some_and(|grant| grant.kind == GrantKind::Bot),
+            Identity::Person { .. } => true,
+        });
+        let has_login = Formula::among(Var::Person, those(&|identity| rulebook.sessions.own_login(identity).is_some()));
+        let own_login = Formula::all([Formula::flag(Var::OwnLogin), has_login]);
+        let humans = Formula::among(Var::Person, those(&|identity| matches!(identity, Identity::Person { .. })));
+        Reader { people: self, rulebook, everyone, humans, own_login, crowds: HashMap::new() }
+    }
+
+    /// What the region's plainest point overlooks, if its person, principal and `OwnLogin` contradict each other.
+    ///
+    /// Stating this up front would take a formula for every principal, and few searches need any.
+    pub(super) fn contradiction(&self, region: &Region) -> Option<Formula> {
+        let (principal, is_own) = (region.value(Var::Principal), region.value(Var::OwnLogin) == 1);
+        let login = local_part(&self.identities[region.value(Var::Person)]);
+        let own = self.principals.numbers.get(&login).copied().unwrap_or(0);
+        let is_consistent = if principal == own { is_own || own == 0 } else { !is_own };
+        let tie = |listed: usize| {
+            let namesakes = set(self.len(), self.namesakes.get(&listed).into_iter().flatten().copied());
+            let facts = [
+                Formula::flag(Var::OwnLogin),
+                Formula::among(Var::Principal, set(self.principals.list.len(), [listed])),
+                Formula::among(Var::Person, namesakes),
+            ];
+            // Any two of these imply the third.
+            let fact = |nth: usize| facts[nth % 3].clone();
+            Formula::all((0..3).map(|nth| Formula::any([!fact(nth), !fact(nth + 1), fact(nth + 2)])))
+        };
+        (!is_consistent).then(|| Formula::all([principal, own].into_iter().filter(|&listed| listed != 0).map(tie)))
+    }
+
+    pub(super) fn in_no_group(&self) -> Formula {
+        Formula::all((0..self.idp_groups.list.len()).map(|group| !Formula::flag(Var::Idp(group))))
+    }
+
+    pub(super) fn identity(&self, region: &Region) -> Identity {
+        let mut identity = self.identities[region.value(Var::Person)].clone();
+        if let Identity::Person { idp_groups, .. } = &mut identity {
+            idp_groups.extend(region.raised().filter_map(|var| match var {
+                Var::Idp(group) => Some(self.idp_groups.list[group].to_owned()),
+                _ => None,
+            }));
+            idp_groups.sort();
+        }
+        identity
+    }
+
+    pub(super) fn principal(&self, region: &Region) -> &str {
+        let own = local_part(&self.identities[region.value(Var::Person)]).filter(|_| region.value(Var::OwnLogin) == 1);
+        self.principals.list[region.value(Var::Principal)].or(own).unwrap_or(&self.unlisted_principal)
+    }
+
+    fn named_by(&self, subject: &Subject) -> impl Iterator<Item = usize> {
+        self.named.get(subject).into_iter().flatten().copied()
+    }
+}
+
+impl<'a> Reader<'_, 'a> {
+    pub(super) fn subjects(&mut self, subjects: &'a BTreeSet<Subject>) -> Formula {
+        let Crowd { identities, idp_groups } = self.gather(subjects);
+        let in_a_group = Formula::any(idp_groups.into_iter().map(|group| Formula::flag(Var::Idp(group))));
+        Formula::any([Formula::among(Var::Person, identities), Formula::all([self.humans.clone(), in_a_group])])
+    }
+
+    pub(super) fn principals(&self, names: &'a BTreeSet<String>) -> Formula {
+        let listed = self.people.principals.among(Var::Principal, names.iter().map(|name| Some(name.as_str())));
+        Formula::any([listed].into_iter().chain(names.contains(OWN_LOGIN).then(|| self.own_login.clone())))
+    }
+
+    fn gather(&mut self, subjects: &'a BTreeSet<Subject>) -> Crowd {
+        let mut crowd = Crowd { identities: set(self.people.len(), []), idp_groups: BTreeSet::new() };
+        for subject in subjects {
+            match subject {
+                Subject::Address(_) | Subject::Bot(_) => crowd.identities.extend(self.people.named_by(subject)),
+                Subject::Idp(group) => crowd.idp_groups.extend(self.people.idp_groups.numbers.get(group.as_str())),
+                Subject::Everyone => crowd.identities.union_with(&self.everyone),
+                Subject::Group(_) | Subject::Domain(_) => {
+                    let inner = self.crowd(subject);
+                    crowd.identities.union_with(&inner.identities);
+                    crowd.idp_groups.extend(&inner.idp_groups);
+                }
+            }
+        }
+        crowd
+    }
+
+    fn crowd(&mut self, subject: &'a Subject) -> Rc<Crowd> {
+        if let Some(crowd) = self.crowds.get(subject) {
+            return Rc::clone(crowd);
+        }
+        let crowd = Rc::new(match subject {
+            Subject::Group(name) => self.rulebook.groups.get(name).map(|it| self.gather(it)).unwrap_or_default(),
+            _ => Crowd { identities: set(self.people.len(), self.people.named_by(subject)), ..Crowd::default() },
+        });
+        self.crowds.insert(subject, Rc::clone(&crowd));
+        crowd
+    }
+}
+
+fn person(login: &str, domain: &str) -> Identity {
+    Identity::Person { address: format!("{login}@{domain}"), idp_groups: Vec::new() }
+}
+
+fn local_part(identity: &Identity) -> Option<&str> {
+    match identity {
+        Identity::Person { address, .. } => address.split('@').next(),
+        Identity::Bot { .. } => None,
+    }
+}
