@@ -6,6 +6,7 @@ use limen_schemas::wire::{Bundle, SignedManifest};
 use limen_snapshot::{FORMAT, Head, MAX_BUNDLE_BYTES, Manifest, NAMESPACE, Policy, ReleaseError};
 use ssh_key::{HashAlg, LineEnding, PrivateKey, PublicKey};
 
+use crate::parse::Parsed;
 use crate::report::Report;
 use crate::{Diagnostics, Error, Source, lower, parse};
 
@@ -21,9 +22,25 @@ pub struct Compiled {
 
 /// Checks a policy's syntax, shape, meaning and tests, and finds as many mistakes as it can in one run.
 pub fn compile(source: &Source) -> Result<Compiled, Diagnostics> {
+    finish(source, parse::files(source, |_| None))
+}
+
+/// As [`compile`] does each, in little more than the time of one if most of their files are the same.
+pub fn compile_both([old, new]: [&Source; 2]) -> [Result<Compiled, Diagnostics>; 2] {
+    let old_files = parse::files(old, |_| None);
+    let new_files = parse::files(new, |file| {
+        let nth = old.files.binary_search_by_key(&&file.path, |other| &other.path).ok()?;
+        old_files.get(nth).filter(|_| old.files[nth].text == file.text).cloned()
+    });
+    rayon::join(|| finish(old, old_files), || finish(new, new_files)).into()
+}
+
+fn finish(source: &Source, files: Vec<Parsed>) -> Result<Compiled, Diagnostics> {
     let mut report = Report::default();
-    let tables = parse::parse(source, &mut report);
+    let tables = parse::gather(source, files, &mut report);
     let compiled = lower::lower(&tables, &mut report);
+    // Millions of small allocations, whose freeing nobody need wait for.
+    rayon::spawn(|| drop(tables));
     let diagnostics = report.finish();
     match compiled {
         Some(compiled) if diagnostics.errors() == 0 => Ok(Compiled { warnings: diagnostics, ..compiled }),

@@ -10,7 +10,7 @@ use serde::de::DeserializeOwned;
 use serde_json::Value;
 use toml::de::{DeTable, DeValue};
 
-use crate::diagnostic::is_invisible;
+use crate::diagnostic::syntax;
 use crate::report::{At, Lines, Problem, Report};
 use crate::source::{File, SETTINGS};
 use crate::{Source, shape};
@@ -19,9 +19,9 @@ use crate::{Source, shape};
 const MAX_SYNTAX_ERRORS_A_FILE: usize = 5;
 
 /// Every table of a policy, by section and name.
-#[derive(Default)]
+#[derive(Default, Clone)]
 pub(crate) struct Tables {
-    pub(crate) settings: Option<(Arc<File>, Settings)>,
+    pub(crate) settings: Option<(Arc<File>, Arc<Settings>)>,
     pub(crate) labels: Section<Label>,
     pub(crate) groups: Section<Group>,
     pub(crate) resources: Section<Resource>,
@@ -44,9 +44,15 @@ pub(crate) struct Table<T> {
     pub(crate) file: Arc<File>,
     pub(crate) line: usize,
     /// `None` if it is too misshapen to read. Its name still counts as defined, so that one mistake gives one error.
-    pub(crate) body: Option<Box<T>>,
+    pub(crate) body: Option<Arc<T>>,
     /// It has an error already, so nothing may be concluded from what it says.
     pub(crate) misshapen: bool,
+}
+
+impl<T> Clone for Table<T> {
+    fn clone(&self) -> Self {
+        Self { name: self.name.clone(), file: Arc::clone(&self.file), body: self.body.clone(), ..*self }
+    }
 }
 
 impl<T> Table<T> {
@@ -64,7 +70,17 @@ impl<T> Table<T> {
     }
 }
 
-pub(crate) fn parse(source: &Source, report: &mut Report) -> Tables {
+/// What one file holds, which depends on its path and its text alone.
+pub(crate) type Parsed = (Tables, Report);
+
+/// Parses each file that `known` has no answer for.
+pub(crate) fn files(source: &Source, known: impl Fn(&File) -> Option<Parsed> + Sync) -> Vec<Parsed> {
+    let files = if source.over_limit { &[][..] } else { &source.files };
+    files.par_iter().map(|file| known(file).unwrap_or_else(|| parse_file(file))).collect()
+}
+
+/// Puts the files of a source together.
+pub(crate) fn gather(source: &Source, parsed: Vec<Parsed>, report: &mut Report) -> Tables {
     let mut tables = Tables { incomplete: !source.problems.is_empty(), ..Tables::default() };
     source.problems.iter().for_each(|problem| report.push(problem.clone()));
     if source.over_limit {
@@ -80,7 +96,6 @@ pub(crate) fn parse(source: &Source, report: &mut Report) -> Tables {
         report.push(problem.warning().help("this policy allows nothing, not even applying the next one"));
     }
 
-    let parsed: Vec<(Tables, Report)> = source.files.par_iter().map(parse_file).collect();
     for (found, problems) in parsed {
         report.absorb(problems);
         tables.merge(found, report);
@@ -88,7 +103,7 @@ pub(crate) fn parse(source: &Source, report: &mut Report) -> Tables {
     tables
 }
 
-fn parse_file(file: &Arc<File>) -> (Tables, Report) {
+fn parse_file(file: &Arc<File>) -> Parsed {
     let mut report = Report::default();
     let lines = Lines::new(&file.text);
     let (root, errors) = DeTable::parse_recoverable(&file.text);
@@ -126,16 +141,9 @@ fn report_syntax(file: &Arc<File>, lines: &Lines, errors: &[toml::de::Error], re
     }
 }
 
-/// Text pasted from a page or a chat brings characters that look right and are not, so the help names them.
 fn syntax_error(file: &Arc<File>, span: Range<usize>, message: &str) -> Problem {
     let rest_of_line = file.text.get(span.start..).and_then(|rest| rest.lines().next()).unwrap_or_default();
-    let help = rest_of_line.chars().find_map(|c| match c {
-        '\u{2018}' | '\u{2019}' | '\u{201c}' | '\u{201d}' => Some("this line has curly quotes; use `\"`".to_owned()),
-        _ if is_invisible(c) => {
-            Some(format!("this line has the invisible character U+{:04X}; remove it", u32::from(c)))
-        }
-        _ => None,
-    });
+    let help = syntax::help(message, rest_of_line);
     help.into_iter().fold(Problem::at_span("syntax", file, span, message), Problem::help)
 }
 

@@ -1,11 +1,12 @@
 //! Deciding, in two steps: an identity resolves to the few rules that name it, and only those meet a request.
 
-use std::collections::{BTreeSet, HashMap};
+use std::collections::BTreeSet;
 use std::time::Duration;
 
 use jiff::Timestamp;
 
-use crate::{Effect, Features, GrantKind, Identity, Kind, OWN_LOGIN, Resource, Rule, Rulebook, Subject};
+use crate::index::{Index, Subjects};
+use crate::{Effect, Features, Identity, Kind, OWN_LOGIN, Resource, Rule, Subject};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Decision<'a> {
@@ -43,12 +44,19 @@ impl<'a> Decision<'a> {
 #[derive(Debug, Clone)]
 pub struct Actor<'a> {
     index: &'a Index,
-    subjects: BTreeSet<SubjectId>,
+    subjects: Subjects,
     rules: Vec<&'a Rule>,
     own_login: Option<String>,
 }
 
 impl<'a> Actor<'a> {
+    /// With a resource, it lacks rules that cannot select that one, and must be asked about no other.
+    pub(crate) fn new(index: &'a Index, identity: &Identity, only: Option<&Resource>) -> Self {
+        let subjects = index.subjects(identity);
+        let rules = index.rules(&subjects, only);
+        Self { index, subjects, rules, own_login: index.rulebook.sessions.own_login(identity) }
+    }
+
     /// Decides one request. `principal` is `None` for a `tcp` resource.
     pub fn decide(&self, resource: &Resource, principal: Option<&str>, at: Timestamp) -> Decision<'a> {
         let cap = self.index.rulebook.sessions.max_duration;
@@ -82,7 +90,7 @@ impl<'a> Actor<'a> {
 
     /// Whether `subject` takes in this identity, through any depth of groups.
     pub fn is(&self, subject: &Subject) -> bool {
-        self.index.ids.get(subject).is_some_and(|id| self.subjects.contains(id))
+        self.index.id(subject).is_some_and(|id| self.subjects.contains(&id))
     }
 
     /// The rules whose `who` takes in this identity and whose `except` does not, by name.
@@ -93,80 +101,5 @@ impl<'a> Actor<'a> {
     /// What `{user}` stands for.
     pub fn own_login(&self) -> Option<&str> {
         self.own_login.as_deref()
-    }
-}
-
-type SubjectId = usize;
-type RuleId = usize;
-
-/// A rulebook turned around: from each subject to the groups and rules that mention it.
-///
-/// Groups are not flattened, so its size is that of the rulebook and not members times rules.
-#[derive(Debug)]
-pub(crate) struct Index {
-    pub(crate) rulebook: Rulebook,
-    ids: HashMap<Subject, SubjectId>,
-    mentions: Vec<Mentions>,
-}
-
-#[derive(Debug, Default)]
-struct Mentions {
-    groups: Vec<SubjectId>,
-    who: Vec<RuleId>,
-    except: Vec<RuleId>,
-}
-
-impl Index {
-    pub(crate) fn new(mut rulebook: Rulebook) -> Self {
-        rulebook.rules.sort_by(|a, b| a.name.cmp(&b.name));
-        let mut index = Self { rulebook: Rulebook::default(), ids: HashMap::new(), mentions: Vec::new() };
-        for (name, members) in &rulebook.groups {
-            let group = index.intern(&Subject::Group(name.clone()));
-            members.iter().for_each(|member| index.mentions_of(member).groups.push(group));
-        }
-        for (id, rule) in rulebook.rules.iter().enumerate() {
-            rule.who.iter().for_each(|subject| index.mentions_of(subject).who.push(id));
-            rule.except.iter().for_each(|subject| index.mentions_of(subject).except.push(id));
-        }
-        for minter in rulebook.grants.values().flat_map(|grant| grant.join.minters()) {
-            index.intern(minter);
-        }
-        Self { rulebook, ..index }
-    }
-
-    fn intern(&mut self, subject: &Subject) -> SubjectId {
-        *self.ids.entry(subject.clone()).or_insert_with(|| {
-            self.mentions.push(Mentions::default());
-            self.mentions.len() - 1
-        })
-    }
-
-    fn mentions_of(&mut self, subject: &Subject) -> &mut Mentions {
-        let id = self.intern(subject);
-        &mut self.mentions[id]
-    }
-
-    pub(crate) fn actor(&self, identity: &Identity) -> Actor<'_> {
-        let mut pending: Vec<SubjectId> = match identity {
-            // A bot whose grant is gone is nobody, not even part of `*`.
-            Identity::Bot { grant } if !self.declares_bot(grant) => Vec::new(),
-            _ => identity.subjects().iter().filter_map(|subject| self.ids.get(subject).copied()).collect(),
-        };
-        let mut subjects = BTreeSet::new();
-        while let Some(id) = pending.pop() {
-            if subjects.insert(id) {
-                pending.extend(&self.mentions[id].groups);
-            }
-        }
-
-        let mentions = || subjects.iter().map(|&id| &self.mentions[id]);
-        let who: BTreeSet<RuleId> = mentions().flat_map(|subject| &subject.who).copied().collect();
-        let except: BTreeSet<RuleId> = mentions().flat_map(|subject| &subject.except).copied().collect();
-        let rules = who.difference(&except).map(|&id| &self.rulebook.rules[id]).collect();
-        Actor { index: self, subjects, rules, own_login: self.rulebook.sessions.own_login(identity) }
-    }
-
-    fn declares_bot(&self, grant: &str) -> bool {
-        self.rulebook.grants.get(grant).is_some_and(|grant| grant.kind == GrantKind::Bot)
     }
 }

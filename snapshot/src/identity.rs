@@ -1,8 +1,10 @@
 //! Who is asking, and the ways a rule can name them.
 
 use std::fmt;
+use std::hash::{Hash, Hasher};
 use std::str::FromStr;
 
+use hashbrown::Equivalent;
 use serde::{Deserialize, Serialize};
 
 /// Someone who has been authenticated.
@@ -13,7 +15,7 @@ pub enum Identity {
 }
 
 /// An entry of `who`, `except`, `members` or `minters`.
-#[derive(Debug, Clone, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
+#[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Subject {
     /// In lower case.
@@ -48,18 +50,25 @@ impl Identity {
 
     /// The subjects that take in this identity without going through a group.
     pub fn subjects(&self) -> Vec<Subject> {
-        let mut subjects = vec![Subject::Everyone];
+        let mut subjects = Vec::new();
+        self.each_subject(|subject| subjects.push(subject.owned()));
+        subjects
+    }
+
+    pub(crate) fn each_subject(&self, mut visit: impl FnMut(SubjectRef<'_>)) {
+        visit(SubjectRef::Everyone);
         match self {
-            Self::Bot { grant } => subjects.push(Subject::Bot(grant.clone())),
+            Self::Bot { grant } => visit(SubjectRef::Bot(grant)),
             Self::Person { address, idp_groups } => {
                 // The fields are public, and a capital letter must not slip past a deny.
                 let address = address.to_ascii_lowercase();
-                subjects.extend(address.split_once('@').map(|(_, domain)| Subject::Domain(domain.to_owned())));
-                subjects.push(Subject::Address(address));
-                subjects.extend(idp_groups.iter().cloned().map(Subject::Idp));
+                if let Some((_, domain)) = address.split_once('@') {
+                    visit(SubjectRef::Domain(domain));
+                }
+                visit(SubjectRef::Address(&address));
+                idp_groups.iter().for_each(|group| visit(SubjectRef::Idp(group)));
             }
         }
-        subjects
     }
 }
 
@@ -127,5 +136,55 @@ impl fmt::Display for Subject {
             Self::Bot(grant) => write!(f, "bot:{grant}"),
             Self::Everyone => f.write_str("*"),
         }
+    }
+}
+
+/// A [`Subject`] whose text is borrowed, so that looking one up allocates nothing.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub(crate) enum SubjectRef<'a> {
+    Address(&'a str),
+    Domain(&'a str),
+    Idp(&'a str),
+    Group(&'a str),
+    Bot(&'a str),
+    Everyone,
+}
+
+impl SubjectRef<'_> {
+    fn owned(self) -> Subject {
+        match self {
+            Self::Address(text) => Subject::Address(text.to_owned()),
+            Self::Domain(text) => Subject::Domain(text.to_owned()),
+            Self::Idp(text) => Subject::Idp(text.to_owned()),
+            Self::Group(text) => Subject::Group(text.to_owned()),
+            Self::Bot(text) => Subject::Bot(text.to_owned()),
+            Self::Everyone => Subject::Everyone,
+        }
+    }
+}
+
+impl Subject {
+    fn borrowed(&self) -> SubjectRef<'_> {
+        match self {
+            Self::Address(text) => SubjectRef::Address(text),
+            Self::Domain(text) => SubjectRef::Domain(text),
+            Self::Idp(text) => SubjectRef::Idp(text),
+            Self::Group(text) => SubjectRef::Group(text),
+            Self::Bot(text) => SubjectRef::Bot(text),
+            Self::Everyone => SubjectRef::Everyone,
+        }
+    }
+}
+
+/// The two forms must hash alike, or a lookup would miss a deny.
+impl Hash for Subject {
+    fn hash<H: Hasher>(&self, state: &mut H) {
+        self.borrowed().hash(state);
+    }
+}
+
+impl Equivalent<Subject> for SubjectRef<'_> {
+    fn equivalent(&self, subject: &Subject) -> bool {
+        *self == subject.borrowed()
     }
 }

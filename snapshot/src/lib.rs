@@ -14,6 +14,7 @@ mod error;
 mod grant;
 mod head;
 mod identity;
+mod index;
 mod key;
 mod manifest;
 mod policy;
@@ -22,6 +23,7 @@ mod resource;
 mod rule;
 mod rulebook;
 mod selector;
+mod sieve;
 
 pub use actor::{Actor, Allowed, Decision};
 pub use bundle::{MAX_BUNDLE_BYTES, pack, read_bundle, write_bundle};

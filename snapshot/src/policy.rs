@@ -1,10 +1,13 @@
 //! The one evaluator's public face.
 
+use std::hash::BuildHasher;
 use std::sync::Arc;
 
+use foldhash::fast::FixedState;
+use hashbrown::HashTable;
 use jiff::Timestamp;
 
-use crate::actor::Index;
+use crate::index::Index;
 use crate::{Actor, Decision, Grant, Identity, Resource, Rulebook, Sessions};
 
 /// Rules and the resources that they govern.
@@ -13,6 +16,7 @@ pub struct Policy {
     pub(crate) index: Arc<Index>,
     /// Sorted by name.
     resources: Vec<Arc<Resource>>,
+    by_name: HashTable<Arc<Resource>>,
 }
 
 impl Policy {
@@ -25,7 +29,11 @@ impl Policy {
         resources.push(Arc::new(Resource::limen()));
         resources.sort_by(|a, b| a.name.cmp(&b.name));
         resources.dedup();
-        Self { index, resources }
+        let mut by_name = HashTable::with_capacity(resources.len());
+        for resource in &resources {
+            by_name.insert_unique(hash(&resource.name), Arc::clone(resource), |other| hash(&other.name));
+        }
+        Self { index, resources, by_name }
     }
 
     pub fn rulebook(&self) -> &Rulebook {
@@ -38,8 +46,7 @@ impl Policy {
 
     /// A resource by name, the built-in `limen` included.
     pub fn resource(&self, name: &str) -> Option<&Resource> {
-        let found = self.resources.binary_search_by(|resource| resource.name.as_str().cmp(name));
-        found.ok().map(|at| &*self.resources[at])
+        self.by_name.find(hash(name), |resource| resource.name == name).map(|resource| &**resource)
     }
 
     /// Every resource in order of name, the built-in `limen` included.
@@ -57,12 +64,12 @@ impl Policy {
 
     /// Works out once which groups and rules take in an identity, for any number of decisions.
     pub fn actor(&self, identity: &Identity) -> Actor<'_> {
-        self.index.actor(identity)
+        Actor::new(&self.index, identity, None)
     }
 
     /// Decides one request. `principal` is `None` for a `tcp` resource.
     pub fn decide(&self, who: &Identity, resource: &Resource, principal: Option<&str>, at: Timestamp) -> Decision<'_> {
-        self.actor(who).decide(resource, principal, at)
+        Actor::new(&self.index, who, Some(resource)).decide(resource, principal, at)
     }
 
     /// Every principal that [`decide`](Self::decide) would allow, sorted. A `tcp` resource has none.
@@ -75,4 +82,9 @@ impl Policy {
         let actor = self.actor(who);
         grant.join.minters().iter().any(|minter| actor.is(minter))
     }
+}
+
+/// Only signed policy adds names to the table, so a stranger cannot make them collide.
+fn hash(name: &str) -> u64 {
+    FixedState::default().hash_one(name)
 }

@@ -5,8 +5,8 @@ use std::sync::Arc;
 
 use limen_schemas::wire::Part;
 
-use crate::actor::Index;
 use crate::bundle::{Checked, MAX_CONTENT_BYTES};
+use crate::index::Index;
 use crate::{Digest, Head, Kind, PartRef, Policy, ReleaseError, Resource, Scope};
 
 /// A policy that the cluster's signers vouched for.

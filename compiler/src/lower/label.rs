@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use limen_schemas::policy::{self as written, Condition, LabelValue, Name};
 use limen_snapshot::{Label, Match, Resource, Selector};
+use rayon::prelude::*;
 
 use super::Lower;
 use crate::parse::Table;
@@ -97,14 +98,14 @@ impl<'a> Lower<'a> {
     }
 
     pub(super) fn check_required_labels(&mut self, labels: &BTreeMap<String, Label>) {
+        let tables: Vec<_> = self.tables.resources.values().filter(|table| !table.misshapen).collect();
         for key in labels.iter().filter(|(_, label)| label.required).map(|(key, _)| key) {
-            for table in self.tables.resources.values().filter(|table| !table.misshapen) {
-                let Some(resource) = &table.body else { continue };
-                if !resource.labels.iter().flatten().any(|(label, _)| **label == **key) {
-                    let message = format!("resource `{}` lacks the required label `{key}`", table.name());
-                    let problem = Problem::new("missing-label", &table.at().get("labels"), message);
-                    self.report.push(problem.help(format!("add `{key} = \"...\"` to its `labels`")));
-                }
+            let lacks = |it: &written::Resource| !it.labels.iter().flatten().any(|(label, _)| **label == **key);
+            let faulty = tables.par_iter().filter(|table| table.body.as_deref().is_some_and(lacks));
+            for table in faulty.collect::<Vec<_>>() {
+                let message = format!("resource `{}` lacks the required label `{key}`", table.name());
+                let problem = Problem::new("missing-label", &table.at().get("labels"), message);
+                self.report.push(problem.help(format!("add `{key} = \"...\"` to its `labels`")));
             }
         }
     }

@@ -5,19 +5,22 @@
 use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 use std::net::IpAddr;
 
+use foldhash::fast::RandomState;
 use ipnet::IpNet;
 use limen_snapshot::{Address, Grant, HostPattern, Kind, Resource, Selector, Target};
+use rayon::prelude::*;
 
 use super::{Lower, Lowered};
 use crate::report::{At, Problem};
 
 impl Lower<'_> {
     pub(super) fn check_routes(&mut self, resources: &BTreeMap<String, Resource>, grants: &Lowered<Grant>) {
-        let mut by_via = BTreeMap::<&Selector, Vec<&Resource>>::new();
+        let mut by_via = HashMap::<&Selector, Vec<&Resource>, RandomState>::default();
         for resource in resources.values().filter(|resource| resource.kind() != Kind::Limen) {
             by_via.entry(&resource.via).or_default().push(resource);
         }
-        let routes: Vec<(&Selector, Vec<&Resource>)> = by_via.into_iter().collect();
+        let mut routes: Vec<(&Selector, Vec<&Resource>)> = by_via.into_iter().collect();
+        routes.sort_by_key(|&(via, _)| via);
 
         // Grants that carry the same routes have the same overlaps, so one stands for them all.
         let mut networks = BTreeMap::<Vec<usize>, &Grant>::new();
@@ -34,9 +37,11 @@ impl Lower<'_> {
             }
         }
 
+        let overlaps = |carried: &[usize]| overlaps(carried.iter().flat_map(|&route| &routes[route].1).copied());
+        let faulty: Vec<_> = networks.par_iter().filter(|(carried, _)| !overlaps(carried).is_empty()).collect();
         let mut reported = HashSet::new();
-        for (carried, grant) in networks {
-            for (resource, other) in overlaps(carried.iter().flat_map(|&route| &routes[route].1).copied()) {
+        for (carried, grant) in faulty {
+            for (resource, other) in overlaps(carried) {
                 if reported.insert(&resource.name) {
                     self.report_overlap(resource, other, grant);
                 }
@@ -81,7 +86,7 @@ enum Place<'a> {
 fn overlaps<'a>(resources: impl Iterator<Item = &'a Resource>) -> Vec<(&'a Resource, &'a Resource)> {
     let claims: Vec<_> = resources.flat_map(|each| places(each).into_iter().map(move |place| (place, each))).collect();
     let mut found = Vec::new();
-    let mut owners = HashMap::new();
+    let mut owners = HashMap::with_capacity_and_hasher(claims.len(), RandomState::default());
     let mut database_owners = HashMap::new();
     let mut prefixes = BTreeSet::new();
     for &(place, resource) in &claims {

@@ -1,16 +1,22 @@
 //! Who gains and who loses what.
 //!
-//! Every answer comes from the evaluator. This module only saves asking: people with the same rules are asked about
+//! Every answer comes from the evaluator. This module only saves asking: people with the same stake are asked about
 //! once, as are resources that no rule can tell apart, and only where something differs between the two policies.
 
-use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
+mod classes;
+mod stake;
+
+use std::collections::{BTreeMap, BTreeSet};
 
 use jiff::Timestamp;
-use limen_snapshot::{Actor, Effect, Kind, Match, OWN_LOGIN, Policy, Resource, Rule, Selector};
+use limen_snapshot::{Actor, Kind, OWN_LOGIN, Policy, Resource, Rule};
+use rayon::prelude::*;
 use serde::Serialize;
 
+use self::classes::{Class, ClassId, Classes};
+use self::stake::Stake;
 use super::terms::Raised;
-use super::{NO_PRINCIPAL, paired, people};
+use super::{NO_PRINCIPAL, people};
 
 /// Each of `who` gains, or loses, each of `principals` on each of `resources`.
 #[derive(Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
@@ -42,37 +48,30 @@ pub struct Cause {
 
 /// Old, then new.
 pub(super) type Both<T> = [T; 2];
-type ClassId = usize;
 
-pub(super) fn compare(old: &Policy, new: &Policy, at: Timestamp) -> (Vec<Access>, Raised) {
-    let people = people::of(old, new);
-    let classes = resource_classes(old, new);
-    let mut reach = Reach { classes: &classes, all: HashMap::new(), altered: HashMap::new() };
-
-    let mut cohorts = BTreeMap::<_, (Both<Actor<'_>>, Vec<&people::Person>)>::new();
-    for person in &people.all {
-        let actors = [old, new].map(|policy| policy.actor(&person.identity));
-        let standing = actors.each_ref().map(|actor| {
-            let uses_login = actor.rules().iter().any(|rule| rule.principals.iter().any(|all| all.contains(OWN_LOGIN)));
-            let rules: Vec<&str> = actor.rules().iter().map(|rule| rule.name.as_str()).collect();
-            (rules, actor.own_login().filter(|_| uses_login).map(str::to_owned))
-        });
-        cohorts.entry(standing).or_insert((actors, Vec::new())).1.push(person);
-    }
+pub(super) fn compare(old: &Policy, new: &Policy, people: &people::People, at: Timestamp) -> (Vec<Access>, Raised) {
+    let classes = Classes::new([old, new]);
+    let actors = |person: &people::Person| [old, new].map(|policy| policy.actor(&person.identity));
+    let stakes: Vec<_> = people.all.par_iter().map(|person| Stake::of(&actors(person), &classes, at)).collect();
+    let mut cohorts = BTreeMap::<Stake<'_>, Vec<&people::Person>>::new();
+    stakes.into_iter().zip(&people.all).for_each(|(stake, person)| cohorts.entry(stake).or_default().push(person));
 
     let mut blocks = BTreeMap::<_, Vec<&people::Person>>::new();
     let mut raised = Raised::default();
-    for (actors, who) in cohorts.values() {
+    let names = |ids: &[ClassId]| ids.iter().flat_map(|&id| &classes.all[id].names).copied().collect::<Vec<_>>();
+    for (stake, who) in &cohorts {
+        let actors = &actors(who[0]);
         let mut places = BTreeMap::<_, Vec<ClassId>>::new();
         let mut rose = false;
-        for class in reach.worth_asking(actors, at) {
-            let Class { sample, names, altered } = &classes[class];
-            rose |= raised.note(actors, *sample, if *altered { names } else { &[] }, at);
-            for (why, principals) in differences(actors, *sample, at) {
+        for alike in stake.worth_asking(actors, &classes) {
+            let Class { sample, altered, .. } = classes.all[alike[0]];
+            rose |= raised.note(actors, sample, &names(if altered { &alike } else { &[] }), at);
+            for (why, principals) in differences(actors, sample, at) {
                 let shown = principals.into_iter().map(|name| if name == people.unnamed { OWN_LOGIN } else { name });
-                places.entry((why, shown.collect::<BTreeSet<_>>())).or_default().push(class);
+                places.entry((why, sorted(shown))).or_default().extend(&alike);
             }
         }
+        places.values_mut().for_each(|within| within.sort_unstable());
         places.into_iter().for_each(|place| blocks.entry(place).or_default().extend(who));
         if rose {
             raised.people.extend(who.iter().map(|person| person.identity.clone()));
@@ -81,9 +80,9 @@ pub(super) fn compare(old: &Policy, new: &Policy, at: Timestamp) -> (Vec<Access>
 
     let mut access = Vec::new();
     for ((((change, rules), principals), within), who) in blocks {
-        let resources = sorted(within.into_iter().flat_map(|class| classes[class].names.iter().copied()));
+        let resources = sorted(names(&within));
         let who = sorted(who.iter().map(|person| &person.subject));
-        access.push(Access { change, who, resources, principals: sorted(principals), rules });
+        access.push(Access { change, who, resources, principals, rules });
     }
     access.sort();
     (access, raised)
@@ -118,71 +117,4 @@ fn differences<'a>(
         found.entry((direction, [1, 0].into_iter().filter_map(cause).collect())).or_default().push(principal);
     }
     found
-}
-
-/// Resources that every rule of both policies treats alike.
-struct Class<'a> {
-    sample: Both<Option<&'a Resource>>,
-    names: Vec<&'a str>,
-    /// Added, removed, or changed in a way that some rule could see.
-    altered: bool,
-}
-
-fn resource_classes<'a>(old: &'a Policy, new: &'a Policy) -> Vec<Class<'a>> {
-    let (mut keys, mut names) = (HashSet::new(), HashSet::new());
-    for (key, condition) in [old, new].iter().flat_map(|it| &it.rulebook().rules).flat_map(|rule| rule.on.conditions())
-    {
-        keys.insert(key);
-        if let (Selector::NAME, Match::AnyOf(listed) | Match::NoneOf(listed)) = (key.as_str(), condition) {
-            names.extend(listed);
-        }
-    }
-    let visible = |resource: &'a Resource| {
-        let labels: Vec<_> = resource.labels.iter().filter(|(key, _)| keys.contains(key)).collect();
-        (resource.kind(), labels, names.get(&resource.name).copied())
-    };
-
-    let by_name = |policy: &'a Policy| policy.resources().map(|resource| (&resource.name, resource));
-    let mut classes = HashMap::new();
-    for (name, sample) in paired(by_name(old), by_name(new)) {
-        let looks = sample.map(|resource| resource.map(visible));
-        let altered = looks[0] != looks[1];
-        classes.entry(looks).or_insert(Class { sample, names: Vec::new(), altered }).names.push(name);
-    }
-    classes.into_values().collect()
-}
-
-/// What a rule does to whoever it takes in, without its name or its audience.
-type Meaning<'a> = (Effect, Option<Kind>, &'a Selector, &'a Option<BTreeSet<String>>);
-
-/// The classes that each selector takes in, worked out when first needed.
-struct Reach<'a> {
-    classes: &'a [Class<'a>],
-    all: HashMap<(Option<Kind>, &'a Selector), Vec<ClassId>>,
-    altered: HashMap<(Option<Kind>, &'a Selector), Vec<ClassId>>,
-}
-
-impl<'a> Reach<'a> {
-    /// A decision can differ only under a rule that the person has on one side alone, or on an altered resource.
-    fn worth_asking(&mut self, actors: &Both<Actor<'a>>, at: Timestamp) -> BTreeSet<ClassId> {
-        let [old, new] = actors.each_ref().map(|actor| {
-            let in_force = actor.rules().iter().copied().filter(|rule| rule.in_force(at));
-            let keyed = in_force.map(|rule| ((rule.effect, rule.kind, &rule.on, &rule.principals), rule));
-            keyed.collect::<HashMap<Meaning<'a>, &'a Rule>>()
-        });
-        let same_login = actors[0].own_login() == actors[1].own_login();
-
-        let mut classes = BTreeSet::new();
-        for (meaning, rule) in old.iter().chain(&new) {
-            let unchanged = same_login && old.contains_key(meaning) && new.contains_key(meaning);
-            let cache = if unchanged { &mut self.altered } else { &mut self.all };
-            let selected = cache.entry((rule.kind, &rule.on)).or_insert_with(|| {
-                let eligible = self.classes.iter().enumerate().filter(|(_, class)| class.altered || !unchanged);
-                let selected = eligible.filter(|(_, class)| class.sample.iter().flatten().any(|it| rule.selects(it)));
-                selected.map(|(id, _)| id).collect()
-            });
-            classes.extend(selected.iter());
-        }
-        classes
-    }
 }
