@@ -5,10 +5,10 @@ use serde_json::Value;
 use crate::Home;
 
 const MISTAKES: &str = r#"[group.on-call]
-members = ["idp:Équipe", "group:web-taem"]
+members = ["idp:SRE"]
 
 [deny.interns]
-who = ["idp:Interns"]
+who = ["idp:Élèves", "group:web-taem"]
 on = { env = "Prod" }
 untill = 2031-01-01T00:00:00Z
 
