@@ -2,7 +2,7 @@
 
 use std::cell::LazyCell;
 
-use limen_snapshot::{Effect, Policy, Rule, Rulebook};
+use limen_snapshot::{Effect, Policy, Resource, Rule, Rulebook};
 
 use super::search::{Budget, Verdict};
 use super::{Space, Unproved, Witness};
@@ -19,7 +19,8 @@ impl Space<'_> {
         // The evaluator knows no guardrails, so it replays this one as the only rule of a policy.
         let as_a_deny = LazyCell::new(|| {
             let (groups, grants) = (rulebook.groups.clone(), rulebook.grants.clone());
-            Policy::new(Rulebook { groups, grants, rules: vec![guardrail.clone()], ..Rulebook::default() }, [])
+            let alone = Rulebook { groups, grants, rules: vec![guardrail.clone()], ..Rulebook::default() };
+            Policy::new(alone, Vec::<Resource>::new())
         });
 
         let witness =
