@@ -155,20 +155,31 @@ fn plan_shows_who_gains_and_a_revert_who_loses() {
     assert_eq!(desk.ok("limen plan -C acme --base main --detailed-exitcode"), "No changes.\n");
     desk.write("acme/policy/bob.toml", RULE);
     assert_eq!(desk.run("limen plan -C acme --base main --detailed-exitcode").code, 2);
-    assert_eq!(
-        desk.ok("limen plan -C acme --base main"),
-        "Access\n  + bob@example.com gains\n      on   web-1\n      as   deploy\n      by   allow.bob (policy/bob.toml:1)\n\n\
-         Tables\n  + allow.bob\n\nPlan: 1 permission gained, 0 lost; 1 table changed, 0 sensitive.\n"
+    let block = "Access\n  + bob@example.com gains\n      on   web-1\n      as   deploy\n      by   allow.bob (policy/bob.toml:1)\n";
+    assert!(desk.ok("limen plan -C acme --base main").starts_with(block));
+    assert!(desk.ok("limen plan -C acme --base main --format markdown").contains("```diff\n+ bob@example.com gains\n"));
+    assert_eq!(desk.json("limen plan -C acme --base main --format json")["widens"]["user"], "bob@example.com");
+    desk.fails(
+        "limen plan -C acme --base main --no-new-access --detailed-exitcode",
+        "1 permission gained; the rules widen",
     );
+
     let rule = json!({ "name": "allow.bob", "file": "policy/bob.toml", "line": 1, "before": true });
+    let fields = [("who", "bob@example.com"), ("kind", "ssh"), ("on.env", "prod"), ("as", "deploy")]
+        .map(|(name, old)| json!({ "name": name, "old": [old], "new": [] }));
     assert_eq!(
         desk.json("cd acme && commit && limen plan --base HEAD --rev HEAD~ --format json"),
         json!({
             "format": 1,
             "access": [{ "change": "lose", "who": ["bob@example.com"], "resources": ["web-1"], "as": ["deploy"], "rules": [rule] }],
-            "objects": [{ "change": "remove", "name": "allow.bob", "sensitive": false }],
+            "widens": null,
+            "objects": [{ "change": "remove", "name": "allow.bob", "sensitive": false, "fields": fields }],
+            "sessions": [], "components": [], "unserved": [], "refused": [], "warnings": [],
         })
     );
+    desk.ok("limen plan -C acme --base HEAD --rev HEAD~ --no-new-access");
+    desk.write("acme/policy/new.toml", "grant.more = { kind = 'proxy', join = 'token' }");
+    desk.fails("limen plan -C acme --base HEAD --no-new-access", "refuses this plan: 1 sensitive change (grant.more)");
     desk.fails("limen plan -C acme", "`--base REV`");
 }
 

@@ -141,7 +141,7 @@ pub(crate) fn is_invisible(c: char) -> bool {
 }
 
 /// Escapes whatever could move a terminal's cursor or hide in plain sight.
-pub(crate) fn printable(text: &str) -> String {
+pub fn printable(text: &str) -> String {
     let escape = |c: char| if matches!(c, '"' | '\'' | '\\') { c.to_string() } else { c.escape_debug().to_string() };
     inert(&text.chars().map(escape).collect::<String>())
 }

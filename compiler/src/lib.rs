@@ -39,7 +39,7 @@ mod source;
 mod template;
 
 pub use compiled::{Compiled, compile, compile_both, release, sign};
-pub use diagnostic::{Diagnostic, Diagnostics, Severity, inert};
+pub use diagnostic::{Diagnostic, Diagnostics, Severity, inert, printable};
 pub use error::Error;
 pub use lower::instant;
 pub use source::{LastChange, Repo, Source};

@@ -8,14 +8,15 @@ use std::time::{Duration, Instant};
 use anyhow::{Result, bail, ensure};
 use clap::Args;
 use jiff::Timestamp;
-use limen_compiler::plan::Plan;
 use limen_schemas::wire::{ComponentInfo, SignedManifest};
 use limen_snapshot::{Head, Manifest};
 
+use super::plan::{Report, Usage};
 use super::release::Unverified;
 use super::sign::Keys;
 use super::{Commit, count, plan, short};
 use crate::cluster::Cluster;
+use crate::progress;
 
 const POLL: Duration = Duration::from_millis(50);
 const SLOWEST_POLL: Duration = Duration::from_secs(1);
@@ -52,11 +53,15 @@ impl Apply {
             None => self.commit.compile().map(|(commit, compiled)| Wanted::Commit(commit, compiled))?,
         };
         let cluster = Cluster::connect()?;
-        let live = Unverified::new(cluster.live_release(false)?)?.contents()?;
+        let live = progress::during("Fetching the live release", || {
+            Unverified::new(cluster.live_release(false)?)?.contents()
+        })?;
         let head = live.head();
         let mut release = match wanted {
             Wanted::File(release) => release,
-            Wanted::Commit(commit, compiled) => Unverified::new(compiled.bundle(&commit, Some(head))?)?,
+            Wanted::Commit(commit, compiled) => {
+                Unverified::new(progress::during("Packing", || compiled.bundle(&commit, Some(head)))?)?
+            }
         };
 
         let commit = short(&release.manifest.commit);
@@ -65,8 +70,11 @@ impl Apply {
             head.manifest().serial
         } else {
             self.check_succession(&release.manifest, head)?;
-            check_understood(&release.manifest.requires, &cluster.components()?)?;
-            plan::show(&Plan::new(&live, &release.contents()?, Timestamp::now()), &mut anstream::stdout().lock())?;
+            plan::show(&progress::during("Planning", || {
+                let usage = Usage::fetch(&cluster)?;
+                check_understood(&release.manifest.requires, &usage.components)?;
+                anyhow::Ok(Report::new((&live).into(), (&release.contents()?).into(), Some(&usage), Timestamp::now()))
+            })?)?;
             self.confirm(&release.manifest)?;
             self.sign(&mut release, head)?;
             cluster.publish(release.bundle(), self.supersede)?;
@@ -75,7 +83,9 @@ impl Apply {
         };
 
         if self.wait {
-            let components = wait(serial, self.wait_timeout, || cluster.components())?;
+            let components = progress::during("Waiting for components", || {
+                wait(serial, self.wait_timeout, || cluster.components())
+            })?;
             writeln!(io::stdout(), "It is enforced by {}.", count(components, "connected component"))?;
         }
         Ok(ExitCode::SUCCESS)

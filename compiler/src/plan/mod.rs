@@ -1,37 +1,44 @@
 //! What changes between two policies: for people, and table by table.
 
 mod access;
+mod fields;
 mod objects;
-mod people;
+pub(crate) mod people;
+mod summary;
 mod terms;
 
 use std::collections::BTreeMap;
 
 pub use access::{Access, Cause, Direction};
+pub use fields::Field;
 use jiff::Timestamp;
-use limen_snapshot::{Policy, Release};
+use limen_snapshot::{Identity, Policy, Release, Resource};
 pub use objects::{Edit, Object};
-use serde::Serialize;
 use ssh_key::PublicKey;
+pub use summary::{Because, Summary};
 
+use self::people::People;
 use crate::Compiled;
 
 /// What a plan or `limen check` writes for the principal of a `tcp` resource, which has none.
 pub const NO_PRINCIPAL: &str = "-";
 
-#[derive(Debug, Serialize)]
+#[derive(Debug)]
 pub struct Plan {
-    /// The version of this document's shape.
-    format: u32,
     /// Disjoint blocks whose cross products are exactly the decisions that differ.
     pub access: Vec<Access>,
+    /// Sensitive ones first.
     pub objects: Vec<Object>,
+    /// Old, then new.
+    policies: [Policy; 2],
+    people: People,
+    at: Timestamp,
 }
 
 /// One side of a plan: a policy just compiled, or a release.
 #[derive(Clone, Copy)]
 pub struct Side<'a> {
-    policy: &'a Policy,
+    pub policy: &'a Policy,
     signers: &'a BTreeMap<String, PublicKey>,
     threshold: usize,
 }
@@ -39,9 +46,27 @@ pub struct Side<'a> {
 impl Plan {
     /// Compares decisions at the instant `at`.
     pub fn new<'a>(old: impl Into<Side<'a>>, new: impl Into<Side<'a>>, at: Timestamp) -> Self {
-        let (old, new) = (old.into(), new.into());
-        let (access, raised) = access::compare(old.policy, new.policy, at);
-        Self { format: 1, access, objects: objects::compare(old, new, &raised) }
+        Self::with_people(old.into(), new.into(), &[], at)
+    }
+
+    /// The same, speaking also of `known` people, with the identity-provider groups that they hold.
+    pub fn with_people(old: Side<'_>, new: Side<'_>, known: &[Identity], at: Timestamp) -> Self {
+        let people = people::with_known(old.policy, new.policy, known);
+        let (access, raised) = access::compare(old.policy, new.policy, &people, at);
+        let objects = objects::compare(old, new, &raised);
+        Self { access, objects, policies: [old.policy.clone(), new.policy.clone()], people, at }
+    }
+
+    /// Old, then new.
+    pub fn policies(&self) -> [&Policy; 2] {
+        self.policies.each_ref()
+    }
+
+    /// Whether anyone that the plan speaks of would hold a Limen role afterwards.
+    pub fn leaves_someone(&self, role: &str) -> bool {
+        let [_, new] = &self.policies;
+        let holds = |limen, who| new.decide(who, limen, Some(role), self.at).is_allowed();
+        new.resource(Resource::LIMEN).is_some_and(|limen| self.people.all.iter().any(|it| holds(limen, &it.identity)))
     }
 
     pub fn is_empty(&self) -> bool {

@@ -2,9 +2,10 @@
 
 use std::collections::{BTreeMap, HashSet};
 
-use limen_snapshot::{Effect, Features, Kind, Policy, Resource, Rule, Subject, Target};
+use limen_snapshot::{Effect, Features, Kind, Policy, Resource, Rule, Subject};
 use serde::Serialize;
 
+use super::fields::{self, Field, Table};
 use super::terms::Raised;
 use super::{Side, paired};
 
@@ -15,9 +16,10 @@ pub struct Object {
     pub name: String,
     /// It bears on who controls the cluster, where a name leads, or what a session may do.
     pub sensitive: bool,
+    pub fields: Vec<Field>,
 }
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, Serialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Edit {
     Add,
@@ -29,26 +31,30 @@ pub enum Edit {
 pub(super) fn compare(old: Side<'_>, new: Side<'_>, raised: &Raised) -> Vec<Object> {
     let (before, after) = (old.policy.rulebook(), new.policy.rulebook());
     let mut objects = Objects(Vec::new());
-    for (name, differs) in [
-        ("signing", (old.signers, old.threshold) != (new.signers, new.threshold)),
-        ("sessions", before.sessions != after.sessions),
+    for (name, fields) in [
+        ("signing", fields::compare([Some(&old), Some(&new)])),
+        ("sessions", fields::compare([Some(&before.sessions), Some(&after.sessions)])),
     ] {
-        objects.0.extend(differs.then(|| Object { change: Edit::Edit, name: name.to_owned(), sensitive: true }));
+        if !fields.is_empty() {
+            objects.0.push(Object { change: Edit::Edit, name: name.to_owned(), sensitive: true, fields });
+        }
     }
 
     let powerful: HashSet<&str> = [old.policy, new.policy].into_iter().flat_map(powerful_groups).collect();
     objects.section("grant.", paired(&before.grants, &after.grants), |_, _| true);
+    objects
+        .section("", paired(placeless(before.guardrails.values()), placeless(after.guardrails.values())), |_, _| true);
     objects.section("label.", paired(&before.labels, &after.labels), |_, _| false);
     objects.section("group.", paired(&before.groups, &after.groups), |name, _| powerful.contains(name));
-    objects.section("resource.", paired(resources(old.policy), resources(new.policy)), |_, pair| match pair {
-        [Some(old), Some(new)] => (&old.target, &old.via) != (&new.target, &new.via),
-        [old, _] => old.is_none(),
-    });
-    objects.section("", paired(rules(old.policy), rules(new.policy)), |_, pair| {
+    objects.section("", paired(placeless(&before.rules), placeless(&after.rules)), |_, pair| {
         let [old, new] = pair.each_ref().map(|rule| rule.as_ref().and_then(session_terms));
         old != new || pair.iter().flatten().any(governs_limen)
     });
-    objects.section("certificate.", paired(&before.certificates, &after.certificates), |_, _| false);
+    objects.section("certificate.", paired(&before.certificates, &after.certificates), |_, _| true);
+    objects.section("resource.", changed_resources(old.policy, new.policy), |_, pair| match pair {
+        [Some(old), Some(new)] => (&old.target, &old.via) != (&new.target, &new.via),
+        [old, _] => old.is_none(),
+    });
     objects.section("test.", paired(&before.tests, &after.tests), |_, _| false);
 
     for object in objects.0.iter_mut().filter(|object| !object.sensitive) {
@@ -61,7 +67,7 @@ pub(super) fn compare(old: Side<'_>, new: Side<'_>, raised: &Raised) -> Vec<Obje
 struct Objects(Vec<Object>);
 
 impl Objects {
-    fn section<T: PartialEq>(
+    fn section<T: PartialEq + Table>(
         &mut self,
         prefix: &str,
         pairs: BTreeMap<&str, [Option<T>; 2]>,
@@ -74,18 +80,28 @@ impl Objects {
                 [_, None] => Edit::Remove,
                 _ => Edit::Edit,
             };
-            self.0.push(Object { change, name: format!("{prefix}{name}"), sensitive: sensitive(name, &pair) });
+            let (sensitive, fields) = (sensitive(name, &pair), fields::compare(pair.each_ref().map(Option::as_ref)));
+            self.0.push(Object { change, name: format!("{prefix}{name}"), sensitive, fields });
         }
     }
 }
 
-fn resources(policy: &Policy) -> impl Iterator<Item = (&String, &Resource)> {
-    policy.resources().filter(|resource| resource.target != Target::Limen).map(|resource| (&resource.name, resource))
+/// Most of a large inventory is unchanged, and is left out before it is paired.
+fn changed_resources<'a>(old: &'a Policy, new: &'a Policy) -> BTreeMap<&'a str, [Option<&'a Resource>; 2]> {
+    let [old, new] = [(old, new), (new, old)].map(|(this, other)| {
+        let mut others = other.resources().peekable();
+        let changed = this.resources().filter(move |&resource| {
+            while others.next_if(|it| it.name < resource.name).is_some() {}
+            !others.peek().is_some_and(|&it| std::ptr::eq(it, resource) || it == resource)
+        });
+        changed.map(|resource| (&resource.name, resource))
+    });
+    paired(old, new)
 }
 
 /// Without their positions: moving a rule does not edit it.
-fn rules(policy: &Policy) -> impl Iterator<Item = (&String, Rule)> {
-    policy.rulebook().rules.iter().map(|rule| (&rule.name, Rule { file: String::new(), line: 0, ..rule.clone() }))
+fn placeless<'a>(rules: impl IntoIterator<Item = &'a Rule>) -> impl Iterator<Item = (&'a String, Rule)> {
+    rules.into_iter().map(|rule| (&rule.name, Rule { file: String::new(), line: 0, ..rule.clone() }))
 }
 
 /// The rule's features and duration, unless they are the defaults.
@@ -98,12 +114,12 @@ fn governs_limen(rule: &Rule) -> bool {
     rule.kind.is_none_or(|kind| kind == Kind::Limen) && rule.on.is_everything()
 }
 
-/// The groups through which someone could get a Limen role or mint tokens.
+/// The groups through which someone could get a Limen role, mint tokens, or leave a guardrail's reach.
 fn powerful_groups(policy: &Policy) -> HashSet<&str> {
     let book = policy.rulebook();
-    let roles =
-        book.rules.iter().filter(|rule| governs_limen(rule)).flat_map(|rule| rule.who.iter().chain(&rule.except));
-    let mut pending: Vec<&Subject> = roles.chain(policy.grants().flat_map(|grant| grant.join.minters())).collect();
+    let rules = book.rules.iter().filter(|rule| governs_limen(rule)).chain(book.guardrails.values());
+    let named = rules.flat_map(|rule| rule.who.iter().chain(&rule.except));
+    let mut pending: Vec<&Subject> = named.chain(policy.grants().flat_map(|grant| grant.join.minters())).collect();
     let mut groups = HashSet::new();
     while let Some(subject) = pending.pop() {
         if let Subject::Group(name) = subject

@@ -1,24 +1,47 @@
 //! Whom a plan speaks of: everyone that either policy names, and a stand-in for each sort of unnamed person.
 
-use std::collections::{BTreeSet, HashSet};
+use std::collections::{BTreeSet, HashMap, HashSet};
 
 use limen_snapshot::{GrantKind, Identity, Policy, Subject};
 
-/// A subject, and an identity that has nothing but that subject.
-pub(super) struct Person {
-    pub(super) subject: Subject,
-    pub(super) identity: Identity,
+/// A subject, and an identity that has nothing but that subject, unless it is a known person's.
+#[derive(Debug)]
+pub(crate) struct Person {
+    pub(crate) subject: Subject,
+    pub(crate) identity: Identity,
 }
 
-pub(super) struct People {
-    pub(super) all: Vec<Person>,
+#[derive(Debug)]
+pub(crate) struct People {
+    /// In order of subject.
+    pub(crate) all: Vec<Person>,
     /// The login of every stand-in. Neither policy mentions it, so only `{user}` can yield it.
-    pub(super) unnamed: String,
+    pub(crate) unnamed: String,
 }
 
-pub(super) fn of(old: &Policy, new: &Policy) -> People {
+impl People {
+    /// The person whom a block of access lists as `who`.
+    pub(super) fn named(&self, who: &str) -> Option<&Person> {
+        let subject: Subject = who.parse().ok()?;
+        self.all.binary_search_by(|person| person.subject.cmp(&subject)).ok().map(|at| &self.all[at])
+    }
+}
+
+pub(crate) fn of(old: &Policy, new: &Policy) -> People {
+    with_known(old, new, &[])
+}
+
+pub(super) fn with_known(old: &Policy, new: &Policy, known: &[Identity]) -> People {
     let mut subjects = BTreeSet::from([Subject::Everyone]);
     let mut taken: HashSet<&str> = HashSet::new();
+    let mut groups_of = HashMap::new();
+    for person in known {
+        if let Identity::Person { address, idp_groups } = person {
+            taken.extend(address.split('@'));
+            subjects.insert(Subject::Address(address.clone()));
+            groups_of.insert(address, idp_groups);
+        }
+    }
     for book in [old.rulebook(), new.rulebook()] {
         let in_rules = book.rules.iter().flat_map(|rule| rule.who.iter().chain(&rule.except));
         for subject in book.groups.values().flatten().chain(in_rules) {
@@ -41,7 +64,10 @@ pub(super) fn of(old: &Policy, new: &Policy) -> People {
     let stand_in = |domain, idp_groups| Identity::Person { address: format!("{unnamed}@{domain}"), idp_groups };
     let person = |subject: Subject| {
         let identity = match &subject {
-            Subject::Address(address) => Identity::Person { address: address.clone(), idp_groups: Vec::new() },
+            Subject::Address(address) => {
+                let idp_groups = groups_of.get(address).map(|groups| groups.to_vec()).unwrap_or_default();
+                Identity::Person { address: address.clone(), idp_groups }
+            }
             Subject::Domain(domain) => stand_in(domain.clone(), Vec::new()),
             Subject::Idp(group) => stand_in(home.clone(), vec![group.clone()]),
             Subject::Everyone => stand_in(elsewhere.clone(), Vec::new()),

@@ -1,0 +1,129 @@
+//! Blocks of access in words: who, on what, as whom, by which rule and why.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use limen_compiler::plan::{Access, Because, Direction, NO_PRINCIPAL, Plan, Summary};
+use limen_compiler::prove::Witness;
+use limen_snapshot::OWN_LOGIN;
+
+use super::outline::{Entry, Sign, count, list, number};
+
+/// Up to this many resources need no description but their names.
+const FEW: usize = 3;
+const CAUSES: usize = 3;
+
+/// The blocks, with those that differ only in each person's own login as one.
+pub(super) fn merged(blocks: &[Access]) -> Vec<Access> {
+    let mut alike = BTreeMap::<_, Vec<&Access>>::new();
+    for block in blocks {
+        let login = match &block.who[..] {
+            [who] => who.split_once('@').map(|(login, _)| login),
+            _ => None,
+        };
+        let principals = block.principals.iter().map(|name| if Some(&**name) == login { OWN_LOGIN } else { name });
+        let key = (block.change, &block.rules, &block.resources, principals.collect::<BTreeSet<_>>());
+        alike.entry(key).or_default().push(block);
+    }
+    let mut merged = Vec::new();
+    for ((change, rules, resources, principals), blocks) in alike {
+        let who = Vec::from_iter(blocks.iter().flat_map(|block| block.who.iter().cloned()).collect::<BTreeSet<_>>());
+        let principals = match blocks[..] {
+            [only] => only.principals.clone(),
+            _ => principals.into_iter().map(str::to_owned).collect(),
+        };
+        merged.push(Access { change, who, resources: resources.clone(), principals, rules: rules.clone() });
+    }
+    merged
+}
+
+pub(super) fn entry(plan: &Plan, block: &Access) -> Entry {
+    // `*` and `idp:SRE` stand for any number of people, and must not be among the "and 12 more".
+    let mut who: Vec<_> = block.who.iter().collect();
+    who.sort_by_key(|who| !(who.starts_with('*') || who.starts_with("idp:")));
+    describe(plan, block, &list(&who))
+}
+
+/// Cut short, a list padded with harmless names would hide a new admin.
+pub(super) fn role_entry(plan: &Plan, block: &Access) -> Entry {
+    describe(plan, block, &block.who.join(", "))
+}
+
+pub(super) fn example(plan: &Plan, witness: &Witness) -> Entry {
+    let [_, new] = plan.policies();
+    let entry = Entry::new(Sign::Plus, witness.story());
+    match new.rulebook().rules.iter().find(|rule| rule.name == witness.rule) {
+        Some(rule) => entry.with("see", format!("{}:{}", rule.file, rule.line)),
+        None => entry,
+    }
+}
+
+fn describe(plan: &Plan, block: &Access, who: &str) -> Entry {
+    let (sign, verb) = match block.change {
+        Direction::Gain => (Sign::Plus, "gain"),
+        Direction::Lose => (Sign::Minus, "lose"),
+    };
+    let agreement = if block.who.len() == 1 { "s" } else { "" };
+    let summary = plan.summary(block);
+    let mut entry = Entry::new(sign, format!("{who} {verb}{agreement}")).with("on", places(&block.resources, &summary));
+    if block.principals != [NO_PRINCIPAL] {
+        entry = entry.with("as", block.principals.join(", "));
+    }
+    for rule in &block.rules {
+        entry =
+            entry.with(if rule.before { "was" } else { "by" }, format!("{} ({}:{})", rule.name, rule.file, rule.line));
+    }
+    let causes = causes(&summary.because);
+    entry = causes.iter().take(CAUSES).fold(entry, |entry, cause| entry.with("why", cause));
+    match causes.len().saturating_sub(CAUSES) {
+        0 => entry,
+        more => entry.with("why", format!("and {} more", number(more))),
+    }
+}
+
+fn places(names: &[String], Summary { kind, labels, .. }: &Summary) -> String {
+    if names.len() <= FEW {
+        return names.join(", ");
+    }
+    let noun = kind.map_or("resource".to_owned(), |kind| format!("{kind} resource"));
+    let labels: Vec<_> = labels.iter().map(|(key, value)| format!("{key}={value}")).collect();
+    let shared = if labels.is_empty() { String::new() } else { format!(" with {}", list(&labels)) };
+    format!("{}{shared} ({})", count(names.len(), &noun), list(names))
+}
+
+fn causes(because: &BTreeSet<Because>) -> Vec<String> {
+    let mut causes = Vec::new();
+    let mut moved = BTreeMap::<_, Vec<String>>::new();
+    for cause in because {
+        causes.push(match cause {
+            Because::Member { groups, joined, member } => {
+                moved.entry((groups, *joined)).or_default().push(member.to_string());
+                continue;
+            }
+            Because::Label { key, old, new } => format!("label {key} {}", change(old, new)),
+            Because::Time { rule, in_force, key, old, new } => {
+                let state = match (in_force, *key) {
+                    (true, _) => "is in force",
+                    (false, "until") => "has expired",
+                    (false, _) => "has not started",
+                };
+                format!("{rule} {state}: its `{key}` {}", change(old, new))
+            }
+            Because::ResourceAdded => "resource added".to_owned(),
+            Because::ResourceRemoved => "resource removed".to_owned(),
+        });
+    }
+    causes.extend(moved.into_iter().map(|((groups, joined), members)| {
+        let verb = if joined { "joined" } else { "left" };
+        format!("{} {verb} group:{}", list(&members), groups.join(", which is in group:"))
+    }));
+    causes
+}
+
+fn change<T: std::fmt::Display>(old: &Option<T>, new: &Option<T>) -> String {
+    match (old, new) {
+        (Some(old), Some(new)) => format!("went from {old} to {new}"),
+        (Some(old), None) => format!("was {old} and is gone"),
+        (None, Some(new)) => format!("was set to {new}"),
+        (None, None) => "changed".to_owned(),
+    }
+}

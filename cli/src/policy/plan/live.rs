@@ -1,0 +1,209 @@
+//! What applying a policy would do to a cluster as it is now.
+
+use std::collections::{BTreeSet, HashMap};
+use std::time::Duration;
+
+use anyhow::Result;
+use jiff::Timestamp;
+use limen_identity::{Component, Role};
+use limen_schemas::wire::{
+    Cause, ComponentInfo, ComponentKind, Person, Reason, RecentUse, RecentUsesRequest, RunningSession,
+    RunningSessionsRequest,
+};
+use limen_snapshot::{Decision, Features, Identity, Policy, Resource, Selector};
+use limen_tunnel::{Request, Retired, Running};
+use serde::Serialize;
+
+use crate::cluster::Cluster;
+use crate::output;
+
+pub(super) const RECENT_DAYS: u64 = 30;
+const MAX_USES: u32 = 50_000;
+
+/// What the control plane knows besides the release.
+pub(in crate::policy) struct Usage {
+    pub(super) now: Timestamp,
+    pub(super) people: Vec<Person>,
+    pub(super) sessions: Vec<RunningSession>,
+    pub(super) uses: Vec<RecentUse>,
+    pub(in crate::policy) components: Vec<ComponentInfo>,
+}
+
+#[derive(Default, Serialize)]
+pub(super) struct Impact {
+    pub(super) sessions: Vec<CutSession>,
+    pub(super) components: Vec<CutComponent>,
+    /// Resources that are new, or have a connected worker, and would have none.
+    pub(super) unserved: Vec<String>,
+    pub(super) refused: Vec<RefusedUse>,
+}
+
+#[derive(Serialize)]
+pub(super) struct CutSession {
+    pub(super) id: String,
+    #[serde(flatten)]
+    pub(super) refusal: Refusal,
+}
+
+#[derive(Serialize)]
+pub(super) struct CutComponent {
+    pub(super) id: String,
+    pub(super) name: String,
+    pub(super) kind: String,
+    pub(super) reason: String,
+}
+
+#[derive(Serialize)]
+pub(super) struct RefusedUse {
+    #[serde(flatten)]
+    pub(super) refusal: Refusal,
+    pub(super) last_used: String,
+}
+
+#[derive(Serialize)]
+pub(super) struct Refusal {
+    pub(super) user: String,
+    pub(super) resource: String,
+    #[serde(rename = "as")]
+    pub(super) principal: Option<String>,
+    pub(super) reason: String,
+}
+
+impl Usage {
+    pub(in crate::policy) fn fetch(cluster: &Cluster) -> Result<Self> {
+        let now = Timestamp::now();
+        let since_ms = (now - Duration::from_hours(24 * RECENT_DAYS)).as_millisecond();
+        Ok(Self {
+            now,
+            people: cluster.people()?,
+            sessions: cluster.list(cluster.admin().running_sessions(RunningSessionsRequest {}))?,
+            uses: cluster.list(cluster.admin().recent_uses(RecentUsesRequest { since_ms, limit: MAX_USES }))?,
+            components: cluster.components()?,
+        })
+    }
+
+    pub(super) fn people(&self) -> Vec<Identity> {
+        self.people.iter().map(|person| identity(&person.address, &person.idp_groups)).collect()
+    }
+
+    /// Sessions are judged now, which is when an apply would end them, and past use at `at`.
+    pub(super) fn impact(&self, old: &Policy, new: &Policy, at: Timestamp) -> Impact {
+        let retired = |component: &ComponentInfo| Retired::by(new, old.grant(&component.grant)?);
+        let cut = |component: &ComponentInfo| {
+            let reason = format!("the release {} grant `{}`", retired(component)?, component.grant);
+            let (id, name) = (component.id.clone(), component.name.clone());
+            Some(CutComponent { id, name, kind: component.kind().to_string(), reason })
+        };
+        let mut components: Vec<_> = self.components.iter().filter_map(cut).collect();
+        components.sort_by(|a, b| a.reason.cmp(&b.reason));
+
+        let connected = self.components.iter().filter(|component| component.connected);
+        let before = connected.clone().map(|component| &*component.grant).collect();
+        let after = connected.filter(|it| retired(it).is_none()).map(|component| &*component.grant).collect();
+        let (mut was_served, mut is_served) = (served(old, before), served(new, after));
+        let unserved = new
+            .resources()
+            .filter(|resource| !is_served(resource) && old.resource(&resource.name).is_none_or(&mut was_served));
+        let unserved = unserved.map(|resource| resource.name.clone()).collect();
+
+        let sessions = self.cut_sessions(old, new, &components);
+        Impact { sessions, components, unserved, refused: self.refused(old, new, at) }
+    }
+
+    fn cut_sessions(&self, old: &Policy, new: &Policy, cut_off: &[CutComponent]) -> Vec<CutSession> {
+        let components: HashMap<_, _> = self.components.iter().map(|it| (&it.id, it)).collect();
+        let cut_off: HashMap<_, _> = cut_off.iter().map(|it| (&it.id, it)).collect();
+        let cut = |session: &RunningSession| {
+            let RunningSession { id, user, idp_groups, resource, principal, features, carriers, started_ms } = session;
+            let request = Request {
+                session: id.clone(),
+                user: identity(user, idp_groups),
+                expires: Timestamp::MAX,
+                resource: resource.clone(),
+                principal: principal.clone(),
+                carriers: carriers.iter().filter_map(|id| components.get(id).copied().map(carrier)).collect(),
+            };
+            let running = Running {
+                request: &request,
+                target: &old.resource(resource)?.target,
+                features: features_named(features),
+                age: Duration::from_millis(
+                    self.now.as_millisecond().saturating_sub(*started_ms).max(0).cast_unsigned(),
+                ),
+            };
+            // One that the live release refuses is ending anyway.
+            running.check(old, self.now).ok()?;
+            let reason = match carriers.iter().find_map(|id| cut_off.get(id)) {
+                Some(CutComponent { kind, name, .. }) => format!("{kind} `{name}` is cut off"),
+                None => explain(running.check(new, self.now).err()?),
+            };
+            let refusal =
+                Refusal { user: user.clone(), resource: request.resource, principal: request.principal, reason };
+            Some(CutSession { id: id.clone(), refusal })
+        };
+        let mut sessions: Vec<_> = self.sessions.iter().filter_map(cut).collect();
+        sessions.sort_by(|a, b| (&a.refusal.user, &a.refusal.resource).cmp(&(&b.refusal.user, &b.refusal.resource)));
+        sessions
+    }
+
+    fn refused(&self, old: &Policy, new: &Policy, at: Timestamp) -> Vec<RefusedUse> {
+        let groups: HashMap<_, _> = self.people.iter().map(|it| (&it.address, &it.idp_groups[..])).collect();
+        let refused = |RecentUse { user, resource, principal, last_used_ms }: &RecentUse| {
+            let who = identity(user, groups.get(user).copied().unwrap_or_default());
+            let [before, after] = [old, new]
+                .map(|policy| policy.resource(resource).map(|it| policy.decide(&who, it, principal.as_deref(), at)));
+            before.filter(Decision::is_allowed)?;
+            let reason = match after {
+                Some(Decision::Allow(_)) => return None,
+                Some(Decision::Denied(rule)) => format!("denied by {} at {}:{}", rule.name, rule.file, rule.line),
+                Some(Decision::NoRule) => "no rule allows it".to_owned(),
+                None => "the resource is removed".to_owned(),
+            };
+            let refusal =
+                Refusal { user: user.clone(), resource: resource.clone(), principal: principal.clone(), reason };
+            Some(RefusedUse { refusal, last_used: output::time(*last_used_ms) })
+        };
+        self.uses.iter().filter_map(refused).collect()
+    }
+
+    /// Says so if older uses may have been left out.
+    pub(super) fn caveat(&self) -> Option<String> {
+        (self.uses.len() >= MAX_USES as usize)
+            .then(|| format!("of recently used access, only the latest {MAX_USES} requests were checked"))
+    }
+}
+
+/// Whether a worker of one of `grants` may carry a resource, worked out once for each `via`.
+fn served<'a>(policy: &'a Policy, grants: BTreeSet<&'a str>) -> impl FnMut(&'a Resource) -> bool {
+    let grants: Vec<_> = grants.into_iter().filter_map(|name| policy.grant(name)).collect();
+    let mut known = HashMap::<&Selector, bool>::new();
+    move |resource| {
+        resource.name == Resource::LIMEN
+            || *known.entry(&resource.via).or_insert_with(|| grants.iter().any(|grant| resource.carried_by(grant)))
+    }
+}
+
+/// The daemons' reason, without what is meant only for the session's user.
+fn explain(reason: Reason) -> String {
+    match reason.cause() {
+        Cause::NotAllowed => reason.detail,
+        _ => reason.message.trim_end_matches("; connect again").to_owned(),
+    }
+}
+
+fn identity(user: &str, idp_groups: &[String]) -> Identity {
+    match user.strip_prefix("bot:") {
+        Some(grant) => Identity::Bot { grant: grant.to_owned() },
+        None => Identity::Person { address: user.to_owned(), idp_groups: idp_groups.to_vec() },
+    }
+}
+
+fn carrier(info: &ComponentInfo) -> Component {
+    let role = if info.kind() == ComponentKind::Proxy { Role::Proxy } else { Role::Worker };
+    Component { role, id: info.id.clone(), name: info.name.clone(), grant: info.grant.clone() }
+}
+
+fn features_named(names: &[String]) -> Features {
+    let has = |feature| names.iter().any(|name| name == feature);
+    Features { port_forward: has("port-forward"), remote_forward: has("remote-forward"), agent: has("agent") }
+}

@@ -1,0 +1,113 @@
+//! `limen plan`.
+//!
+//! A [`Report`] holds the facts, and is the JSON. For people it becomes an [`outline`], which [`render`] writes out
+//! for a terminal or as Markdown.
+
+mod access;
+mod live;
+mod outline;
+mod render;
+mod report;
+mod tables;
+#[cfg(test)]
+mod tests;
+
+use std::io::{self, Write};
+use std::process::ExitCode;
+
+use anyhow::{Context, Result, ensure};
+use clap::{Args, ValueEnum};
+use jiff::Timestamp;
+use limen_compiler::{Compiled, Error, compile_both, instant};
+
+pub(super) use self::live::Usage;
+pub(super) use self::report::Report;
+use super::release::Unverified;
+use super::{Input, validate};
+use crate::cluster::Cluster;
+use crate::{output, progress};
+
+const CHANGES: u8 = 2;
+
+#[derive(Args)]
+pub(crate) struct PlanArgs {
+    /// Compare with this commit, offline, and not with the live cluster
+    #[arg(long, value_name = "REV")]
+    base: Option<String>,
+    /// Compare decisions at this instant, such as 2031-01-31T00:00:00Z [default: now]
+    #[arg(long, value_name = "TIME", value_parser = instant)]
+    at: Option<Timestamp>,
+    #[arg(long, value_enum, default_value_t)]
+    format: Format,
+    /// Exit 2 if there are changes
+    #[arg(long)]
+    detailed_exitcode: bool,
+    /// Exit 1 if anyone gains access, the rules widen, or a change is sensitive
+    #[arg(long)]
+    no_new_access: bool,
+    #[command(flatten)]
+    input: Input,
+}
+
+#[derive(Clone, Copy, Default, ValueEnum)]
+enum Format {
+    #[default]
+    Human,
+    /// A pull-request comment
+    Markdown,
+    Json,
+}
+
+impl PlanArgs {
+    pub(super) fn run(self) -> Result<ExitCode> {
+        let at = self.at.unwrap_or_else(Timestamp::now);
+        let report = match &self.base {
+            Some(base) => self.offline(base, at)?,
+            None => progress::during("Planning", || against_cluster(&self.input.compile()?, at))?,
+        };
+        match self.format {
+            Format::Human => show(&report)?,
+            Format::Markdown => io::stdout().write_all(render::markdown(&outline::of(&report)).as_bytes())?,
+            Format::Json => output::json(&report)?,
+        }
+        // Or a program would take `"widens": null` for a proof.
+        if let Some(error) = report.unproved {
+            return Err(error.into());
+        }
+        if self.no_new_access {
+            let found = report.new_access();
+            ensure!(found.is_empty(), "`--no-new-access` refuses this plan: {}", found.join("; "));
+        }
+        Ok(if self.detailed_exitcode && !report.is_empty() { CHANGES.into() } else { ExitCode::SUCCESS })
+    }
+
+    fn offline(&self, base: &str, at: Timestamp) -> Result<Report> {
+        let [old, new] = progress::during("Compiling", || -> Result<_> {
+            let new = self.input.source()?;
+            Ok(compile_both([&self.input.dir.repo()?.source(base)?, &new]))
+        })?;
+        let new = new.map_err(Error::from)?;
+        let old = old.map_err(|errors| validate::refuse(&errors, &format!("the policy at `{base}`")))?;
+        same_cluster(&old.cluster, &new)?;
+        Ok(progress::during("Planning", || Report::new((&old).into(), (&new).into(), None, at)))
+    }
+}
+
+pub(super) fn show(report: &Report) -> io::Result<()> {
+    render::terminal(&outline::of(report), &mut anstream::stdout().lock())
+}
+
+fn against_cluster(new: &Compiled, at: Timestamp) -> Result<Report> {
+    let fetch = || -> Result<_> {
+        let cluster = Cluster::connect()?;
+        Ok((Unverified::new(cluster.live_release(false)?)?.contents()?, cluster))
+    };
+    let (live, cluster) = fetch().context("cannot get the live release; to plan offline, pass `--base REV`")?;
+    same_cluster(&live.head().manifest().cluster, new)?;
+    Ok(Report::new((&live).into(), new.into(), Some(&Usage::fetch(&cluster)?), at))
+}
+
+fn same_cluster(old: &str, new: &Compiled) -> Result<()> {
+    ensure!(old == new.cluster, Error::OtherCluster { policy: new.cluster.clone(), other: old.to_owned() });
+    Ok(())
+}

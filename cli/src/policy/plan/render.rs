@@ -1,0 +1,144 @@
+//! An outline for a terminal, or as a pull-request comment. All text from a policy is disarmed here.
+
+use std::io::{self, Write};
+
+use anstyle::{AnsiColor, Style};
+use limen_compiler::printable;
+
+use super::outline::{Entry, Outline, Section, Sign, number};
+
+const HEADING: Style = Style::new().bold();
+const NO_CHANGES: &str = "No changes.";
+
+/// GitHub takes 65,536 characters. Headings, totals and notes add at most 3,000 bytes to this, and a workflow a few.
+const ENTRY_BUDGET: usize = 60_000;
+/// What each section may spend before the sections, in order, take the rest.
+const RESERVED: usize = 2_000;
+const MAX_LINE_BYTES: usize = 1_000;
+const MAX_ENTRY_LINES: usize = 20;
+const MAX_LABEL_WIDTH: usize = 24;
+
+pub(super) fn terminal(outline: &Outline, out: &mut impl Write) -> io::Result<()> {
+    for Section { title, entries, omitted } in &outline.sections {
+        writeln!(out, "{HEADING}{title}{HEADING:#}")?;
+        let spaced = entries.iter().any(|entry| entry.details.len() > 1);
+        for (nth, entry) in entries.iter().enumerate() {
+            let colour = match entry.sign {
+                Sign::Plus => AnsiColor::Green.on_default(),
+                Sign::Minus => AnsiColor::Red.on_default(),
+                Sign::Edit => AnsiColor::Yellow.on_default(),
+                Sign::Alert => AnsiColor::Yellow.on_default().bold(),
+            };
+            for (row, line) in lines(entry).iter().enumerate() {
+                let style = if row == 0 { colour } else { Style::new() };
+                writeln!(out, "  {style}{line}{style:#}")?;
+            }
+            if spaced && nth + 1 < entries.len() {
+                writeln!(out)?;
+            }
+        }
+        if *omitted > 0 {
+            writeln!(out, "  and {} more; `--format json` lists them", number(*omitted))?;
+        }
+        writeln!(out)?;
+    }
+    match &outline.totals {
+        Some(totals) => writeln!(out, "{HEADING}Plan:{HEADING:#} {totals}"),
+        None => writeln!(out, "{NO_CHANGES}"),
+    }
+}
+
+/// Entries go in fenced blocks, where nothing is markup, HTML or a mention, and none of their lines can close one.
+pub(super) fn markdown(outline: &Outline) -> String {
+    let mut blocks: Vec<_> = outline.sections.iter().map(Block::new).collect();
+    let all_lines = outline.sections.iter().flat_map(|section| &section.entries).flat_map(lines);
+    let crowded = all_lines.map(|line| line.len() + 1).sum::<usize>() > ENTRY_BUDGET;
+    let mut left = ENTRY_BUDGET;
+    for most in [RESERVED, ENTRY_BUDGET] {
+        for block in &mut blocks {
+            left -= block.fill(most.min(left), crowded);
+        }
+    }
+
+    let mut text = format!("### Limen plan\n\n**{}**\n", outline.totals.as_deref().unwrap_or(NO_CHANGES));
+    if blocks.iter().any(|block| block.cut().is_some()) {
+        text += "\n> **This plan is too long to show whole.** `limen plan --format json` has all of it.\n";
+    }
+    for block in &blocks {
+        text += &format!("\n#### {}\n", block.section.title);
+        if block.shown > 0 {
+            text += &format!("\n```diff\n{}```\n", block.text);
+        }
+        text.extend(block.cut().map(|cut| format!("\n_{cut}._\n")));
+    }
+    text
+}
+
+/// As much of a section as there is room for.
+struct Block<'a> {
+    section: &'a Section,
+    text: String,
+    shown: usize,
+    shortened: usize,
+}
+
+impl<'a> Block<'a> {
+    fn new(section: &'a Section) -> Self {
+        Self { section, text: String::new(), shown: 0, shortened: 0 }
+    }
+
+    /// Takes the next entries that fit in `room` bytes, and returns how many bytes they took.
+    fn fill(&mut self, room: usize, crowded: bool) -> usize {
+        let start = self.text.len();
+        for entry in &self.section.entries[self.shown..] {
+            let lines = lines(entry);
+            let (text, shortened) = if crowded { bounded(&lines) } else { (lines.join("\n") + "\n", false) };
+            if self.text.len() + text.len() > start + room {
+                break;
+            }
+            self.text += &text;
+            self.shown += 1;
+            self.shortened += usize::from(shortened);
+        }
+        self.text.len() - start
+    }
+
+    fn cut(&self) -> Option<String> {
+        let all = self.section.entries.len() + self.section.omitted;
+        match (all - self.shown, self.shortened) {
+            (0, 0) => None,
+            (0, shortened) => Some(format!("Shortened: {} of {}", number(shortened), number(all))),
+            (missing, 0) => Some(format!("Left out: {} of {}", number(missing), number(all))),
+            (missing, shortened) => {
+                Some(format!("Left out: {} of {}. Shortened: {}", number(missing), number(all), number(shortened)))
+            }
+        }
+    }
+}
+
+/// One entry's text, short enough to leave room for others, and whether that took cutting.
+fn bounded(lines: &[String]) -> (String, bool) {
+    let (mut text, mut shortened) = (String::new(), lines.len() > MAX_ENTRY_LINES);
+    for line in lines.iter().take(MAX_ENTRY_LINES) {
+        let kept = &line[..line.floor_char_boundary(MAX_LINE_BYTES)];
+        shortened |= kept != line;
+        text.extend([kept, if kept == line { "\n" } else { " [cut]\n" }]);
+    }
+    if lines.len() > MAX_ENTRY_LINES {
+        text += "    [cut]\n";
+    }
+    (text, shortened)
+}
+
+/// Each starts with a sign, or with four spaces and a key of ours, and so with nothing that a fence or a CI log heeds.
+fn lines(Entry { sign, head, details }: &Entry) -> Vec<String> {
+    let sign = match sign {
+        Sign::Plus => '+',
+        Sign::Minus => '-',
+        Sign::Edit => '~',
+        Sign::Alert => '!',
+    };
+    let width = details.iter().map(|(label, _)| label.len() + 1).max().unwrap_or(0).clamp(4, MAX_LABEL_WIDTH);
+    let details = details.iter().map(|(label, text)| format!("    {label:width$} {text}"));
+    [format!("{sign} {head}")].into_iter().chain(details).map(|line| printable(&line)).collect()
+}

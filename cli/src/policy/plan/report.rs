@@ -1,0 +1,103 @@
+//! All that a plan found, and its JSON.
+
+use jiff::Timestamp;
+use limen_compiler::Error;
+use limen_compiler::plan::{Access, Direction, Object, Plan, Side};
+use limen_compiler::prove::{Witness, widens};
+use limen_snapshot::{Identity, Policy, Resource};
+use serde::{Serialize, Serializer};
+
+use super::live::{Impact, Usage};
+use super::outline::{count, list};
+
+/// The version of the JSON's shape.
+const FORMAT: u32 = 1;
+
+/// The roles that a cluster cannot do without, and what only they can do.
+const VITAL: [(&str, &str); 2] = [("admin", "manage tokens and components"), ("deployer", "apply another release")];
+
+pub(in crate::policy) struct Report {
+    pub(super) plan: Plan,
+    pub(super) widens: Option<Witness>,
+    /// Why `widens` is not known, if it is not.
+    pub(super) unproved: Option<Error>,
+    /// Only a live plan has one.
+    pub(super) impact: Option<Impact>,
+    pub(super) warnings: Vec<String>,
+}
+
+impl Report {
+    pub(in crate::policy) fn new(old: Side<'_>, new: Side<'_>, usage: Option<&Usage>, at: Timestamp) -> Self {
+        let known = usage.map(Usage::people).unwrap_or_default();
+        let (plan, widens) =
+            rayon::join(|| Plan::with_people(old, new, &known, at), || widens(old.policy, new.policy, at));
+        let [old, new] = plan.policies();
+
+        let mut warnings = Vec::new();
+        for (role, power) in VITAL {
+            if !plan.leaves_someone(role) {
+                warnings.push(format!("no {role} would be left, so nobody could {power}"));
+            } else if held(old, role, &known, at) && !held(new, role, &known, at) {
+                // As when the name of an identity-provider group is misspelt.
+                warnings.push(format!("no {role} would be left among the people who have logged in"));
+            }
+        }
+        warnings.extend(usage.and_then(Usage::caveat));
+        let impact = usage.map(|usage| usage.impact(old, new, at));
+        // A proof that is too hard must not stand between an operator and a revocation.
+        let (widens, unproved) = widens.map_or_else(|error| (None, Some(error)), |found| (found, None));
+        warnings.extend(unproved.as_ref().map(Error::to_string));
+        Self { plan, widens, unproved, impact, warnings }
+    }
+
+    pub(super) fn is_empty(&self) -> bool {
+        self.plan.is_empty() && self.widens.is_none()
+    }
+
+    /// How many triples of person, resource and principal go that way.
+    pub(super) fn permissions(&self, direction: Direction) -> usize {
+        let blocks = self.plan.access.iter().filter(|block| block.change == direction);
+        blocks.map(|block| block.who.len() * block.resources.len() * block.principals.len()).sum()
+    }
+
+    pub(super) fn objects(&self, sensitive: bool) -> Vec<&Object> {
+        self.plan.objects.iter().filter(|object| object.sensitive == sensitive).collect()
+    }
+
+    /// What `--no-new-access` objects to.
+    pub(super) fn new_access(&self) -> Vec<String> {
+        let gained = self.permissions(Direction::Gain);
+        let sensitive: Vec<_> = self.objects(true).iter().map(|object| &object.name).collect();
+        let found = [
+            (gained > 0).then(|| format!("{} gained", count(gained, "permission"))),
+            self.widens.is_some().then(|| "the rules widen".to_owned()),
+            (!sensitive.is_empty())
+                .then(|| format!("{} ({})", count(sensitive.len(), "sensitive change"), list(&sensitive))),
+        ];
+        found.into_iter().flatten().collect()
+    }
+}
+
+fn held(policy: &Policy, role: &str, people: &[Identity], at: Timestamp) -> bool {
+    let holds = |limen| people.iter().any(|person| policy.decide(person, limen, Some(role), at).is_allowed());
+    policy.resource(Resource::LIMEN).is_some_and(holds)
+}
+
+impl Serialize for Report {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        #[derive(Serialize)]
+        struct Json<'a> {
+            format: u32,
+            access: &'a [Access],
+            widens: &'a Option<Witness>,
+            objects: &'a [Object],
+            #[serde(flatten)]
+            impact: &'a Impact,
+            warnings: &'a [String],
+        }
+        let (Self { plan, widens, impact, warnings, .. }, offline) = (self, Impact::default());
+        let impact = impact.as_ref().unwrap_or(&offline);
+        Json { format: FORMAT, access: &plan.access, widens, objects: &plan.objects, impact, warnings }
+            .serialize(serializer)
+    }
+}

@@ -1,0 +1,74 @@
+//! Tables that were added, removed or edited, in words.
+
+use std::collections::{HashMap, HashSet};
+
+use limen_compiler::plan::{Edit, Field, Object};
+
+use super::outline::{Entry, Sign, count, list};
+
+/// More resources than this, changed in the same keys, are shown as one.
+const APART: usize = 5;
+
+pub(super) fn entries(objects: &[&Object]) -> Vec<Entry> {
+    let (mut groups, mut index) = (Vec::<Vec<&Object>>::new(), HashMap::new());
+    for &object in objects {
+        // Only resources come by the thousand. Anything else, a new admin say, is never one of "and 4,996 more".
+        let keys: Vec<_> = shown(object).iter().map(|field| &field.name).collect();
+        let at = match object.name.starts_with("resource.") {
+            true => *index.entry((object.change, keys)).or_insert(groups.len()),
+            false => groups.len(),
+        };
+        groups.resize_with(groups.len().max(at + 1), Vec::new);
+        groups[at].push(object);
+    }
+    groups.iter().flat_map(|group| group.chunks(if group.len() > APART { group.len() } else { 1 })).map(entry).collect()
+}
+
+/// What a plain new or removed table means is under "Access", and its text is in the diff.
+fn shown(object: &Object) -> &[Field] {
+    if object.sensitive || object.change == Edit::Edit { &object.fields } else { &[] }
+}
+
+/// For one table, or for resources whose shown fields have the same names.
+fn entry(alike: &[&Object]) -> Entry {
+    let first = alike[0];
+    let sign = match first.change {
+        Edit::Add => Sign::Plus,
+        Edit::Remove => Sign::Minus,
+        Edit::Edit => Sign::Edit,
+    };
+    let names: Vec<_> = alike.iter().map(|object| object.name.trim_start_matches("resource.")).collect();
+    let head = match alike.len() {
+        1 => first.name.clone(),
+        many => format!("{} ({})", count(many, "resource"), list(&names)),
+    };
+    shown(first).iter().enumerate().fold(Entry::new(sign, head), |entry, (nth, field)| {
+        let text = values(first, field);
+        let distinct: HashSet<_> = alike.iter().map(|it| (&it.fields[nth].old, &it.fields[nth].new)).collect();
+        match distinct.len() - 1 {
+            0 => entry.with(&field.name, text),
+            others => entry.with(&field.name, format!("{text} for {}, and {}", names[0], count(others, "other value"))),
+        }
+    })
+}
+
+fn values(object: &Object, Field { old, new, .. }: &Field) -> String {
+    let join = |values: &[String]| match values {
+        [] => "(none)".to_owned(),
+        _ if object.sensitive => values.join(", "),
+        _ => list(values),
+    };
+    let only_in = |these: &[String], those: &[String]| {
+        let those: HashSet<_> = those.iter().collect();
+        these.iter().filter(|value| !those.contains(value)).cloned().collect::<Vec<_>>()
+    };
+    let (added, removed) = (only_in(new, old), only_in(old, new));
+    match object.change {
+        Edit::Add => join(new),
+        Edit::Remove => join(old),
+        Edit::Edit if added.len() == new.len() => format!("{} -> {}", join(old), join(new)),
+        Edit::Edit if removed.is_empty() => format!("adds {}", join(&added)),
+        Edit::Edit if added.is_empty() => format!("drops {}", join(&removed)),
+        Edit::Edit => format!("adds {}; drops {}", join(&added), join(&removed)),
+    }
+}

@@ -1,0 +1,126 @@
+//! A block of access as a reviewer needs it: what its resources share, and which edit is behind it.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use limen_snapshot::{Actor, Kind, Policy, Resource, Rule, Subject};
+
+use super::access::Both;
+use super::{Access, Plan};
+
+/// How many of a block's people are traced through the groups. They hold the same rules, so the rest add little.
+const TRACED: usize = 100;
+
+#[derive(Debug)]
+pub struct Summary {
+    /// Unless the resources are of several kinds.
+    pub kind: Option<Kind>,
+    /// The labels that they all carry.
+    pub labels: BTreeMap<String, String>,
+    /// The causes that the block's rules do not show by themselves.
+    pub because: BTreeSet<Because>,
+}
+
+#[derive(Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Because {
+    /// A label that a rule selects on changed.
+    Label {
+        key: String,
+        old: Option<String>,
+        new: Option<String>,
+    },
+    /// A group gained or lost a member. It is the first of `groups`, each is in the next, and a rule names the last.
+    Member {
+        groups: Vec<String>,
+        joined: bool,
+        member: Subject,
+    },
+    /// An edit to a rule's `from` or `until` put it in force, or out of it.
+    Time {
+        rule: String,
+        in_force: bool,
+        key: &'static str,
+        old: Option<jiff::Timestamp>,
+        new: Option<jiff::Timestamp>,
+    },
+    ResourceAdded,
+    ResourceRemoved,
+}
+
+impl Plan {
+    pub fn summary(&self, block: &Access) -> Summary {
+        let resources: Vec<Both<Option<&Resource>>> =
+            block.resources.iter().map(|name| self.policies.each_ref().map(|policy| policy.resource(name))).collect();
+        let mut latest = resources.iter().filter_map(|[old, new]| new.or(*old));
+        let first = latest.next();
+        let (mut kind, mut labels) = (first.map(Resource::kind), first.map(|it| it.labels.clone()).unwrap_or_default());
+        for resource in latest {
+            kind = kind.filter(|kind| *kind == resource.kind());
+            labels.retain(|key, value| resource.labels.get(key) == Some(value));
+        }
+
+        let mut because = BTreeSet::new();
+        because.extend(resources.iter().any(|[old, _]| old.is_none()).then_some(Because::ResourceAdded));
+        because.extend(resources.iter().any(|[_, new]| new.is_none()).then_some(Because::ResourceRemoved));
+        for cause in &block.rules {
+            let [Some(old), Some(new)] = self.policies.each_ref().map(|policy| rule(policy, &cause.name)) else {
+                continue;
+            };
+            because.extend(self.retimed(old, new));
+            because.extend(resources.iter().flat_map(|resource| relabelled(new, *resource)));
+            for person in block.who.iter().take(TRACED).filter_map(|who| self.people.named(who)) {
+                let actors = self.policies.each_ref().map(|policy| policy.actor(&person.identity));
+                let named = new.who.iter().chain(&new.except);
+                because.extend(named.filter_map(|subject| self.regrouped(subject, &actors)));
+            }
+        }
+        Summary { kind, labels, because }
+    }
+
+    fn retimed(&self, old: &Rule, new: &Rule) -> Option<Because> {
+        let in_force = new.in_force(self.at);
+        let lapsed = [old, new].iter().any(|rule| rule.until.is_some_and(|until| until <= self.at));
+        let (key, was, is) = if lapsed { ("until", old.until, new.until) } else { ("from", old.from, new.from) };
+        (in_force != old.in_force(self.at)).then(|| Because::Time {
+            rule: new.name.clone(),
+            in_force,
+            key,
+            old: was,
+            new: is,
+        })
+    }
+
+    /// Follows a person down from `subject`, on the side where they are in it, to the membership that the other lacks.
+    fn regrouped(&self, subject: &Subject, actors: &Both<Actor<'_>>) -> Option<Because> {
+        let joined = actors[1].is(subject);
+        if joined == actors[0].is(subject) {
+            return None;
+        }
+        let (with, without) = (usize::from(joined), usize::from(!joined));
+        let (mut subject, mut groups) = (subject, Vec::new());
+        while let Subject::Group(name) = subject {
+            groups.insert(0, name.clone());
+            let members = self.policies.each_ref().map(|policy| policy.rulebook().groups.get(name));
+            subject = members[with]?.iter().find(|member| actors[with].is(member))?;
+            if !members[without].is_some_and(|members| members.contains(subject)) {
+                return Some(Because::Member { groups, joined, member: subject.clone() });
+            }
+        }
+        None
+    }
+}
+
+fn rule<'a>(policy: &'a Policy, name: &str) -> Option<&'a Rule> {
+    let rules = &policy.rulebook().rules;
+    rules.binary_search_by(|rule| rule.name.as_str().cmp(name)).ok().map(|at| &rules[at])
+}
+
+fn relabelled(rule: &Rule, resource: Both<Option<&Resource>>) -> Vec<Because> {
+    let [Some(old), Some(new)] = resource else { return Vec::new() };
+    let flipped =
+        rule.on.conditions().iter().filter_map(|(key, condition)| {
+            let [old, new] = [old, new].map(|resource| resource.labels.get(key));
+            (condition.holds(old.map(String::as_str)) != condition.holds(new.map(String::as_str)))
+                .then(|| Because::Label { key: key.clone(), old: old.cloned(), new: new.cloned() })
+        });
+    flipped.collect()
+}
