@@ -42,25 +42,25 @@ pub(crate) struct Model {
 #[derive(Debug, Clone)]
 pub(crate) struct Host {
     kind: Word,
-    labels: BTreeMap<Word, Word>,
+    pub(crate) labels: BTreeMap<Word, Word>,
 }
 
 #[derive(Debug, Clone)]
 pub(crate) struct Rule {
-    allow: bool,
+    pub(crate) allow: bool,
     pub(crate) who: Vec<Word>,
     pub(crate) except: Vec<Word>,
-    kind: Option<Word>,
-    on: BTreeMap<Word, Condition>,
-    principals: Vec<Word>,
-    from: Option<u32>,
-    until: Option<u32>,
+    pub(crate) kind: Option<Word>,
+    pub(crate) on: BTreeMap<Word, Condition>,
+    pub(crate) principals: Vec<Word>,
+    pub(crate) from: Option<u32>,
+    pub(crate) until: Option<u32>,
     features: Vec<Word>,
     hours: Option<u64>,
 }
 
 #[derive(Debug, Clone)]
-enum Condition {
+pub(crate) enum Condition {
     Present,
     In(Vec<Word>),
     Not(Vec<Word>),
@@ -178,7 +178,7 @@ impl Model {
         if resource == "limen" { Some("limen") } else { self.host(resource).map(|host| host.kind) }
     }
 
-    fn host(&self, resource: &str) -> Option<&Host> {
+    pub(crate) fn host(&self, resource: &str) -> Option<&Host> {
         self.resources[resource.strip_prefix('r')?.parse::<usize>().unwrap()].as_ref()
     }
 
@@ -210,7 +210,7 @@ impl Model {
         (Some(name.clone()), first.allow.then_some((features, hours)))
     }
 
-    fn is(&self, subject: &str, user: &str, groups: &[Word]) -> bool {
+    pub(crate) fn is(&self, subject: &str, user: &str, groups: &[Word]) -> bool {
         match subject.split_once(':') {
             Some(("idp", group)) => groups.contains(&group),
             Some(("group", name)) => {
@@ -232,7 +232,7 @@ impl Model {
         })
     }
 
-    fn login<'a>(&self, user: &'a str) -> Option<&'a str> {
+    pub(crate) fn login<'a>(&self, user: &'a str) -> Option<&'a str> {
         let (login, domain) = user.split_once('@')?;
         let refused = login == "root" || login == "9lives" || (login == "bob" && self.reserves_bob);
         (domain == self.domain && !refused).then_some(login)
@@ -241,7 +241,7 @@ impl Model {
 
 impl Rule {
     /// Names run against the order of the file, so that "first by name" cannot pass as "first written".
-    fn name(&self, nth: usize) -> String {
+    pub(crate) fn name(&self, nth: usize) -> String {
         format!("{}.n{}", if self.allow { "allow" } else { "deny" }, 99 - nth)
     }
 }
