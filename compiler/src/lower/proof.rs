@@ -15,8 +15,22 @@ impl<'a> Lower<'a> {
     /// Every `deny`, group and label must be there. An `allow` or a resource that is missing can only hide a breach.
     pub(super) fn prove(&mut self, policy: &Policy) {
         let (space, is_whole) = (Space::of(policy), self.report.errors_raised() == 0);
-        for guardrail in policy.rulebook().guardrails.values() {
-            match space.as_ref().map_err(|&limit| limit).and_then(|space| space.breach(guardrail)) {
+        let guardrails = policy.rulebook().guardrails.values();
+        let prove_each = || {
+            let mut verdicts = Vec::new();
+            for guardrail in guardrails.clone() {
+                verdicts.push(space.as_ref().map_err(|&limit| limit).and_then(|space| space.breach(guardrail)));
+                if let Some(Err(_)) = verdicts.last() {
+                    break;
+                }
+            }
+            verdicts
+        };
+        let find_idle = || space.as_ref().ok().filter(|_| is_whole).map(Space::idle_rules).unwrap_or_default();
+        let (verdicts, idle) = rayon::join(prove_each, find_idle);
+
+        for (guardrail, verdict) in guardrails.zip(verdicts) {
+            match verdict {
                 Ok(None) => {}
                 Ok(Some(witness)) => {
                     let message = format!("`{}` is broken: {}", guardrail.name, witness.story());
@@ -31,11 +45,11 @@ impl<'a> Lower<'a> {
                         _ => ("limit", "split it into narrower guardrails, or simplify the rules that it rests on"),
                     };
                     let message = format!("`{}` cannot be proved: {why}", guardrail.name);
-                    return self.report.push(Problem::new(code, &self.place(&guardrail.name), message).help(help));
+                    self.report.push(Problem::new(code, &self.place(&guardrail.name), message).help(help));
                 }
             }
         }
-        for (rule, why) in space.iter().filter(|_| is_whole).flat_map(Space::idle_rules) {
+        for (rule, why) in idle {
             self.warn_of_idle(rule, why);
         }
     }
@@ -65,7 +79,8 @@ impl<'a> Lower<'a> {
         self.report.push(problem);
     }
 
-    fn place(&self, rule: &str) -> At<'a> {
+    /// The table of a rule or a guardrail, by its full name.
+    pub(super) fn place(&self, rule: &str) -> At<'a> {
         match rule.split_once('.').unwrap_or_default() {
             ("allow", name) => self.tables.allows[name].at(),
             ("deny", name) => self.tables.denies[name].at(),

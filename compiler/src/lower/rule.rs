@@ -1,7 +1,9 @@
 //! `allow`, `deny` and `never`. Nothing in a rule may quietly match nothing.
 
 use std::collections::{BTreeMap, BTreeSet, HashSet};
+use std::sync::Arc;
 
+use foldhash::fast::RandomState;
 use limen_schemas::policy::{self as written, Feature, Instant, ROLES, Scope};
 use limen_snapshot::{Effect, Features, Kind, OWN_LOGIN, Resource, Rule, Selector, Subject};
 
@@ -118,10 +120,14 @@ impl<'a> Lower<'a> {
     fn principals(&mut self, rule: &At<'a>, names: &[String], kind: Option<Kind>, effect: Effect) -> BTreeSet<String> {
         self.only(rule, &[("as", kind == Some(Kind::Tcp))], &[], "a rule of kind `tcp`");
         let at = rule.get("as");
-        let takes_own_login = effect != Effect::Deny && matches!(kind, Some(Kind::Ssh | Kind::Postgres));
+        // An allow without a `kind` has an error already, and may turn out to be one that takes it.
+        let takes_own_login = effect != Effect::Deny && matches!(kind, None | Some(Kind::Ssh | Kind::Postgres));
         let lacks_domain = (self.tables.settings.as_ref()).is_some_and(|(_, settings)| {
             settings.sessions.as_ref().is_none_or(|sessions| sessions.user_domain.is_none())
         });
+        let near_roles: BTreeMap<&str, &str> = (names.iter().filter(|_| kind == Some(Kind::Limen)))
+            .filter_map(|name| Some((name.as_str(), self.report.near_miss(name, ROLES)?)))
+            .collect();
         self.list(&at, names, |name| {
             let invalid = |problem, help: &str| Err(value::Invalid::new(name, problem, help));
             match kind {
@@ -134,7 +140,8 @@ impl<'a> Lower<'a> {
                 ),
                 _ if name == OWN_LOGIN => Ok(name.to_owned()),
                 Some(Kind::Limen) if !ROLES.contains(&name) => {
-                    invalid("is not one of Limen's roles", &format!("the roles are {}", quoted(ROLES)))
+                    let guess = near_roles.get(name).map(|role| format!("did you mean `{role}`? ")).unwrap_or_default();
+                    invalid("is not one of Limen's roles", &format!("{guess}the roles are {}", quoted(ROLES)))
                 }
                 Some(Kind::Kubernetes) if name.starts_with("system:") => {
                     invalid("is one of Kubernetes' own groups", "bind the role you want to a group of your own")
@@ -149,12 +156,12 @@ impl<'a> Lower<'a> {
     }
 
     /// A `deny` that names a value which no resource has may be a misspelling, and then it protects nothing.
-    pub(super) fn warn_of_unused_values(&mut self, resources: &BTreeMap<String, Resource>) {
+    pub(super) fn warn_of_unused_values(&mut self, resources: &BTreeMap<String, Arc<Resource>>) {
         let tables = self.tables;
         let denies = tables.denies.values().filter_map(|table| Some((table.at(), &table.body.as_ref()?.scope)));
         let nevers = tables.nevers.values().filter_map(|table| Some((table.at(), &table.body.as_ref()?.scope)));
         let labels = resources.values().flat_map(|resource| &resource.labels);
-        let in_use: HashSet<(&str, &str)> = labels.map(|(key, value)| (key.as_str(), value.as_str())).collect();
+        let in_use: HashSet<_, RandomState> = labels.map(|(key, value)| (key.as_str(), value.as_str())).collect();
 
         for (at, scope) in denies.chain(nevers) {
             let Some(written::Selector::Labels(conditions)) = &scope.on else { continue };

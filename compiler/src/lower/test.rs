@@ -101,7 +101,8 @@ impl<'a> Lower<'a> {
             }
 
             let cite = |rule: &Rule| format!("`{}` ({}:{})", rule.name, rule.file, rule.line);
-            let outcome = match actor.decide(resource, case.principal, test.at.unwrap_or(Timestamp::UNIX_EPOCH)) {
+            let decision = actor.decide(resource, case.principal, test.at.unwrap_or(Timestamp::UNIX_EPOCH));
+            let outcome = match decision {
                 Decision::Allow(by) if !case.allowed && known.denies => format!("{} allows it", cite(by.rule)),
                 Decision::Denied(by) if case.allowed => format!("{} denies it", cite(by)),
                 Decision::NoRule if case.allowed && known.allows => "no rule allows it".to_owned(),
@@ -109,9 +110,9 @@ impl<'a> Lower<'a> {
             };
             let expected = if case.allowed { "allowed" } else { "refused" };
             let message = format!("`{}` should be {expected} `{}`, but {outcome}", test.user, case.text);
-            self.report.push(
-                Problem::new("test", &case.place, message).help("fix the policy, or change the test if this is meant"),
-            );
+            let problem = Problem::new("test", &case.place, message);
+            let problem = decision.rule().iter().fold(problem, |it, by| it.also(&self.place(&by.name), "decided here"));
+            self.report.push(problem.help("fix the policy, or change the test if this is meant"));
         }
     }
 }

@@ -1,11 +1,12 @@
 //! Statements about a request, over variables that each take one of finitely many values.
 
-use std::collections::HashMap;
 use std::hash::Hash;
 use std::ops::Not;
-use std::rc::Rc;
+use std::sync::Arc;
 
 use fixedbitset::FixedBitSet;
+
+use super::HashMap;
 
 /// Values are numbers, and 0 is always the plainest. A witness is made plain in this order.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -27,7 +28,7 @@ pub(super) enum Var {
 /// Cheap to clone and to negate.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub(super) struct Formula {
-    pub(super) node: Rc<Node>,
+    pub(super) node: Arc<Node>,
     pub(super) negated: bool,
 }
 
@@ -40,14 +41,14 @@ pub(super) enum Node {
 
 impl Formula {
     pub(super) fn constant(truth: bool) -> Self {
-        Self { node: Rc::new(Node::All(Vec::new())), negated: !truth }
+        Self { node: Arc::new(Node::All(Vec::new())), negated: !truth }
     }
 
     pub(super) fn among(var: Var, values: FixedBitSet) -> Self {
         if values.is_clear() || values.is_full() {
             return Self::constant(!values.is_clear());
         }
-        Self { node: Rc::new(Node::Among(var, values)), negated: false }
+        Self { node: Arc::new(Node::Among(var, values)), negated: false }
     }
 
     /// That a variable of two values is "yes".
@@ -66,7 +67,7 @@ impl Formula {
         }
         match <[Self; 1]>::try_from(open) {
             Ok([only]) => only,
-            Err(open) => Self { node: Rc::new(Node::All(open)), negated: false },
+            Err(open) => Self { node: Arc::new(Node::All(open)), negated: false },
         }
     }
 
@@ -97,7 +98,7 @@ pub(super) struct Values<T> {
 
 impl<T: Clone + Eq + Hash> Values<T> {
     pub(super) fn new(values: impl IntoIterator<Item = T>) -> Self {
-        let mut new = Self { list: Vec::new(), numbers: HashMap::new() };
+        let mut new = Self { list: Vec::new(), numbers: HashMap::default() };
         values.into_iter().for_each(|value| _ = new.add(value));
         new
     }

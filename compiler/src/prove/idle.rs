@@ -1,13 +1,12 @@
 //! Rules that could be removed without changing any decision.
 
 use std::cell::RefCell;
-use std::collections::HashSet;
 use std::time::Duration;
 
 use limen_snapshot::{Effect, Features, Kind, Rule};
 
 use super::search::{Budget, Verdict};
-use super::{Space, Unproved};
+use super::{HashSet, Space, Unproved};
 
 /// In millions: for one rule, and for all.
 const STEPS: (usize, usize) = (1, 20);
@@ -33,7 +32,7 @@ impl<'a> Space<'a> {
     /// Rules that can all be removed together. One whose analysis runs out of steps is left out.
     pub(crate) fn idle_rules(&self) -> Vec<(&'a Rule, Idle<'a>)> {
         let rulebook = self.policy.rulebook();
-        let (mut idle, mut removed, total) = (Vec::new(), HashSet::new(), Budget::millions(STEPS.1));
+        let (mut idle, mut removed, total) = (Vec::new(), HashSet::default(), Budget::millions(STEPS.1));
         // Backwards, so that of two equal rules the one that decisions cite is kept.
         for rule in rulebook.rules.iter().chain(rulebook.guardrails.values()).rev() {
             let budget = Budget::millions(STEPS.0);

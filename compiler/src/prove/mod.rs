@@ -23,6 +23,10 @@ pub(crate) use space::Space;
 pub use widen::widens;
 pub use witness::Witness;
 
+// Never iterated, so that the same policy always gives the same witness.
+type HashMap<K, V> = std::collections::HashMap<K, V, foldhash::fast::RandomState>;
+type HashSet<T> = std::collections::HashSet<T, foldhash::fast::RandomState>;
+
 /// Why a question got no answer. It must never be taken for a "no".
 #[derive(Debug, Clone, Copy, PartialEq, Eq, thiserror::Error)]
 pub enum Unproved {

@@ -1,6 +1,6 @@
 //! Everyone who could ask, and every principal that they could ask for.
 
-use std::collections::{BTreeSet, HashMap, HashSet};
+use std::collections::BTreeSet;
 use std::rc::Rc;
 
 use fixedbitset::FixedBitSet;
@@ -8,6 +8,7 @@ use limen_snapshot::{GrantKind, Identity, OWN_LOGIN, Rule, Rulebook, Subject};
 
 use super::formula::{Formula, Values, Var, fresh, set};
 use super::search::Region;
+use super::{HashMap, HashSet};
 
 pub(super) struct People<'a> {
     /// Without identity-provider groups, which are variables of their own. The unnamed come first.
@@ -74,7 +75,7 @@ impl<'a> People<'a> {
         let bots = grants.filter(|it| it.kind == GrantKind::Bot).map(|it| Identity::Bot { grant: it.name.clone() });
         let identities = Values::new(unnamed.chain(known).chain(bots).chain(lookalikes)).list;
 
-        let (mut named, mut namesakes) = (HashMap::<_, Vec<_>>::new(), HashMap::<_, Vec<_>>::new());
+        let (mut named, mut namesakes) = (HashMap::<_, Vec<_>>::default(), HashMap::<_, Vec<_>>::default());
         for (nth, identity) in identities.iter().enumerate() {
             identity.subjects().into_iter().for_each(|subject| named.entry(subject).or_default().push(nth));
             if let Some(&principal @ 1..) = principals.numbers.get(&local_part(identity)) {
@@ -100,7 +101,7 @@ impl<'a> People<'a> {
         let has_login = Formula::among(Var::Person, those(&|identity| rulebook.sessions.own_login(identity).is_some()));
         let own_login = Formula::all([Formula::flag(Var::OwnLogin), has_login]);
         let humans = Formula::among(Var::Person, those(&|identity| matches!(identity, Identity::Person { .. })));
-        Reader { people: self, rulebook, everyone, humans, own_login, crowds: HashMap::new() }
+        Reader { people: self, rulebook, everyone, humans, own_login, crowds: HashMap::default() }
     }
 
     /// What the region's plainest point overlooks, if its person, principal and `OwnLogin` contradict each other.

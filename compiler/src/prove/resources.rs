@@ -1,11 +1,12 @@
 //! Every resource that exists, in classes that no rule tells apart, and every one that could be added.
 
 use std::borrow::Cow;
-use std::collections::{BTreeSet, HashMap};
+use std::collections::BTreeSet;
 
 use fixedbitset::FixedBitSet;
 use limen_snapshot::{Address, HostTrust, Kind, Label, Match, Policy, PostgresAuth, Resource, Rule, Selector, Target};
 
+use super::HashMap;
 use super::formula::{Formula, Values, Var, fresh, set};
 use super::search::Region;
 
@@ -46,7 +47,7 @@ impl<'a> Resources<'a> {
     /// `rules` are those of both policies.
     pub(super) fn new(policy: &'a Policy, before: Option<&'a Policy>, rules: &[&'a Rule]) -> Self {
         let mut facts = Values::new(ADDABLE_KINDS.into_iter().chain([Kind::Limen]).map(Fact::Kind));
-        let mut mentioned = HashMap::<&str, BTreeSet<&str>>::new();
+        let mut mentioned = HashMap::<&str, BTreeSet<&str>>::default();
         for (key, condition) in rules.iter().flat_map(|rule| rule.on.conditions()) {
             facts_of(key, condition).for_each(|fact| _ = facts.add(fact));
             mentioned.entry(key).or_default().extend(listed(condition));

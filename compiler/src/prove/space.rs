@@ -1,7 +1,7 @@
 //! Every request that one policy, or two, could tell apart; and each rule as a formula over them.
 
 use std::borrow::Cow;
-use std::collections::{BTreeSet, HashMap};
+use std::collections::BTreeSet;
 
 use jiff::{SignedDuration, Timestamp};
 use limen_snapshot::{Actor, Decision, Identity, Kind, Policy, Resource, Rule};
@@ -10,7 +10,7 @@ use super::formula::{Formula, Var, set};
 use super::people::People;
 use super::resources::Resources;
 use super::search::{self, Budget, Region, Verdict};
-use super::{Unproved, Witness};
+use super::{HashMap, Unproved, Witness};
 
 const MAX_MIB: usize = 512;
 /// In millions. Running out costs only a witness's plainness.
@@ -68,7 +68,7 @@ impl<'a> Space<'a> {
         instants.insert(start);
         let instants: Vec<Timestamp> = instants.range(start..).copied().collect();
 
-        let mut formulas = [HashMap::new(), HashMap::new()];
+        let mut formulas = [HashMap::default(), HashMap::default()];
         for (side, rulebook) in rulebooks.iter().enumerate() {
             let mut reader = people.reader(rulebook);
             for rule in rules_of(side) {
