@@ -22,25 +22,31 @@ pub struct Compiled {
 
 /// Checks a policy's syntax, shape, meaning and tests, and finds as many mistakes as it can in one run.
 pub fn compile(source: &Source) -> Result<Compiled, Diagnostics> {
-    finish(source, parse::files(source, |_| None))
+    finish(source, parse::files(source, |_| None), Proofs::Wanted)
 }
 
-/// As [`compile`] does each, in little more than the time of one if most of their files are the same.
+/// Compiles the two sides of a plan, parsing only once the files that they share.
+///
+/// The old side is there to be compared with, never released: its guardrails are not proved.
 pub fn compile_both([old, new]: [&Source; 2]) -> [Result<Compiled, Diagnostics>; 2] {
     let old_files = parse::files(old, |_| None);
     let new_files = parse::files(new, |file| {
         let nth = old.files.binary_search_by_key(&&file.path, |other| &other.path).ok()?;
         old_files.get(nth).filter(|_| old.files[nth].text == file.text).cloned()
     });
-    rayon::join(|| finish(old, old_files), || finish(new, new_files)).into()
+    rayon::join(|| finish(old, old_files, Proofs::Skipped), || finish(new, new_files, Proofs::Wanted)).into()
 }
 
-fn finish(source: &Source, files: Vec<Parsed>) -> Result<Compiled, Diagnostics> {
+#[derive(PartialEq)]
+pub(crate) enum Proofs {
+    Wanted,
+    Skipped,
+}
+
+fn finish(source: &Source, files: Vec<Parsed>, proofs: Proofs) -> Result<Compiled, Diagnostics> {
     let mut report = Report::default();
     let tables = parse::gather(source, files, &mut report);
-    let compiled = lower::lower(&tables, &mut report);
-    // Millions of small allocations, whose freeing nobody need wait for.
-    rayon::spawn(|| drop(tables));
+    let compiled = lower::lower(&tables, &mut report, proofs);
     let diagnostics = report.finish();
     match compiled {
         Some(compiled) if diagnostics.errors() == 0 => Ok(Compiled { warnings: diagnostics, ..compiled }),

@@ -11,6 +11,7 @@ use serde_json::Value;
 use toml::de::{DeTable, DeValue};
 
 use crate::diagnostic::syntax;
+use crate::lower::Draft;
 use crate::report::{At, Lines, Problem, Report};
 use crate::source::{File, SETTINGS};
 use crate::{Source, shape};
@@ -24,7 +25,7 @@ pub(crate) struct Tables {
     pub(crate) settings: Option<(Arc<File>, Arc<Settings>)>,
     pub(crate) labels: Section<Label>,
     pub(crate) groups: Section<Group>,
-    pub(crate) resources: Section<Resource>,
+    pub(crate) resources: Section<Draft>,
     pub(crate) grants: Section<Grant>,
     pub(crate) allows: Section<Allow>,
     pub(crate) denies: Section<Deny>,
@@ -67,6 +68,14 @@ impl<T> Table<T> {
     /// As in `allow.deploy`.
     pub(crate) fn title(&self) -> String {
         format!("{}.{}", self.section, self.name)
+    }
+}
+
+impl Table<Resource> {
+    fn drafted(self) -> Table<Draft> {
+        let body = self.body.as_ref().map(|body| Arc::new(Draft::new(&self, body)));
+        let Self { section, name, file, line, misshapen, .. } = self;
+        Table { section, name, file, line, body, misshapen }
     }
 }
 
@@ -120,6 +129,13 @@ fn parse_file(file: &Arc<File>) -> Parsed {
     let mut reader = Reader { file, lines, toml, json, misshapen, report };
     let tables = if file.path == SETTINGS { reader.settings() } else { reader.policy() };
     (tables, reader.report)
+}
+
+/// The resources of a file whose syntax and shape have been reported on already.
+pub(crate) fn written_resources(file: &Arc<File>) -> Section<Resource> {
+    let toml = DeValue::Table(DeTable::parse_recoverable(&file.text).0.into_inner());
+    let (lines, json) = (Lines::new(&file.text), to_json(&toml));
+    Reader { file, lines, toml, json, misshapen: HashSet::new(), report: Report::default() }.section("resource")
 }
 
 fn report_syntax(file: &Arc<File>, lines: &Lines, errors: &[toml::de::Error], report: &mut Report) {
@@ -203,7 +219,7 @@ impl Reader<'_> {
             settings: None,
             labels: self.section("label"),
             groups: self.section("group"),
-            resources: self.section("resource"),
+            resources: self.section("resource").into_iter().map(|(name, table)| (name, table.drafted())).collect(),
             grants: self.section("grant"),
             allows: self.section("allow"),
             denies: self.section("deny"),

@@ -22,7 +22,12 @@ pub struct Policy {
 impl Policy {
     /// A policy that nobody has signed, for the compiler. Daemons take theirs from a [`Release`](crate::Release).
     pub fn new(rulebook: Rulebook, resources: impl IntoIterator<Item = Resource>) -> Self {
-        Self::assemble(Arc::new(Index::new(rulebook)), resources.into_iter().map(Arc::new).collect())
+        Self::sharing(rulebook, resources.into_iter().map(Arc::new))
+    }
+
+    /// As [`new`](Self::new), of resources that another policy may hold too.
+    pub fn sharing(rulebook: Rulebook, resources: impl IntoIterator<Item = Arc<Resource>>) -> Self {
+        Self::assemble(Arc::new(Index::new(rulebook)), resources.into_iter().collect())
     }
 
     pub(crate) fn assemble(index: Arc<Index>, mut resources: Vec<Arc<Resource>>) -> Self {

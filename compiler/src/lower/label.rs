@@ -4,10 +4,9 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use limen_schemas::policy::{self as written, Condition, LabelValue, Name};
 use limen_snapshot::{Label, Match, Resource, Selector};
-use rayon::prelude::*;
 
 use super::Lower;
-use crate::parse::Table;
+use crate::parse::{Section, Table};
 use crate::report::{At, Problem};
 use crate::shape::quoted;
 
@@ -97,15 +96,15 @@ impl<'a> Lower<'a> {
         }
     }
 
-    pub(super) fn check_required_labels(&mut self, labels: &BTreeMap<String, Label>) {
-        let tables: Vec<_> = self.tables.resources.values().filter(|table| !table.misshapen).collect();
-        for key in labels.iter().filter(|(_, label)| label.required).map(|(key, _)| key) {
-            let lacks = |it: &written::Resource| !it.labels.iter().flatten().any(|(label, _)| **label == **key);
-            let faulty = tables.par_iter().filter(|table| table.body.as_deref().is_some_and(lacks));
-            for table in faulty.collect::<Vec<_>>() {
-                let message = format!("resource `{}` lacks the required label `{key}`", table.name());
-                let problem = Problem::new("missing-label", &table.at().get("labels"), message);
-                self.report.push(problem.help(format!("add `{key} = \"...\"` to its `labels`")));
+    pub(super) fn check_required_labels(&mut self, resources: &Section<written::Resource>, required: &[&String]) {
+        for table in resources.values().filter(|table| !table.misshapen) {
+            let Some(resource) = &table.body else { continue };
+            for &key in required {
+                if !resource.labels.iter().flatten().any(|(label, _)| **label == **key) {
+                    let message = format!("resource `{}` lacks the required label `{key}`", table.name());
+                    let problem = Problem::new("missing-label", &table.at().get("labels"), message);
+                    self.report.push(problem.help(format!("add `{key} = \"...\"` to its `labels`")));
+                }
             }
         }
     }

@@ -6,6 +6,7 @@
 mod certificate;
 mod grant;
 mod group;
+mod inventory;
 mod label;
 mod overlap;
 mod proof;
@@ -17,10 +18,12 @@ mod value;
 
 use std::collections::{BTreeMap, HashSet};
 
+pub(crate) use inventory::Draft;
 use limen_snapshot::{Policy, Rulebook};
 pub use value::instant;
 pub(crate) use value::public_key;
 
+use crate::compiled::Proofs;
 use crate::parse::{Section, Table, Tables};
 use crate::report::{At, Problem, Report};
 use crate::{Compiled, Diagnostics};
@@ -41,7 +44,7 @@ struct Lowered<T> {
     whole: bool,
 }
 
-pub(crate) fn lower(tables: &Tables, report: &mut Report) -> Option<Compiled> {
+pub(crate) fn lower(tables: &Tables, report: &mut Report, proofs: Proofs) -> Option<Compiled> {
     if let Some(excess) = tables.resources.values().nth(MAX_RESOURCES) {
         let message = "the policy has more than 1,000,000 resources, which is the limit";
         report.push(Problem::in_file("limit", &excess.file.path, message));
@@ -55,8 +58,7 @@ pub(crate) fn lower(tables: &Tables, report: &mut Report) -> Option<Compiled> {
     let nested_well = lower.check_nesting(&groups.sound);
     let grants = lower.section(&tables.grants, Lower::grant);
     lower.check_static_grants(&grants.sound);
-    let resources = lower.resources();
-    lower.check_required_labels(&labels.sound);
+    let resources = lower.resources(&labels.sound);
     lower.check_routes(&resources.sound, &grants);
     lower.warn_of_first_use(&resources.sound);
     let certificates =
@@ -84,9 +86,9 @@ pub(crate) fn lower(tables: &Tables, report: &mut Report) -> Option<Compiled> {
         guardrails: nevers.sound,
         tests: tests.sound.iter().map(|(name, test)| (name.clone(), test.digest())).collect(),
     };
-    let policy = Policy::new(rulebook, resources.sound.into_values());
+    let policy = Policy::sharing(rulebook, resources.sound.into_values());
     tests.sound.values().for_each(|test| lower.run(test, &policy, known));
-    if known.denies && labels.whole && nested_well {
+    if proofs == Proofs::Wanted && known.denies && labels.whole && nested_well {
         lower.prove(&policy);
     }
 

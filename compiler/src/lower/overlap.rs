@@ -4,6 +4,7 @@
 
 use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 use std::net::IpAddr;
+use std::sync::Arc;
 
 use foldhash::fast::RandomState;
 use ipnet::IpNet;
@@ -14,7 +15,7 @@ use super::{Lower, Lowered};
 use crate::report::{At, Problem};
 
 impl Lower<'_> {
-    pub(super) fn check_routes(&mut self, resources: &BTreeMap<String, Resource>, grants: &Lowered<Grant>) {
+    pub(super) fn check_routes(&mut self, resources: &BTreeMap<String, Arc<Resource>>, grants: &Lowered<Grant>) {
         let mut by_via = HashMap::<&Selector, Vec<&Resource>, RandomState>::default();
         for resource in resources.values().filter(|resource| resource.kind() != Kind::Limen) {
             by_via.entry(&resource.via).or_default().push(resource);
@@ -24,9 +25,9 @@ impl Lower<'_> {
 
         // Grants that carry the same routes have the same overlaps, so one stands for them all.
         let mut networks = BTreeMap::<Vec<usize>, &Grant>::new();
-        for grant in grants.sound.values() {
-            let carried = (0..routes.len()).filter(|&route| grant.satisfies(routes[route].0));
-            networks.entry(carried.collect()).or_insert(grant);
+        let carried = |grant: &Grant| (0..routes.len()).filter(|&route| grant.satisfies(routes[route].0)).collect();
+        for (carried, grant) in grants.sound.par_iter().map(|(_, it)| (carried(it), it)).collect::<Vec<_>>() {
+            networks.entry(carried).or_insert(grant);
         }
 
         let served: HashSet<usize> = networks.keys().flatten().copied().collect();

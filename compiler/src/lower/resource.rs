@@ -1,45 +1,26 @@
 //! Resources, and the keys that go with each kind.
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 
 use limen_schemas::policy as written;
 use limen_snapshot::{Address, HostTrust, Kind, PostgresAuth, Resource, Target};
-use rayon::prelude::*;
 
+use super::Lower;
 use super::label::Over;
 use super::value::{self, Invalid};
-use super::{Lower, Lowered};
 use crate::parse::Table;
-use crate::report::{At, Problem, Report};
+use crate::report::{At, Problem};
 
 const SSH_PORT: u16 = 22;
 const POSTGRES_PORT: u16 = 5432;
 
-/// Fixed, so that which errors are reported never depends on the number of cores.
-const BATCHES: usize = 16;
-
 impl<'a> Lower<'a> {
-    /// Resources are most of a large policy and none refers to another, so they are lowered in parallel.
-    pub(super) fn resources(&mut self) -> Lowered<Resource> {
-        let tables = self.tables;
-        let all: Vec<_> = tables.resources.values().collect();
-        let batches = all.par_chunks(all.len() / BATCHES + 1).map(|batch| {
-            let mut report = Report::default();
-            let mut lower = Lower { tables, report: &mut report, explained: Default::default() };
-            let sound = batch.iter().filter_map(|table| {
-                let before = lower.report.errors_raised();
-                let resource = lower.resource(table, table.body.as_deref()?)?;
-                (!table.misshapen && lower.report.errors_raised() == before).then(|| (resource.name.clone(), resource))
-            });
-            (sound.collect::<Vec<_>>(), report)
-        });
-        let (sound, reports): (Vec<_>, Vec<_>) = batches.unzip();
-        reports.into_iter().for_each(|report| self.report.absorb(report));
-        let sound: BTreeMap<_, _> = sound.into_iter().flatten().collect();
-        Lowered { whole: sound.len() == all.len() && !tables.incomplete, sound }
-    }
-
-    fn resource(&mut self, table: &'a Table<written::Resource>, resource: &'a written::Resource) -> Option<Resource> {
+    pub(super) fn resource(
+        &mut self,
+        table: &'a Table<written::Resource>,
+        resource: &'a written::Resource,
+    ) -> Option<Resource> {
         let at = table.at();
         if table.name() == Resource::LIMEN {
             let problem = Problem::new("reserved-name", &at, "the resource name `limen` is taken");
@@ -135,10 +116,10 @@ impl<'a> Lower<'a> {
     }
 
     /// One warning for them all, since an inventory can have thousands.
-    pub(super) fn warn_of_first_use(&mut self, resources: &BTreeMap<String, Resource>) {
+    pub(super) fn warn_of_first_use(&mut self, resources: &BTreeMap<String, Arc<Resource>>) {
         let unpinned =
-            |resource: &&Resource| matches!(resource.target, Target::Ssh { host_trust: HostTrust::FirstUse, .. });
-        let mut unpinned = resources.values().filter(unpinned);
+            |resource: &&Arc<Resource>| matches!(resource.target, Target::Ssh { host_trust: HostTrust::FirstUse, .. });
+        let mut unpinned = resources.values().filter(unpinned).map(Arc::as_ref);
         let Some(Resource { name, .. }) = unpinned.next() else { return };
         let message = match unpinned.count() {
             0 => format!("the host key of `{name}` will be trusted on first use"),

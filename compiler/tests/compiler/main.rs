@@ -11,6 +11,7 @@ mod optional;
 mod plans;
 mod proofs;
 mod releases;
+mod sides;
 mod slips;
 
 use limen_compiler::{Compiled, Diagnostics, Source, compile};

@@ -109,10 +109,16 @@ fn classify<'a>(policies: Both<&'a Policy>) -> Vec<Class<'a>> {
     };
 
     let [old, new] = policies;
-    let added = new.resources().filter(|it| old.resource(&it.name).is_none());
-    let all_names: Vec<&str> = old.resources().chain(added).map(|it| &*it.name).collect();
-    let seen = all_names.par_iter().map(|&name| {
-        let sample = policies.map(|policy| policy.resource(name));
+    let (mut earlier, mut pairs) = (old.resources().peekable(), Vec::new());
+    for resource in new.resources() {
+        while let Some(gone) = earlier.next_if(|&it| it.name < resource.name) {
+            pairs.push((&gone.name, [Some(gone), None]));
+        }
+        let was = earlier.next_if(|&it| it.name == resource.name);
+        pairs.push((&resource.name, [was, Some(resource)]));
+    }
+    pairs.extend(earlier.map(|gone| (&gone.name, [Some(gone), None])));
+    let seen = pairs.into_par_iter().map(|(name, sample)| {
         let [before, after] = sample.map(|resource| resource.map(look));
         let change = (before != after).then_some(after);
         (name, sample, (before, change))

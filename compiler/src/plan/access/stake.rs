@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet, HashSet};
 
 use foldhash::fast::RandomState;
 use jiff::Timestamp;
-use limen_snapshot::{Actor, Effect, OWN_LOGIN, Resource, Rule};
+use limen_snapshot::{Actor, Effect, Kind, OWN_LOGIN, Resource, Rule};
 
 use super::Both;
 use super::classes::{ClassId, Classes, ScopeId};
@@ -39,7 +39,8 @@ impl<'a> Stake<'a> {
             let login = actors[side].own_login();
             for &(rule, scope) in &in_force[side] {
                 let in_full = principals.contains(&None) || !classes.altered_within(scope).is_empty();
-                if in_full || principals.iter().any(|&principal| rule.names(principal, login)) {
+                let names = |&principal| rule.kind != Some(Kind::Tcp) && rule.names(principal, login);
+                if in_full || principals.iter().any(names) {
                     stake.rules[side].push((&rule.name, scope));
                 }
                 if rule.principals.iter().any(|all| all.contains(OWN_LOGIN)) && (in_full || principals.contains(&login))
