@@ -1,8 +1,9 @@
-//! Measures Limen beside OpenSSH, in one run on one machine, with recording and audit on. `ci/bench` runs it.
+//! Measures Limen beside OpenSSH and Cedar, in one run on one machine, with recording and audit on. `ci/bench` runs it.
 
 #![expect(clippy::unwrap_used, reason = "a benchmark that cannot run should stop")]
 
 mod figure;
+mod policy;
 mod ssh;
 
 fn main() {
@@ -10,5 +11,10 @@ fn main() {
     let cpuinfo = std::fs::read_to_string("/proc/cpuinfo").unwrap_or_default();
     let model = cpuinfo.lines().find_map(|line| line.strip_prefix("model name")?.split_once(": ")).unzip().1;
     println!("{cores} cores of {}\n", model.unwrap_or("an unknown processor"));
-    ssh::measure();
+    let parts: Vec<String> = std::env::args().skip(1).collect();
+    for (part, measure) in [("ssh", ssh::measure as fn()), ("policy", policy::measure)] {
+        if parts.is_empty() || parts.iter().any(|wanted| wanted == part) {
+            measure();
+        }
+    }
 }

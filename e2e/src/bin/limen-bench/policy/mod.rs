@@ -1,0 +1,18 @@
+//! The policy commands and the evaluator, on the policy of a large company.
+
+mod cedar;
+mod commands;
+mod company;
+mod decisions;
+
+use company::Company;
+
+/// That is 100,000 resources, 10,000 people and 2,000 rules.
+const TEAMS: usize = 200;
+
+pub(crate) fn measure() {
+    let company = Company::new(TEAMS);
+    commands::at_two_sizes(&company, &Company::new(TEAMS / 10));
+    commands::with_a_rule_for_each_host();
+    decisions::measure(&company);
+}
