@@ -4,6 +4,7 @@
 //! once, as are resources that no rule can tell apart, and only where something differs between the two policies.
 
 mod classes;
+mod names;
 mod stake;
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -13,7 +14,8 @@ use limen_snapshot::{Actor, Kind, OWN_LOGIN, Policy, Resource, Rule};
 use rayon::prelude::*;
 use serde::Serialize;
 
-use self::classes::{Class, ClassId, Classes};
+use self::classes::{ClassId, Classes};
+pub use self::names::Names;
 use self::stake::Stake;
 use super::terms::Raised;
 use super::{NO_PRINCIPAL, people};
@@ -23,7 +25,7 @@ use super::{NO_PRINCIPAL, people};
 pub struct Access {
     pub change: Direction,
     pub who: Vec<String>,
-    pub resources: Vec<String>,
+    pub resources: Names,
     #[serde(rename = "as")]
     pub principals: Vec<String>,
     /// The rules that decide these requests: the new policy's, then the old one's.
@@ -55,32 +57,49 @@ pub(super) fn compare(old: &Policy, new: &Policy, people: &people::People, at: T
     let stakes: Vec<_> = people.all.par_iter().map(|person| Stake::of(&actors(person), &classes, at)).collect();
     let mut cohorts = BTreeMap::<Stake<'_>, Vec<&people::Person>>::new();
     stakes.into_iter().zip(&people.all).for_each(|(stake, person)| cohorts.entry(stake).or_default().push(person));
+    let mut by_reach = BTreeMap::<_, Vec<_>>::new();
+    cohorts.iter().for_each(|cohort| by_reach.entry(cohort.0.reach()).or_default().push(cohort));
 
     let mut blocks = BTreeMap::<_, Vec<&people::Person>>::new();
     let mut raised = Raised::default();
     let names = |ids: &[ClassId]| ids.iter().flat_map(|&id| &classes.all[id].names).copied().collect::<Vec<_>>();
-    for (stake, who) in &cohorts {
-        let actors = &actors(who[0]);
-        let mut places = BTreeMap::<_, Vec<ClassId>>::new();
-        let mut rose = false;
-        for alike in stake.worth_asking(actors, &classes) {
-            let Class { sample, altered, .. } = classes.all[alike[0]];
-            rose |= raised.note(actors, sample, &names(if altered { &alike } else { &[] }), at);
-            for (why, principals) in differences(actors, sample, at) {
-                let shown = principals.into_iter().map(|name| if name == people.unnamed { OWN_LOGIN } else { name });
-                places.entry((why, sorted(shown))).or_default().extend(&alike);
+    let mut lists = BTreeMap::<Vec<ClassId>, Names>::new();
+    for cohorts in by_reach.into_values() {
+        let (stake, who) = cohorts[0];
+        let sets = stake.worth_asking(&actors(who[0]), &classes);
+        let altered = |alike: &Vec<ClassId>| names(if classes.all[alike[0]].altered { alike } else { &[] });
+        let altered: Vec<_> = sets.iter().map(altered).collect();
+        let mut unions = BTreeMap::<Vec<usize>, Names>::new();
+        let mut union = |chosen: &Vec<usize>| {
+            let mut within: Vec<_> = chosen.iter().flat_map(|&set| &sets[set]).copied().collect();
+            within.sort_unstable();
+            lists.entry(within).or_insert_with_key(|within| Names(sorted(names(within)).into())).clone()
+        };
+        for (_, who) in cohorts {
+            let actors = &actors(who[0]);
+            let mut places = BTreeMap::<_, Vec<usize>>::new();
+            let mut rose = false;
+            for (set, alike) in sets.iter().enumerate() {
+                let sample = classes.all[alike[0]].sample;
+                rose |= raised.note(actors, sample, &altered[set], at);
+                for (why, principals) in differences(actors, sample, at) {
+                    let shown =
+                        principals.into_iter().map(|name| if name == people.unnamed { OWN_LOGIN } else { name });
+                    places.entry((why, sorted(shown))).or_default().push(set);
+                }
             }
-        }
-        places.values_mut().for_each(|within| within.sort_unstable());
-        places.into_iter().for_each(|place| blocks.entry(place).or_default().extend(who));
-        if rose {
-            raised.people.extend(who.iter().map(|person| person.identity.clone()));
+            for (what, chosen) in places {
+                let resources = unions.entry(chosen).or_insert_with_key(&mut union).clone();
+                blocks.entry((what, resources)).or_default().extend(who);
+            }
+            if rose {
+                raised.people.extend(who.iter().map(|person| person.identity.clone()));
+            }
         }
     }
 
     let mut access = Vec::new();
-    for ((((change, rules), principals), within), who) in blocks {
-        let resources = sorted(names(&within));
+    for ((((change, rules), principals), resources), who) in blocks {
         let who = sorted(who.iter().map(|person| &person.subject));
         access.push(Access { change, who, resources, principals, rules });
     }

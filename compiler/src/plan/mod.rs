@@ -9,7 +9,7 @@ mod terms;
 
 use std::collections::BTreeMap;
 
-pub use access::{Access, Cause, Direction};
+pub use access::{Access, Cause, Direction, Names};
 pub use fields::Field;
 use jiff::Timestamp;
 use limen_snapshot::{Identity, Policy, Release, Resource};

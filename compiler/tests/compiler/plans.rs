@@ -75,7 +75,7 @@ proptest! {
         for block in Plan::new(&old.compile(), &new.compile(), year(at)).access {
             prop_assert!(!block.rules.is_empty());
             for who in &block.who {
-                for resource in &block.resources {
+                for resource in block.resources.iter() {
                     for principal in &block.principals {
                         let change = (block.change, who.clone(), resource.clone(), principal.clone());
                         prop_assert!(planned.insert(change), "blocks overlap");
@@ -89,6 +89,17 @@ proptest! {
 
 fn plan(old: &str, new: &str) -> Plan {
     Plan::new(&with_base(old).unwrap(), &with_base(new).unwrap(), year(2030))
+}
+
+#[test]
+fn blocks_that_differ_only_in_a_login_share_one_list_of_resources() {
+    let host = "resource.h = { kind = 'ssh', address = 'h.internal', via = '*' }\n";
+    let rule =
+        |name| format!("allow.{name} = {{ who = '{name}@example.com', kind = 'ssh', on = '*', as = '{name}' }}\n");
+    let plan = plan(host, &format!("{host}{}{}", rule("bob"), rule("eve")));
+    let [bob, eve] = plan.access.as_slice() else { panic!("{plan:?}") };
+    assert_eq!([&bob.principals, &eve.principals], [&["bob"], &["eve"]]);
+    assert!(std::ptr::eq(&*bob.resources, &*eve.resources));
 }
 
 #[test]

@@ -29,6 +29,9 @@ use crate::{output, progress};
 
 const CHANGES: u8 = 2;
 
+/// JSON repeats a list of resources in each block that has it.
+const MAX_JSON_NAMES: usize = 5_000_000;
+
 #[derive(Args)]
 pub(crate) struct PlanArgs {
     /// Compare with this commit, offline, and not with the live cluster
@@ -68,7 +71,15 @@ impl PlanArgs {
         match self.format {
             Format::Human => show(&report)?,
             Format::Markdown => io::stdout().write_all(render::markdown(&outline::of(&report)).as_bytes())?,
-            Format::Json => output::json(&report)?,
+            Format::Json => {
+                let names: usize = report.plan.access.iter().map(|block| block.resources.len()).sum();
+                ensure!(
+                    names <= MAX_JSON_NAMES,
+                    "as JSON this plan would list {names} resources, over the limit of {MAX_JSON_NAMES}; \
+                     use another format, or split the change"
+                );
+                output::json(&report)?;
+            }
         }
         // Or a program would take `"widens": null` for a proof.
         if let Some(error) = report.unproved {

@@ -42,7 +42,7 @@ pub(super) enum Sign {
 pub(super) fn of(report: &Report) -> Outline {
     let blocks = access::merged(&report.plan.access);
     let (roles, others): (Vec<_>, Vec<_>) =
-        blocks.iter().partition(|block| block.resources.iter().any(|name| name == Resource::LIMEN));
+        blocks.iter().partition(|block| block.resources.binary_search_by_key(&Resource::LIMEN, String::as_str).is_ok());
     let widening = || report.widens.iter().map(|witness| access::example(&report.plan, witness));
 
     let mut sections = vec![

@@ -52,6 +52,11 @@ impl<'a> Stake<'a> {
         stake
     }
 
+    /// All that [`Self::worth_asking`] depends on. People who differ only in their own login share it.
+    pub(super) fn reach(&self) -> impl Ord {
+        (self.unmatched.iter().map(|&(scope, _)| scope).collect::<BTreeSet<_>>(), &self.rules)
+    }
+
     /// The classes on which a decision can differ, in sets that the rules at stake cannot tell apart.
     pub(super) fn worth_asking(&self, actors: &Both<Actor<'_>>, classes: &Classes<'_>) -> Vec<Vec<ClassId>> {
         let unmatched = self.unmatched.iter().flat_map(|&(scope, _)| classes.within(scope));
