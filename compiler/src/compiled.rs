@@ -27,7 +27,8 @@ pub fn compile(source: &Source) -> Result<Compiled, Diagnostics> {
 
 /// Compiles the two sides of a plan, parsing only once the files that they share.
 ///
-/// The old side is there to be compared with, never released: its guardrails are not proved.
+/// The old side is there to be compared with, never released. Its tests and guardrails are left out, so that a change
+/// which mends one can be planned.
 pub fn compile_both([old, new]: [&Source; 2]) -> [Result<Compiled, Diagnostics>; 2] {
     let old_files = parse::files(old, |_| None);
     let new_files = parse::files(new, |file| {

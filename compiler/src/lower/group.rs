@@ -9,6 +9,7 @@ use super::Lower;
 use crate::diagnostic::is_invisible;
 use crate::parse::Table;
 use crate::report::{At, Problem};
+use crate::source::File;
 
 const MAX_NESTING: usize = 32;
 
@@ -36,18 +37,33 @@ impl<'a> Lower<'a> {
         match subject.as_ref().ok()? {
             Subject::Group(name) => _ = self.resolve(at, "group", name, &self.tables.groups),
             Subject::Bot(name) => self.check_bot(at, name),
-            Subject::Idp(name) if looks_like_another(name) => {
-                let message = format!("`{text}` has a stray space, an invisible character or a separate accent");
-                let help = "identity-provider groups are compared exactly, so retype it as the provider spells it";
-                self.report.push(Problem::new("look-alike", at, message).warning().help(help));
-            }
             Subject::Idp(name) if name.contains('*') => {
                 let problem = Problem::new("look-alike", at, format!("the `*` in `{text}` is not a wildcard"));
                 self.report.push(problem.warning().help("identity-provider groups are compared exactly; list each"));
             }
-            Subject::Idp(_) | Subject::Address(_) | Subject::Domain(_) | Subject::Everyone => {}
+            Subject::Idp(name) => self.check_spelling(at, text, name),
+            Subject::Address(_) | Subject::Domain(_) | Subject::Everyone => {}
         }
         subject.ok()
+    }
+
+    /// A `deny` on a group that is spelled almost right protects nothing.
+    fn check_spelling(&mut self, at: &At<'_>, text: &str, name: &str) {
+        let first = self.idp_spellings.entry(name.to_lowercase()).or_insert_with(|| (name.to_owned(), at.file.clone()));
+        let message = match first {
+            _ if looks_like_another(name) => {
+                format!("`{text}` has a stray space, an invisible character or a separate accent")
+            }
+            (other, file) if other != name && is_spelled_out(other, file) => {
+                format!("`{text}` differs only in letter case from `idp:{other}`, in `{}`", file.path)
+            }
+            _ => return,
+        };
+        if is_spelled_out(name, at.file) {
+            let help = "identity-provider groups are compared exactly, so retype it as the provider spells it; \
+                        if this is its spelling, write the odd character as a `\\uXXXX` escape";
+            self.report.push(Problem::new("look-alike", at, message).help(help));
+        }
     }
 
     pub(super) fn check_bot(&mut self, at: &At<'_>, name: &str) {
@@ -82,7 +98,12 @@ impl<'a> Lower<'a> {
     }
 }
 
-/// Whether a reader would take `name` for different text, in which case a `deny` on it protects nothing.
+/// Whether `file` has the group's name with no escape in it. An escape shows a reviewer that the spelling is meant.
+fn is_spelled_out(name: &str, file: &File) -> bool {
+    ['"', '\''].iter().any(|quote| file.text.contains(&format!("idp:{name}{quote}")))
+}
+
+/// Whether a reader would take `name` for different text.
 fn looks_like_another(name: &str) -> bool {
     name.trim() != name || name.contains(|c| is_invisible(c) || matches!(c, '\u{300}'..='\u{36f}'))
 }

@@ -16,7 +16,8 @@ mod settings;
 mod test;
 mod value;
 
-use std::collections::{BTreeMap, HashSet};
+use std::collections::{BTreeMap, HashMap, HashSet};
+use std::sync::Arc;
 
 pub(crate) use inventory::Draft;
 use limen_snapshot::{Policy, Rulebook};
@@ -26,6 +27,7 @@ pub(crate) use value::public_key;
 use crate::compiled::Proofs;
 use crate::parse::{Section, Table, Tables};
 use crate::report::{At, Problem, Report};
+use crate::source::File;
 use crate::{Compiled, Diagnostics};
 
 const MAX_RESOURCES: usize = 1_000_000;
@@ -35,6 +37,8 @@ struct Lower<'a> {
     report: &'a mut Report,
     /// Rules with a warning that already says why they may match nothing.
     explained: HashSet<String>,
+    /// The first spelling of each identity-provider group, and its file, by its name in lower case.
+    idp_spellings: HashMap<String, (String, Arc<File>)>,
 }
 
 /// The tables of one section that have no error.
@@ -87,9 +91,11 @@ pub(crate) fn lower(tables: &Tables, report: &mut Report, proofs: Proofs) -> Opt
         tests: tests.sound.iter().map(|(name, test)| (name.clone(), test.digest())).collect(),
     };
     let policy = Policy::sharing(rulebook, resources.sound.into_values());
-    tests.sound.values().for_each(|test| lower.run(test, &policy, known));
-    if proofs == Proofs::Wanted && known.denies && labels.whole && nested_well {
-        lower.prove(&policy);
+    if proofs == Proofs::Wanted {
+        tests.sound.values().for_each(|test| lower.run(test, &policy, known));
+        if known.denies && labels.whole && nested_well {
+            lower.prove(&policy);
+        }
     }
 
     let settings::Settings { cluster, signers, threshold, .. } = settings;
@@ -98,7 +104,7 @@ pub(crate) fn lower(tables: &Tables, report: &mut Report, proofs: Proofs) -> Opt
 
 impl<'a> Lower<'a> {
     fn new(tables: &'a Tables, report: &'a mut Report) -> Self {
-        Self { tables, report, explained: HashSet::new() }
+        Self { tables, report, explained: HashSet::new(), idp_spellings: HashMap::new() }
     }
 
     fn section<T, U>(

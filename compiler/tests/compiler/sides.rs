@@ -36,6 +36,12 @@ fn a_changed_file_is_read_again() {
 }
 
 #[test]
+fn only_the_new_sides_tests_are_run() {
+    let failing = source(&format!("{LABELS}\ntest.t = {{ user = 'ann@example.com', allow = 'h' }}"), HOSTS);
+    assert_eq!(compile_both([&failing, &failing]).map(|side| side.is_ok()), [true, false]);
+}
+
+#[test]
 fn only_the_new_sides_guardrails_are_proved() {
     let rules = "allow.all = { who = '*', kind = 'tcp', on = '*' }\nnever.any = { who = '*', on = '*' }";
     let broken = source(&format!("{LABELS}\n{rules}"), HOSTS);

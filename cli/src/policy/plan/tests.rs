@@ -236,7 +236,7 @@ fn weakening_a_guardrail_or_touching_a_certificate_is_sensitive() {
 
 #[test]
 fn an_invisible_character_cannot_pass_one_group_off_as_another() {
-    let new = edited(&[("idp:Admins", "idp:Admins\u{200b}")]);
+    let new = edited(&[("idp:Admins", r"idp:Admins\u200b")]);
     assert!(terminal(&report(&company(COMPANY), &company(&new), None)).contains(r"idp:Admins -> idp:Admins\u"));
 }
 
@@ -281,7 +281,8 @@ fn markdown_fits_a_comment_and_no_text_is_live_in_any_view() {
         for n in 0..rules {
             let (group, login) = (hostile(random, longest.min(20), anything), hostile(random, 3, principal));
             let terms = if random.bool() { ", features = 'agent'" } else { "" };
-            let (who, login) = (quote(format!("idp:{group}{n}")), quote(login));
+            // With an escape in it, the compiler takes any spelling of a group as meant.
+            let (who, login) = (quote(format!("idp:{group}{n}")).replacen(':', r"\u003a", 1), quote(login));
             text += &format!("allow.r{n} = {{ who = {who}, kind = 'kubernetes', on = '*', as = {login} }}\n");
             text += &format!("allow.s{n} = {{ who = {who}, kind = 'ssh', on = '*', as = 'u{n}'{terms} }}\n");
             let claim = quote(hostile(random, longest, anything));
