@@ -1,4 +1,4 @@
-//! The time of one decision, beside Cedar's. Each request is timed alone and only once, so no cache is warm for it.
+//! The time of one decision, beside Cedar's. Requests are random and timed one by one, so most miss the CPU's caches.
 
 use std::hint::black_box;
 use std::time::Instant;
@@ -14,7 +14,7 @@ use crate::figure::{Goal, median, report};
 
 const REQUESTS: usize = 200_000;
 /// Cedar answers one request in this many.
-const SHARED: usize = 50;
+const SHARED: usize = 200;
 
 #[derive(Clone)]
 pub(super) struct Request {
@@ -32,10 +32,12 @@ pub(super) fn measure(company: &Company) {
     let (allowed, whole): (Vec<_>, Vec<_>) = requests.iter().map(|it| as_a_daemon(&policy, it)).unzip();
     let found = median(requests.iter().map(|it| with_the_resource_found(&policy, it)).collect());
     let resolved = median(requests.iter().map(|it| with_the_person_resolved(&policy, it)).collect());
+    let again = |it| [as_a_daemon(&policy, it), as_a_daemon(&policy, it)][1].1;
+    let warm = median(requests.iter().map(again).collect());
     let percent = 100 * allowed.iter().filter(|&&allowed| allowed).count() / REQUESTS;
     let measured = format!(
         "{REQUESTS} requests, {percent}% allowed; {found:.2} µs without finding the resource, {resolved:.2} µs \
-         without resolving the person either"
+         without resolving the person either; {warm:.2} µs for all of it when asked again at once"
     );
     let what = "A decision: finding the resource by name, resolving the person's groups, and deciding";
     report(what, &measured, median(whole.clone()), Goal::AtMost(1.0), "µs at the median");
