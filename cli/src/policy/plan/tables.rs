@@ -1,5 +1,8 @@
 //! Tables that were added, removed or edited, in words.
 
+#[cfg(test)]
+mod tests;
+
 use std::collections::{HashMap, HashSet};
 
 use limen_compiler::plan::{Edit, Field, Object};
@@ -13,7 +16,9 @@ pub(super) fn entries(objects: &[&Object]) -> Vec<Entry> {
     let (mut groups, mut index) = (Vec::<Vec<&Object>>::new(), HashMap::new());
     for &object in objects {
         // Only resources come by the thousand. Anything else, a new admin say, is never one of "and 4,996 more".
-        let keys: Vec<_> = shown(object).iter().map(|field| &field.name).collect();
+        // Sensitive edits must match in their values too, or harmless ones could pad out a redirected host.
+        let exact = object.sensitive && object.change == Edit::Edit;
+        let keys: Vec<_> = shown(object).iter().map(|it| (&it.name, exact.then_some((&it.old, &it.new)))).collect();
         let at = match object.name.starts_with("resource.") {
             true => *index.entry((object.change, keys)).or_insert(groups.len()),
             false => groups.len(),
@@ -24,9 +29,15 @@ pub(super) fn entries(objects: &[&Object]) -> Vec<Entry> {
     groups.iter().flat_map(|group| group.chunks(if group.len() > APART { group.len() } else { 1 })).map(entry).collect()
 }
 
-/// What a plain new or removed table means is under "Access", and its text is in the diff.
+/// What any other new or removed table means is under "Access", and its text is in the diff.
 fn shown(object: &Object) -> &[Field] {
-    if object.sensitive || object.change == Edit::Edit { &object.fields } else { &[] }
+    if in_full(object) || object.change == Edit::Edit { &object.fields } else { &[] }
+}
+
+/// A new allow or a dropped deny may open more than "Access" can show, which knows only today's hosts and people.
+fn in_full(object: &Object) -> bool {
+    let table = object.name.split_once('.').map(|(table, _)| table);
+    object.sensitive || matches!((object.change, table), (Edit::Add, Some("allow")) | (Edit::Remove, Some("deny")))
 }
 
 /// For one table, or for resources whose shown fields have the same names.
@@ -55,7 +66,7 @@ fn entry(alike: &[&Object]) -> Entry {
 fn values(object: &Object, Field { old, new, .. }: &Field) -> String {
     let join = |values: &[String]| match values {
         [] => "(none)".to_owned(),
-        _ if object.sensitive => values.join(", "),
+        _ if in_full(object) => values.join(", "),
         _ => list(values),
     };
     let only_in = |these: &[String], those: &[String]| {
