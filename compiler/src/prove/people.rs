@@ -62,8 +62,10 @@ impl<'a> People<'a> {
         let homes: Vec<&str> = rulebooks.iter().filter_map(|it| it.sessions.user_domain.as_deref()).collect();
         let reserved = rulebooks.iter().flat_map(|rulebook| &rulebook.sessions.reserved).map(String::as_str);
         let logins: BTreeSet<&str> = principals.list.iter().flatten().copied().chain(reserved).collect();
+        // A login is in lower case, so nobody's spells `Administrator`.
         let lookalikes = homes.iter().flat_map(|home| logins.iter().map(move |login| person(login, home)));
-        let lookalikes = lookalikes.filter(|who| rulebooks.iter().any(|it| it.sessions.own_login(who).is_some()));
+        let spells = |who: &Identity, it: &Rulebook| it.sessions.own_login(who).as_deref() == local_part(who);
+        let lookalikes = lookalikes.filter(|who| rulebooks.iter().any(|it| spells(who, it)));
 
         let taken: HashSet<&str> = addresses.iter().filter_map(|address| Some(address.split_once('@')?.0)).collect();
         let someone = fresh("someone", |name| taken.contains(name) || logins.contains(name));

@@ -27,7 +27,7 @@ pub(super) fn outcomes(policies: [&Policy; 2], from: Timestamp) -> BTreeSet<(boo
     for who in identities() {
         let actors = policies.map(|policy| policy.actor(&who));
         let named = [0, 1].map(|side| bits(side, &|rule| actors[side].rules().iter().any(|it| it.name == rule.name)));
-        for principal in LOGINS.into_iter().chain(["admin", "auditor", "planner"]).map(Some).chain([None]) {
+        for principal in LOGINS.into_iter().chain(["Zed", "admin", "auditor", "planner"]).map(Some).chain([None]) {
             let names = |side: usize| bits(side, &|rule| rule.names(principal, actors[side].own_login()));
             let is_role = matches!(principal, Some("admin" | "auditor" | "planner"));
             askers.insert((principal.is_none(), is_role, [0, 1].map(|side| named[side] & names(side))));

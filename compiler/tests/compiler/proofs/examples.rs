@@ -157,3 +157,16 @@ fn a_rule_for_each_of_many_resources_stays_within_the_budget() {
     assert_eq!(widens(&old, &policy("renamed", 0), year(2030)).unwrap(), None);
     assert_eq!(widens(&old, &policy("renamed", 1), year(2030)).unwrap().unwrap().name, "r998");
 }
+
+#[test]
+fn no_own_login_spells_a_capitalised_principal() {
+    let policy = "allow.u = { who = '*', kind = 'ssh', on = '*', as = '{user}' }
+                  never.u = { who = '*', on = '*', as = 'Administrator' }";
+    let settings = crate::settings("acme", 1, &[1]) + "[sessions]\nuser_domain = 'example.com'";
+    let compile = |policy: &str| {
+        let files = [("limen.toml", &*settings), ("policy/all.toml", policy)];
+        limen_compiler::compile(&limen_compiler::Source::from_files(files))
+    };
+    compile(policy).unwrap();
+    assert!(compile(&policy.to_lowercase()).unwrap_err().iter().any(|it| it.code == "guardrail"));
+}

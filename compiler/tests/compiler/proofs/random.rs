@@ -84,8 +84,8 @@ pub(super) fn scope(rng: &mut Rng, section: &str) -> String {
 
     let principals: &[Word] = match kind {
         Some("limen") => &["admin", "auditor"],
-        Some("ssh" | "postgres") if allow => &["root", "ann", "deploy", "{user}", "{user}"],
-        _ => &["root", "ann", "bob", "deploy", "admin"],
+        Some("ssh" | "postgres") if allow => &["root", "ann", "deploy", "Zed", "{user}", "{user}"],
+        _ => &["root", "ann", "bob", "deploy", "admin", "Zed"],
     };
     if kind != Some("tcp") && (allow || rng.bool()) {
         keys.push(format!("as = {:?}", some(rng, principals, 1, 2)));
