@@ -4,6 +4,7 @@ mod access;
 mod fields;
 mod objects;
 pub(crate) mod people;
+mod proof;
 mod summary;
 mod terms;
 
@@ -18,7 +19,9 @@ use ssh_key::PublicKey;
 pub use summary::{Because, Summary};
 
 use self::people::People;
+use self::proof::Proof;
 use crate::Compiled;
+use crate::prove::{Unproved, Witness};
 
 /// What a plan or `limen check` writes for the principal of a `tcp` resource, which has none.
 pub const NO_PRINCIPAL: &str = "-";
@@ -29,6 +32,10 @@ pub struct Plan {
     pub access: Vec<Access>,
     /// Sensitive ones first.
     pub objects: Vec<Object>,
+    /// A request that only the new policy allows.
+    pub widens: Option<Witness>,
+    /// Why a widening, or a rise in features or time, may have gone unseen.
+    pub unproved: Option<Unproved>,
     /// Old, then new.
     policies: [Policy; 2],
     people: People,
@@ -52,9 +59,13 @@ impl Plan {
     /// The same, speaking also of `known` people, with the identity-provider groups that they hold.
     pub fn with_people(old: Side<'_>, new: Side<'_>, known: &[Identity], at: Timestamp) -> Self {
         let people = people::with_known(old.policy, new.policy, known);
-        let (access, raised) = access::compare(old.policy, new.policy, &people, at);
+        let ((access, mut raised), Proof { widens, rises, unproved }) = rayon::join(
+            || access::compare(old.policy, new.policy, &people, at),
+            || Proof::new(old.policy, new.policy, at),
+        );
+        rises.into_iter().for_each(|rise| raised.add(rise));
         let objects = objects::compare(old, new, &raised);
-        Self { access, objects, policies: [old.policy.clone(), new.policy.clone()], people, at }
+        Self { access, objects, widens, unproved, policies: [old.policy.clone(), new.policy.clone()], people, at }
     }
 
     /// Old, then new.
@@ -70,7 +81,7 @@ impl Plan {
     }
 
     pub fn is_empty(&self) -> bool {
-        self.access.is_empty() && self.objects.is_empty()
+        self.access.is_empty() && self.objects.is_empty() && self.widens.is_none()
     }
 }
 

@@ -8,6 +8,7 @@ use jiff::Timestamp;
 use limen_snapshot::{Actor, Decision, Identity, Kind, Policy, Resource, Subject};
 
 use super::access::Both;
+use crate::prove::Rise;
 
 #[derive(Default)]
 pub(super) struct Raised {
@@ -42,6 +43,13 @@ impl Raised {
             self.tables.extend(altered.iter().map(|name| format!("resource.{name}")));
         }
         rose
+    }
+
+    /// One that the prover found, perhaps at a later instant, on a resource yet to be added, or in several groups.
+    pub(super) fn add(&mut self, Rise { rule, who, relabelled }: Rise) {
+        self.tables.insert(rule);
+        self.tables.extend(relabelled.map(|name| format!("resource.{name}")));
+        self.people.push(who);
     }
 
     /// Whether an edit to `table` has a part in it.

@@ -1,10 +1,10 @@
 //! Rules that could be removed without changing any decision.
 
 use std::cell::RefCell;
-use std::time::Duration;
 
-use limen_snapshot::{Effect, Features, Kind, Rule};
+use limen_snapshot::{Effect, Rule};
 
+use super::gift::Gift;
 use super::search::{Budget, Verdict};
 use super::{HashSet, Space, Unproved};
 
@@ -19,13 +19,6 @@ pub(crate) enum Idle<'a> {
     Overridden(Vec<&'a Rule>),
     /// These allows give as much wherever it is not denied.
     Redundant(Vec<&'a Rule>),
-}
-
-/// One thing that an `allow` gives a session.
-#[derive(Clone, Copy)]
-enum Gift {
-    Lasting(Duration),
-    Feature(&'static str),
 }
 
 impl<'a> Space<'a> {
@@ -55,12 +48,13 @@ impl<'a> Space<'a> {
         }
 
         let in_the_way = RefCell::new(Vec::new());
-        for gift in self.gifts(rule) {
+        for gift in Gift::all(rule, self.policy) {
             let needed = self.find(&[], &matches, budget, |request, budget| {
                 let actor = request.actor(self.policy, budget)?;
                 let others = actor.rules().iter().filter(|it| it.name != rule.name && request.meets(it, &actor));
                 let overrides = others.clone().find(|other| other.effect == Effect::Deny);
-                let covers = || others.clone().find(|other| self.gives(other, gift) && !removed.contains(&*other.name));
+                let gives = |other: &Rule| gift.comes_with(other, self.policy);
+                let covers = || others.clone().find(|other| gives(other) && !removed.contains(&*other.name));
                 let Some(&other) = overrides.or_else(covers) else { return Ok(Verdict::Found(())) };
                 in_the_way.borrow_mut().push(other);
                 Ok(Verdict::Needs(!self.matches(other)))
@@ -79,25 +73,5 @@ impl<'a> Space<'a> {
             (false, true) => Idle::Overridden(denies),
             (_, false) => Idle::Redundant(allows),
         }))
-    }
-
-    fn gifts(&self, allow: &Rule) -> impl Iterator<Item = Gift> {
-        let (features, duration) = self.terms(allow);
-        [Gift::Lasting(duration)].into_iter().chain(features.names().map(Gift::Feature))
-    }
-
-    fn gives(&self, allow: &Rule, gift: Gift) -> bool {
-        let (features, duration) = self.terms(allow);
-        match gift {
-            Gift::Lasting(least) => duration >= least,
-            Gift::Feature(feature) => features.names().any(|name| name == feature),
-        }
-    }
-
-    fn terms(&self, rule: &Rule) -> (Features, Duration) {
-        let Effect::Allow { features, max_duration } = rule.effect else { return Default::default() };
-        let cap = self.policy.sessions().max_duration;
-        let features = if rule.kind == Some(Kind::Ssh) { features } else { Features::default() };
-        (features, max_duration.unwrap_or(cap).min(cap))
     }
 }

@@ -9,17 +9,21 @@
 //! So rules that never get in the way cost nothing, and no witness is shown that the evaluator has not confirmed.
 
 mod formula;
+mod gift;
 mod guardrail;
 mod idle;
 mod people;
 mod resources;
+mod rise;
 mod search;
 mod space;
 mod widen;
 mod witness;
 
 pub(crate) use idle::Idle;
+pub(crate) use rise::Rise;
 pub(crate) use space::Space;
+pub(crate) use widen::Change;
 pub use widen::widens;
 pub use witness::Witness;
 

@@ -5,7 +5,7 @@ use limen_snapshot::{Decision, Effect, Policy, Rule};
 
 use super::formula::{Formula, Var};
 use super::search::{Budget, Verdict};
-use super::space::Request;
+use super::space::{Judgement, Request};
 use super::{Space, Unproved, Witness};
 use crate::Error;
 
@@ -17,36 +17,66 @@ const STEPS: usize = 100;
 /// Each policy sees a real resource under its own labels. Both see the same labels on one that `new` adds, and on
 /// one that its vocabulary would let someone add.
 pub fn widens(old: &Policy, new: &Policy, from: Timestamp) -> Result<Option<Witness>, Error> {
-    search(old, new, from).map_err(Error::Widening)
+    Change::new(old, new, from).and_then(|change| change.widens()).map_err(Error::Widening)
 }
 
-fn search(old: &Policy, new: &Policy, from: Timestamp) -> Result<Option<Witness>, Unproved> {
-    let (space, budget) = (Space::new(new, Some(old), Some(from))?, Budget::millions(STEPS));
-    let judge = |request: &Request<'_>, budget: &Budget| {
-        if let Decision::Allow(by) = request.actor(old, budget)?.decide(&request.was, request.principal, request.at) {
-            // What an old `deny` kept from this rule is not lost: the second search starts from each such `deny`.
-            return Ok(Verdict::Needs(!space.matched(by.rule)));
-        }
-        space.allowed(&request.actor(new, budget)?, request)
-    };
-    // Formulas are compared, not text, so a change to a group, a label or `[sessions]` counts as a change to the rule.
-    let changed = |rule: &&Rule| space.matches(rule) != space.matched(rule);
-    let is_deny = |rule: &&Rule| rule.effect == Effect::Deny;
-    let allows = new.rulebook().rules.iter().filter(|rule| !is_deny(rule));
+/// Every request, from some instant on, that two policies could tell apart.
+pub(crate) struct Change<'a> {
+    pub(super) space: Space<'a>,
+    pub(super) old: &'a Policy,
+}
 
-    // Either no old `allow` matched the request, and then a changed one does...
-    let gains = allows.clone().filter(changed).map(|allow| Formula::all([space.matches(allow), !space.matched(allow)]));
-    let mut found = space.witness(&[], &gains.collect::<Vec<_>>(), &budget, judge)?;
-
-    // ...or an old `deny` matched it, and does no longer.
-    let allows: Vec<Formula> = allows.map(|allow| space.matches(allow)).collect();
-    for deny in old.rulebook().rules.iter().filter(is_deny).filter(changed) {
-        if found.as_ref().is_some_and(|witness| witness.exists) {
-            break;
-        }
-        let mut lifted = vec![space.matched(deny), !space.matches(deny)];
-        lifted.extend(found.is_some().then(|| !Formula::flag(Var::Added)));
-        found = space.witness(&lifted, &allows, &budget, judge)?.or(found);
+impl<'a> Change<'a> {
+    pub(crate) fn new(old: &'a Policy, new: &'a Policy, from: Timestamp) -> Result<Self, Unproved> {
+        Ok(Self { space: Space::new(new, Some(old), Some(from))?, old })
     }
-    Ok(found)
+
+    pub(crate) fn widens(&self) -> Result<Option<Witness>, Unproved> {
+        let (space, budget) = (&self.space, Budget::millions(STEPS));
+        let judge = |request: &Request<'_>, budget: &Budget| self.newly_allowed(request, budget);
+
+        // Either no old `allow` matched the request, and then a changed one does...
+        let gains: Vec<_> = self.allows().filter(|it| self.alters(it)).map(|allow| self.opened(allow)).collect();
+        let mut found = space.witness(&[], &gains, &budget, judge)?;
+
+        // ...or an old `deny` matched it, and does no longer.
+        let allows: Vec<Formula> = self.allows().map(|allow| space.matches(allow)).collect();
+        for deny in self.old_denies().filter(|it| self.alters(it)) {
+            if found.as_ref().is_some_and(|witness| witness.exists) {
+                break;
+            }
+            let mut lifted = vec![self.opened(deny)];
+            lifted.extend(found.is_some().then(|| !Formula::flag(Var::Added)));
+            found = space.witness(&lifted, &allows, &budget, judge)?.or(found);
+        }
+        Ok(found)
+    }
+
+    /// Formulas are compared, not text, so a change to a group, a label or `[sessions]` counts as a change to the rule.
+    pub(super) fn alters(&self, rule: &Rule) -> bool {
+        self.space.matches(rule) != self.space.matched(rule)
+    }
+
+    /// What an `allow` has come to match, or a `deny` has ceased to.
+    fn opened(&self, rule: &Rule) -> Formula {
+        let (is, was) = (self.space.matches(rule), self.space.matched(rule));
+        Formula::all(if rule.effect == Effect::Deny { [was, !is] } else { [is, !was] })
+    }
+
+    fn newly_allowed(&self, request: &Request<'_>, budget: &Budget) -> Judgement<'a> {
+        let before = request.actor(self.old, budget)?.decide(&request.was, request.principal, request.at);
+        if let Decision::Allow(by) = before {
+            // What an old `deny` kept from this rule is not lost: a search starts from each such `deny`.
+            return Ok(Verdict::Needs(!self.space.matched(by.rule)));
+        }
+        self.space.allowed(&request.actor(self.space.policy, budget)?, request)
+    }
+
+    fn allows(&self) -> impl Iterator<Item = &'a Rule> {
+        self.space.policy.rulebook().rules.iter().filter(|rule| rule.effect != Effect::Deny)
+    }
+
+    fn old_denies(&self) -> impl Iterator<Item = &'a Rule> {
+        self.old.rulebook().rules.iter().filter(|rule| rule.effect == Effect::Deny)
+    }
 }

@@ -82,14 +82,14 @@ impl PlanArgs {
             }
         }
         // Or a program would take `"widens": null` for a proof.
-        if let Some(error) = report.unproved {
-            return Err(error.into());
+        if let Some(why) = report.plan.unproved {
+            return Err(Error::Widening(why).into());
         }
         if self.no_new_access {
             let found = report.new_access();
             ensure!(found.is_empty(), "`--no-new-access` refuses this plan: {}", found.join("; "));
         }
-        Ok(if self.detailed_exitcode && !report.is_empty() { CHANGES.into() } else { ExitCode::SUCCESS })
+        Ok(if self.detailed_exitcode && !report.plan.is_empty() { CHANGES.into() } else { ExitCode::SUCCESS })
     }
 
     fn offline(&self, base: &str, at: Timestamp) -> Result<Report> {

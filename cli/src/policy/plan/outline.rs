@@ -43,7 +43,7 @@ pub(super) fn of(report: &Report) -> Outline {
     let blocks = access::merged(&report.plan.access);
     let (roles, others): (Vec<_>, Vec<_>) =
         blocks.iter().partition(|block| block.resources.binary_search_by_key(&Resource::LIMEN, String::as_str).is_ok());
-    let widening = || report.widens.iter().map(|witness| access::example(&report.plan, witness));
+    let widening = || report.plan.widens.iter().map(|witness| access::example(&report.plan, witness));
 
     let mut sections = vec![
         Section::whole("Warnings", report.warnings.iter().map(|warning| Entry::new(Sign::Alert, warning))),
@@ -51,7 +51,7 @@ pub(super) fn of(report: &Report) -> Outline {
         Section::whole("Limen roles", roles.into_iter().map(|block| access::role_entry(&report.plan, block))),
     ];
     let access = Section::first("Access", others.into_iter().map(|block| access::entry(&report.plan, block)));
-    let latent = report.permissions(Direction::Gain) == 0 || report.widens.as_ref().is_some_and(|it| !it.exists);
+    let latent = report.permissions(Direction::Gain) == 0 || report.plan.widens.as_ref().is_some_and(|it| !it.exists);
     sections.extend(match latent {
         true => [Section::whole("The rules widen, though no host or person hits that yet", widening()), access],
         false => [access, Section::whole("An example of what is newly possible", widening())],
@@ -59,7 +59,7 @@ pub(super) fn of(report: &Report) -> Outline {
     sections.extend(report.impact.iter().flat_map(impact));
     sections.push(Section::first("Tables", tables::entries(&report.objects(false)).into_iter()));
     sections.retain(|section| !section.entries.is_empty());
-    Outline { sections, totals: (!report.is_empty()).then(|| totals(report)) }
+    Outline { sections, totals: (!report.plan.is_empty()).then(|| totals(report)) }
 }
 
 fn impact(Impact { sessions, components, unserved, refused }: &Impact) -> [Section; 4] {
@@ -90,7 +90,7 @@ fn totals(report: &Report) -> String {
     let lost = number(report.permissions(Direction::Lose));
     let (tables, sensitive) = (count(report.plan.objects.len(), "table"), number(report.objects(true).len()));
     let mut totals = format!("{gained} gained, {lost} lost; {tables} changed, {sensitive} sensitive");
-    if report.widens.is_some() {
+    if report.plan.widens.is_some() {
         totals += "; the rules widen";
     }
     if let Some(Impact { sessions, components, .. }) = &report.impact {

@@ -3,7 +3,7 @@
 use jiff::Timestamp;
 use limen_compiler::Error;
 use limen_compiler::plan::{Access, Direction, Object, Plan, Side};
-use limen_compiler::prove::{Witness, widens};
+use limen_compiler::prove::Witness;
 use limen_snapshot::{Identity, Policy, Resource};
 use serde::{Serialize, Serializer};
 
@@ -18,9 +18,6 @@ const VITAL: [(&str, &str); 2] = [("admin", "manage tokens and components"), ("d
 
 pub(in crate::policy) struct Report {
     pub(super) plan: Plan,
-    pub(super) widens: Option<Witness>,
-    /// Why `widens` is not known, if it is not.
-    pub(super) unproved: Option<Error>,
     /// Only a live plan has one.
     pub(super) impact: Option<Impact>,
     pub(super) warnings: Vec<String>,
@@ -29,8 +26,7 @@ pub(in crate::policy) struct Report {
 impl Report {
     pub(in crate::policy) fn new(old: Side<'_>, new: Side<'_>, usage: Option<&Usage>, at: Timestamp) -> Self {
         let known = usage.map(Usage::people).unwrap_or_default();
-        let (plan, widens) =
-            rayon::join(|| Plan::with_people(old, new, &known, at), || widens(old.policy, new.policy, at));
+        let plan = Plan::with_people(old, new, &known, at);
         let [old, new] = plan.policies();
 
         let mut warnings = Vec::new();
@@ -45,13 +41,8 @@ impl Report {
         warnings.extend(usage.and_then(Usage::caveat));
         let impact = usage.map(|usage| usage.impact(old, new, at));
         // A proof that is too hard must not stand between an operator and a revocation.
-        let (widens, unproved) = widens.map_or_else(|error| (None, Some(error)), |found| (found, None));
-        warnings.extend(unproved.as_ref().map(Error::to_string));
-        Self { plan, widens, unproved, impact, warnings }
-    }
-
-    pub(super) fn is_empty(&self) -> bool {
-        self.plan.is_empty() && self.widens.is_none()
+        warnings.extend(plan.unproved.map(|why| Error::Widening(why).to_string()));
+        Self { plan, impact, warnings }
     }
 
     /// How many triples of person, resource and principal go that way.
@@ -70,7 +61,7 @@ impl Report {
         let sensitive: Vec<_> = self.objects(true).iter().map(|object| &object.name).collect();
         let found = [
             (gained > 0).then(|| format!("{} gained", count(gained, "permission"))),
-            self.widens.is_some().then(|| "the rules widen".to_owned()),
+            self.plan.widens.is_some().then(|| "the rules widen".to_owned()),
             (!sensitive.is_empty())
                 .then(|| format!("{} ({})", count(sensitive.len(), "sensitive change"), list(&sensitive))),
         ];
@@ -95,9 +86,9 @@ impl Serialize for Report {
             impact: &'a Impact,
             warnings: &'a [String],
         }
-        let (Self { plan, widens, impact, warnings, .. }, offline) = (self, Impact::default());
+        let (Self { plan, impact, warnings }, offline) = (self, Impact::default());
         let impact = impact.as_ref().unwrap_or(&offline);
-        Json { format: FORMAT, access: &plan.access, widens, objects: &plan.objects, impact, warnings }
+        Json { format: FORMAT, access: &plan.access, widens: &plan.widens, objects: &plan.objects, impact, warnings }
             .serialize(serializer)
     }
 }

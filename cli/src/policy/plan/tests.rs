@@ -332,3 +332,22 @@ fn markdown_fits_a_comment_and_no_text_is_live_in_any_view() {
     }
     assert!(cut > 0 && whole > 0);
 }
+
+#[test]
+fn more_features_or_time_are_new_access_whenever_and_for_whomever() {
+    let plain = "allow.plain = { who = 'idp:Ops', kind = 'ssh', on = '*', as = 'ops', max_duration = '1h' }\n";
+    let with = |keys: &str| {
+        let more = format!("allow.more = {{ who = 'idp:Ops', kind = 'ssh', as = 'ops', {keys} }}");
+        company(&[COMPANY, plain, if keys.is_empty() { "" } else { &more }].concat())
+    };
+    for (old, new) in [
+        ("on = '*', features = 'agent', until = 2031-01-01T00:00:00Z", "on = '*', features = 'agent'"),
+        ("", "on = '*', from = 2031-01-01T00:00:00Z"),
+        ("on = '*', features = 'agent', except = 'idp:Temps'", "on = '*', features = 'agent'"),
+        ("on.env = 'dev', features = 'agent'", "on.env = ['dev', 'staging'], features = 'agent'"),
+    ] {
+        let (old, new) = (with(old), with(new));
+        assert_eq!(report(&old, &new, None).new_access(), ["1 sensitive change (allow.more)"]);
+        assert_eq!(report(&new, &old, None).new_access(), [""; 0]);
+    }
+}
