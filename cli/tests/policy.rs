@@ -343,6 +343,7 @@ fn a_signer_is_told_when_the_commit_is_not_the_one_checked_out() {
 fn a_plan_names_everyone_who_gains_a_role() {
     let desk = Desk::new();
     let who: Vec<_> = (10..30).map(|nth| format!("p{nth}@example.com")).collect();
+    desk.ok("rm acme/policy/guardrails.toml");
     desk.write("acme/policy/new.toml", &format!("allow.new = {{ who = {who:?}, kind = 'limen', as = 'admin' }}"));
     assert!(desk.ok("limen -C acme plan --base HEAD").contains(&who.join(", ")));
 }

@@ -121,4 +121,13 @@ fn the_guardrails_catch_the_changes_they_describe() {
     let root = "[allow.dba]\nwho = 'idp:DBA'\nkind = 'ssh'\non.env.not = 'dev'\nas = 'root'\n";
     home.write("acme/policy/access.toml", &format!("{access}\n{root}"));
     home.run("limen validate -C acme").failed_saying("root-login-in-prod");
+
+    home.write("acme/policy/access.toml", &access);
+    for who in ["eve@example.org", "idp:Web", "*"] {
+        home.write(
+            "acme/policy/web/own.toml",
+            &format!("allow.own = {{ who = '{who}', kind = 'limen', as = 'admin' }}"),
+        );
+        home.run("limen validate -C acme").failed_saying("others-run-limen");
+    }
 }
