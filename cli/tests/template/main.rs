@@ -131,3 +131,15 @@ fn the_guardrails_catch_the_changes_they_describe() {
         home.run("limen validate -C acme").failed_saying("others-run-limen");
     }
 }
+
+#[test]
+fn each_suggested_line_validates_once_uncommented() {
+    let home = Home::new();
+    let suggested = home.ok("git -C acme grep -nE '^# [a-z_]+ = ' -- limen.toml policy");
+    assert!(suggested.contains("# until = "), "{suggested}");
+    for found in suggested.lines() {
+        let mut place = found.split(':');
+        let (file, line) = (place.next().unwrap(), place.next().unwrap());
+        home.ok(&format!("cd acme && sed -i '{line}s/^# //' {file} && limen validate && git checkout -q {file}"));
+    }
+}
