@@ -201,3 +201,22 @@ fn who_streams_and_stops_quietly_when_its_reader_does() {
         assert!(shown.lines().count() == 2 && shown.contains("a0"), "{shown}");
     }
 }
+
+#[test]
+fn who_admits_what_it_cannot_see_when_a_deny_excepts_an_idp_group() {
+    let desk = Desk::without_git();
+    let deny = |except: &str| {
+        let tables =
+            format!("group.mfa.members = 'idp:MFA'\ndeny.need-mfa = {{ who = '*', except = '{except}', on = '*' }}");
+        desk.write("acme/policy/mfa.toml", &tables);
+    };
+    for except in ["idp:MFA", "group:mfa"] {
+        deny(except);
+        desk.ok(&format!("limen check alice@example.com deploy@pay-1 --idp-group MFA {AT}"));
+        let said = desk.ok(&format!("limen who pay-1 {AT}"));
+        assert!(said.contains("`deny.need-mfa`") && said.contains("`--live`") && !said.contains("Nobody"), "{said}");
+        assert!(desk.ok("limen who --all --format csv >/dev/null").contains("leaves out access"));
+    }
+    deny("bob@example.com");
+    assert_eq!(desk.ok(&format!("limen who pay-1 {AT}")), "Nobody can reach pay-1.\n");
+}

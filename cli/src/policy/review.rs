@@ -2,6 +2,7 @@
 
 mod rows;
 
+use std::collections::HashSet;
 use std::process::ExitCode;
 
 use anyhow::{Context, Result};
@@ -9,7 +10,7 @@ use clap::Args;
 use jiff::Timestamp;
 use limen_compiler::explain::Review;
 use limen_compiler::instant;
-use limen_snapshot::{Identity, Policy};
+use limen_snapshot::{Effect, Identity, Policy, Subject};
 
 use self::rows::{Format, Logins};
 use super::release::Unverified;
@@ -71,11 +72,40 @@ impl Who {
                 Review::of_people(&policy, known, self.options.at())
             }
         };
-        let if_empty = format!("Nobody can reach {}.", self.resource.as_deref().unwrap_or("anything"));
+        let target = self.resource.as_deref().unwrap_or("anything");
+        let if_empty = match deny_lifted_by_idp(&policy).filter(|_| logins.is_none()) {
+            None => format!("Nobody can reach {target}."),
+            Some(deny) => {
+                anstream::eprintln!(
+                    "warning: `{deny}` excepts an identity-provider group, and this answer leaves out access that \
+                     needs a name plus such a group, or several groups; use `--live` to review real people"
+                );
+                format!("No name or group can reach {target} by itself; a person who combines them may.")
+            }
+        };
         let found = resources.into_iter().flat_map(|resource| review.on(resource));
         rows::print(found, logins.as_ref(), self.options.format, &if_empty)?;
         Ok(ExitCode::SUCCESS)
     }
+}
+
+/// Offline, each subject is tried alone, so such a deny stops subjects whose real members it would let through.
+fn deny_lifted_by_idp(policy: &Policy) -> Option<&str> {
+    let book = policy.rulebook();
+    let mut seen = HashSet::new();
+    for deny in book.rules.iter().filter(|rule| rule.effect == Effect::Deny) {
+        let mut pending: Vec<_> = deny.except.iter().collect();
+        while let Some(subject) = pending.pop() {
+            match subject {
+                Subject::Idp(_) => return Some(&deny.name),
+                Subject::Group(name) if seen.insert(name) => {
+                    pending.extend(book.groups.get(name).into_iter().flatten())
+                }
+                _ => {}
+            }
+        }
+    }
+    None
 }
 
 impl What {
