@@ -1,6 +1,6 @@
 //! A made-up company. Each team has 50 people, 500 resources and about 10 rules; ten teams make a department.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 
 use fastrand::Rng;
@@ -145,7 +145,11 @@ pub(super) fn rule_for_each(hosts: Range<usize>) -> [Files; 2] {
             "[resource.h{host}]\nkind = \"ssh\"\naddress = \"h{host}.internal\"\nhost_keys = \"{}\"\nvia = \"*\"\n\n",
             key(&mut rng)
         );
-        let who = addresses(rng.choose_multiple(hosts.clone(), 20));
+        let mut people = BTreeSet::new();
+        while people.len() < 20 {
+            people.insert(rng.usize(hosts.clone()));
+        }
+        let who = addresses(people);
         *rules.entry(format!("policy/rules/{}.toml", host / 100)).or_default() +=
             &format!("[allow.h{host}]\nwho = [{who}]\nkind = \"ssh\"\non = {{ name = \"h{host}\" }}\nas = \"app\"\n\n");
     }
