@@ -34,6 +34,10 @@ pub struct Plan {
     pub objects: Vec<Object>,
     /// A request that only the new policy allows.
     pub widens: Option<Witness>,
+    /// Such requests that no block shows: up to two for each rule.
+    pub unseen: Vec<Witness>,
+    /// Whether some rules were not searched for those.
+    pub cut_short: bool,
     /// Why a widening, or a rise in features or time, may have gone unseen.
     pub unproved: Option<Unproved>,
     /// Old, then new.
@@ -59,13 +63,24 @@ impl Plan {
     /// The same, speaking also of `known` people, with the identity-provider groups that they hold.
     pub fn with_people(old: Side<'_>, new: Side<'_>, known: &[Identity], at: Timestamp) -> Self {
         let people = people::with_known(old.policy, new.policy, known);
-        let ((access, mut raised), Proof { widens, rises, unproved }) = rayon::join(
+        let ((access, mut raised), Proof { widens, rises, survey, cut_short, unproved }) = rayon::join(
             || access::compare(old.policy, new.policy, &people, at),
             || Proof::new(old.policy, new.policy, at),
         );
         rises.into_iter().for_each(|rise| raised.add(rise));
         let objects = objects::compare(old, new, &raised);
-        Self { access, objects, widens, unproved, policies: [old.policy.clone(), new.policy.clone()], people, at }
+        let unseen = proof::unseen(survey, &access);
+        Self {
+            access,
+            objects,
+            widens,
+            unseen,
+            cut_short,
+            unproved,
+            policies: [old.policy.clone(), new.policy.clone()],
+            people,
+            at,
+        }
     }
 
     /// Old, then new.

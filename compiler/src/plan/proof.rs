@@ -1,14 +1,21 @@
 //! What the prover adds to a plan: answers about every request, where the blocks speak of one instant and real hosts.
 
+use std::collections::HashSet;
+
 use jiff::Timestamp;
 use limen_snapshot::Policy;
 
+use super::{Access, Direction};
 use crate::prove::{Change, Rise, Unproved, Witness};
 
 #[derive(Default)]
 pub(super) struct Proof {
     pub(super) widens: Option<Witness>,
     pub(super) rises: Vec<Rise>,
+    /// More witnesses, rule by rule.
+    pub(super) survey: Vec<Witness>,
+    /// Whether the survey ran out of steps. It only adds examples, so that is no failure.
+    pub(super) cut_short: bool,
     /// Why the rest is incomplete, if it is.
     pub(super) unproved: Option<Unproved>,
 }
@@ -23,6 +30,29 @@ impl Proof {
     fn ask(&mut self, change: &Change<'_>) -> Result<(), Unproved> {
         self.widens = change.widens()?;
         self.rises = change.rises()?;
+        if let Some(witness) = &self.widens {
+            self.survey.push(witness.clone());
+            match change.survey(&mut self.survey) {
+                Err(Unproved::Steps(_)) => self.cut_short = true,
+                other => other?,
+            }
+        }
         Ok(())
     }
+}
+
+/// The witnesses that no block stands for, each once.
+pub(super) fn unseen(mut witnesses: Vec<Witness>, access: &[Access]) -> Vec<Witness> {
+    let shows = |block: &Access, witness: &Witness| {
+        block.change == Direction::Gain
+            && block.rules.iter().any(|cause| !cause.before && cause.name == witness.rule)
+            && block.resources.binary_search(&witness.name).is_ok()
+    };
+    let mut told = HashSet::new();
+    witnesses.retain(|witness| {
+        // A stand-in is in one group at most.
+        let is_plain = !witness.is_latent() && witness.idp_groups.len() <= 1;
+        !(is_plain && access.iter().any(|block| shows(block, witness))) && told.insert(witness.story())
+    });
+    witnesses
 }

@@ -97,6 +97,12 @@ impl<'a> Space<'a> {
         self.formulas[1].get(&*rule.name).cloned().unwrap_or_else(|| Formula::constant(false))
     }
 
+    /// The instants at which `state` is not what it is at the first.
+    pub(super) fn unlike_at_first<T: PartialEq>(&self, state: impl Fn(Timestamp) -> T) -> Formula {
+        let unlike = (1..self.instants.len()).filter(|&nth| state(self.instants[nth]) != state(self.instants[0]));
+        Formula::among(Var::Instant, set(self.instants.len(), unlike))
+    }
+
     /// Asks the evaluator about a request that some `allow` is thought to match.
     pub(super) fn allowed(&self, actor: &Actor<'a>, request: &Request<'_>) -> Judgement<'a> {
         match actor.decide(&request.resource, request.principal, request.at) {
@@ -138,19 +144,21 @@ impl<'a> Space<'a> {
         let (mut given, mut tried) = (given.to_vec(), BTreeSet::new());
         let exists = region.value(Var::Added) == 0;
         given.extend(exists.then(|| !Formula::flag(Var::Added)));
-        let budget = Budget::millions(SIMPLIFYING_STEPS);
+        let spare = Budget::millions(SIMPLIFYING_STEPS);
         let mut wishes = vec![self.people.in_no_group(), Formula::among(Var::Instant, set(self.instants.len(), [0]))];
         loop {
             let untried = || region.raised().filter(|&var| tried.insert(var)).find_map(|var| self.plain(var));
             let Some(wish) = wishes.pop().or_else(untried) else { break };
             given.push(wish);
-            match self.find(&given, options, &budget, &judge) {
+            match self.find(&given, options, &spare, &judge) {
                 Ok(Some(plainer)) => (region, rule) = plainer,
                 Ok(None) => _ = given.pop(),
                 Err(Unproved::Steps(_)) => break,
                 Err(other) => return Err(other),
             }
         }
+        // This witness stands, but the steps count against any further search.
+        _ = budget.spend(spare.spent());
 
         let Request { who, resource, principal, at, .. } = self.request(&region);
         Ok(Some(Witness {

@@ -11,6 +11,7 @@ use crate::Error;
 
 /// In millions.
 const STEPS: usize = 100;
+const SURVEY_STEPS: usize = 10;
 
 /// A request, at `from` or later, that `new` allows and `old` does not.
 ///
@@ -50,6 +51,30 @@ impl<'a> Change<'a> {
             found = space.witness(&lifted, &allows, &budget, judge)?.or(found);
         }
         Ok(found)
+    }
+
+    /// Adds to `found` the plainest request that each rule newly lets through, and one from when it starts or ends.
+    pub(crate) fn survey(&self, found: &mut Vec<Witness>) -> Result<(), Unproved> {
+        let (space, budget) = (&self.space, Budget::millions(SURVEY_STEPS));
+        let judge = |request: &Request<'_>, budget: &Budget| self.newly_allowed(request, budget);
+        let allows: Vec<Formula> = self.allows().map(|allow| space.matches(allow)).collect();
+        let anything = [Formula::constant(true)];
+        for rule in self.allows().chain(self.old_denies()).filter(|it| self.alters(it)) {
+            let options = if rule.effect == Effect::Deny { &allows[..] } else { &anything };
+            let Some(plainest) = space.witness(&[self.opened(rule)], options, &budget, judge)? else { continue };
+            let is_now = !plainest.timed;
+            found.push(plainest);
+            if is_now {
+                let versions = [self.old, space.policy].map(|policy| {
+                    let rules = &policy.rulebook().rules;
+                    rules.binary_search_by(|it| it.name.cmp(&rule.name)).ok().map(|at| &rules[at])
+                });
+                // A rule that merely lapses opens nothing, so this finds only what the present does not show.
+                let later = space.unlike_at_first(|at| versions.map(|it| it.is_some_and(|it| it.in_force(at))));
+                found.extend(space.witness(&[later, self.opened(rule)], options, &budget, judge)?);
+            }
+        }
+        Ok(())
     }
 
     /// Formulas are compared, not text, so a change to a group, a label or `[sessions]` counts as a change to the rule.

@@ -33,6 +33,11 @@ pub struct Witness {
 }
 
 impl Witness {
+    /// Whether a widening takes a resource that is yet to be added, or an instant that is yet to come.
+    pub fn is_latent(&self) -> bool {
+        !self.exists || self.timed
+    }
+
     /// One sentence, without a full stop. Control characters are escaped; markup is not.
     pub fn story(&self) -> String {
         let Self { user, kind, name, principal, at, rule, .. } = self;

@@ -1,6 +1,7 @@
 //! A plan in words, most important first, and not yet fit for any medium.
 
-use limen_compiler::plan::Direction;
+use limen_compiler::plan::{Direction, Plan};
+use limen_compiler::prove::Witness;
 use limen_snapshot::Resource;
 
 use super::live::{Impact, RECENT_DAYS, Refusal};
@@ -10,6 +11,8 @@ use super::{Report, access, tables};
 const NAMED: usize = 8;
 /// The most entries in a section that is not sensitive.
 const ENTRIES: usize = 200;
+/// The most examples of widening under one heading.
+const EXAMPLES: usize = 20;
 
 /// Only entries may hold text that came from a policy or a cluster.
 pub(super) struct Outline {
@@ -43,23 +46,38 @@ pub(super) fn of(report: &Report) -> Outline {
     let blocks = access::merged(&report.plan.access);
     let (roles, others): (Vec<_>, Vec<_>) =
         blocks.iter().partition(|block| block.resources.binary_search_by_key(&Resource::LIMEN, String::as_str).is_ok());
-    let widening = || report.plan.widens.iter().map(|witness| access::example(&report.plan, witness));
 
     let mut sections = vec![
         Section::whole("Warnings", report.warnings.iter().map(|warning| Entry::new(Sign::Alert, warning))),
         Section::whole("Sensitive changes", tables::entries(&report.objects(true))),
         Section::whole("Limen roles", roles.into_iter().map(|block| access::role_entry(&report.plan, block))),
     ];
+    let [latent, in_groups, example] = widening(&report.plan);
     let access = Section::first("Access", others.into_iter().map(|block| access::entry(&report.plan, block)));
-    let latent = report.permissions(Direction::Gain) == 0 || report.plan.widens.as_ref().is_some_and(|it| !it.exists);
-    sections.extend(match latent {
-        true => [Section::whole("The rules widen, though no host or person hits that yet", widening()), access],
-        false => [access, Section::whole("An example of what is newly possible", widening())],
-    });
+    sections.extend([latent, in_groups, access, example]);
     sections.extend(report.impact.iter().flat_map(impact));
     sections.push(Section::first("Tables", tables::entries(&report.objects(false)).into_iter()));
     sections.retain(|section| !section.entries.is_empty());
     Outline { sections, totals: (!report.plan.is_empty()).then(|| totals(report)) }
+}
+
+fn widening(plan: &Plan) -> [Section; 3] {
+    let (latent, now): (Vec<_>, Vec<_>) = plan.unseen.iter().partition(|witness| witness.is_latent());
+    let (in_groups, mut others): (Vec<_>, Vec<_>) = now.into_iter().partition(|it| !it.idp_groups.is_empty());
+    others.extend(plan.widens.iter().filter(|witness| !plan.unseen.contains(witness)));
+    let section = |title, witnesses: Vec<&Witness>| {
+        let shown = witnesses.iter().take(EXAMPLES).map(|witness| access::example(plan, witness));
+        let more = witnesses.get(EXAMPLES..).filter(|rest| !rest.is_empty()).map(|rest| {
+            let rules: Vec<_> = rest.iter().map(|witness| &witness.rule).collect();
+            Entry::new(Sign::Plus, format!("and {} more, through {}", number(rest.len()), list(&rules)))
+        });
+        Section::whole(title, shown.chain(more))
+    };
+    [
+        section("The rules widen, though no host or person hits that yet", latent),
+        section("The rules widen for people in these groups", in_groups),
+        section("An example of what is newly possible", others),
+    ]
 }
 
 fn impact(Impact { sessions, components, unserved, refused }: &Impact) -> [Section; 4] {

@@ -42,6 +42,9 @@ impl Report {
         let impact = usage.map(|usage| usage.impact(old, new, at));
         // A proof that is too hard must not stand between an operator and a revocation.
         warnings.extend(plan.unproved.map(|why| Error::Widening(why).to_string()));
+        if plan.cut_short {
+            warnings.push("too many rules changed to look for an example of each widening; read the rules".to_owned());
+        }
         Self { plan, impact, warnings }
     }
 

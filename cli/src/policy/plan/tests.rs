@@ -351,3 +351,30 @@ fn more_features_or_time_are_new_access_whenever_and_for_whomever() {
         assert_eq!(report(&new, &old, None).new_access(), [""; 0]);
     }
 }
+
+#[test]
+fn an_ordinary_gain_hides_no_other_widening() {
+    let old = COMPANY.to_owned()
+        + "deny.freeze = { who = 'sam@example.com', on = '*' }
+           deny.mfa = { who = '*', except = 'idp:MFA', on = '*', as = 'dba' }\n";
+    let new = old
+        .replace("'pat@example.com'", "'pat@example.com', 'bob@example.com'")
+        .replace("who = 'val@example.com'", "who = ['val@example.com', 'vic@example.com']")
+        .replace("until = 2031", "until = 2032")
+        .replace("on = '*' }", "on = '*', until = 2033-01-01T00:00:00Z }")
+        + "allow.later = { who = '*', kind = 'ssh', on.env = 'dev', as = 'root', from = 2031-01-01T00:00:00Z }
+           allow.db = { who = '*', kind = 'postgres', on = '*', as = 'app' }
+           allow.dba = { who = 'idp:Data', kind = 'ssh', on = '*', as = 'dba' }";
+    let report = report(&company(&old), &company(&new), None);
+    insta::assert_snapshot!(terminal(&report));
+    assert!(markdown(&report).contains("through `allow.later`"));
+}
+
+#[test]
+fn examples_of_widening_are_bounded_and_the_rest_are_counted() {
+    let rule = |n| format!("allow.db{n:02} = {{ who = '*', kind = 'postgres', on = '*', as = 'app{n}' }}\n");
+    let new = COMPANY.to_owned() + &(0..22).map(rule).collect::<String>();
+    let view = terminal(&report(&company(COMPANY), &company(&new), None));
+    assert_eq!(view.matches("would reach a new postgres").count(), 20);
+    assert!(view.contains("+ and 2 more, through allow.db20, allow.db21\n"), "{view}");
+}
