@@ -115,3 +115,15 @@ fn limen_comes_from_one_variable_which_can_pin_it() {
     let digest = forge.home.ok("sha256sum download | cut -d' ' -f1");
     assert!(workflow(&forge, &head, &format!("{url}#sha256={digest}")).ok);
 }
+
+#[test]
+fn a_pull_request_can_mend_a_main_that_breaks_its_guardrails() {
+    let forge = Forge::new();
+    forge.home.write("acme/policy/bob.toml", &BOB.replace("deploy", "root"));
+    forge.home.ok("cd acme && git add -A && git commit -qm Root && git -C ../fork pull -q");
+    forge.home.run("limen validate -C acme").failed_saying("root-login-in-prod");
+
+    let ran = workflow(&forge, &forge.push(&[("policy/bob.toml", BOB)]), &forge.limen_url);
+    assert!(ran.ok, "{}", ran.log());
+    assert!(forge.comment().contains("bob@example.com loses"), "{}", forge.comment());
+}
