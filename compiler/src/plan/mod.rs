@@ -21,7 +21,7 @@ pub use summary::{Because, Summary};
 use self::people::People;
 use self::proof::Proof;
 use crate::Compiled;
-use crate::prove::{Unproved, Witness};
+use crate::prove::{Unproved, Witness, anyone_could_hold};
 
 /// What a plan or `limen check` writes for the principal of a `tcp` resource, which has none.
 pub const NO_PRINCIPAL: &str = "-";
@@ -88,11 +88,12 @@ impl Plan {
         self.policies.each_ref()
     }
 
-    /// Whether anyone that the plan speaks of would hold a Limen role afterwards.
+    /// Whether anyone, in any combination of groups, is known to be able to hold a Limen role afterwards.
     pub fn leaves_someone(&self, role: &str) -> bool {
         let [_, new] = &self.policies;
         let holds = |limen, who| new.decide(who, limen, Some(role), self.at).is_allowed();
         new.resource(Resource::LIMEN).is_some_and(|limen| self.people.all.iter().any(|it| holds(limen, &it.identity)))
+            || anyone_could_hold(new, role, self.at) == Ok(true)
     }
 
     pub fn is_empty(&self) -> bool {

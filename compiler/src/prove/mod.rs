@@ -15,6 +15,7 @@ mod idle;
 mod people;
 mod resources;
 mod rise;
+mod role;
 mod search;
 mod space;
 mod widen;
@@ -22,6 +23,7 @@ mod witness;
 
 pub(crate) use idle::Idle;
 pub(crate) use rise::Rise;
+pub(crate) use role::anyone_could_hold;
 pub(crate) use space::Space;
 pub(crate) use widen::Change;
 pub use widen::widens;

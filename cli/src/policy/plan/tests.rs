@@ -378,3 +378,12 @@ fn examples_of_widening_are_bounded_and_the_rest_are_counted() {
     assert_eq!(view.matches("would reach a new postgres").count(), 20);
     assert!(view.contains("+ and 2 more, through allow.db20, allow.db21\n"), "{view}");
 }
+
+#[test]
+fn an_admin_who_needs_two_groups_is_still_an_admin() {
+    let old = COMPANY.to_owned() + "deny.need-mfa = { who = '*', except = 'idp:MFA', on = '*' }";
+    let warnings = |new: &str| report(&company(&old), &company(new), None).warnings;
+    assert_eq!(warnings(&old), [""; 0]);
+    assert_eq!(warnings(&old.replace(", 'deployer'", "")).len(), 1);
+    assert_eq!(warnings(&old.replace("'deployer']", "'deployer'], from = 2031-01-01T00:00:00Z")).len(), 2);
+}

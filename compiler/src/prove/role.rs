@@ -1,0 +1,33 @@
+//! Whether anyone at all could hold a Limen role.
+
+use jiff::Timestamp;
+use limen_snapshot::{Effect, Kind, Policy, Resource, Rule, Rulebook, Selector, Subject};
+
+use super::{Space, Unproved};
+
+/// Someone could exactly if a guardrail against the role would break, under the rules in force at `at`.
+pub(crate) fn anyone_could_hold(policy: &Policy, role: &str, at: Timestamp) -> Result<bool, Unproved> {
+    let nobody = Rule {
+        name: "never.held".to_owned(),
+        file: String::new(),
+        line: 0,
+        effect: Effect::Deny,
+        who: [Subject::Everyone].into(),
+        except: [].into(),
+        kind: Some(Kind::Limen),
+        on: Selector::default(),
+        principals: Some([role.to_owned()].into()),
+        from: None,
+        until: None,
+    };
+    let Rulebook { groups, grants, rules, .. } = policy.rulebook();
+    let bearing = rules.iter().filter(|rule| rule.in_force(at) && rule.kind.is_none_or(|kind| kind == Kind::Limen));
+    let rulebook = Rulebook {
+        groups: groups.clone(),
+        grants: grants.clone(),
+        rules: bearing.map(|rule| Rule { from: None, until: None, ..rule.clone() }).collect(),
+        guardrails: [(nobody.name.clone(), nobody.clone())].into(),
+        ..Rulebook::default()
+    };
+    Ok(Space::of(&Policy::new(rulebook, Vec::<Resource>::new()))?.breach(&nobody)?.is_some())
+}
