@@ -49,6 +49,8 @@ fn finish(source: &Source, files: Vec<Parsed>, proofs: Proofs) -> Result<Compile
     let tables = parse::gather(source, files, &mut report);
     let compiled = lower::lower(&tables, &mut report, proofs);
     let diagnostics = report.finish();
+    // Freeing a large policy's tables takes a while, and nothing needs to wait for it.
+    rayon::spawn(move || drop(tables));
     match compiled {
         Some(compiled) if diagnostics.errors() == 0 => Ok(Compiled { warnings: diagnostics, ..compiled }),
         _ => Err(diagnostics),

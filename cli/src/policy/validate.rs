@@ -49,7 +49,10 @@ impl Validate {
                 summarize(compiled)?;
             }
         }
-        Ok(if result.is_ok() { ExitCode::SUCCESS } else { ExitCode::FAILURE })
+        let code = if result.is_ok() { ExitCode::SUCCESS } else { ExitCode::FAILURE };
+        // Exiting frees a large policy much faster than dropping it does.
+        std::mem::forget(result);
+        Ok(code)
     }
 
     /// The way from the repository's root to the policy, as in `infra/access/`: code hosts know files by that root.

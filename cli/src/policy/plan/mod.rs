@@ -13,6 +13,7 @@ mod tables;
 mod tests;
 
 use std::io::{self, Write};
+use std::mem::ManuallyDrop;
 use std::process::ExitCode;
 
 use anyhow::{Context, Result, ensure};
@@ -64,10 +65,11 @@ enum Format {
 impl PlanArgs {
     pub(super) fn run(self) -> Result<ExitCode> {
         let at = self.at.unwrap_or_else(Timestamp::now);
-        let report = match &self.base {
+        // Exiting frees two large policies much faster than dropping them does.
+        let report = ManuallyDrop::new(match &self.base {
             Some(base) => self.offline(base, at)?,
             None => progress::during("Planning", || against_cluster(&self.input.compile()?, at))?,
-        };
+        });
         match self.format {
             Format::Human => show(&report)?,
             Format::Markdown => io::stdout().write_all(render::markdown(&outline::of(&report)).as_bytes())?,
@@ -78,7 +80,7 @@ impl PlanArgs {
                     "as JSON this plan would list {names} resources, over the limit of {MAX_JSON_NAMES}; \
                      use another format, or split the change"
                 );
-                output::json(&report)?;
+                output::json(&*report)?;
             }
         }
         // Or a program would take `"widens": null` for a proof.
