@@ -14,7 +14,7 @@ use tokio::sync::Notify;
 use super::{Quota, segment, subtract, unwritable};
 
 /// A segment is closed once it has this much. It is stored in one transaction, which a lock may have to wait for.
-const SEGMENT_BYTES: u64 = 1 << 20;
+const SEGMENT_BYTES: u64 = 512 * 1024;
 const SEGMENT_EVENTS: u32 = 256;
 
 /// Where a session writes what happens in it. An error means that the session must end, for that reason.

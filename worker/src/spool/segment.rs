@@ -25,7 +25,7 @@ fn record(kind: u8, body: &[u8]) -> Vec<u8> {
 
 /// The events and the recording in a segment, up to any record that a crash left unfinished.
 pub(super) fn read(mut bytes: &[u8]) -> (Vec<Event>, Vec<u8>) {
-    let (mut events, mut recording) = (Vec::new(), Vec::new());
+    let (mut events, mut recording) = (Vec::new(), Vec::with_capacity(bytes.len()));
     while let (Ok(kind), Ok(length)) = (bytes.try_get_u8(), bytes.try_get_u32())
         && let Some(body) = bytes.split_off(..length as usize)
     {
