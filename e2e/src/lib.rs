@@ -5,6 +5,7 @@
 #![expect(clippy::unwrap_used, clippy::panic, reason = "here a failure is a failed test")]
 
 mod cluster;
+mod kubernetes;
 mod link;
 mod person;
 mod postgres;
@@ -13,10 +14,11 @@ mod sshd;
 mod wait;
 
 pub use cluster::{ADMIN, Cluster, Options, Site, allow};
+pub use kubernetes::Kubernetes;
 pub use link::Link;
 pub use person::{Person, Shell};
 pub use postgres::Postgres;
 pub use process::{Process, Ran, Run, binary, program};
 pub use rustix::process::Signal;
-pub use sshd::{Sshd, keygen, login};
+pub use sshd::{Sshd, certify_host, keygen, login};
 pub use wait::{eventually, free_port, within};

@@ -1,0 +1,120 @@
+# A Limen worker that serves the cluster it runs in. Before applying this, set the three values marked EDIT.
+# It then waits for its join token:
+#   kubectl -n limen create secret generic limen-worker --from-file=token=FILE
+apiVersion: v1
+kind: Namespace
+metadata:
+  name: limen
+  labels:
+    pod-security.kubernetes.io/enforce: restricted
+    pod-security.kubernetes.io/warn: restricted
+---
+apiVersion: v1
+kind: ServiceAccount
+metadata:
+  name: limen-worker
+  namespace: limen
+---
+# The worker can read and change nothing as itself. It acts as each person, with the groups that policy gives them.
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: limen-worker
+rules:
+  # People are `limen:ADDRESS`, but RBAC has no patterns, so this covers the cluster's own users too. To put those
+  # out of a compromised worker's reach, list your people in `resourceNames`.
+  - apiGroups: [""]
+    resources: [users]
+    verbs: [impersonate]
+  - apiGroups: [""]
+    resources: [groups]
+    verbs: [impersonate]
+    # EDIT: the groups that your rules name in `as`. Never leave the list empty, which means every group.
+    resourceNames: [viewers, developers]
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRoleBinding
+metadata:
+  name: limen-worker
+roleRef:
+  apiGroup: rbac.authorization.k8s.io
+  kind: ClusterRole
+  name: limen-worker
+subjects:
+  - kind: ServiceAccount
+    name: limen-worker
+    namespace: limen
+---
+# A StatefulSet, since the data folder holds the worker's identity and the recordings that it has not yet shipped.
+apiVersion: apps/v1
+kind: StatefulSet
+metadata:
+  name: limen-worker
+  namespace: limen
+spec:
+  # A single-use token joins one replica. For more, use a static token.
+  replicas: 1
+  serviceName: limen-worker
+  selector:
+    matchLabels:
+      app.kubernetes.io/name: limen-worker
+  template:
+    metadata:
+      labels:
+        app.kubernetes.io/name: limen-worker
+    spec:
+      serviceAccountName: limen-worker
+      enableServiceLinks: false
+      securityContext:
+        runAsNonRoot: true
+        runAsUser: 65532
+        runAsGroup: 65532
+        fsGroup: 65532
+        # Otherwise each restart would open the worker's key to the group.
+        fsGroupChangePolicy: OnRootMismatch
+        seccompProfile:
+          type: RuntimeDefault
+      containers:
+        - name: worker
+          # EDIT: an image that has `limen-worker` on its PATH.
+          image: registry.example.com/limen:0.1.0
+          command: [limen-worker]
+          env:
+            # EDIT: the proxy, or the balancer in front of the proxies.
+            - name: LIMEN_PROXY_ADDR
+              value: limen.example.com:443
+            - name: LIMEN_DATA_DIR
+              value: /var/lib/limen/worker
+            - name: LIMEN_TOKEN_FILE
+              value: /etc/limen/join/token
+          securityContext:
+            allowPrivilegeEscalation: false
+            readOnlyRootFilesystem: true
+            capabilities:
+              drop: [ALL]
+          resources:
+            requests:
+              cpu: 50m
+              memory: 64Mi
+            limits:
+              memory: 512Mi
+          volumeMounts:
+            - name: data
+              mountPath: /var/lib/limen
+            - name: join
+              mountPath: /etc/limen/join
+              readOnly: true
+      volumes:
+        - name: join
+          secret:
+            secretName: limen-worker
+            defaultMode: 0o440
+  volumeClaimTemplates:
+    - metadata:
+        name: data
+      spec:
+        accessModes: [ReadWriteOnce]
+        resources:
+          requests:
+            # The spool takes up to 1 GiB.
+            storage: 2Gi
