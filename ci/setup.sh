@@ -46,11 +46,16 @@ need_conda() {
 # need_python PROGRAM  installs it, if it is missing, from the PyPI package of the same name.
 need_python() {
   command -v "$1" >/dev/null && return
+  install_python "$1"
+  link_tool "$1"
+}
+
+# install_python PACKAGE  makes a Python in $tools/PACKAGE that has it.
+install_python() {
   python3 -c 'import ensurepip' 2>/dev/null || install_debian python3-venv
   echo "Installing $1" >&2
   { python3 -m venv --clear "$tools/$1" && "$tools/$1/bin/pip" install --quiet --disable-pip-version-check "$1"; } ||
-    fail "the tests need \`$1\`, and pip could not install it; put it on PATH"
-  link_tool "$1"
+    fail "the tests need \`$1\`, and pip could not install it"
 }
 
 # Only the program goes on PATH, not the Python or OpenSSL that came with it.

@@ -1,4 +1,4 @@
-//! The machine's own sshd, on loopback.
+//! OpenSSH's sshd, on loopback.
 
 use std::fs;
 use std::path::{Path, PathBuf};
@@ -16,6 +16,13 @@ pub fn keygen(kind: &str, path: &Path) -> String {
     fs::read_to_string(path.with_extension("pub")).unwrap().trim().to_owned()
 }
 
+/// Has the key at `authority` certify the host key at `key` for `names`, and returns the `sshd_config` that shows both.
+pub fn certify_host(authority: &Path, key: &Path, names: &str) -> String {
+    let mut sign = program("ssh-keygen");
+    sign.args(["-h", "-I", "host", "-V", "-1h:+1h", "-n", names, "-s"]).arg(authority).arg(key).ok();
+    format!("HostKey {0}\nHostCertificate {0}-cert.pub\n", key.display())
+}
+
 pub struct Sshd {
     pub process: Process,
     pub port: u16,
@@ -28,9 +35,15 @@ impl Sshd {
     /// Serves from `dir`, with the key `dir/host-key`, which is made if need be. `settings` are lines of `sshd_config`
     /// that beat the defaults. It lets nobody in until told whom to [`Self::trust`].
     pub fn start(dir: &Path, port: u16, settings: &str) -> Self {
+        Self::start_version(&executable(), dir, port, settings)
+    }
+
+    /// The same, but not the machine's own sshd.
+    pub fn start_version(executable: &Path, dir: &Path, port: u16, settings: &str) -> Self {
         fs::create_dir_all(dir.join("home")).unwrap();
         if rustix::process::geteuid().is_root() {
-            fs::create_dir_all("/run/sshd").unwrap();
+            // Where root's sshd confines a stranger: Debian's choice, and OpenSSH's.
+            ["/run/sshd", "/var/empty"].into_iter().try_for_each(fs::create_dir_all).unwrap();
         }
         if !dir.join("host-key").exists() {
             keygen("ed25519", &dir.join("host-key"));
@@ -43,7 +56,7 @@ impl Sshd {
         );
         fs::write(dir.join("config"), config).unwrap();
         let sshd = || {
-            let mut command = program(executable());
+            let mut command = program(executable);
             command.args(["-e", "-f"]).arg(dir.join("config"));
             command
         };

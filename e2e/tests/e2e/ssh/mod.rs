@@ -1,5 +1,6 @@
-//! SSH sessions, with OpenSSH at both ends.
+//! SSH sessions, from real clients to a real sshd.
 
+mod clients;
 mod features;
 mod recording;
 mod streams;

@@ -3,7 +3,7 @@
 use std::fs;
 use std::net::TcpListener;
 
-use limen_e2e::{Cluster, Options, Run, Signal, Sshd, free_port, keygen, program};
+use limen_e2e::{Cluster, Options, Run, Signal, Sshd, certify_host, free_port, keygen, program};
 
 /// Makes `web` whatever listens on `port`, trusted by the keys in `trust`.
 #[track_caller]
@@ -40,13 +40,20 @@ fn a_host_whose_key_is_not_in_git_sees_no_login() {
 }
 
 #[test]
-fn a_host_with_several_keys_shows_the_one_in_git() {
+fn a_host_with_rsa_and_ecdsa_keys_shows_the_one_that_git_trusts() {
     let (mut cluster, alice) = Cluster::with_alice(Options::default());
     let keys = ["ecdsa", "rsa"].map(|kind| keygen(kind, &cluster.path(kind)));
-    let settings = ["ecdsa", "rsa"].map(|kind| format!("HostKey {}\n", cluster.path(kind).display())).concat();
-    rebuild(&mut cluster, "rebuilt", &settings);
-    for key in keys {
+    // Each key is also the authority that certifies the other.
+    let pairs = [("ecdsa", "rsa"), ("rsa", "ecdsa")];
+    let certified = pairs.map(|(ca, key)| certify_host(&cluster.path(ca), &cluster.path(key), "127.0.0.1"));
+    rebuild(&mut cluster, "rebuilt", &certified.concat());
+    for key in &keys {
         point_web_at(&cluster, cluster.sshd.port, &format!("host_keys = '{key}'"));
+        alice.ssh("web", "true").ok();
+    }
+    for (authority, certified) in keys.iter().zip(&certified) {
+        rebuild(&mut cluster, "rebuilt", certified);
+        point_web_at(&cluster, cluster.sshd.port, &format!("host_ca = '{authority}'"));
         alice.ssh("web", "true").ok();
     }
 }

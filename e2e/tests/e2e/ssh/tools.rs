@@ -2,7 +2,7 @@
 
 use std::fs;
 
-use limen_e2e::{Cluster, Options, Person, Run, program};
+use limen_e2e::{Cluster, Options, Person, Run, eventually, program};
 
 use super::noise;
 
@@ -93,16 +93,24 @@ fn git_pushes_and_clones() {
 }
 
 #[test]
-fn pipelined_ansible_runs_its_modules() {
+fn pipelined_ansible_runs_a_module_on_20_hosts_at_once() {
     let (cluster, alice) = Cluster::with_alice(Options::default());
-    let made = cluster.path("made");
+    fs::create_dir(cluster.path("arrived")).unwrap();
+    let hosts = "host-[1:20] ansible_host=web.test.limen ansible_python_interpreter=/usr/bin/python3\n";
+    fs::write(cluster.path("inventory"), hosts).unwrap();
     let mut ansible = program("ansible");
     ansible.env("HOME", &alice.home).env("ANSIBLE_REMOTE_TEMP", cluster.path("remote-temp"));
     ansible.env("ANSIBLE_PIPELINING", "1").env("ANSIBLE_SSH_ARGS", format!("-F {}", alice.ssh_config.display()));
-    ansible.args(["all", "-i", "web.test.limen,", "-u", &limen_e2e::login(), "-m", "lineinfile", "-a"]);
-    ansible.arg(format!("path={} line=hello create=true", made.display())).ok();
+    ansible.args(["all", "--forks", "20", "--timeout", "60", "-u", &limen_e2e::login(), "-i"]);
+    // No host finishes until all have begun.
+    let meet = "touch {{ inventory_hostname }}; until [ $(ls | wc -l) = 20 ]; do sleep 1; done";
+    ansible.arg(cluster.path("inventory")).args(["-m", "shell", "-a"]);
+    let said = ansible.arg(format!("chdir={} {meet}", cluster.path("arrived").display())).ok();
 
-    assert_eq!(fs::read_to_string(made).unwrap(), "hello\n");
-    cluster.event("ssh.exec", |exec| exec["command"].as_str().unwrap().contains("python"));
+    assert_eq!(said.matches("CHANGED | rc=0").count(), 20, "{said}");
+    let is_module = |exec: &&serde_json::Value| exec["command"].as_str().unwrap().contains("python");
+    eventually("20 audited modules", || {
+        (cluster.events("ssh.exec").iter().filter(is_module).count() == 20).then_some(())
+    });
     assert!(cluster.events("ssh.subsystem").is_empty(), "the module was copied, not piped");
 }
