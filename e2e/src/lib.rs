@@ -16,7 +16,7 @@ mod wait;
 pub use cluster::{ADMIN, Cluster, Options, Site, allow};
 pub use kubernetes::Kubernetes;
 pub use link::Link;
-pub use person::{Person, Shell};
+pub use person::{Forward, Person, Shell};
 pub use postgres::Postgres;
 pub use process::{Process, Ran, Run, binary, program};
 pub use rustix::process::Signal;

@@ -7,6 +7,7 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 
 use crate::process::{Process, binary, program};
 use crate::sshd::login;
+use crate::wait::free_port;
 
 pub struct Person {
     /// Their `LIMEN_HOME`.
@@ -17,6 +18,12 @@ pub struct Person {
 
 /// A shell in a terminal on a target.
 pub struct Shell(pub Process);
+
+/// A running `limen forward`.
+pub struct Forward {
+    pub process: Process,
+    pub port: u16,
+}
 
 impl Person {
     /// `limen ARGS`.
@@ -43,6 +50,16 @@ impl Person {
         let mut ssh = self.openssh("ssh");
         ssh.arg(self.host(resource)).arg(command);
         ssh
+    }
+
+    /// `limen forward TARGET`, once it listens.
+    #[track_caller]
+    pub fn forward(&self, target: &str) -> Forward {
+        let port = free_port();
+        let log = self.home.join(format!("forward-{port}.log"));
+        let mut process = Process::start(&mut self.limen(&["forward", target, "--port", &port.to_string()]), &log);
+        process.logs(&format!("127.0.0.1:{port}"));
+        Forward { process, port }
     }
 
     /// A shell that has answered once.
