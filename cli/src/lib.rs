@@ -17,7 +17,7 @@ use std::process::ExitCode;
 use anyhow::Context;
 use clap::{CommandFactory, Parser, Subcommand};
 
-/// Access to SSH hosts is whatever a git repository says.
+/// Access to SSH hosts, Kubernetes clusters and databases is whatever a git repository says.
 #[derive(Parser)]
 #[command(name = "limen", version)]
 struct Cli {

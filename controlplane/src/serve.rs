@@ -43,7 +43,7 @@ const PARTING: Duration = Duration::from_secs(1);
 
 pub(crate) async fn run(storage: &Storage, args: Serve, stop: CancellationToken) -> anyhow::Result<()> {
     let (dir, settings) = (storage.dir()?, args.join_settings()?);
-    let listener = daemon::listen(args.listen)?;
+    let listener = daemon::listen(args.listen, "--listen")?;
     let cluster = Cluster::open(storage, args.first_release.as_deref()).await?;
     let followers = Followers::spawn(cluster.clone(), stop.clone());
     let recordings = Recordings::open(dir.join("recordings"))?;

@@ -88,7 +88,7 @@ impl Authority {
         params.use_authority_key_identifier_extension = true;
         params.key_usages = vec![KeyUsagePurpose::DigitalSignature];
         params.extended_key_usages = match name {
-            Name::ControlPlane => vec![ServerAuth],
+            Name::ControlPlane | Name::Resource(_) => vec![ServerAuth],
             Name::Component(component) if component.role == Role::Proxy => vec![ServerAuth, ClientAuth],
             Name::Component(_) | Name::User(_) => vec![ClientAuth],
         };

@@ -13,6 +13,8 @@ pub enum Name {
     ControlPlane,
     Component(Component),
     User(User),
+    /// A worker, as it answers a user for this resource.
+    Resource(String),
 }
 
 /// A proxy or a worker. Its labels are its grant's, in the live policy.
@@ -67,6 +69,10 @@ impl Name {
                 query.append_pair("grant", grant);
                 "bot"
             }
+            Self::Resource(name) => {
+                query.append_pair("name", name);
+                "resource"
+            }
         };
         let uri = format!("limen://{cluster}/{kind}?{}", query.finish());
         if uri.len() > MAX_URI_BYTES { Err(NameError::TooLong(uri.len())) } else { Ok(uri) }
@@ -91,6 +97,7 @@ impl Name {
             "proxy" => component(Role::Proxy)?,
             "person" => Self::User(User::Person { address: one("address")?, idp_groups: all("g").collect() }),
             "bot" => Self::User(User::Bot { grant: one("grant")? }),
+            "resource" => Self::Resource(one("name")?),
             _ => return Err(NameError::Malformed),
         };
         Ok((cluster.to_owned(), name))
@@ -106,7 +113,7 @@ impl Role {
     }
 }
 
-/// The name by which OpenSSH knows a resource.
+/// The name by which OpenSSH knows a resource, or with `HOST.RESOURCE` one host of a fleet.
 pub fn ssh_host_name(cluster: &str, resource: &str) -> String {
     format!("{resource}.{cluster}.limen")
 }
@@ -117,6 +124,7 @@ impl fmt::Display for Name {
             Self::ControlPlane => f.write_str("the control plane"),
             Self::Component(component) => component.fmt(f),
             Self::User(user) => user.fmt(f),
+            Self::Resource(name) => write!(f, "resource `{name}`"),
         }
     }
 }

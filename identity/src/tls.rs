@@ -74,14 +74,20 @@ pub fn client(
     certificate: CertificateDer<'static>,
     key: &TlsKey,
 ) -> Result<Arc<ClientConfig>, Error> {
-    let mut config = ClientConfig::builder_with_provider(PROVIDER.clone())
-        .with_protocol_versions(&[&TLS13])?
-        .dangerous()
-        .with_custom_certificate_verifier(Arc::new(ExpectedServer { protocol, roots }))
-        .with_client_auth_cert(vec![certificate], key.private())?;
+    let name = (protocol == Protocol::Control).then_some(Name::ControlPlane);
+    let mut config = ExpectedServer { name, roots }.client(certificate, key)?;
     config.alpn_protocols = vec![protocol.alpn().to_vec()];
-    config.resumption = Resumption::disabled();
     Ok(Arc::new(config))
+}
+
+/// For the TLS inside a session, which only a worker that may carry `resource` can end.
+pub fn resource_client(
+    resource: &str,
+    roots: Roots,
+    certificate: CertificateDer<'static>,
+    key: &TlsKey,
+) -> Result<Arc<ClientConfig>, Error> {
+    ExpectedServer { name: Some(Name::Resource(resource.to_owned())), roots }.client(certificate, key).map(Arc::new)
 }
 
 /// For accepting `protocols`. The caller must check [`Presented`](crate::Presented) before it trusts a client.
@@ -124,25 +130,34 @@ pub fn distrust(error: &std::io::Error) -> Option<&TrustError> {
 
 #[derive(Debug)]
 struct ExpectedServer {
-    protocol: Protocol,
+    /// `None` is any proxy whose certificate has the host that was dialled.
+    name: Option<Name>,
     roots: Roots,
 }
 
 impl ExpectedServer {
+    fn client(self, certificate: CertificateDer<'static>, key: &TlsKey) -> Result<ClientConfig, Error> {
+        let mut config = ClientConfig::builder_with_provider(PROVIDER.clone())
+            .with_protocol_versions(&[&TLS13])?
+            .dangerous()
+            .with_custom_certificate_verifier(Arc::new(self))
+            .with_client_auth_cert(vec![certificate], key.private())?;
+        config.resumption = Resumption::disabled();
+        Ok(config)
+    }
+
     fn check(&self, leaf: &CertificateDer, rest: &[CertificateDer], host: &ServerName) -> Result<(), TrustError> {
         let cas = match &self.roots {
             Roots::Certificates(cas) => trust::anchors(cas)?,
             Roots::Pin(pin) => trust::anchors(rest.iter().find(|ca| Fingerprint::of(ca) == *pin).as_slice())?,
         };
         let server = trust::verify(leaf, &cas, KeyUsage::server_auth(), Timestamp::now())?;
-        // One CA signs both, so only the typed name keeps a proxy from posing as the control plane.
-        match (self.protocol, server.name) {
-            (Protocol::Control, Name::ControlPlane) => Ok(()),
-            (Protocol::Tunnel | Protocol::Session, Name::Component(proxy)) if proxy.role == Role::Proxy => {
-                EndEntityCert::try_from(leaf)
-                    .and_then(|leaf| leaf.verify_is_valid_for_subject_name(host))
-                    .map_err(|_| TrustError::OtherHost(host.to_str().into_owned()))
-            }
+        // One CA signs them all, so only the typed name keeps a proxy from posing as the control plane or a worker.
+        match (&self.name, server.name) {
+            (Some(expected), shown) if *expected == shown => Ok(()),
+            (None, Name::Component(proxy)) if proxy.role == Role::Proxy => EndEntityCert::try_from(leaf)
+                .and_then(|leaf| leaf.verify_is_valid_for_subject_name(host))
+                .map_err(|_| TrustError::OtherHost(host.to_str().into_owned())),
             (_, other) => Err(TrustError::OtherKind(other.to_string())),
         }
     }
@@ -232,11 +247,11 @@ mod tests {
     }
 
     /// What a client that holds the pin of `pinned` makes of a server that `ca` certified as `name`.
-    fn dial(protocol: Protocol, pinned: &Authority, ca: &Authority, name: &Name, host: &str) -> Result<(), String> {
+    fn dial(expected: Option<Name>, pinned: &Authority, ca: &Authority, name: &Name, host: &str) -> Result<(), String> {
         let (key, hosts) = (TlsKey::generate().unwrap().public(), ["edge.example.com".to_owned()]);
         let leaf = ca.issue("acme", name, &hosts, &key, Timestamp::now(), Duration::from_hours(1)).unwrap();
         let chain = [ca.certificate().clone(), pinned.certificate().clone()];
-        let expected = ExpectedServer { protocol, roots: Roots::Pin(pinned.fingerprint()) };
+        let expected = ExpectedServer { name: expected, roots: Roots::Pin(pinned.fingerprint()) };
         expected.check(&leaf.der, &chain, &host.try_into().unwrap()).map_err(|error| error.to_string())
     }
 
@@ -244,18 +259,29 @@ mod tests {
     fn a_server_must_be_of_the_pinned_cluster_the_right_kind_and_the_right_name() {
         let [ca, other] = [(); 2].map(|()| Authority::generate("acme", "cluster", Timestamp::now()).unwrap());
         let (proxy, host) = (component(Role::Proxy), "edge.example.com");
-        assert_eq!(dial(Protocol::Control, &ca, &ca, &Name::ControlPlane, "any.name"), Ok(()));
-        assert_eq!(dial(Protocol::Tunnel, &ca, &ca, &proxy, host), Ok(()));
+        assert_eq!(dial(Some(Name::ControlPlane), &ca, &ca, &Name::ControlPlane, "any.name"), Ok(()));
+        assert_eq!(dial(None, &ca, &ca, &proxy, host), Ok(()));
         let untrusted = TrustError::Untrusted.to_string();
-        assert_eq!(dial(Protocol::Control, &ca, &other, &Name::ControlPlane, host), Err(untrusted.clone()));
-        assert_eq!(dial(Protocol::Session, &ca, &ca, &component(Role::Worker), host), Err(untrusted));
+        assert_eq!(dial(Some(Name::ControlPlane), &ca, &other, &Name::ControlPlane, host), Err(untrusted.clone()));
+        assert_eq!(dial(None, &ca, &ca, &component(Role::Worker), host), Err(untrusted));
         assert_eq!(
-            dial(Protocol::Control, &ca, &ca, &proxy, host).unwrap_err(),
+            dial(Some(Name::ControlPlane), &ca, &ca, &proxy, host).unwrap_err(),
             "the certificate is that of proxy `edge`"
         );
         assert_eq!(
-            dial(Protocol::Session, &ca, &ca, &proxy, "evil.example.com").unwrap_err(),
+            dial(None, &ca, &ca, &proxy, "evil.example.com").unwrap_err(),
             "the proxy's certificate does not name `evil.example.com`"
         );
+        let [db, web] = ["db", "web"].map(|name| Name::Resource(name.into()));
+        assert_eq!(dial(Some(db.clone()), &ca, &ca, &db, host), Ok(()));
+        assert_eq!(
+            dial(Some(db.clone()), &ca, &ca, &web, host).unwrap_err(),
+            "the certificate is that of resource `web`"
+        );
+        assert_eq!(
+            dial(Some(db.clone()), &ca, &ca, &proxy, host).unwrap_err(),
+            "the certificate is that of proxy `edge`"
+        );
+        assert_eq!(dial(None, &ca, &ca, &db, host).unwrap_err(), "the certificate is that of resource `db`");
     }
 }

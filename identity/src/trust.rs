@@ -115,6 +115,16 @@ impl Presented {
         Self(connection.peer_certificates().and_then(<[_]>::first).cloned())
     }
 
+    /// What a worker says that its user showed it. The control plane has only the worker's word for the proof.
+    pub fn relayed(der: &[u8]) -> Self {
+        Self((!der.is_empty()).then(|| der.to_vec().into()))
+    }
+
+    /// For [`Self::relayed`].
+    pub fn der(&self) -> &[u8] {
+        self.0.as_deref().unwrap_or_default()
+    }
+
     /// The DER SubjectPublicKeyInfo of the key that the client holds.
     pub fn public_key(&self) -> Option<Vec<u8>> {
         Some(certificate::parse(self.0.as_ref()?).ok()?.public_key().raw.to_vec())

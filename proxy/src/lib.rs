@@ -78,7 +78,7 @@ struct Proxy {
 async fn run(args: Args, stop: CancellationToken) -> anyhow::Result<()> {
     // What can fail on this host fails before a single-use token is spent.
     let public = args.tls_cert.zip(args.tls_key).map(|(chain, key)| web::load_certificate(&chain, &key)).transpose()?;
-    let listener = daemon::listen(args.listen)?;
+    let listener = daemon::listen(args.listen, "--listen")?;
     let address = listener.local_addr()?;
     let joining =
         Member::start(Role::Proxy, args.member, Route::to_control_plane(args.control_plane_addr), args.dns_name);

@@ -17,9 +17,6 @@ use tokio::time::timeout;
 use crate::Proxy;
 use crate::port::TlsStream;
 
-/// A quiet session gets an empty frame this often, so that no balancer takes it for dead.
-const KEEPALIVE: Duration = Duration::from_secs(15);
-
 /// For a worker that was told to end a session to do so.
 const DISMISSAL: Duration = Duration::from_millis(500);
 
@@ -74,7 +71,7 @@ pub(crate) async fn run(proxy: &Proxy, permit: &Permit, mut user: TlsStream, mut
 
 async fn download(worker: &mut Reader, user: &mut (impl AsyncWrite + Unpin), unsent: &mut frame::Frame) -> Reason {
     loop {
-        *unsent = match timeout(KEEPALIVE, worker.chunk()).await {
+        *unsent = match timeout(frame::KEEPALIVE, worker.chunk()).await {
             Ok(Ok(data)) if data.is_empty() => return Reason::new(Cause::Closed, "the session is over"),
             Ok(Ok(data)) => frame::data(data),
             Ok(Err(error)) => return interruption(&error),

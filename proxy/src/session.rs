@@ -9,7 +9,7 @@ use limen_identity::{Name, Presented, random_id};
 use limen_schemas::wire::answer::Outcome;
 use limen_schemas::wire::{Answer, Cause, Open, Reason};
 use limen_tunnel::stream::Stream;
-use limen_tunnel::{Permit, Request, distrusted, frame, identity_of};
+use limen_tunnel::{Permit, Request, check_kind, distrusted, frame, identity_of};
 use tokio::time::{Instant, timeout};
 
 use crate::port::TlsStream;
@@ -53,25 +53,25 @@ pub(crate) async fn serve(proxy: &Proxy, mut user: TlsStream, open: Open, peer: 
     let _ = frame::answer(&mut user, Outcome::Refused(reason.public())).await;
 }
 
-/// The request, and what to tell a worker of it. Of the user's `open`, only the resource and the principal count.
+/// The request, and what to tell a worker of it. Of the user's `open`, only what they ask for counts.
 fn identify(proxy: &Proxy, tls: &TlsStream, open: Open, peer: SocketAddr) -> Result<(Request, Open), Reason> {
     let state = proxy.member.feed().state();
     let user = state.trust().user(&Presented::of(tls.get_ref().1), Timestamp::now()).map_err(distrusted)?;
-    let Open { resource, principal, .. } = open;
     let request = Request {
         session: random_id::<16>(),
         user: identity_of(&user),
         expires: user.expires(),
-        resource: resource.clone(),
-        principal: principal.clone(),
+        resource: open.resource.clone(),
+        host: open.host.clone(),
+        principal: open.principal.clone(),
         carriers: vec![proxy.member.component().clone()],
     };
     if !request.is_well_formed() {
-        return Err(Reason::new(Cause::ProtocolError, "the resource's or the login's name is too long"));
+        return Err(Reason::new(Cause::ProtocolError, "the name of the resource, the host or the login is too long"));
     }
     let user = Name::User((*user).clone()).to_uri(state.cluster());
     let user = user.map_err(|error| Reason::new(Cause::BadCredential, error.to_string()))?;
-    let open = Open { resource, principal, session: request.session.clone(), user, client_address: peer.to_string() };
+    let open = Open { session: request.session.clone(), user, client_address: peer.to_string(), ..open };
     Ok((request, open))
 }
 
@@ -79,6 +79,7 @@ fn identify(proxy: &Proxy, tls: &TlsStream, open: Open, peer: SocketAddr) -> Res
 async fn route(proxy: &Proxy, request: &Request, open: &Open) -> Result<(Permit, Stream), Refusal> {
     let snapshot = proxy.member.feed().fresh().map_err(Refusal::Ours)?;
     let permit = snapshot.admit(request.clone(), Timestamp::now()).map_err(Refusal::Ours)?;
+    check_kind(permit.resource(), &open.kind).map_err(Refusal::Ours)?;
     // A worker's labels are its grant's in the live policy, never its own claim.
     let carries = |grant: &str| snapshot.policy().grant(grant).is_some_and(|grant| permit.resource().carried_by(grant));
     let no_worker =

@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
+use std::net::IpAddr;
 
 use ipnet::IpNet;
 pub use limen_schemas::policy::Kind;
@@ -110,6 +111,16 @@ impl Resource {
             return on.is_everything();
         }
         on.matches(|key| if key == Selector::NAME { Some(&self.name) } else { self.labels.get(key) })
+    }
+}
+
+impl HostPattern {
+    /// Whether it takes in `host`, a name in lower case or an address, once that has resolved to `ip`.
+    pub fn covers(&self, host: &str, ip: IpAddr) -> bool {
+        match self {
+            Self::Network(network) => network.contains(&ip.to_canonical()),
+            Self::Suffix(suffix) => host.strip_suffix(suffix).is_some_and(|rest| rest.ends_with('.')),
+        }
     }
 }
 

@@ -1,6 +1,7 @@
 //! The one check that the proxy, the worker and the control plane each make of a session, at its start and ever after.
 
 use std::fmt;
+use std::net::IpAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -8,8 +9,9 @@ use jiff::Timestamp;
 use limen_identity::{Component, Role, TrustError, User};
 use limen_schemas::wire::{Cause, Reason};
 use limen_snapshot::{
-    Allowed, Decision, Features, Grant, GrantKind, Identity, Policy, Release, Resource, Rule, Target,
+    Allowed, Decision, Features, Grant, GrantKind, Identity, Kind, Policy, Release, Resource, Rule, Target,
 };
+use rustls::pki_types::DnsName;
 
 use crate::state::State;
 
@@ -31,6 +33,8 @@ pub struct Request {
     /// When the user's certificate expires.
     pub expires: Timestamp,
     pub resource: String,
+    /// Which host, if the resource is a fleet.
+    pub host: Option<String>,
     pub principal: Option<String>,
     /// The proxy and the worker that the session passes through.
     pub carriers: Vec<Component>,
@@ -69,6 +73,7 @@ impl Snapshot {
     pub fn admit(&self, request: Request, now: Timestamp) -> Result<Permit, Reason> {
         self.check_holder(&request, now)?;
         let (resource, Allowed { rule, features, max_duration }) = request.decide(self.policy(), now)?;
+        check_host(resource, request.host.as_deref())?;
         self.check_carriers(&request)?;
         Ok(Permit { resource: resource.clone(), rule: rule.clone(), features, max_duration, request })
     }
@@ -161,8 +166,8 @@ impl fmt::Display for Retired {
 impl Request {
     /// Whether what came off the wire is fit to be logged, and its session id to name a file.
     pub fn is_well_formed(&self) -> bool {
-        let longest = self.resource.len().max(self.principal.as_ref().map_or(0, String::len));
-        is_session_id(&self.session) && longest <= MAX_NAME_BYTES
+        let mut names = std::iter::once(&self.resource).chain(&self.host).chain(&self.principal);
+        is_session_id(&self.session) && names.all(|name| name.len() <= MAX_NAME_BYTES)
     }
 
     fn decide<'a>(&self, policy: &'a Policy, now: Timestamp) -> Result<(&'a Resource, Allowed<'a>), Reason> {
@@ -233,6 +238,38 @@ pub fn distrusted(error: TrustError) -> Reason {
 /// Whether `text` is 32 hex digits.
 pub fn is_session_id(text: &str) -> bool {
     text.len() == 32 && text.bytes().all(|byte| matches!(byte, b'0'..=b'9' | b'a'..=b'f'))
+}
+
+/// A fleet needs a host, and nothing else takes one. Whether it is in the fleet is known only once it is resolved.
+pub fn check_host(resource: &Resource, host: Option<&str>) -> Result<(), Reason> {
+    // The host goes into a certificate, where OpenSSH would take a `*` or a comma for more hosts.
+    let is_host = |host: &str| {
+        host.parse::<IpAddr>().is_ok()
+            || (DnsName::try_from(host).is_ok() && !host.ends_with('.') && !host.contains(char::is_uppercase))
+    };
+    let name = &resource.name;
+    let message = match (matches!(resource.target, Target::SshFleet { .. }), host) {
+        (false, None) => return Ok(()),
+        (true, Some(host)) if is_host(host) => return Ok(()),
+        (true, Some(host)) => format!("`{}` is neither an address nor a name in lower case", host.escape_debug()),
+        (true, None) => format!("`{name}` is a fleet; name one of its hosts, as in `HOST.{name}`"),
+        (false, Some(host)) => format!("`{name}` is not a fleet, so it has no host `{}`", host.escape_debug()),
+    };
+    Err(Reason::new(Cause::ProtocolError, message))
+}
+
+/// Refuses to speak one protocol to a resource of another, which would buy a credential that policy never gave.
+pub fn check_kind(resource: &Resource, kind: &str) -> Result<(), Reason> {
+    let (name, actual) = (&resource.name, resource.kind());
+    let command = match actual {
+        _ if actual.to_string() == kind => return Ok(()),
+        Kind::Ssh => format!("limen ssh LOGIN@{name}"),
+        Kind::Kubernetes => format!("limen kubeconfig {name}"),
+        Kind::Postgres => format!("limen psql ROLE@{name}"),
+        Kind::Tcp => format!("limen forward {name} --port PORT"),
+        Kind::Limen => "limen admin".to_owned(),
+    };
+    Err(Reason::new(Cause::Unsupported, format!("`{name}` is of kind `{actual}`; reach it with `{command}`")))
 }
 
 fn grant_of<'a>(component: &Component, policy: &'a Policy) -> Result<&'a Grant, Reason> {

@@ -54,10 +54,10 @@ impl Auditor {
 
     /// Logs and audits that `request` was refused.
     pub async fn denied(&self, request: &Request, client_address: &str, reason: &Reason) {
-        let Request { session, user, resource, principal, .. } = request;
+        let Request { session, user, resource, host, principal, .. } = request;
         let rejection_reason = Some(reason.rejection_reason.as_str()).filter(|code| !code.is_empty());
         tracing::warn!(
-            session, user = user.to_string(), resource, principal, cause = %reason.cause(), rejection_reason,
+            session, user = user.to_string(), resource, host, principal, cause = %reason.cause(), rejection_reason,
             reason = reason.message, detail = reason.detail, "rejected session"
         );
         let Some(skipped) = self.spend(user.to_string()) else { return };
@@ -68,6 +68,7 @@ impl Auditor {
             client_address: client_address.to_owned(),
             reason: Some(reason.clone()),
             skipped,
+            host: host.clone(),
         };
         let (waiting, stored) = oneshot::channel();
         if self.queue.try_send((event(Kind::SessionDenied(denied)), waiting)).is_err() {

@@ -73,15 +73,15 @@ pub fn on_signal() -> io::Result<CancellationToken> {
     Ok(stop)
 }
 
-/// A listener with room for a fleet that reconnects at once.
-pub fn listen(address: SocketAddr) -> anyhow::Result<TcpListener> {
+/// A listener with room for a fleet that reconnects at once. `flag` is the one that chose `address`.
+pub fn listen(address: SocketAddr, flag: &str) -> anyhow::Result<TcpListener> {
     let bind = || {
         let socket = if address.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
         socket.set_reuseaddr(true)?;
         socket.bind(address)?;
         socket.listen(4096)
     };
-    bind().map_err(|error| anyhow::anyhow!("cannot listen on {address}: {error}; choose another with --listen"))
+    bind().map_err(|error| anyhow::anyhow!("cannot listen on {address}: {error}; choose another with {flag}"))
 }
 
 /// The next connection. A failure to accept, such as running out of descriptors, passes.

@@ -3,14 +3,17 @@
 //! Each side first sends one message behind a four-byte length. After that, bytes towards the target go as they are.
 //! Bytes from a proxy to a user stay framed, so that the last frame can say why the session ended.
 
-use std::io;
+use std::io::{self, IoSlice};
+use std::pin::Pin;
+use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
 use bytes::{Buf, BufMut, Bytes, BytesMut};
 use limen_schemas::wire::answer::Outcome;
-use limen_schemas::wire::{Answer, Reason};
+use limen_schemas::wire::{Answer, Cause, Reason};
 use prost::Message;
-use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
+use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, ReadBuf};
+use tokio::time::{Instant, Sleep, sleep};
 
 /// Room for a user's name with all its groups, or for one HTTP/2 frame of data.
 const MAX_BYTES: usize = 128 * 1024;
@@ -19,6 +22,10 @@ const MAX_BYTES: usize = 128 * 1024;
 const END: u32 = 1 << 31;
 
 const ANSWER_DEADLINE: Duration = Duration::from_secs(5);
+
+/// A quiet session gets an empty frame this often, so that no balancer takes it for dead.
+pub const KEEPALIVE: Duration = Duration::from_secs(15);
+const SILENCE: Duration = KEEPALIVE.saturating_mul(3);
 
 /// A length and a body, to be written with `write_all_buf`.
 pub type Frame = bytes::buf::Chain<Bytes, Bytes>;
@@ -39,9 +46,8 @@ pub async fn answer(to: &mut (impl AsyncWrite + Unpin), outcome: Outcome) -> io:
 }
 
 pub async fn read<M: Message + Default>(from: &mut (impl AsyncRead + Unpin)) -> io::Result<M> {
-    let length = from.read_u32().await?;
-    let mut body = Vec::new();
-    read_body(from, length, &mut body).await?;
+    let mut body = vec![0; checked(from.read_u32().await?)?];
+    from.read_exact(&mut body).await?;
     Ok(M::decode(body.as_slice())?)
 }
 
@@ -55,11 +61,106 @@ pub fn end(reason: &Reason) -> Frame {
     framed(END, reason.public().encode_to_vec().into())
 }
 
-/// Reads a frame of bytes into `data`, or returns why the session ended.
-pub async fn read_data(from: &mut (impl AsyncRead + Unpin), data: &mut Vec<u8>) -> io::Result<Option<Reason>> {
-    let header = from.read_u32().await?;
-    read_body(from, header & !END, data).await?;
-    Ok(if header & END == 0 { None } else { Some(Reason::decode(data.as_slice())?) })
+/// A user's end of a session, without the frames. If the session is ended for a cause, or the proxy is lost, every
+/// read from then on fails with the [`Reason`].
+pub struct Unframed<S> {
+    proxy: S,
+    expecting: Expecting,
+    /// What has come of a header or of the last frame.
+    partial: Vec<u8>,
+    silence: Pin<Box<Sleep>>,
+}
+
+enum Expecting {
+    Header,
+    Data(usize),
+    Reason(usize),
+    Nothing(Reason),
+}
+
+impl<S: AsyncRead + Unpin> Unframed<S> {
+    pub fn new(proxy: S) -> Self {
+        Self { proxy, expecting: Expecting::Header, partial: Vec::new(), silence: Box::pin(sleep(SILENCE)) }
+    }
+
+    /// Reads on in the current frame, which has `left` bytes to come.
+    fn poll_some(&mut self, cx: &mut Context, buf: &mut [u8], left: usize) -> Poll<io::Result<usize>> {
+        let room = left.min(buf.len());
+        let mut buf = ReadBuf::new(&mut buf[..room]);
+        if Pin::new(&mut self.proxy).poll_read(cx, &mut buf)?.is_pending() {
+            return self.silence.as_mut().poll(cx).map(|()| Err(io::ErrorKind::TimedOut.into()));
+        }
+        self.silence.as_mut().reset(Instant::now() + SILENCE);
+        Poll::Ready(if buf.filled().is_empty() {
+            Err(io::ErrorKind::UnexpectedEof.into())
+        } else {
+            Ok(buf.filled().len())
+        })
+    }
+
+    fn poll_exact(&mut self, cx: &mut Context, length: usize) -> Poll<io::Result<Bytes>> {
+        while self.partial.len() < length {
+            let mut some = [0; 64];
+            let read = ready!(self.poll_some(cx, &mut some, length - self.partial.len()))?;
+            self.partial.extend_from_slice(&some[..read]);
+        }
+        Poll::Ready(Ok(std::mem::take(&mut self.partial).into()))
+    }
+
+    /// Returns with some bytes in `buf`, or else with nothing more to expect.
+    fn poll_frames(&mut self, cx: &mut Context, buf: &mut ReadBuf) -> Poll<io::Result<()>> {
+        loop {
+            self.expecting = match self.expecting {
+                Expecting::Header | Expecting::Data(0) => match ready!(self.poll_exact(cx, 4))?.get_u32() {
+                    header if header & END == 0 => Expecting::Data(checked(header)?),
+                    header => Expecting::Reason(checked(header & !END)?),
+                },
+                Expecting::Data(left) => {
+                    let read = ready!(self.poll_some(cx, buf.initialize_unfilled(), left))?;
+                    buf.advance(read);
+                    self.expecting = Expecting::Data(left - read);
+                    return Poll::Ready(Ok(()));
+                }
+                Expecting::Reason(length) => Expecting::Nothing(Reason::decode(ready!(self.poll_exact(cx, length))?)?),
+                Expecting::Nothing(_) => return Poll::Ready(Ok(())),
+            }
+        }
+    }
+}
+
+impl<S: AsyncRead + Unpin> AsyncRead for Unframed<S> {
+    fn poll_read(mut self: Pin<&mut Self>, cx: &mut Context, buf: &mut ReadBuf) -> Poll<io::Result<()>> {
+        if buf.remaining() > 0 && ready!(self.poll_frames(cx, buf)).is_err() {
+            let lost = Reason::new(Cause::Interrupted, "the connection to the proxy was lost");
+            self.expecting = Expecting::Nothing(lost);
+        }
+        Poll::Ready(match &self.expecting {
+            Expecting::Nothing(reason) if reason.cause() != Cause::Closed => Err(io::Error::other(reason.clone())),
+            _ => Ok(()),
+        })
+    }
+}
+
+impl<S: AsyncWrite + Unpin> AsyncWrite for Unframed<S> {
+    fn poll_write(mut self: Pin<&mut Self>, cx: &mut Context, data: &[u8]) -> Poll<io::Result<usize>> {
+        Pin::new(&mut self.proxy).poll_write(cx, data)
+    }
+
+    fn poll_write_vectored(mut self: Pin<&mut Self>, cx: &mut Context, data: &[IoSlice]) -> Poll<io::Result<usize>> {
+        Pin::new(&mut self.proxy).poll_write_vectored(cx, data)
+    }
+
+    fn is_write_vectored(&self) -> bool {
+        self.proxy.is_write_vectored()
+    }
+
+    fn poll_flush(mut self: Pin<&mut Self>, cx: &mut Context) -> Poll<io::Result<()>> {
+        Pin::new(&mut self.proxy).poll_flush(cx)
+    }
+
+    fn poll_shutdown(mut self: Pin<&mut Self>, cx: &mut Context) -> Poll<io::Result<()>> {
+        Pin::new(&mut self.proxy).poll_shutdown(cx)
+    }
 }
 
 fn framed(flag: u32, body: Bytes) -> Frame {
@@ -68,29 +169,42 @@ fn framed(flag: u32, body: Bytes) -> Frame {
     Buf::chain(header.freeze(), body)
 }
 
-async fn read_body(from: &mut (impl AsyncRead + Unpin), length: u32, body: &mut Vec<u8>) -> io::Result<()> {
+fn checked(length: u32) -> io::Result<usize> {
     if length as usize > MAX_BYTES {
         let message = format!("a frame of {length} bytes is over the limit of {MAX_BYTES}");
         return Err(io::Error::new(io::ErrorKind::InvalidData, message));
     }
-    body.resize(length as usize, 0);
-    from.read_exact(body).await.map(drop)
+    Ok(length as usize)
 }
 
 #[cfg(test)]
 mod tests {
-    use limen_schemas::wire::{Cause, Open};
+    use limen_schemas::wire::Open;
 
     use super::*;
 
     #[tokio::test]
     async fn the_last_frame_tells_the_user_why_and_keeps_the_detail_back() {
         let reason = Reason::new(Cause::NotAllowed, "no").with_detail("deny.secret-project");
-        let mut wire = Buf::chain(data("bytes".into()), end(&reason));
-        let wire = wire.copy_to_bytes(wire.remaining());
-        let (mut wire, mut bytes) = (wire.as_ref(), Vec::new());
-        assert_eq!((read_data(&mut wire, &mut bytes).await.unwrap(), bytes.as_slice()), (None, &b"bytes"[..]));
-        assert_eq!(read_data(&mut wire, &mut bytes).await.unwrap(), Some(Reason::new(Cause::NotAllowed, "no")));
+        let frames = [data("by".into()), data(Bytes::new()), data("tes".into()), end(&reason)];
+        let wire: Vec<u8> = frames.into_iter().flat_map(IntoIterator::into_iter).collect();
+        for split in 0..wire.len() {
+            let (early, late) = wire.split_at(split);
+            assert_eq!(unframe(AsyncReadExt::chain(early, late)).await, ("bytes".into(), reason.public()));
+            assert_eq!(unframe(early).await.1.cause(), Cause::Interrupted, "cut at {split}");
+        }
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn a_proxy_that_falls_silent_is_lost() {
+        let (user, _proxy) = tokio::io::duplex(1);
+        assert_eq!(unframe(user).await.1.cause(), Cause::Interrupted);
+    }
+
+    async fn unframe(wire: impl AsyncRead + Unpin) -> (Vec<u8>, Reason) {
+        let mut bytes = Vec::new();
+        let error = Unframed::new(wire).read_to_end(&mut bytes).await.unwrap_err();
+        (bytes, error.downcast().unwrap())
     }
 
     #[tokio::test]

@@ -17,11 +17,12 @@ pub mod frame;
 mod keep;
 mod lobby;
 mod member;
+pub mod pump;
 mod socket;
 mod state;
 pub mod stream;
 
-pub use admission::{Permit, Request, Retired, Running, Snapshot, distrusted, identity_of, is_session_id};
+pub use admission::{Permit, Request, Retired, Running, Snapshot, check_host, check_kind, distrusted, identity_of, is_session_id};
 pub use audit::{Auditor, event};
 pub use backoff::Backoff;
 pub use budget::Budget;

@@ -1,7 +1,7 @@
 //! A tunnel: HTTP/2 with the roles reversed, so that the proxy opens a stream for each session down a connection that
 //! the worker dialled.
 
-use std::io;
+use std::io::{self, IoSlice};
 use std::pin::Pin;
 use std::task::{Context, Poll, ready};
 use std::time::Duration;
@@ -144,6 +144,13 @@ impl Writer {
         self.0.send_trailers(trailers).map_err(io::Error::other)
     }
 
+    /// Ends a worker's half after what is unsent, telling the user the `reason` that it returns.
+    pub fn finish(&mut self, reason: Reason) -> Reason {
+        // A stream that has failed has nobody to tell.
+        let _ = self.dismiss(&reason.public());
+        reason
+    }
+
     /// Ends the stream at once, dropping what is unsent. The other end learns `cause` from [`interruption`].
     pub fn cut(&mut self, cause: Cause) {
         self.0.send_reset((CAUSE_CODES + cause as u32).into());
@@ -188,13 +195,27 @@ impl AsyncRead for Reader {
 }
 
 impl AsyncWrite for Writer {
-    fn poll_write(mut self: Pin<&mut Self>, cx: &mut Context, data: &[u8]) -> Poll<io::Result<usize>> {
-        if data.is_empty() {
+    fn poll_write(self: Pin<&mut Self>, cx: &mut Context, data: &[u8]) -> Poll<io::Result<usize>> {
+        self.poll_write_vectored(cx, &[IoSlice::new(data)])
+    }
+
+    /// Several TLS records, or an HTTP head and its body, make one frame.
+    fn poll_write_vectored(mut self: Pin<&mut Self>, cx: &mut Context, slices: &[IoSlice]) -> Poll<io::Result<usize>> {
+        let wanted = slices.iter().map(|slice| slice.len()).sum();
+        if wanted == 0 {
             return Poll::Ready(Ok(0));
         }
-        let room = ready!(self.poll_room(cx, data.len()))?;
-        self.0.send_data(Bytes::copy_from_slice(&data[..room]), false).map_err(io::Error::other)?;
+        let room = ready!(self.poll_room(cx, wanted))?;
+        let mut data = Vec::with_capacity(room);
+        for slice in slices {
+            data.extend_from_slice(&slice[..slice.len().min(room - data.len())]);
+        }
+        self.0.send_data(data.into(), false).map_err(io::Error::other)?;
         Poll::Ready(Ok(room))
+    }
+
+    fn is_write_vectored(&self) -> bool {
+        true
     }
 
     fn poll_flush(self: Pin<&mut Self>, _: &mut Context) -> Poll<io::Result<()>> {

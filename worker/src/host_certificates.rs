@@ -1,51 +1,96 @@
-//! The SSH host certificates with which this worker shows users that it may carry a resource.
+//! The certificates with which this worker shows users that it may carry a resource.
 
 use std::collections::HashMap;
-use std::sync::{Mutex, PoisonError};
+use std::sync::{Arc, Mutex, PoisonError};
 
 use jiff::Timestamp;
-use limen_identity::generate_ssh_key;
+use limen_identity::{Certificate, KeyError, TlsKey, generate_ssh_key, tls};
 use limen_schemas::wire::sessions_client::SessionsClient;
-use limen_schemas::wire::{HostCertificateRequest, Reason};
-use limen_tunnel::{Member, control};
-use ssh_key::{Certificate, PrivateKey};
+use limen_schemas::wire::{HostCertificateRequest, Reason, ResourceCertificateRequest};
+use limen_snapshot::Kind;
+use limen_ssh::Credential;
+use limen_tunnel::{Member, Permit, Request, control};
+use rustls::ServerConfig;
+use ssh_key::PrivateKey;
 
 use crate::session::malformed;
 
 const MAX_HELD: usize = 4096;
 
 pub(crate) struct HostCertificates {
-    /// Never written to disk: users trust the certificate, not the key.
-    key: PrivateKey,
-    held: Mutex<HashMap<String, Certificate>>,
+    member: Arc<Member>,
+    // Never written to disk: users trust the certificate, not the key.
+    ssh_key: PrivateKey,
+    tls_key: TlsKey,
+    ssh: Held<Credential>,
+    tls: Held<ServerConfig>,
 }
 
+/// By name, each with the second at which half its life is over.
+struct Held<T>(Mutex<HashMap<String, (Arc<T>, i64)>>);
+
 impl HostCertificates {
-    pub(crate) fn new() -> Self {
-        Self { key: generate_ssh_key(), held: Mutex::default() }
+    pub(crate) fn new(member: Arc<Member>) -> Result<Self, KeyError> {
+        let (ssh, tls) = (Held(Mutex::default()), Held(Mutex::default()));
+        Ok(Self { member, ssh_key: generate_ssh_key(), tls_key: TlsKey::generate()?, ssh, tls })
     }
 
-    pub(crate) fn key(&self) -> &PrivateKey {
-        &self.key
+    /// Fetches what the session will need, while the proxy can still be told no.
+    pub(crate) async fn prepare(&self, permit: &Permit) -> Result<(), Reason> {
+        let Request { resource, host, .. } = permit.request();
+        match permit.resource().kind() {
+            Kind::Ssh => self.ssh(resource, host.as_deref()).await.map(drop),
+            Kind::Tcp | Kind::Postgres => self.tls(resource).await.map(drop),
+            Kind::Kubernetes | Kind::Limen => Ok(()),
+        }
     }
 
-    /// A certificate for `resource` that has half its life left at least.
-    pub(crate) async fn get(&self, member: &Member, resource: &str) -> Result<Certificate, Reason> {
-        let held = || self.held.lock().unwrap_or_else(PoisonError::into_inner);
-        let now = Timestamp::now().as_second().unsigned_abs();
-        if let Some(young) = held().get(resource).filter(|held| now < held.valid_after().midpoint(held.valid_before()))
-        {
+    /// In a fleet it names the host too, so that the proxy cannot send the user to another.
+    pub(crate) async fn ssh(&self, resource: &str, host: Option<&str>) -> Result<Arc<Credential>, Reason> {
+        let issue = async {
+            let public_key = self.ssh_key.public_key().to_string();
+            let request = HostCertificateRequest { resource: resource.into(), host: host.map(Into::into), public_key };
+            let issued =
+                control::call(SessionsClient::new(self.member.control()).issue_host_certificate(request)).await;
+            let issued = issued.map_err(control::unavailable)?.certificate;
+            let issued: ssh_key::Certificate = issued.parse().map_err(malformed)?;
+            let half_life = issued.valid_after().midpoint(issued.valid_before()).cast_signed();
+            Ok((Arc::new(Credential::new(&self.ssh_key, &issued).map_err(malformed)?), half_life))
+        };
+        self.ssh.young(format!("{}.{resource}", host.unwrap_or_default()), issue).await
+    }
+
+    pub(crate) async fn tls(&self, resource: &str) -> Result<Arc<ServerConfig>, Reason> {
+        let issue = async {
+            let request =
+                ResourceCertificateRequest { resource: resource.into(), public_key: self.tls_key.public().into() };
+            let issued =
+                control::call(SessionsClient::new(self.member.control()).issue_resource_certificate(request)).await;
+            let issued =
+                Certificate::from_der(&issued.map_err(control::unavailable)?.certificate).map_err(malformed)?;
+            let half_life = issued.issued.as_second().midpoint(issued.expires.as_second());
+            Ok((tls::server(&[], vec![issued.der], &self.tls_key).map_err(malformed)?, half_life))
+        };
+        self.tls.young(resource.to_owned(), issue).await
+    }
+}
+
+impl<T> Held<T> {
+    async fn young(
+        &self,
+        name: String,
+        issue: impl Future<Output = Result<(Arc<T>, i64), Reason>>,
+    ) -> Result<Arc<T>, Reason> {
+        let held = || self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        if let Some((young, _)) = held().get(&name).filter(|(_, half_life)| Timestamp::now().as_second() < *half_life) {
             return Ok(young.clone());
         }
-        let request =
-            HostCertificateRequest { resource: resource.into(), public_key: self.key.public_key().to_string() };
-        let issued = control::call(SessionsClient::new(member.control()).issue_host_certificate(request)).await;
-        let certificate: Certificate = issued.map_err(control::unavailable)?.certificate.parse().map_err(malformed)?;
+        let (issued, half_life) = issue.await?;
         let mut held = held();
         if held.len() >= MAX_HELD {
             held.clear();
         }
-        held.insert(resource.into(), certificate.clone());
-        Ok(certificate)
+        held.insert(name, (issued.clone(), half_life));
+        Ok(issued)
     }
 }

@@ -6,10 +6,12 @@
 mod host_certificates;
 mod local;
 mod recording;
+mod secure;
 mod session;
 mod spool;
 mod ssh;
 mod target;
+mod tcp;
 mod tunnels;
 
 use std::path::PathBuf;
@@ -83,7 +85,7 @@ async fn run(args: Args, stop: CancellationToken) -> anyhow::Result<()> {
     let worker = Arc::new(Worker {
         auditor: Auditor::spawn(member.clone()),
         spool: Spool::open(spool_dir, u64::from(args.spool_mib) << 20, member.clone())?,
-        host_certificates: HostCertificates::new(),
+        host_certificates: HostCertificates::new(member.clone())?,
         tunnels: watch::Sender::default(),
         sessions: TaskTracker::new(),
         stopping: SetOnce::new(),

@@ -1,5 +1,7 @@
 //! What people do with a login.
 
+mod connection;
+mod forward;
 mod openssh;
 mod pipe;
 mod play;
@@ -25,7 +27,7 @@ pub(crate) enum Command {
     },
     /// Run the system's ssh against a resource
     Ssh {
-        /// The resource; then options for ssh, and a command
+        /// The resource, or HOST.RESOURCE in a fleet; then options for ssh, and a command
         #[arg(value_name = "[LOGIN@]RESOURCE [ARGS]", required = true, trailing_var_arg = true)]
         words: Vec<OsString>,
     },
@@ -34,6 +36,8 @@ pub(crate) enum Command {
     /// The ProxyCommand that `ssh-config` sets up
     #[command(hide = true)]
     SshPipe(pipe::Args),
+    /// Listen on loopback, and carry each connection to a TCP or PostgreSQL resource
+    Forward(forward::Args),
     /// Replay a session's recording
     Play(play::Args),
 }
@@ -45,6 +49,7 @@ pub(crate) fn run(command: Command) -> anyhow::Result<ExitCode> {
         Command::Ssh { words } => match openssh::exec(&words)? {},
         Command::SshConfig => openssh::print_config()?,
         Command::SshPipe(args) => return Ok(pipe::run(&args)),
+        Command::Forward(args) => forward::run(&args)?,
         Command::Play(args) => play::run(args)?,
     }
     Ok(ExitCode::SUCCESS)

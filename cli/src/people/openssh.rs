@@ -21,7 +21,10 @@ pub(super) fn exec(words: &[OsString]) -> anyhow::Result<Infallible> {
     let target = target.to_string_lossy();
     let (user, resource) = target.rsplit_once('@').map_or((None, &*target), |(user, host)| (Some(user), host));
     let resource = resource.strip_suffix(&ssh_host_name(cluster, "")).unwrap_or(resource);
-    ensure!(is_name(resource), "`{resource}` is not a resource's name; `limen ls` lists those you can reach");
+    let (host, name) = resource.rsplit_once('.').unwrap_or(("", resource));
+    ensure!(is_name(name), "`{name}` is not a resource's name; `limen ls` lists those you can reach");
+    let plain = host.chars().all(|c| c.is_ascii_alphanumeric() || "._-:".contains(c));
+    ensure!(plain && !host.starts_with('-'), "`{host}` is neither a host's name nor an address");
     let mut ssh = Command::new("ssh");
     // ssh runs the ProxyCommand through this, and a service account's may be `nologin`.
     ssh.env("SHELL", "/bin/sh");

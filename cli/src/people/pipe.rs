@@ -5,34 +5,24 @@ use std::io::{self, IsTerminal};
 use std::os::fd::{AsFd, OwnedFd};
 use std::path::PathBuf;
 use std::process::ExitCode;
-use std::time::Duration;
 
-use anyhow::{Context, anyhow, bail};
+use anyhow::Context;
 use limen_identity::Home;
-use limen_identity::tls::Protocol;
-use limen_schemas::wire::answer::Outcome;
-use limen_schemas::wire::{Answer, Cause, Open};
-use limen_tunnel::dial::TlsStream;
-use limen_tunnel::frame;
+use limen_schemas::wire::Open;
+use limen_snapshot::Kind;
 use limen_tunnel::stream::FRAME_BYTES;
-use tokio::io::{AsyncRead, AsyncWrite, AsyncWriteExt, BufReader};
+use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, BufReader};
 use tokio::net::unix::pipe::{Receiver, Sender};
-use tokio::time::timeout;
 
+use super::connection::{self, Connection};
 use crate::{login, output};
-
-/// Longer than the proxy takes to try its workers.
-const ANSWER_DEADLINE: Duration = Duration::from_secs(20);
-
-/// The proxy sends a frame every 15 s, however quiet the session.
-const SILENCE: Duration = Duration::from_secs(45);
 
 #[derive(clap::Args)]
 pub(crate) struct Args {
     #[arg(long)]
     home: PathBuf,
     login: String,
-    /// RESOURCE.CLUSTER.limen
+    /// [HOST.]RESOURCE.CLUSTER.limen
     host: String,
 }
 
@@ -58,32 +48,21 @@ async fn carry(args: &Args) -> anyhow::Result<()> {
     }
 }
 
-async fn open(args: &Args) -> anyhow::Result<TlsStream> {
-    let Some((resource, cluster)) = args.host.strip_suffix(".limen").and_then(|name| name.rsplit_once('.')) else {
-        bail!("`{}` is not RESOURCE.CLUSTER.limen", args.host)
-    };
-    let (route, tls) = login::dialler(&login::load(&Home::new(&args.home), Some(cluster))?, Protocol::Session)?;
-    let mut proxy = route.tls(&tls).await?;
-    let asking = async {
-        let open = Open { resource: resource.to_owned(), principal: Some(args.login.clone()), ..Open::default() };
-        frame::write(&mut proxy, &open).await?;
-        frame::read::<Answer>(&mut proxy).await
-    };
-    let answer = timeout(ANSWER_DEADLINE, asking).await.map_err(|_| anyhow!("the proxy did not answer"))?;
-    match answer.context("the proxy hung up")?.outcome.context("the proxy's answer is empty")? {
-        Outcome::Accepted(_) => Ok(proxy),
-        Outcome::Refused(reason) => bail!("session refused: {reason}"),
-    }
+async fn open(args: &Args) -> anyhow::Result<Connection> {
+    let name = args.host.strip_suffix(".limen").and_then(|name| name.rsplit_once('.'));
+    let (name, cluster) = name.with_context(|| format!("`{}` is not RESOURCE.CLUSTER.limen", args.host))?;
+    let (host, resource) = name.rsplit_once('.').map_or((None, name), |(host, fleet)| (Some(host.to_owned()), fleet));
+    let (kind, principal) = (Kind::Ssh.to_string(), Some(args.login.clone()));
+    let open = Open { kind, resource: resource.to_owned(), host, principal, ..Open::default() };
+    connection::open(&login::load(&Home::new(&args.home), Some(cluster))?, &open).await
 }
 
 async fn download(proxy: &mut (impl AsyncRead + Unpin), ssh: &mut Sender) -> anyhow::Result<()> {
-    let mut data = Vec::new();
+    let mut data = vec![0; FRAME_BYTES];
     loop {
-        match timeout(SILENCE, frame::read_data(proxy, &mut data)).await {
-            Ok(Ok(None)) if ssh.write_all(&data).await.is_ok() => {}
-            Ok(Ok(Some(reason))) if reason.cause() != Cause::Closed => bail!("session ended: {reason}"),
-            Ok(Ok(_)) => return Ok(()),
-            Ok(Err(_)) | Err(_) => bail!("session ended: the connection to the proxy was lost"),
+        let length = proxy.read(&mut data).await.map_err(connection::explain)?;
+        if length == 0 || ssh.write_all(&data[..length]).await.is_err() {
+            return Ok(());
         }
     }
 }

@@ -2,7 +2,7 @@
 
 use jiff::Timestamp;
 use limen_schemas::wire::*;
-use limen_snapshot::{Grant, GrantKind, Kind, Resource, Scope};
+use limen_snapshot::{Grant, GrantKind, Kind, Resource, Scope, Selector};
 use limen_tunnel::is_session_id;
 use tonic::{Request, Response, Status};
 
@@ -43,7 +43,8 @@ async fn reachable(call: Call, request: ResourcesRequest, sink: Sink<Reachable>)
     let actor = policy.actor(call.user()?);
     for resource in policy.resources() {
         tokio::task::coop::consume_budget().await;
-        let selected = request.labels.iter().all(|(key, value)| resource.labels.get(key) == Some(value));
+        let label = |key: &str| if key == Selector::NAME { Some(&resource.name) } else { resource.labels.get(key) };
+        let selected = request.labels.iter().all(|(key, value)| label(key) == Some(value));
         if !selected || resource.kind() == Kind::Limen {
             continue;
         }

@@ -98,6 +98,14 @@ impl sessions_server::Sessions for Services {
         sessions::hosts::certify(&call, &request).map(Response::new)
     }
 
+    async fn issue_resource_certificate(
+        &self,
+        request: Request<ResourceCertificateRequest>,
+    ) -> Result<Response<ResourceCertificate>> {
+        let (call, request) = Call::open(request)?;
+        sessions::hosts::certify_resource(&call, &request).map(Response::new)
+    }
+
     async fn pin_host_key(&self, request: Request<HostKey>) -> Result<Response<HostKey>> {
         let (call, request) = Call::open(request)?;
         sessions::hosts::pin(&call, request).await.map(Response::new)

@@ -32,6 +32,7 @@ const METHODS: &[(&str, Need)] = &[
     ("Component/Parts", Component),
     ("Component/Audit", Component),
     ("Sessions/IssueHostCertificate", Worker),
+    ("Sessions/IssueResourceCertificate", Worker),
     ("Sessions/PinHostKey", Worker),
     ("Sessions/Start", Worker),
     ("Sessions/Ship", Shipper),

@@ -14,7 +14,7 @@ use crate::{Result, internal, quoted};
 const MAX_TEXT_BYTES: usize = 16 << 10;
 
 /// Fields that hold a name, and how much of one. No true name is longer.
-const NAMES: [&str; 4] = ["user", "resource", "as", "client_address"];
+const NAMES: [&str; 5] = ["user", "resource", "host", "as", "client_address"];
 const MAX_NAME_BYTES: usize = 256;
 
 pub(crate) struct Event {
@@ -41,6 +41,7 @@ impl Event {
             Kind::SessionDenied(denied) => Self::new("session.denied")
                 .with("user", &*denied.user)
                 .with("resource", &*denied.resource)
+                .with("host", denied.host.as_deref())
                 .with("as", denied.principal.as_deref())
                 .with("client_address", &*denied.client_address)
                 .with("skipped", Some(denied.skipped).filter(|skipped| *skipped > 0))

@@ -1,5 +1,6 @@
 //! Sessions, from their start to their one end.
 
+mod credential;
 pub(crate) mod hosts;
 mod recordings;
 mod ship;

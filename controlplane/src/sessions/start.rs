@@ -1,34 +1,34 @@
-//! The control plane's own decision on a session: no credential for a target exists until its start is on record.
+//! The control plane's own decision on a session: no credential for a target leaves it until its start is on record.
 
 use jiff::Timestamp;
-use limen_identity::{Component, Role, SshPermits, TrustError, User, Verified};
+use limen_identity::{Component, Presented, Role, TrustError, User, Verified};
 use limen_schemas::wire::start_reply::Outcome;
 use limen_schemas::wire::start_request::Protocol;
-use limen_schemas::wire::{Cause, Reason, SshCertificate, StartRequest};
+use limen_schemas::wire::{Cause, Reason, StartRequest};
 use limen_snapshot::{Identity, Kind};
-use limen_tunnel::{Permit, Request, distrusted, identity_of};
+use limen_tunnel::{Permit, Request, check_kind, distrusted, identity_of};
 use tonic::Status;
 
-use super::{check_id, hosts, lease};
+use super::{check_id, credential, lease};
 use crate::api::Call;
 use crate::audit::Event;
 use crate::cluster::{Change, Live};
 use crate::fleet::Record;
 use crate::store::sql;
-use crate::{Result, internal, usage};
+use crate::{Result, usage};
 
 pub(crate) async fn start(call: &Call, request: StartRequest) -> Result<Outcome> {
     check_id(&request.session)?;
-    let Some(Protocol::Ssh(login)) = &request.protocol else {
+    let Some(protocol) = &request.protocol else {
         return Err(Status::invalid_argument("the session is of an unknown protocol; upgrade the control plane"));
     };
-    let (worker, key) = (call.component()?, hosts::public_key(&login.public_key)?);
-    let user = authenticate(&call.live, &login.user_certificate);
+    let (worker, user) = (call.component()?, authenticate(&call.live, &request, protocol));
     let describe = |kind| {
         Event::new(kind)
             .with("session", &*request.session)
             .with("user", user.as_ref().ok().map(|user| identity_of(user).to_string()))
             .with("resource", &*request.resource)
+            .with("host", request.host.as_deref())
             .with("as", request.principal.as_deref())
             .with("client_address", &*request.client_address)
             .with("worker", &*worker.name)
@@ -37,7 +37,7 @@ pub(crate) async fn start(call: &Call, request: StartRequest) -> Result<Outcome>
 
     let mut change = call.begin().await?;
     let proxy = Record::by_id(&mut change.db, &request.proxy).await?;
-    let verdict = match user.clone().and_then(|user| decide(&change, &request, &user, worker, proxy)) {
+    let verdict = match user.clone().and_then(|user| decide(&change, &request, protocol, &user, worker, proxy)) {
         Ok((permit, proxy)) if !open(&mut change, &permit, worker, &proxy).await? => {
             Err(Reason::new(Cause::ProtocolError, "the session's id was already used"))
         }
@@ -50,12 +50,13 @@ pub(crate) async fn start(call: &Call, request: StartRequest) -> Result<Outcome>
             return change.commit().await.map(|()| Outcome::Refused(reason));
         }
     };
-    let ca = change.ssh_user_ca(&worker.grant).await?;
+    let credential = credential::sign(&mut change, &permit, protocol, &worker.grant).await?;
     let (manifest, rule, features) = (change.live.manifest(), permit.rule(), permit.features());
     let started = describe("session.start")
         .with("proxy", proxy.name)
         .with("proxy_id", proxy.id)
         .with("kind", permit.resource().kind().to_string())
+        .with("target_address", &*request.target_address)
         .with("commit", &*manifest.commit)
         .with("serial", manifest.serial)
         .with("rule", &*rule.name)
@@ -64,28 +65,25 @@ pub(crate) async fn start(call: &Call, request: StartRequest) -> Result<Outcome>
         .with("features", features.names().collect::<Vec<_>>());
     change.audit(started);
     usage::note_use(&mut change, permit.request()).await?;
-    change.commit().await?;
-
-    let Request { session, user, principal, .. } = permit.request();
-    let login = principal.as_deref().ok_or_else(|| internal("an SSH session was allowed without a login"))?;
-    let permits = SshPermits {
-        port_forwarding: features.port_forward || features.remote_forward,
-        agent_forwarding: features.agent,
-    };
-    let certificate =
-        ca.signer.issue_target(&format!("{user} session={session}"), login, permits, &key, Timestamp::now());
-    Ok(Outcome::Ssh(SshCertificate { certificate: certificate.map_err(internal)?.to_openssh().map_err(internal)? }))
+    change.commit().await.map(|()| credential)
 }
 
-fn authenticate(live: &Live, certificate: &str) -> Result<Verified<User>, Reason> {
-    let certificate = ssh_key::Certificate::from_openssh(certificate).or(Err(TrustError::Untrusted));
-    certificate.and_then(|certificate| live.state.trust().ssh_user(&certificate, Timestamp::now())).map_err(distrusted)
+fn authenticate(live: &Live, request: &StartRequest, protocol: &Protocol) -> Result<Verified<User>, Reason> {
+    let (trust, now) = (live.state.trust(), Timestamp::now());
+    let user = match protocol {
+        Protocol::Ssh(login) => ssh_key::Certificate::from_openssh(&login.user_certificate)
+            .or(Err(TrustError::Untrusted))
+            .and_then(|certificate| trust.ssh_user(&certificate, now)),
+        _ => trust.user(&Presented::relayed(&request.user_certificate), now),
+    };
+    user.map_err(distrusted)
 }
 
 /// Returns the permit, and the proxy that it is for.
 fn decide(
     change: &Change<'_>,
     request: &StartRequest,
+    protocol: &Protocol,
     user: &Verified<User>,
     worker: &Component,
     proxy: Option<Record>,
@@ -98,14 +96,18 @@ fn decide(
         user: identity_of(user),
         expires: user.expires(),
         resource: request.resource.clone(),
+        host: request.host.clone(),
         principal: request.principal.clone(),
         carriers: vec![worker.clone(), proxy.clone()],
     };
     let permit = change.live.admit(request, change.now)?;
-    // Or being allowed a database role would buy an SSH certificate for the login of the same name.
-    if permit.resource().kind() != Kind::Ssh {
-        return Err(Reason::new(Cause::Unsupported, format!("`{}` is not an SSH resource", permit.resource().name)));
-    }
+    let kind = match protocol {
+        Protocol::Ssh(_) => Kind::Ssh,
+        Protocol::Tcp(_) => Kind::Tcp,
+        Protocol::Postgres(_) => Kind::Postgres,
+        Protocol::Kubernetes(_) => Kind::Kubernetes,
+    };
+    check_kind(permit.resource(), &kind.to_string())?;
     Ok((permit, proxy))
 }
 

@@ -49,6 +49,7 @@ impl Scene {
             client_address: "192.0.2.1:50000".into(),
             proxy: self.proxy.id.clone(),
             protocol: login(self.plane.ssh_certificate(ALICE)),
+            ..StartRequest::default()
         }
     }
 
@@ -293,7 +294,8 @@ async fn a_host_key_is_pinned_once_for_each_address(plane: Plane) {
     assert_eq!(pin("web", &third).await.unwrap(), third);
     assert_eq!(plane.audited("host_key.pin", "public_key").await, [first, second, third]);
 
-    let request = |resource: &str| HostCertificateRequest { resource: resource.into(), public_key: new_key() };
+    let request =
+        |resource: &str| HostCertificateRequest { resource: resource.into(), public_key: new_key(), host: None };
     let issued = worker.client.sessions().issue_host_certificate(request("web")).await.unwrap().into_inner();
     assert_eq!(Certificate::from_openssh(&issued.certificate).unwrap().valid_principals(), ["web.acme.limen"]);
     assert_refused(

@@ -163,10 +163,12 @@ fn a_breach_stays_small_at_a_worker() {
             client_address: "127.0.0.1:1".into(),
             proxy: proxy["id"].as_str().unwrap().into(),
             protocol: Some(start_request::Protocol::Ssh(SshLogin { user_certificate, public_key: key.clone() })),
+            ..StartRequest::default()
         };
         match worker.call(async |channel| SessionsClient::new(channel).start(request).await).unwrap().outcome.unwrap() {
             Outcome::Ssh(issued) => Ok(issued.certificate),
             Outcome::Refused(reason) => Err(reason.cause()),
+            other => panic!("{other:?}"),
         }
     };
     assert_eq!(credential(&bob, "web"), Err(Cause::NotAllowed));
@@ -260,7 +262,7 @@ fn is_nobody(component: &Holder) {
 /// Asks for the certificate with which to pose as `resource`.
 fn host_certificate(holder: &Holder, resource: &str) -> Result<(), Code> {
     let public_key = limen_identity::generate_ssh_key().public_key().to_string();
-    let request = HostCertificateRequest { resource: resource.into(), public_key };
+    let request = HostCertificateRequest { resource: resource.into(), public_key, host: None };
     let issued = holder.call(async |channel| SessionsClient::new(channel).issue_host_certificate(request).await);
     issued.map(drop).map_err(|status| status.code())
 }

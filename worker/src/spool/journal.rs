@@ -52,7 +52,7 @@ enum Tail {
         events: u32,
     },
     /// The end is held here too, since a full disk is one reason for it.
-    Ended(Event),
+    Ended(Box<Event>),
 }
 
 impl Journal {
@@ -118,7 +118,7 @@ impl Pages {
             open(&dir, 0)?;
         }
         let end = limen_tunnel::event(Kind::SessionEnd(interrupted("the worker stopped during the session")));
-        let last = Last { index, state: Tail::Ended(end) };
+        let last = Last { index, state: Tail::Ended(end.into()) };
         Ok(Self::new(dir, quota, first, last))
     }
 
@@ -156,7 +156,7 @@ impl Pages {
             if last.write(&record, 1).is_ok() {
                 self.quota.overdraw(record.len() as u64);
             }
-            last.state = Tail::Ended(end);
+            last.state = Tail::Ended(end.into());
             self.closed.notify_one();
         }
     }
@@ -177,7 +177,7 @@ impl Pages {
     /// The session's end, if `index` is its final segment.
     pub(super) fn ending(&self, index: u64) -> Option<Event> {
         match &*self.last() {
-            Last { index: last, state: Tail::Ended(end) } if *last == index => Some(end.clone()),
+            Last { index: last, state: Tail::Ended(end) } if *last == index => Some(Event::clone(end)),
             _ => None,
         }
     }

@@ -5,7 +5,6 @@ mod inspect;
 mod leg;
 mod relay;
 
-use std::sync::Arc;
 use std::time::Duration;
 
 use jiff::Timestamp;
@@ -20,16 +19,16 @@ use tokio::time::timeout;
 use self::inspect::{Inspector, Side};
 use self::leg::{Fault, Leg};
 use crate::recording::Recording;
-use crate::session::{Session, SshStart, malformed};
+use crate::session::{Session, SshStart, malformed, unsupported};
 
 /// For the target to exchange keys, and again for it to answer the login.
 const TARGET_DEADLINE: Duration = Duration::from_secs(10);
 
-pub(crate) async fn serve(session: &Session, user: Stream, target: TcpStream) -> Reason {
-    let (key, certificate) = session.host_certificate();
-    let mut user = match Credential::new(key, certificate).and_then(|host| Transport::server(Arc::new(host))) {
+pub(crate) async fn serve(session: &Session, mut user: Stream, target: TcpStream) -> Reason {
+    let host = session.worker().host_certificates.ssh(&session.resource().name, session.host()).await;
+    let mut user = match host.and_then(|host| Transport::server(host).map_err(malformed)) {
         Ok(transport) => Leg::new(transport, user.reader, user.writer),
-        Err(error) => return malformed(error),
+        Err(reason) => return user.writer.finish(reason),
     };
     let established = tokio::select! {
         biased;
@@ -84,8 +83,10 @@ async fn authenticate(user: &mut Leg) -> Result<Login, Fault> {
 /// Exchanges keys with the target, and checks that it is the host that policy names.
 async fn meet(session: &Session, target: TcpStream) -> Result<(Leg, TrustedHost), Reason> {
     let resource = session.resource();
-    let Target::Ssh { address, host_trust } = &resource.target else {
-        return Err(Reason::new(Cause::Unsupported, format!("`{}` is not an SSH host", resource.name)));
+    let (name, host_trust) = match (&resource.target, session.host()) {
+        (Target::Ssh { address, host_trust }, _) => (address.host.as_str(), host_trust),
+        (Target::SshFleet { host_ca, .. }, Some(host)) => (host, &policy::HostTrust::Ca(host_ca.clone())),
+        _ => return Err(unsupported(resource)),
     };
     let plain = |keys: &[PublicKey]| keys.iter().map(Into::into).collect();
     let (mut trust, hint) = match host_trust {
@@ -93,7 +94,7 @@ async fn meet(session: &Session, target: TcpStream) -> Result<(Leg, TrustedHost)
             (HostTrust::Keys(plain(keys)), "if the host was rebuilt, update its `host_keys`".to_owned())
         }
         policy::HostTrust::Ca(keys) => {
-            (HostTrust::Authorities { keys: plain(keys), name: address.host.clone() }, "check its `host_ca`".to_owned())
+            (HostTrust::Authorities { keys: plain(keys), name: name.to_owned() }, "check its `host_ca`".to_owned())
         }
         policy::HostTrust::FirstUse => (
             HostTrust::Keys(Vec::new()),

@@ -120,6 +120,7 @@ impl Usage {
                 user: identity(user, idp_groups),
                 expires: Timestamp::MAX,
                 resource: resource.clone(),
+                host: None,
                 principal: principal.clone(),
                 carriers: carriers.iter().filter_map(|id| components.get(id).copied().map(carrier)).collect(),
             };

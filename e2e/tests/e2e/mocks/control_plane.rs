@@ -173,10 +173,14 @@ impl component_server::Component for Caller {
 #[tonic::async_trait]
 impl Sessions for Caller {
     async fn issue_host_certificate(&self, request: Request<HostCertificateRequest>) -> Reply<SshCertificate> {
-        let HostCertificateRequest { resource, public_key } = request.into_inner();
+        let HostCertificateRequest { resource, public_key, .. } = request.into_inner();
         let key = public_key.parse().unwrap();
         let issued = SshAuthority::generate().issue_host("test", &resource, &key, Timestamp::now(), TTL).unwrap();
         Ok(SshCertificate { certificate: issued.to_openssh().unwrap() }.into())
+    }
+
+    async fn issue_resource_certificate(&self, _: Request<ResourceCertificateRequest>) -> Reply<ResourceCertificate> {
+        unplayed()
     }
 
     async fn pin_host_key(&self, _: Request<HostKey>) -> Reply<HostKey> {

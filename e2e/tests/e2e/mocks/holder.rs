@@ -54,7 +54,8 @@ impl Holder {
         RUNTIME.block_on(async {
             let mut proxy = self.route().tls(&self.tls(protocol)).await.unwrap();
             if protocol == Protocol::Session {
-                let open = Open { resource: "web".into(), principal: Some(login()), ..Open::default() };
+                let open =
+                    Open { resource: "web".into(), principal: Some(login()), kind: "ssh".into(), ..Open::default() };
                 frame::write(&mut proxy, &open).await.unwrap();
             }
             match frame::read::<Answer>(&mut proxy).await.unwrap().outcome.unwrap() {

@@ -1,0 +1,72 @@
+//! Opening a session through the proxy.
+
+use std::io;
+use std::time::Duration;
+
+use anyhow::{Context, anyhow};
+use limen_identity::Login;
+use limen_identity::tls::{self, Protocol, Roots};
+use limen_schemas::wire::answer::Outcome;
+use limen_schemas::wire::{Answer, Open, Reason};
+use limen_snapshot::Kind;
+use limen_tunnel::dial::TlsStream;
+use limen_tunnel::frame::{self, Unframed};
+use rustls::pki_types::ServerName;
+use tokio::time::timeout;
+use tokio_rustls::TlsConnector;
+
+use crate::login;
+
+/// Longer than the proxy takes to try its workers.
+const ANSWER_DEADLINE: Duration = Duration::from_secs(20);
+
+/// A session as the proxy carries it.
+pub(super) type Connection = Unframed<TlsStream>;
+
+/// The same, with TLS to the worker inside.
+pub(super) type Secure = tokio_rustls::TlsStream<Connection>;
+
+pub(super) async fn open(login: &Login, open: &Open) -> anyhow::Result<Connection> {
+    let (route, tls) = login::dialler(login, Protocol::Session)?;
+    let mut proxy = route.tls(&tls).await?;
+    let asking = async {
+        frame::write(&mut proxy, open).await?;
+        frame::read::<Answer>(&mut proxy).await
+    };
+    let answer = timeout(ANSWER_DEADLINE, asking).await.map_err(|_| anyhow!("the proxy did not answer"))?;
+    match answer.context("the proxy hung up")?.outcome.context("the proxy's answer is empty")? {
+        Outcome::Accepted(_) => Ok(Unframed::new(proxy)),
+        Outcome::Refused(reason) => Err(reason).context("session refused"),
+    }
+}
+
+/// Opens a session that only a worker of `resource` can read or answer.
+pub(super) async fn secure(
+    login: &Login,
+    kind: Kind,
+    resource: &str,
+    principal: Option<&str>,
+) -> anyhow::Result<Secure> {
+    let (kind, principal) = (kind.to_string(), principal.map(str::to_owned));
+    let connection = open(login, &Open { kind, resource: resource.to_owned(), principal, ..Open::default() }).await?;
+    let roots = Roots::Certificates(login.cluster_cas.clone());
+    let config = tls::resource_client(resource, roots, login.certificate.der.clone(), &login.key)?;
+    let handshake = TlsConnector::from(config).connect(ServerName::try_from("worker.limen")?, connection);
+    match timeout(ANSWER_DEADLINE, handshake).await.map_err(|_| anyhow!("the worker did not answer"))? {
+        Ok(tls) => Ok(tls.into()),
+        Err(error) => Err(match tls::distrust(&error) {
+            Some(why) => anyhow!("cannot trust what answered for `{resource}`: {why}"),
+            None => explain(error),
+        }),
+    }
+}
+
+/// Words an error from a session. The [`Reason`], if there is one, can be had by downcasting.
+pub(super) fn explain(error: io::Error) -> anyhow::Error {
+    let why = match error.downcast::<Reason>() {
+        Ok(reason) => reason.into(),
+        Err(error) if error.kind() == io::ErrorKind::InvalidData => anyhow!("TLS with the worker failed: {error}"),
+        Err(_) => anyhow!("the connection to the worker was lost"),
+    };
+    why.context("session ended")
+}

@@ -1,0 +1,118 @@
+//! `limen forward`: a port on loopback, where each connection becomes a session.
+
+use std::io::{self, Write};
+use std::net::Ipv4Addr;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Context, bail, ensure};
+use limen_schemas::wire::{Reachable, ResourcesRequest};
+use limen_snapshot::{Kind, Selector};
+use limen_tunnel::daemon;
+use limen_tunnel::pump::{self, Broken};
+use tokio::net::TcpStream;
+use tokio::sync::Semaphore;
+use tokio::time::timeout;
+
+use super::connection::{self, Secure};
+use crate::cluster::Cluster;
+use crate::{login, output};
+
+const MAX_CONNECTIONS: usize = 1024;
+
+/// For the proxy's last frame, once a session has failed or finished.
+const LAST_WORDS: Duration = Duration::from_secs(10);
+
+#[derive(clap::Args)]
+pub(crate) struct Args {
+    /// A TCP resource, or a PostgreSQL one with its role
+    #[arg(value_name = "[AS@]RESOURCE")]
+    target: String,
+    /// The port to listen on, on 127.0.0.1 [default: any that is free]
+    #[arg(long, value_name = "N", default_value_t = 0, hide_default_value = true)]
+    port: u16,
+}
+
+/// Where connections go.
+struct Forward {
+    cluster: String,
+    kind: Kind,
+    resource: String,
+    principal: Option<String>,
+}
+
+pub(super) fn run(args: &Args) -> anyhow::Result<()> {
+    let forward = Arc::new(Forward::find(&args.target)?);
+    // A busy forward is bound by its system calls, and a second thread would only add wakeups.
+    tokio::runtime::Builder::new_current_thread().enable_all().build()?.block_on(async {
+        let (stop, listener) =
+            (daemon::on_signal()?, daemon::listen((Ipv4Addr::LOCALHOST, args.port).into(), "--port")?);
+        writeln!(io::stdout(), "Forwarding {} to {}", listener.local_addr()?, output::safe(&args.target))?;
+        let room = Arc::new(Semaphore::new(MAX_CONNECTIONS));
+        while let Some((client, peer)) = stop.run_until_cancelled(daemon::accept(&listener)).await {
+            let (forward, place) = (forward.clone(), room.clone().try_acquire_owned());
+            tokio::spawn(async move {
+                let served = async {
+                    let _place = place.ok().with_context(|| format!("{MAX_CONNECTIONS} connections are open"))?;
+                    forward.serve(client).await
+                };
+                if let Err(error) = served.await {
+                    output::error(&error.context(format!("connection from {peer}")));
+                }
+            });
+        }
+        Ok(())
+    })
+}
+
+impl Forward {
+    /// Asks the cluster first, so that a mistake shows now rather than in some other program's error.
+    fn find(target: &str) -> anyhow::Result<Self> {
+        let (principal, resource) = target.rsplit_once('@').map_or((None, target), |(role, name)| (Some(role), name));
+        let (cluster, labels) = (Cluster::connect()?, [(Selector::NAME.to_owned(), resource.to_owned())].into());
+        let Some(Reachable { kind, principals, .. }) =
+            cluster.list(cluster.access().resources(ResourcesRequest { labels }))?.pop()
+        else {
+            bail!("policy does not let you reach `{resource}`; `limen ls` lists what it does")
+        };
+        let kind = match (kind.as_str(), principal) {
+            ("tcp", None) => Kind::Tcp,
+            ("tcp", Some(_)) => bail!("`{resource}` is of kind `tcp`, which has no roles; name it alone"),
+            ("postgres", role) => {
+                let allowed = principals.iter().any(|allowed| Some(allowed.as_str()) == role);
+                ensure!(allowed, "write ROLE@{resource}, with a role that policy gives you: {}", principals.join(", "));
+                Kind::Postgres
+            }
+            _ => bail!("`{resource}` is of kind `{kind}`; only `tcp` and `postgres` resources can be forwarded"),
+        };
+        let (cluster, principal) = (login::current()?.certificate.cluster, principal.map(str::to_owned));
+        Ok(Self { cluster, kind, resource: resource.to_owned(), principal })
+    }
+
+    async fn serve(&self, mut client: TcpStream) -> anyhow::Result<()> {
+        let carried = async {
+            // Read afresh, so that a forward outlives the login that it began with.
+            let login = login::load(&login::home()?, Some(&self.cluster))?;
+            let session = connection::secure(&login, self.kind, &self.resource, self.principal.as_deref()).await?;
+            carry(session, &mut client).await
+        };
+        let carried = carried.await;
+        if carried.is_err() {
+            // A reset, so that the client does not take what it has for all that was sent.
+            let _ = client.set_zero_linger();
+        }
+        carried
+    }
+}
+
+async fn carry(mut session: Secure, client: &mut TcpStream) -> anyhow::Result<()> {
+    let failure = match pump::both_ways(&mut session, client, |_, _| ()).await {
+        Ok(()) => None,
+        Err(Broken::Session(error)) => Some(error),
+        // The client's own doing. Dropping the session resets the target's connection too.
+        Err(Broken::Socket(_)) => return Ok(()),
+    };
+    // The last frame knows more than a failed write does. And hanging up before it could lose what is still unsent.
+    let last = timeout(LAST_WORDS, tokio::io::copy(session.get_mut().0, &mut tokio::io::sink())).await;
+    last.ok().and_then(Result::err).or(failure).map_or(Ok(()), |error| Err(connection::explain(error)))
+}

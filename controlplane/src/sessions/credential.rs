@@ -1,0 +1,38 @@
+//! What a worker shows a target: one principal, for a minute or two, from an authority of the worker's own grant.
+
+use limen_identity::SshPermits;
+use limen_schemas::wire::start_reply::Outcome;
+use limen_schemas::wire::start_request::Protocol;
+use limen_schemas::wire::{Credential, SshCertificate, SshLogin};
+use limen_tunnel::{Permit, Request};
+
+use super::hosts;
+use crate::cluster::Change;
+use crate::{Result, internal};
+
+/// The caller must drop the credential unless `change` commits.
+pub(super) async fn sign(
+    change: &mut Change<'_>,
+    permit: &Permit,
+    protocol: &Protocol,
+    grant: &str,
+) -> Result<Outcome> {
+    match protocol {
+        Protocol::Ssh(login) => ssh(change, permit, login, grant).await.map(Outcome::Ssh),
+        Protocol::Tcp(_) | Protocol::Kubernetes(_) | Protocol::Postgres(_) => {
+            Ok(Outcome::Started(Credential::default()))
+        }
+    }
+}
+
+async fn ssh(change: &mut Change<'_>, permit: &Permit, login: &SshLogin, grant: &str) -> Result<SshCertificate> {
+    let (Request { session, user, principal, .. }, features) = (permit.request(), permit.features());
+    let (key, ca) = (hosts::public_key(&login.public_key)?, change.ssh_user_ca(grant).await?.signer);
+    let login = principal.as_deref().ok_or_else(|| internal("an SSH session was allowed without a login"))?;
+    let permits = SshPermits {
+        port_forwarding: features.port_forward || features.remote_forward,
+        agent_forwarding: features.agent,
+    };
+    let certificate = ca.issue_target(&format!("{user} session={session}"), login, permits, &key, change.now);
+    Ok(SshCertificate { certificate: certificate.map_err(internal)?.to_openssh().map_err(internal)? })
+}

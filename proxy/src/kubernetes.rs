@@ -1,0 +1,143 @@
+//! kubectl's connections. The first request says who is asking for what; from there on, a connection is a session like
+//! any other, and it is the worker that reads and checks every request.
+
+use std::io;
+use std::net::SocketAddr;
+use std::time::Duration;
+
+use bytes::{Bytes, BytesMut};
+use jiff::Timestamp;
+use limen_identity::Bearer;
+use limen_schemas::wire::{Cause, Reason};
+use limen_tunnel::kubernetes::{self, MAX_HEAD_BYTES, MAX_HEADERS};
+use tokio::io::{AsyncRead, AsyncReadExt, AsyncWriteExt};
+use tokio::time::timeout;
+
+use crate::port::TlsStream;
+use crate::relay::{self, Framing};
+use crate::{Proxy, session};
+
+/// For a client to take its refusal.
+const LAST_WORDS: Duration = Duration::from_secs(5);
+
+/// The start of a connection.
+pub(crate) struct First {
+    /// All that was read, which may go past the head.
+    bytes: Bytes,
+    head: Result<Head, Reason>,
+}
+
+#[derive(Debug, PartialEq)]
+struct Head {
+    target: String,
+    authorization: Option<Vec<u8>>,
+}
+
+pub(crate) async fn read_first(user: &mut (impl AsyncRead + Unpin)) -> io::Result<First> {
+    let mut bytes = BytesMut::with_capacity(4096);
+    let head = loop {
+        let seen = bytes.len();
+        if seen == MAX_HEAD_BYTES {
+            break Err(malformed(format_args!("its head is over the limit of {MAX_HEAD_BYTES} bytes")));
+        }
+        if user.take((MAX_HEAD_BYTES - seen) as u64).read_buf(&mut bytes).await? == 0 {
+            return Err(io::ErrorKind::UnexpectedEof.into());
+        }
+        // Once a line at most, and lines are few: a drip of bytes must not have the same ones parsed without end.
+        if bytes[seen..].contains(&b'\n')
+            && let Some(head) = parse(&bytes).transpose()
+        {
+            break head;
+        }
+    };
+    Ok(First { bytes: bytes.freeze(), head })
+}
+
+pub(crate) async fn serve(proxy: &Proxy, user: TlsStream, first: First, peer: SocketAddr) {
+    let First { bytes, head } = first;
+    let target = head.as_ref().map(|head| head.target.clone()).unwrap_or_default();
+    let opened = match head.and_then(|head| head.bearer()) {
+        Ok(bearer) => session::open_kubernetes(proxy, &bearer, peer).await,
+        Err(reason) => Err(session::stranger(reason, peer)),
+    };
+    match opened {
+        Ok((permit, worker)) => relay::run(proxy, &permit, user, worker, Framing::Bare { read: bytes }).await,
+        Err(reason) => drop(timeout(LAST_WORDS, refuse(user, &reason, &target)).await),
+    }
+}
+
+impl Head {
+    fn bearer(&self) -> Result<Bearer, Reason> {
+        let bearer = kubernetes::bearer(self.authorization.as_deref(), Timestamp::now())?;
+        kubernetes::api_target(&self.target, bearer.resource())?;
+        Ok(bearer)
+    }
+}
+
+/// None until the head is whole.
+fn parse(bytes: &[u8]) -> Result<Option<Head>, Reason> {
+    // httparse would skip any number of these.
+    if matches!(bytes, [b'\r' | b'\n', ..]) {
+        return Err(malformed("it starts with an empty line"));
+    }
+    let mut headers = [httparse::EMPTY_HEADER; MAX_HEADERS];
+    let mut request = httparse::Request::new(&mut headers);
+    if request.parse(bytes).map_err(malformed)?.is_partial() {
+        return Ok(None);
+    }
+    let authorization = request.headers.iter().find(|header| header.name.eq_ignore_ascii_case("authorization"));
+    let authorization = authorization.map(|header| header.value.to_vec());
+    Ok(Some(Head { target: request.path.unwrap_or_default().to_owned(), authorization }))
+}
+
+async fn refuse(mut user: TlsStream, reason: &Reason, target: &str) -> io::Result<u64> {
+    let (head, body) = kubernetes::refusal(reason, target).into_parts();
+    let mut response = format!("HTTP/1.1 {}\r\n", head.status).into_bytes();
+    for (name, value) in &head.headers {
+        response.extend([name.as_ref(), b": ", value.as_bytes(), b"\r\n"].concat());
+    }
+    user.write_all(&[&response, &b"\r\n"[..], body.as_bytes()].concat()).await?;
+    user.shutdown().await?;
+    // Closing with bytes unread would reset the connection, and the client could lose what was just sent.
+    tokio::io::copy(&mut user, &mut tokio::io::sink()).await
+}
+
+fn malformed(why: impl std::fmt::Display) -> Reason {
+    Reason::new(Cause::ProtocolError, format!("the request cannot be read as HTTP/1.1: {why}"))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    async fn read_in_pieces(bytes: &[u8], piece: usize) -> io::Result<First> {
+        let (mut client, mut server) = tokio::io::duplex(piece);
+        let bytes = bytes.to_vec();
+        tokio::spawn(async move { client.write_all(&bytes).await });
+        read_first(&mut server).await
+    }
+
+    #[tokio::test]
+    async fn a_head_reads_the_same_however_it_is_cut_and_loses_no_byte() {
+        let (mut random, request) =
+            (fastrand::Rng::with_seed(1), b"POST /api HTTP/1.1\r\nAUTHORIZATION: Bearer x\r\nA: b\r\n\r\nbody");
+        let whole = read_in_pieces(request, 1000).await.unwrap().head;
+        assert_eq!(whole, Ok(Head { target: "/api".into(), authorization: Some(b"Bearer x".into()) }));
+        for _ in 0..500 {
+            let mut request = request.to_vec();
+            request[random.usize(..54)] = random.choice(*b"\0\r\n :a\xff").unwrap();
+            let cut = read_in_pieces(&request, random.usize(1..20)).await.ok();
+            assert!(cut.as_ref().is_none_or(|first| request.starts_with(&first.bytes)));
+            let head = |first: Option<First>| first.and_then(|first| first.head.ok());
+            assert_eq!(head(cut), head(read_in_pieces(&request, 1000).await.ok()), "{}", request.escape_ascii());
+        }
+    }
+
+    #[tokio::test]
+    async fn an_endless_head_is_refused_at_the_limit() {
+        let mut endless = b"GET / HTTP/1.1\r\nA: ".chain(tokio::io::repeat(b'a'));
+        let first = read_first(&mut endless).await.unwrap();
+        assert_eq!(first.bytes.len(), MAX_HEAD_BYTES);
+        assert!(first.head.unwrap_err().message.contains("over the limit"));
+    }
+}

@@ -1,0 +1,113 @@
+//! What the proxy and the worker both know of kubectl: how a request names its user and its resource, and how to
+//! refuse one so that the person reads why.
+
+use http::header::{CONNECTION, CONTENT_LENGTH, CONTENT_TYPE, WARNING};
+use http::{HeaderValue, Response, StatusCode};
+use jiff::Timestamp;
+use limen_identity::Bearer;
+use limen_schemas::wire::{Cause, Reason};
+use serde_json::{Value, json};
+
+/// A server's URL is this and the resource's name. kubectl keys its caches by it.
+pub const PATH_PREFIX: &str = "/kubernetes/";
+
+/// Room for a token whose certificate has all the groups that one can hold.
+pub const MAX_HEAD_BYTES: usize = 128 * 1024;
+pub const MAX_HEADERS: usize = 100;
+
+/// The token in the value of an `Authorization` header.
+pub fn bearer(authorization: Option<&[u8]>, now: Timestamp) -> Result<Bearer, Reason> {
+    let words = authorization.and_then(|value| str::from_utf8(value).ok()?.split_once(' '));
+    let Some((_, token)) = words.filter(|(scheme, _)| scheme.eq_ignore_ascii_case("bearer")) else {
+        return Err(Reason::new(Cause::BadCredential, "the request has no token; run `limen kubeconfig RESOURCE`"));
+    };
+    Bearer::verify(token.trim(), now).map_err(|error| Reason::new(Cause::BadCredential, error.to_string()))
+}
+
+/// The path and query that the API server is to get, of a request whose token is for `resource`.
+pub fn api_target<'a>(target: &'a str, resource: &str) -> Result<&'a str, Reason> {
+    // `kubectl --raw` and the API server's redirects leave the prefix out.
+    let Some(named) = target.strip_prefix(PATH_PREFIX) else { return Ok(target) };
+    let (name, rest) = named.find('/').map_or((named, "/"), |slash| named.split_at(slash));
+    check_resource(resource, name).map(|()| rest)
+}
+
+/// Refuses a token for `granted` where `asked` is being reached.
+pub fn check_resource(granted: &str, asked: &str) -> Result<(), Reason> {
+    if granted == asked {
+        return Ok(());
+    }
+    let [granted, asked] = [granted, asked].map(|name| name.escape_debug().to_string());
+    Err(Reason::new(Cause::BadCredential, format!("the token is for `{granted:.63}`, not for `{asked:.63}`")))
+}
+
+/// A Kubernetes `Status` that tells the public part of `reason`.
+pub fn status(reason: &Reason) -> Value {
+    let (code, word) = code(reason.cause());
+    json!({
+        "kind": "Status", "apiVersion": "v1", "metadata": {}, "status": "Failure",
+        "message": format!("limen: {reason}"), "reason": word, "code": code.as_u16(),
+    })
+}
+
+/// The last response on a connection, to a request for `target`.
+pub fn refusal(reason: &Reason, target: &str) -> Response<String> {
+    let body = status(reason).to_string();
+    let length = HeaderValue::from(body.len());
+    let mut response = Response::new(body);
+    *response.status_mut() = code(reason.cause()).0;
+    let headers = response.headers_mut();
+    headers.insert(CONTENT_TYPE, HeaderValue::from_static("application/json"));
+    headers.insert(CONTENT_LENGTH, length);
+    headers.insert(CONNECTION, HeaderValue::from_static("close"));
+    if is_discovery(target) {
+        // There kubectl prints a warning, but not the `Status`.
+        let text = format!("limen: {reason}").replace(['"', '\\'], "'");
+        headers.extend(HeaderValue::try_from(format!("299 - \"{text}\"")).map(|warning| (WARNING, warning)));
+    }
+    response
+}
+
+fn is_discovery(target: &str) -> bool {
+    let path = target.split('?').next().unwrap_or_default();
+    let mut parts = path.split('/').skip(if path.starts_with(PATH_PREFIX) { 3 } else { 1 });
+    matches!(
+        (parts.next(), parts.count()),
+        (Some("api"), ..=1) | (Some("apis"), ..=2) | (Some("openapi" | "version"), _)
+    )
+}
+
+fn code(cause: Cause) -> (StatusCode, &'static str) {
+    use Cause::*;
+    match cause {
+        // On this, a client asks the exec plugin for a new token.
+        BadCredential | LoginExpired => (StatusCode::UNAUTHORIZED, "Unauthorized"),
+        NotAllowed | Locked | Killed | MaxDuration | LocalPolicy | PolicyChanged | Unsupported => {
+            (StatusCode::FORBIDDEN, "Forbidden")
+        }
+        ProtocolError => (StatusCode::BAD_REQUEST, "BadRequest"),
+        _ => (StatusCode::SERVICE_UNAVAILABLE, "ServiceUnavailable"),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_the_tokens_own_prefix_is_taken_off() {
+        assert_eq!(api_target("/kubernetes/prod/api?x=/", "prod"), Ok("/api?x=/"));
+        assert_eq!(api_target("/kubernetes/prod", "prod"), Ok("/"));
+        assert_eq!(api_target("/readyz", "prod"), Ok("/readyz"));
+        let refusal = api_target("/kubernetes/prod2/api", "prod").unwrap_err();
+        assert_eq!(refusal.message, "the token is for `prod`, not for `prod2`");
+    }
+
+    #[test]
+    fn a_refusal_keeps_the_detail_back_and_its_text_out_of_the_head() {
+        let reason = Reason::new(Cause::Locked, "say \"no\"\r\nx: y").with_detail("deny.secret-project");
+        let response = refusal(&reason, "/kubernetes/prod/api?timeout=32s");
+        assert_eq!((response.status(), response.headers().get(WARNING)), (StatusCode::FORBIDDEN, None));
+        assert!(response.body().contains(r#"say \"no\"\r\n"#) && !response.body().contains("secret"));
+    }
+}

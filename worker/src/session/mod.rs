@@ -1,0 +1,199 @@
+//! One session, whatever its protocol: admitted, dialled, proved, started, watched and ended.
+//!
+//! A protocol is a function `async fn serve(session: &Session, user: Stream, target: TcpStream) -> Reason`, which
+//! returns why the session ended: `Cause::Closed` if either side just finished. It makes no access decision of its
+//! own. It has the user prove who they are, calls [`Session::start`], and lets nothing of the user's reach the
+//! target before that succeeds. It watches [`Session::revoked`] throughout. Before it returns it tells the user why,
+//! in its own way, and shuts the stream's writer down; `limen_tunnel::stream::interruption` explains a failed stream.
+
+mod start;
+
+use std::net::SocketAddr;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::Duration;
+
+use jiff::Timestamp;
+use limen_identity::{Component, Name};
+use limen_schemas::wire::answer::Outcome;
+use limen_schemas::wire::{Cause, Open, Reason};
+use limen_snapshot::{Resource, Target};
+use limen_tunnel::stream::Stream;
+use limen_tunnel::{Permit, Request, Snapshot, frame, identity_of};
+use tokio::net::TcpStream;
+use tokio::sync::SetOnce;
+use tokio::time::{sleep, timeout};
+
+pub(crate) use self::start::{SshStart, Start};
+use crate::spool::Journal;
+use crate::target::{self, Dialled};
+use crate::{Worker, ssh, tcp};
+
+/// For the proxy to say what it wants.
+const OPEN_DEADLINE: Duration = Duration::from_secs(5);
+
+/// For the user to prove who they are, and the target to show its key.
+const START_DEADLINE: Duration = Duration::from_secs(20);
+
+/// For a protocol to tell the user why their session was revoked. After that it is dropped.
+const LAST_WORDS: Duration = Duration::from_secs(1);
+
+pub(crate) struct Session {
+    worker: Arc<Worker>,
+    /// Allows the user whom the proxy named, who has yet to prove it.
+    claim: Permit,
+    client_address: String,
+    proxy_id: String,
+    dialled: Dialled,
+    journal: SetOnce<Journal>,
+    /// Allows the user who proved it, until their certificate expires.
+    started: SetOnce<Permit>,
+    /// Whether the control plane has audited how this session began: as a start, or as its own refusal.
+    audited: AtomicBool,
+    revoked: SetOnce<Reason>,
+}
+
+/// Serves one stream from `proxy`.
+pub(crate) async fn serve(worker: Arc<Worker>, proxy: Component, mut user: Stream) {
+    let Ok(Ok(open)) = timeout(OPEN_DEADLINE, frame::read::<Open>(&mut user.reader)).await else { return };
+    let (client_address, proxy_id) = (open.client_address.clone(), proxy.id.clone());
+    let Some(request) = claimed(open, vec![proxy, worker.member.component().clone()]) else {
+        return tracing::warn!(proxy = proxy_id, "rejected a malformed request");
+    };
+    let (claim, target, dialled) = match admit(&worker, request.clone()).await {
+        Ok(admitted) => admitted,
+        Err(reason) => {
+            worker.auditor.denied(&request, &client_address, &reason).await;
+            let _ = frame::answer(&mut user.writer, Outcome::Refused(reason)).await;
+            return;
+        }
+    };
+    // If the stream has failed, its next use says so.
+    let _ = frame::answer(&mut user.writer, Outcome::Accepted(request.session)).await;
+    let (journal, started, audited, revoked) = Default::default();
+    let session = Session { worker, claim, client_address, proxy_id, dialled, journal, started, audited, revoked };
+    let reason = tokio::select! {
+        reason = speak(&session, user, target) => reason,
+        reason = session.watch() => reason,
+    };
+    session.finish(reason).await;
+}
+
+/// The request in `open`, if it is well formed. Its expiry is unknown until the user shows their certificate.
+fn claimed(open: Open, carriers: Vec<Component>) -> Option<Request> {
+    let Ok((_, Name::User(user))) = Name::from_uri(&open.user) else { return None };
+    let Open { session, resource, host, principal, client_address, .. } = open;
+    let (user, expires) = (identity_of(&user), Timestamp::MAX);
+    let request = Request { session, user, expires, resource, host, principal, carriers };
+    (request.is_well_formed() && client_address.parse::<SocketAddr>().is_ok()).then_some(request)
+}
+
+/// Decides and dials before answering the proxy, which tries another worker if this one cannot connect.
+async fn admit(worker: &Worker, request: Request) -> Result<(Permit, TcpStream, Dialled), Reason> {
+    if let Some(stopping) = worker.stopping.get() {
+        return Err(stopping.clone());
+    }
+    let snapshot = worker.member.feed().fresh()?;
+    let permit = snapshot.admit(request, Timestamp::now())?;
+    let local = worker.local.read()?;
+    local.check_session(&snapshot, &permit)?;
+    worker.spool.check_room()?;
+    let certified = worker.host_certificates.prepare(&permit);
+    let ((target, dialled), ()) = tokio::try_join!(target::dial(&permit, &local), certified)?;
+    Ok((permit, target, dialled))
+}
+
+/// Each protocol's state is boxed, so that a session takes the memory of its own and not of the largest.
+async fn speak(session: &Session, user: Stream, target: TcpStream) -> Reason {
+    match session.resource().target {
+        Target::Ssh { .. } | Target::SshFleet { .. } => Box::pin(ssh::serve(session, user, target)).await,
+        Target::Tcp { .. } => Box::pin(tcp::serve(session, user, target)).await,
+        _ => unsupported(session.resource()),
+    }
+}
+
+impl Session {
+    pub(crate) fn resource(&self) -> &Resource {
+        self.claim.resource()
+    }
+
+    pub(crate) fn principal(&self) -> Option<&str> {
+        self.claim.request().principal.as_deref()
+    }
+
+    /// The host that the user named, if the resource is a fleet.
+    pub(crate) fn host(&self) -> Option<&str> {
+        self.claim.request().host.as_deref()
+    }
+
+    pub(crate) fn worker(&self) -> &Worker {
+        &self.worker
+    }
+
+    /// Returns when the session must end: from then on, nothing more may pass. Safe to cancel and call again.
+    pub(crate) async fn revoked(&self) -> Reason {
+        self.revoked.wait().await.clone()
+    }
+
+    /// Another connection to the very address that this session reached.
+    pub(crate) async fn redial(&self) -> Result<TcpStream, Reason> {
+        target::redial(&self.dialled).await
+    }
+
+    /// Authorisation lasts as long as the session: this returns only after telling the protocol to stop.
+    async fn watch(&self) -> Reason {
+        let until_revoked = |permit| self.worker.member.feed().clone().revoked(permit, |now| self.check_locally(now));
+        let watched = async {
+            let permit = tokio::select! {
+                permit = self.started.wait() => permit,
+                reason = until_revoked(&self.claim) => return reason,
+                () = sleep(START_DEADLINE) => {
+                    let message = format!("the session did not start within {} s", START_DEADLINE.as_secs());
+                    return Reason::new(Cause::ProtocolError, message);
+                }
+            };
+            until_revoked(permit).await
+        };
+        let reason = tokio::select! {
+            biased;
+            reason = watched => reason,
+            reason = self.worker.stopping.wait() => reason.clone(),
+        };
+        let _ = self.revoked.set(reason.clone());
+        sleep(LAST_WORDS).await;
+        reason
+    }
+
+    fn check_locally(&self, snapshot: &Snapshot) -> Result<(), Reason> {
+        self.journal.get().map_or(Ok(()), Journal::check)?;
+        let local = self.worker.local.recent()?;
+        local.check_session(snapshot, &self.claim)?;
+        local.check_target(&self.dialled.host, self.dialled.address)
+    }
+
+    async fn finish(self, seen: Reason) {
+        // The proxy may cut a stream first, but the watchdog knows more about why.
+        let reason = self.revoked.get().cloned().unwrap_or(seen);
+        let request = self.claim.request();
+        if self.started.initialized() {
+            let what = if reason.cause() == Cause::LocalPolicy { "rejected running session" } else { "session ended" };
+            let rejection_reason = Some(reason.rejection_reason.as_str()).filter(|code| !code.is_empty());
+            let Reason { message, detail, .. } = &reason;
+            tracing::info!(session = request.session, cause = %reason.cause(), rejection_reason, reason = message, detail, "{what}");
+        } else if !self.audited.load(Ordering::Relaxed) && reason.cause() != Cause::Closed {
+            self.worker.auditor.denied(request, &self.client_address, &reason).await;
+        }
+        if let Some(journal) = self.journal.into_inner() {
+            journal.end(reason);
+        }
+    }
+}
+
+pub(crate) fn unsupported(resource: &Resource) -> Reason {
+    Reason::new(Cause::Unsupported, format!("this worker cannot serve `{}`", resource.name))
+}
+
+/// An answer from the control plane that cannot be used.
+pub(crate) fn malformed(detail: impl std::fmt::Display) -> Reason {
+    Reason::new(Cause::ProtocolError, "the worker cannot use the control plane's answer").with_detail(detail)
+}

@@ -1,0 +1,128 @@
+//! Starting a session: the user's proof is checked here, and then the control plane stores `session.start`.
+
+use std::sync::atomic::Ordering;
+use std::time::Duration;
+
+use jiff::Timestamp;
+use limen_identity::{Presented, Trust, TrustError, User, Verified, generate_ssh_key};
+use limen_schemas::wire::sessions_client::SessionsClient;
+use limen_schemas::wire::start_reply::Outcome;
+use limen_schemas::wire::start_request::Protocol;
+use limen_schemas::wire::{Cause, Credential, HostKey, Reason, SshLogin, StartRequest};
+use limen_snapshot::Features;
+use limen_tunnel::{Permit, Request, control, distrusted, identity_of};
+use ssh_key::{Certificate, PrivateKey, PublicKey};
+use tonic::transport::Channel;
+
+use super::{Session, malformed};
+use crate::spool::Journal;
+
+/// A session whose `session.start` is stored.
+pub(crate) struct Start<'a> {
+    pub(crate) journal: &'a Journal,
+    pub(crate) credential: Credential,
+}
+
+/// The same for SSH, which has certificates of its own.
+pub(crate) struct SshStart<'a> {
+    /// What to log in to the target with.
+    pub(crate) key: PrivateKey,
+    pub(crate) certificate: Certificate,
+    pub(crate) features: Features,
+    pub(crate) journal: &'a Journal,
+}
+
+impl Session {
+    /// Starts the session for a user who proved that they hold the key of the certificate that they `presented`.
+    pub(crate) async fn start(&self, presented: &Presented, protocol: Protocol) -> Result<Start<'_>, Reason> {
+        let permit = self.confirm(|trust, now| trust.user(presented, now))?;
+        match self.record_start(permit, protocol, presented.der()).await? {
+            (journal, Outcome::Started(credential)) => Ok(Start { journal, credential }),
+            _ => Err(malformed("not a credential")),
+        }
+    }
+
+    /// Starts the session for `login`, once the SSH transport has proved that the user holds `certificate`'s key.
+    pub(crate) async fn start_ssh(&self, login: &str, certificate: &Certificate) -> Result<SshStart<'_>, Reason> {
+        let permit = self.confirm(|trust, now| trust.ssh_user(certificate, now))?;
+        if self.principal() != Some(login) {
+            return Err(not_as_claimed(format_args!("{} as `{}`", permit.request().user, login.escape_debug())));
+        }
+        let (key, features) = (generate_ssh_key(), permit.features());
+        let user_certificate = certificate.to_openssh().map_err(malformed)?;
+        let login = SshLogin { user_certificate, public_key: key.public_key().to_string() };
+        match self.record_start(permit, Protocol::Ssh(login), &[]).await? {
+            (journal, Outcome::Ssh(issued)) => {
+                Ok(SshStart { key, certificate: issued.certificate.parse().map_err(malformed)?, features, journal })
+            }
+            _ => Err(malformed("not an SSH certificate")),
+        }
+    }
+
+    /// The target's key as pinned for the whole cluster: `seen` itself, if this is the first use.
+    pub(crate) async fn pin_host_key(&self, seen: &PublicKey) -> Result<PublicKey, Reason> {
+        let request = HostKey { resource: self.resource().name.clone(), public_key: seen.to_string() };
+        let pinned = control::call(self.control().pin_host_key(request)).await.map_err(control::unavailable)?;
+        pinned.public_key.parse().map_err(malformed)
+    }
+
+    /// Decides again, for the user whose certificate `verify` checks.
+    fn confirm(
+        &self,
+        verify: impl FnOnce(&Trust, Timestamp) -> Result<Verified<User>, TrustError>,
+    ) -> Result<Permit, Reason> {
+        let (snapshot, claim, now) = (self.worker.member.feed().fresh()?, self.claim.request(), Timestamp::now());
+        let user = verify(snapshot.state.trust(), now).map_err(distrusted)?;
+        if identity_of(&user) != claim.user {
+            return Err(not_as_claimed(&*user));
+        }
+        let permit = snapshot.admit(Request { expires: user.expires(), ..claim.clone() }, now)?;
+        // The target was dialled under the claim.
+        snapshot.recheck(&self.claim, Duration::ZERO, now)?;
+        Ok(permit)
+    }
+
+    /// The journal comes first: if the control plane's answer is lost, it carries the end.
+    async fn record_start(
+        &self,
+        permit: Permit,
+        protocol: Protocol,
+        user_certificate: &[u8],
+    ) -> Result<(&Journal, Outcome), Reason> {
+        let Request { session, user, resource, host, principal, .. } = permit.request().clone();
+        let _ = self.journal.set(self.worker.spool.begin(&session)?);
+        let request = StartRequest {
+            session: session.clone(),
+            resource: resource.clone(),
+            host: host.clone(),
+            principal: principal.clone(),
+            client_address: self.client_address.clone(),
+            target_address: self.dialled.address.to_string(),
+            proxy: self.proxy_id.clone(),
+            protocol: Some(protocol),
+            user_certificate: user_certificate.to_vec().into(),
+        };
+        let reply = control::call(self.control().start(request)).await.map_err(control::unavailable)?;
+        self.audited.store(true, Ordering::Relaxed);
+        match reply.outcome.ok_or_else(|| malformed("an empty answer"))? {
+            Outcome::Refused(reason) => Err(reason),
+            credential => {
+                tracing::info!(session, user = user.to_string(), resource, host, principal, "session started");
+                let _ = self.started.set(permit);
+                Ok((self.journal.wait().await, credential))
+            }
+        }
+    }
+
+    fn control(&self) -> SessionsClient<Channel> {
+        SessionsClient::new(self.worker.member.control())
+    }
+}
+
+/// Otherwise the proxy would have checked one session and carried another.
+fn not_as_claimed(proved: impl std::fmt::Display) -> Reason {
+    Reason::new(
+        Cause::BadCredential,
+        format!("the session logs in {proved}, which is not what the proxy was asked for"),
+    )
+}

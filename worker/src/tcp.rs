@@ -1,0 +1,39 @@
+//! TCP sessions: bytes both ways, counted but not read.
+
+use limen_schemas::wire::start_request::Protocol;
+use limen_schemas::wire::{Cause, Reason, TcpLogin};
+use limen_tunnel::pump::{self, Broken};
+use limen_tunnel::stream::Stream;
+use tokio::net::TcpStream;
+
+use crate::secure::{self, Secured};
+use crate::session::{Session, Start};
+
+pub(crate) async fn serve(session: &Session, user: Stream, mut target: TcpStream) -> Reason {
+    let mut user = match secure::accept(session, user).await {
+        Ok(user) => user,
+        Err(reason) => return reason,
+    };
+    let carried = tokio::select! {
+        biased;
+        reason = session.revoked() => Err(reason),
+        carried = carry(session, &mut user, &mut target) => carried,
+    };
+    if carried.is_err() {
+        // A reset, so that the target does not take what it has for all that was sent.
+        let _ = target.set_zero_linger();
+    }
+    drop(target);
+    user.close(carried.err().unwrap_or_else(|| Reason::new(Cause::Closed, "the connection was closed"))).await
+}
+
+async fn carry(session: &Session, user: &mut Secured, target: &mut TcpStream) -> Result<(), Reason> {
+    let Start { journal, .. } = session.start(&user.user, Protocol::Tcp(TcpLogin {})).await?;
+    let carried = pump::both_ways(&mut user.tls, target, |from_user, to_user| journal.count(from_user, to_user));
+    carried.await.map_err(|broken| match broken {
+        Broken::Session(error) => secure::failure(&error),
+        Broken::Socket(error) => {
+            Reason::new(Cause::Interrupted, format!("the connection to the target was lost: {error}"))
+        }
+    })
+}
