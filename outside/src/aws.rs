@@ -1,0 +1,142 @@
+//! AWS: credentials, regions and endpoints from where its own tools find them, and Signature Version 4.
+
+use std::time::Duration;
+
+use anyhow::{Context as _, Result, anyhow, ensure};
+use bytes::Bytes;
+use http::{Request, Response};
+use jiff::Timestamp;
+use percent_encoding::utf8_percent_encode;
+use reqsign_aws_v4::constants::{AWS_QUERY_ENCODE_SET, X_AMZ_CONTENT_SHA_256};
+use reqsign_aws_v4::{
+    Credential, DefaultCredentialProvider, EMPTY_STRING_SHA256, IMDSv2RegionProvider, PercentEncodingMode,
+    RequestSigner, SharedConfig,
+};
+use reqsign_core::{Context, Env, OsEnv, SignRequest, Signer, hash};
+
+use crate::{Http, environment};
+
+/// For the whole chain of credentials.
+const DEADLINE: Duration = Duration::from_secs(10);
+
+/// This process's standing with AWS. Credentials are found when first needed, and again before they expire.
+#[derive(Clone)]
+pub struct Aws {
+    http: Http,
+    context: Context,
+    /// Used only as the cache of credentials.
+    credentials: Signer<Credential>,
+}
+
+/// One service in one region.
+#[derive(Clone)]
+pub struct AwsService {
+    aws: Aws,
+    name: &'static str,
+    region: String,
+    endpoint: String,
+}
+
+impl Aws {
+    /// Follows the standard chain: `AWS_*` variables, profiles, web identity, the container's role, and the instance's
+    /// unless `AWS_EC2_METADATA_DISABLED` is `true`.
+    pub fn from_env(http: Http) -> Self {
+        Self::new(http, OsEnv)
+    }
+
+    fn new(http: Http, variables: impl Env) -> Self {
+        let context = environment::context(&http, variables);
+        let credentials = Signer::new(context.clone(), DefaultCredentialProvider::new(), RequestSigner::new("", ""));
+        Self { http, context, credentials }
+    }
+
+    /// `name` is as in a signature, such as `kms`. Without `region`, it is the environment's, the profile's or the
+    /// instance's.
+    pub async fn service(&self, name: &'static str, region: Option<&str>) -> Result<AwsService> {
+        let config = SharedConfig::new().with_imds(IMDSv2RegionProvider::new());
+        let region = match region {
+            Some(region) => region.to_owned(),
+            None => {
+                let found = config.resolve_region(&self.context).await;
+                let found = found.map_err(|error| anyhow!("cannot find the AWS region: {error}; set `AWS_REGION`"))?;
+                found.context("no AWS region is configured; set `AWS_REGION`")?
+            }
+        };
+        // It becomes part of a host name.
+        let plain = !region.is_empty() && region.bytes().all(|byte| byte.is_ascii_alphanumeric() || byte == b'-');
+        ensure!(plain, "`{}` is not an AWS region, such as `us-east-1`", region.escape_debug());
+        let variables = [format!("AWS_ENDPOINT_URL_{}", name.to_uppercase()), "AWS_ENDPOINT_URL".into()];
+        let configured = variables.iter().find_map(|name| self.context.env_var(name).filter(|url| !url.is_empty()));
+        let domain = if region.starts_with("cn-") { "amazonaws.com.cn" } else { "amazonaws.com" };
+        let endpoint = configured.unwrap_or_else(|| format!("https://{name}.{region}.{domain}"));
+        self.http.check(&endpoint).with_context(|| format!("cannot use the endpoint of AWS's `{name}`"))?;
+        Ok(AwsService { aws: self.clone(), name, region, endpoint: endpoint.trim_end_matches('/').to_owned() })
+    }
+
+    /// The password with which `role` logs in to the RDS server at `address` (`HOST:PORT`) for the next 15 minutes.
+    ///
+    /// It is a presigned URL whose signature covers the hash of an empty body. reqsign presigns only as S3 does, over
+    /// `UNSIGNED-PAYLOAD`, which RDS refuses.
+    pub async fn rds_token(&self, address: &str, role: &str, region: &str, now: Timestamp) -> Result<String> {
+        let (credential, crypto) = (self.credential().await?, self.context.crypto_provider()?);
+        let (time, scope) = (now.strftime("%Y%m%dT%H%M%SZ"), now.strftime("%Y%m%d"));
+        let scope = format!("{scope}/{region}/rds-db/aws4_request");
+        let sorted = [
+            ("Action", Some("connect")),
+            ("DBUser", Some(role)),
+            ("X-Amz-Algorithm", Some("AWS4-HMAC-SHA256")),
+            ("X-Amz-Credential", Some(&format!("{}/{scope}", credential.access_key_id))),
+            ("X-Amz-Date", Some(&time.to_string())),
+            ("X-Amz-Expires", Some("900")),
+            ("X-Amz-Security-Token", credential.session_token.as_deref()),
+            ("X-Amz-SignedHeaders", Some("host")),
+        ];
+        let pair = |(name, value): &(_, Option<_>)| {
+            value.map(|value| format!("{name}={}", utf8_percent_encode(value, &AWS_QUERY_ENCODE_SET)))
+        };
+        let query = sorted.iter().filter_map(pair).collect::<Vec<_>>().join("&");
+        let request = format!("GET\n/\n{query}\nhost:{address}\n\nhost\n{EMPTY_STRING_SHA256}");
+        let signed = format!("AWS4-HMAC-SHA256\n{time}\n{scope}\n{}", hash::hex_sha256(crypto, request.as_bytes())?);
+        let mut key = format!("AWS4{}", credential.secret_access_key).into_bytes();
+        for part in scope.split('/') {
+            key = hash::hmac_sha256(crypto, &key, part.as_bytes())?.into();
+        }
+        Ok(format!("{address}/?{query}&X-Amz-Signature={}", hash::hex_hmac_sha256(crypto, &key, signed.as_bytes())?))
+    }
+
+    async fn credential(&self) -> Result<Credential> {
+        let found = tokio::time::timeout(DEADLINE, self.credentials.credential_for(None)).await;
+        // Only the message: the errors behind it may quote what a provider printed.
+        let found = found.map_or(Err("timed out".into()), |found| found.map_err(|error| error.to_string()));
+        found.map_err(|why| anyhow!("found no AWS credentials ({why}); attach a role, or set `AWS_PROFILE` or keys"))
+    }
+}
+
+impl AwsService {
+    /// Such as `https://kms.us-east-1.amazonaws.com`, or what `AWS_ENDPOINT_URL_KMS` or `AWS_ENDPOINT_URL` says.
+    pub fn endpoint(&self) -> &str {
+        &self.endpoint
+    }
+
+    pub fn region(&self) -> &str {
+        &self.region
+    }
+
+    /// Adds headers that sign the whole of `request`.
+    pub async fn sign(&self, request: Request<Bytes>) -> Result<Request<Bytes>> {
+        let ((mut head, body), context) = (request.into_parts(), &self.aws.context);
+        head.headers.insert(X_AMZ_CONTENT_SHA_256, hash::hex_sha256(context.crypto_provider()?, &body)?.try_into()?);
+        let encoding = if self.name == "s3" { PercentEncodingMode::Single } else { PercentEncodingMode::Double };
+        let signer = RequestSigner::new(self.name, &self.region).with_percent_encoding_mode(encoding);
+        signer.sign_request(context, &mut head, Some(&self.aws.credential().await?), None).await?;
+        Ok(Request::from_parts(head, body))
+    }
+
+    /// Signs and sends.
+    pub async fn send(&self, request: Request<Bytes>) -> Result<Response<Bytes>> {
+        self.aws.http.send(self.sign(request).await?).await
+    }
+}
+
+#[cfg(test)]
+mod tests;

@@ -1,0 +1,155 @@
+//! HTTPS to a service that may be slow, wrong or hostile.
+
+use std::net::IpAddr;
+use std::path::Path;
+use std::time::Duration;
+
+use anyhow::{Context, Result, anyhow, bail, ensure};
+use bytes::{Bytes, BytesMut};
+use http::{Request, Response};
+use reqwest::redirect::Policy;
+use reqwest::{Certificate, Client, Url};
+
+/// Sends requests, and follows no redirect: one would carry a credential to a host that nobody configured.
+///
+/// Its errors name a request by its origin alone, since a URL's other parts, and headers, may be secrets. Clones share
+/// their connections.
+#[derive(Clone, Debug)]
+pub struct Http {
+    /// Honours `HTTPS_PROXY` and `NO_PROXY`.
+    secure: Client,
+    plain: Client,
+    /// Where plain HTTP may go, besides loopback.
+    pub(crate) on_link: &'static [IpAddr],
+    deadline: Duration,
+    max_reply_bytes: usize,
+}
+
+impl Http {
+    /// Trusts the system's roots, and the certificates in `ca_file`.
+    pub fn new(ca_file: Option<&Path>) -> Result<Self> {
+        let builder = || Client::builder().redirect(Policy::none()).user_agent("limen");
+        let cas = ca_file.map(read_cas).transpose()?.unwrap_or_default();
+        Ok(Self {
+            secure: builder().https_only(true).tls_certs_merge(cas).build().context("cannot set up HTTPS")?,
+            plain: builder().no_proxy().tls_certs_only([]).build().context("cannot set up HTTP")?,
+            on_link: &[],
+            deadline: Duration::from_secs(10),
+            max_reply_bytes: 1 << 20,
+        })
+    }
+
+    /// For a whole exchange, from resolving to the reply's last byte. 10 s unless set.
+    pub fn with_deadline(self, deadline: Duration) -> Self {
+        Self { deadline, ..self }
+    }
+
+    /// 1 MiB unless set.
+    pub fn with_max_reply_bytes(self, max_reply_bytes: usize) -> Self {
+        Self { max_reply_bytes, ..self }
+    }
+
+    /// Returns the reply, whatever its status.
+    pub async fn send(&self, request: Request<Bytes>) -> Result<Response<Bytes>> {
+        let request = reqwest::Request::try_from(request).map_err(|_| anyhow!("a request's URL is not absolute"))?;
+        let origin = request.url().origin().ascii_serialization();
+        let client = self.client_for(request.url())?;
+        let late = |_| anyhow!("`{origin}` did not answer within {:?}", self.deadline);
+        let exchanged = tokio::time::timeout(self.deadline, self.exchange(client, request)).await.map_err(late)?;
+        exchanged.with_context(|| format!("a request to `{origin}` failed"))
+    }
+
+    /// Fails if `url` would be refused, so that a bad setting is reported at the start and not at its first use.
+    pub fn check(&self, url: &str) -> Result<()> {
+        self.client_for(&url.parse().context("expected a URL such as `https://example.com`")?).map(drop)
+    }
+
+    fn client_for(&self, url: &Url) -> Result<&Client> {
+        let host = url.host_str().unwrap_or_default();
+        let near = |ip: IpAddr| ip.is_loopback() || self.on_link.contains(&ip);
+        match url.scheme() {
+            "https" => Ok(&self.secure),
+            "http" if host == "localhost" || host.trim_matches(['[', ']']).parse().is_ok_and(near) => Ok(&self.plain),
+            scheme => bail!("`{scheme}://{host}` is neither encrypted nor on loopback; use `https://`"),
+        }
+    }
+
+    async fn exchange(&self, client: &Client, request: reqwest::Request) -> Result<Response<Bytes>> {
+        let mut reply = client.execute(request).await.map_err(reqwest::Error::without_url)?;
+        let (mut body, limit) = (BytesMut::new(), self.max_reply_bytes);
+        while let Some(chunk) = reply.chunk().await.map_err(reqwest::Error::without_url)? {
+            ensure!(body.len() + chunk.len() <= limit, "the reply is over the limit of {limit} bytes");
+            body.extend_from_slice(&chunk);
+        }
+        Ok(Response::from(reply).map(|_| body.freeze()))
+    }
+}
+
+fn read_cas(file: &Path) -> Result<Vec<Certificate>> {
+    let pem = std::fs::read_to_string(file).with_context(|| format!("cannot read `{}`", file.display()))?;
+    let cas = Certificate::from_pem_bundle(pem.trim_start_matches('\u{feff}').as_bytes()).unwrap_or_default();
+    ensure!(!cas.is_empty(), "`{}` does not hold certificates in PEM", file.display());
+    Ok(cas)
+}
+
+#[cfg(test)]
+mod tests {
+    use tokio::io::{AsyncReadExt, AsyncWriteExt};
+    use tokio::net::TcpListener;
+
+    use super::*;
+
+    /// Asks a server that says `reply` and then keeps the connection open.
+    async fn ask(http: Http, reply: &'static str) -> Result<Response<Bytes>, String> {
+        let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
+        let url = format!("http://me:hunter2@{}/hunter2?key=hunter2", listener.local_addr().unwrap());
+        tokio::spawn(async move {
+            let (mut client, _) = listener.accept().await.unwrap();
+            client.read_u8().await.unwrap();
+            client.write_all(reply.as_bytes()).await.unwrap();
+            client.read_to_end(&mut Vec::new()).await
+        });
+        let request = Request::get(url).header("authorization", "hunter2").body(Bytes::new()).unwrap();
+        let answer = http.send(request).await.map_err(|error| format!("{error:?}"));
+        answer.inspect_err(|error| assert!(!error.contains("hunter2"), "{error}"))
+    }
+
+    fn http() -> Http {
+        Http::new(None).unwrap()
+    }
+
+    #[tokio::test]
+    async fn a_redirect_is_returned_and_not_followed() {
+        let reply = ask(http(), "HTTP/1.1 302 Found\r\nlocation: /next\r\ncontent-length: 2\r\n\r\nhi").await.unwrap();
+        assert_eq!((reply.status().as_u16(), &reply.body()[..]), (302, &b"hi"[..]));
+        assert_eq!(reply.headers()["location"], "/next");
+    }
+
+    #[tokio::test]
+    async fn a_reply_that_is_long_late_or_garbled_is_an_error_without_secrets() {
+        let unfinished = "HTTP/1.1 200 OK\r\ncontent-length: 9\r\n\r\n12345";
+        let long = ask(http().with_max_reply_bytes(4), unfinished).await.unwrap_err();
+        assert!(long.contains("over the limit of 4 bytes"), "{long}");
+        let late = ask(http().with_deadline(Duration::from_millis(50)), unfinished).await.unwrap_err();
+        assert!(late.contains("did not answer within 50ms"), "{late}");
+        let garbled = ask(http(), "SSH-2.0-OpenSSH\r\n").await.unwrap_err();
+        assert!(garbled.contains("a request to `http://127.0.0.1:"), "{garbled}");
+    }
+
+    #[test]
+    fn plain_http_goes_only_to_loopback() {
+        let http = http();
+        for url in ["https://example.com", "http://localhost:1", "http://127.0.0.2", "http://[::1]:1/x"] {
+            http.check(url).unwrap();
+        }
+        for url in ["http://example.com", "http://localhost@example.com", "http://169.254.169.254", "ftp://localhost"] {
+            assert!(http.check(url).unwrap_err().to_string().contains("use `https://`"), "{url}");
+        }
+    }
+
+    #[test]
+    fn a_ca_file_without_certificates_is_named() {
+        let error = Http::new(Some(Path::new("Cargo.toml"))).unwrap_err();
+        assert_eq!(error.to_string(), "`Cargo.toml` does not hold certificates in PEM");
+    }
+}

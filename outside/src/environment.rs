@@ -1,0 +1,67 @@
+//! What AWS's chain of credentials may use: this host's files, programs and metadata services, and our cryptography.
+
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
+use std::time::Duration;
+
+use aws_lc_rs::{digest, hmac};
+use bytes::Bytes;
+use reqsign_core::crypto::CryptoProvider;
+use reqsign_core::{CommandExecute, CommandOutput, Context, Env, Error, HttpSend, Result};
+use reqsign_file_read_tokio::TokioFileRead;
+
+use crate::Http;
+
+/// EC2, ECS and EKS hand out credentials at these, in plain HTTP.
+const METADATA: [IpAddr; 5] = [
+    IpAddr::V4(Ipv4Addr::new(169, 254, 169, 254)),
+    IpAddr::V4(Ipv4Addr::new(169, 254, 170, 2)),
+    IpAddr::V4(Ipv4Addr::new(169, 254, 170, 23)),
+    IpAddr::V6(Ipv6Addr::new(0xfd00, 0xec2, 0, 0, 0, 0, 0, 0x254)),
+    IpAddr::V6(Ipv6Addr::new(0xfd00, 0xec2, 0, 0, 0, 0, 0, 0x23)),
+];
+
+pub(crate) fn context(http: &Http, variables: impl Env) -> Context {
+    let mut http = http.clone().with_deadline(Duration::from_secs(5));
+    http.on_link = &METADATA;
+    let context = Context::new().with_env(variables).with_file_read(TokioFileRead).with_http_send(http);
+    context.with_command_execute(Host).with_crypto(Host)
+}
+
+impl HttpSend for Http {
+    async fn http_send(&self, request: http::Request<Bytes>) -> Result<http::Response<Bytes>> {
+        self.send(request).await.map_err(|error| Error::unexpected(format!("{error:#}")))
+    }
+}
+
+#[derive(Debug)]
+struct Host;
+
+impl CommandExecute for Host {
+    async fn command_execute(&self, program: &str, args: &[&str]) -> Result<CommandOutput> {
+        let output = tokio::process::Command::new(program).args(args).kill_on_drop(true).output().await?;
+        Ok(CommandOutput { status: output.status.code().unwrap_or(-1), stdout: output.stdout, stderr: output.stderr })
+    }
+}
+
+impl CryptoProvider for Host {
+    /// Names the files of a single sign-on cache.
+    fn sha1(&self, input: &[u8]) -> Result<[u8; 20]> {
+        array(digest::digest(&digest::SHA1_FOR_LEGACY_USE_ONLY, input))
+    }
+
+    fn sha256(&self, input: &[u8]) -> Result<[u8; 32]> {
+        array(digest::digest(&digest::SHA256, input))
+    }
+
+    fn hmac_sha1(&self, _: &[u8], _: &[u8]) -> Result<[u8; 20]> {
+        Err(Error::unexpected("AWS signs nothing with SHA-1"))
+    }
+
+    fn hmac_sha256(&self, key: &[u8], input: &[u8]) -> Result<[u8; 32]> {
+        array(hmac::sign(&hmac::Key::new(hmac::HMAC_SHA256, key), input))
+    }
+}
+
+fn array<const N: usize>(digest: impl AsRef<[u8]>) -> Result<[u8; N]> {
+    digest.as_ref().try_into().map_err(|_| Error::unexpected("a digest has the wrong length"))
+}
