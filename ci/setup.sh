@@ -31,16 +31,23 @@ install_debian() {
   "${as_root[@]}" env DEBIAN_FRONTEND=noninteractive apt-get install -y -qq --no-install-recommends "$@" >/dev/null
 }
 
-# need_conda PROGRAM...  installs each one that is missing from the conda-forge package of the same name.
+# need_conda PROGRAM[:PACKAGE[=VERSION]]...  installs each one that is missing from conda-forge.
 need_conda() {
-  local program
-  for program in "$@"; do
-    command -v "$program" >/dev/null && continue
-    command -v micromamba >/dev/null || fail "the tests need \`$program\`; put it on PATH, or install micromamba to fetch it"
-    echo "Installing $program" >&2
-    micromamba create --quiet --yes --prefix "$tools/$program" --override-channels --channel conda-forge "$program"
-    link_tool "$program"
+  local pair
+  for pair in "$@"; do
+    command -v "${pair%:*}" >/dev/null || install_conda "${pair%:*}" "${pair#*:}"
   done
+}
+
+# install_conda PROGRAM PACKAGE[=VERSION]
+install_conda() {
+  local folder=${2%=*}
+  if [ ! -x "$tools/$folder/bin/$1" ]; then
+    command -v micromamba >/dev/null || fail "the tests need \`$1\` ($2); put it on PATH, or install micromamba to fetch it"
+    echo "Installing $2" >&2
+    micromamba create --quiet --yes --prefix "$tools/$folder" --override-channels --channel conda-forge "$2"
+  fi
+  link_tool "$1" "$folder"
 }
 
 # need_python PROGRAM  installs it, if it is missing, from the PyPI package of the same name.
@@ -58,16 +65,35 @@ install_python() {
     fail "the tests need \`$1\`, and pip could not install it"
 }
 
-# Only the program goes on PATH, not the Python or OpenSSL that came with it.
+# link_tool PROGRAM [FOLDER]  Only the program goes on PATH, not the Python or OpenSSL that came with it.
 link_tool() {
   mkdir -p "$tools/bin"
-  ln -sf "../$1/bin/$1" "$tools/bin/$1"
+  ln -sf "../${2:-$1}/bin/$1" "$tools/bin/$1"
 }
 
 # What it takes to build Limen and to run a session through it.
 need_basics() {
   command -v cargo >/dev/null || fail "install Rust 1.95 or later: https://rustup.rs"
   need cc:build-essential git:git ssh:openssh-client sshd:openssh-server
+}
+
+# An API server, and a kubectl recent enough for it. The tests prefer what is installed here to what is on PATH.
+need_kubernetes() {
+  need curl:curl
+  need_conda etcd kube-apiserver:kubernetes-server=1.34
+  kubectl version --client 2>/dev/null | grep -E '^Client Version: v1\.(3[3-9]|[4-9][0-9])\.' >/dev/null ||
+    install_conda kubectl kubernetes-client=1.34
+}
+
+can_run_pods() {
+  [ "$(id -u)" = 0 ] && unshare --mount --pid --mount-proc --fork true 2>/dev/null
+}
+
+need_pods() {
+  need containerd:containerd runc:runc /usr/lib/cni/loopback:containernetworking-plugins busybox:busybox-static
+  # It is the only file in the pods' image.
+  ! ldd "$(command -v busybox)" >/dev/null 2>&1 || install_debian busybox-static
+  need_conda kubelet:kubernetes-server=1.34
 }
 
 # The folder that cargo builds a profile into.
