@@ -57,6 +57,8 @@ impl Event {
             Kind::SshForward(fields) => Self::of("ssh.forward", fields)?,
             Kind::SshRefused(fields) => Self::of("ssh.refused", fields)?,
             Kind::Sftp(fields) => Self::of("sftp", fields)?,
+            Kind::KubernetesExit(fields) => Self::of("kubernetes.exit", fields)?,
+            Kind::KubernetesForward(fields) => Self::of("kubernetes.forward", fields)?,
         };
         // Each reporter has ids of its own, or one could suppress another's event by storing its id first.
         let mut id = Fingerprint::of(format!("{} {}", reporter.id, event.id).as_bytes()).to_string();
