@@ -8,6 +8,8 @@ use serde_json::json;
 
 /// How much is kept of a channel without a terminal, which may be carrying a whole disk.
 const MAX_PLAIN_OUTPUT: usize = 1024 * 1024;
+/// How much of a command goes into the marker at its start.
+pub(crate) const MAX_MARKER: usize = 200;
 /// The header needs a size, even if the first channel has no terminal.
 const DEFAULT_SIZE: Size = Size { columns: 80, rows: 24 };
 

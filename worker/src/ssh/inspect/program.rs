@@ -4,11 +4,10 @@ use limen_schemas::wire::{SshExit, SshStart, event::Kind};
 use limen_ssh::wire::Reader;
 
 use super::{Notes, Violation, cut, sftp::Sftp, text};
-use crate::recording::{Size, Stream, Track};
+use crate::recording::{MAX_MARKER, Size, Stream, Track};
 
-/// The most of a command line that an event holds, and that a marker in the recording does.
+/// The most of a command line that an event holds.
 const MAX_COMMAND: usize = 32 * 1024;
-const MAX_MARKER: usize = 200;
 
 pub(super) struct Program {
     /// What events and the recording call this channel.

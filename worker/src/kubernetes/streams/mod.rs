@@ -1,0 +1,163 @@
+//! What follows a `101 Switching Protocols`: exec and attach are recorded, and forwarded ports audited.
+//!
+//! A [`Tap`] reads along and changes nothing. It does no I/O, and lets a frame pass only once it is whole, so what the
+//! frame causes can be stored first, and there is always a place between frames to tell the user why it all ended.
+
+mod forward;
+#[cfg(any(test, feature = "fuzzing"))]
+pub(crate) mod fuzzing;
+mod program;
+mod relay;
+mod spdy;
+#[cfg(test)]
+mod tests;
+mod websocket;
+
+use std::fmt;
+
+use bytes::BytesMut;
+use http::header::{HeaderMap, SEC_WEBSOCKET_EXTENSIONS, SEC_WEBSOCKET_PROTOCOL, UPGRADE};
+use limen_schemas::wire::event::Kind;
+use limen_schemas::wire::{Cause, Reason};
+
+use self::forward::Forward;
+use self::program::{OverSpdy, OverWebSocket, Program};
+pub(crate) use self::relay::relay;
+use crate::recording::Recording;
+
+/// In all of these, the bytes of a stream travel as they are. To name none is to ask for the first.
+const CHANNEL_PROTOCOLS: [&str; 6] =
+    ["", "channel.k8s.io", "v2.channel.k8s.io", "v3.channel.k8s.io", "v4.channel.k8s.io", "v5.channel.k8s.io"];
+
+/// What the request that was upgraded asked for.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub(crate) enum Use {
+    Exec { command: String, tty: bool },
+    Attach { tty: bool },
+    Other,
+}
+
+pub(crate) struct Tap {
+    follower: Box<dyn Follow>,
+    notes: Notes,
+}
+
+/// What must be stored before the frames that caused it go on.
+struct Notes {
+    events: Vec<Kind>,
+    recording: Recording,
+}
+
+/// One use of one protocol.
+trait Follow: Send + Sync {
+    /// Reads the frame that `input` starts with, and gives its length. Until it is whole, `input` may only grow.
+    fn frame(&mut self, from: Side, input: &[u8], notes: &mut Notes) -> Result<Option<usize>, Violation>;
+
+    /// Whether the user has had all that there was to have.
+    fn is_done(&self) -> bool {
+        false
+    }
+
+    /// Notes what was held back. Gives the frames that would tell the user `why` it was cut short, if any can.
+    fn end(&mut self, _why: &str, _notes: &mut Notes) -> Vec<u8> {
+        Vec::new()
+    }
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+enum Side {
+    User,
+    Cluster,
+}
+
+#[derive(Debug, PartialEq, Eq, thiserror::Error)]
+enum Violation {
+    #[error("a frame is over the limit of {} KiB", .0 >> 10)]
+    Oversized(usize),
+    #[error("a WebSocket frame uses an extension")]
+    Extension,
+    #[error("a WebSocket frame is malformed or out of place")]
+    WebSocket,
+    #[error("a SPDY frame is malformed")]
+    Spdy,
+    #[error("a stream's headers are malformed or ambiguous")]
+    Headers,
+    #[error("a stream's number is out of order")]
+    StreamNumber,
+    #[error("a stream's type is unknown or taken")]
+    StreamType,
+}
+
+impl Tap {
+    /// Goes by what the cluster agreed to, not by what the client offered.
+    pub(crate) fn for_upgrade(what: Use, response_headers: &HeaderMap) -> Result<Self, Reason> {
+        let header = |name: &str| {
+            response_headers.get(name).map(|value| String::from_utf8_lossy(value.as_bytes())).unwrap_or_default()
+        };
+        let upgrade = header(UPGRADE.as_str()).to_ascii_lowercase();
+        let is_websocket = upgrade == "websocket";
+        let protocol = header(if is_websocket { SEC_WEBSOCKET_PROTOCOL.as_str() } else { "x-stream-protocol-version" });
+        let mut recording = Recording::new(jiff::Timestamp::now().as_second().unsigned_abs());
+        let follower: Box<dyn Follow> = match Program::start(what, &mut recording) {
+            None if protocol.ends_with("portforward.k8s.io") => Box::new(Forward::new(is_websocket)),
+            None => Box::new(Opaque),
+            Some(_) if response_headers.contains_key(SEC_WEBSOCKET_EXTENSIONS) => {
+                return Err(unrecordable(&header(SEC_WEBSOCKET_EXTENSIONS.as_str())));
+            }
+            Some(_) if !CHANNEL_PROTOCOLS.contains(&&*protocol) => return Err(unrecordable(&protocol)),
+            Some(program) if is_websocket => Box::new(OverWebSocket::new(program)),
+            Some(program) if upgrade == "spdy/3.1" => Box::new(OverSpdy::new(program)),
+            Some(_) => return Err(unrecordable(&upgrade)),
+        };
+        Ok(Self { follower, notes: Notes { events: Vec::new(), recording } })
+    }
+
+    /// Takes the whole frames off the front of `input`. They may go on once the notes are stored.
+    fn read(&mut self, from: Side, input: &mut BytesMut) -> Result<BytesMut, Violation> {
+        let mut whole = 0;
+        while whole < input.len()
+            && let Some(length) = self.follower.frame(from, &input[whole..], &mut self.notes)?
+        {
+            whole += length;
+        }
+        Ok(input.split_to(whole))
+    }
+
+    fn end(&mut self, why: &str) -> Vec<u8> {
+        self.follower.end(why, &mut self.notes)
+    }
+}
+
+/// Neither a program nor a forward, such as a watch over WebSocket.
+struct Opaque;
+
+impl Follow for Opaque {
+    fn frame(&mut self, _: Side, input: &[u8], _: &mut Notes) -> Result<Option<usize>, Violation> {
+        Ok(Some(input.len()))
+    }
+}
+
+impl Side {
+    /// Kubernetes writes 32 KiB at a time. Some client libraries send a whole file at once.
+    fn max_frame(self) -> usize {
+        match self {
+            Self::User => 4 << 20,
+            Self::Cluster => 256 << 10,
+        }
+    }
+}
+
+impl fmt::Display for Side {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::User => "the client",
+            Self::Cluster => "the cluster",
+        })
+    }
+}
+
+fn unrecordable(protocol: &str) -> Reason {
+    let protocol = protocol.escape_debug();
+    let message = format!("a session over `{protocol}` cannot be recorded; use `v5.channel.k8s.io`, as kubectl does");
+    Reason::new(Cause::Unsupported, message)
+}

@@ -1,0 +1,165 @@
+//! Exec and attach: a program's streams, as channels of a WebSocket or as SPDY streams.
+//!
+//! All that the cluster sends is output, but for one message that is shown to be the exit status. So no way of naming
+//! or ordering streams keeps anything out of the recording.
+
+use limen_schemas::wire::{KubernetesExit, event::Kind};
+use serde::Deserialize;
+use serde_json::{Value, json};
+
+use super::spdy::{self, Frame};
+use super::websocket::{self, Messages};
+use super::{Follow, Notes, Side, Use, Violation};
+use crate::recording::{MAX_MARKER, Recording, Size, Stream, Track};
+
+/// SPDY's names for the channels, in the order of their numbers in a WebSocket.
+const CHANNELS: [&str; 5] = ["stdin", "stdout", "stderr", "error", "resize"];
+const STDERR: u8 = 2;
+const STATUS: u8 = 3;
+const RESIZE: u8 = 4;
+/// Not a channel: its message names one that has ended.
+const HALF_CLOSE: u8 = 255;
+
+pub(super) struct Program {
+    track: Track,
+    /// An attach succeeds whatever becomes of the program.
+    has_exit_code: bool,
+    has_ended: bool,
+}
+
+pub(super) struct OverWebSocket {
+    program: Program,
+    messages: [Messages; 2],
+}
+
+pub(super) struct OverSpdy {
+    program: Program,
+    client: spdy::Client,
+    /// The stream of each channel.
+    streams: [Option<u32>; CHANNELS.len()],
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "PascalCase")]
+struct TerminalSize {
+    width: u32,
+    height: u32,
+}
+
+impl Program {
+    pub(super) fn start(what: Use, recording: &mut Recording) -> Option<Self> {
+        let (marker, tty, has_exit_code) = match what {
+            Use::Exec { command, tty } => (format!("exec {command:.MAX_MARKER$}"), tty, true),
+            Use::Attach { tty } => ("attach".to_owned(), tty, false),
+            Use::Other => return None,
+        };
+        let track = recording.start(0, &marker, tty.then(|| Size::new(0, 0)));
+        Some(Self { track, has_exit_code, has_ended: false })
+    }
+
+    fn data(&mut self, from: Side, channel: Option<u8>, data: &[u8], notes: &mut Notes) {
+        match (from, channel) {
+            (Side::User, Some(RESIZE)) => {
+                let sizes = serde_json::Deserializer::from_slice(data).into_iter().map_while(Result::ok);
+                if let Some(TerminalSize { width, height }) = sizes.last() {
+                    notes.recording.resize(&mut self.track, Size::new(width, height));
+                }
+            }
+            (Side::User, _) => {}
+            (Side::Cluster, Some(STATUS)) if let Some(exit) = self.exit(data) => {
+                self.has_ended = true;
+                notes.events.push(Kind::KubernetesExit(exit));
+            }
+            (Side::Cluster, Some(STDERR | STATUS)) => notes.recording.output(&mut self.track, Stream::Errors, data),
+            (Side::Cluster, _) => notes.recording.output(&mut self.track, Stream::Output, data),
+        }
+    }
+
+    /// Before `v4.channel.k8s.io` there is no status, only the text of an error.
+    fn exit(&self, message: &[u8]) -> Option<KubernetesExit> {
+        let status: Value = serde_json::from_slice(message).ok().filter(|_| !self.has_ended)?;
+        let mut causes = status["details"]["causes"].as_array().into_iter().flatten();
+        let code =
+            causes.find(|cause| cause["reason"] == "ExitCode").and_then(|it| it["message"].as_str()?.parse().ok());
+        match status["status"].as_str()? {
+            "Success" => Some(KubernetesExit { status: self.has_exit_code.then_some(0), error: None }),
+            "Failure" if code.is_some() => Some(KubernetesExit { status: code, error: None }),
+            "Failure" => Some(KubernetesExit { status: None, error: status["message"].as_str().map(str::to_owned) }),
+            _ => None,
+        }
+    }
+
+    /// The status to give in the cluster's place. With none, kubectl would report success.
+    fn end(&mut self, why: &str, notes: &mut Notes) -> Option<Vec<u8>> {
+        notes.recording.finish(&mut self.track);
+        (!self.has_ended).then(|| json!({ "metadata": {}, "status": "Failure", "message": why }).to_string().into())
+    }
+}
+
+impl OverWebSocket {
+    pub(super) fn new(program: Program) -> Self {
+        Self { program, messages: [Side::User, Side::Cluster].map(|side| Messages::new(side.max_frame())) }
+    }
+}
+
+impl Follow for OverWebSocket {
+    fn frame(&mut self, from: Side, input: &[u8], notes: &mut Notes) -> Result<Option<usize>, Violation> {
+        let Some((length, content)) = self.messages[from as usize].next(input)? else { return Ok(None) };
+        match content[..] {
+            [] | [HALF_CLOSE, _] => {}
+            [channel, ref data @ ..] => self.program.data(from, Some(channel), data, notes),
+        }
+        Ok(Some(length))
+    }
+
+    fn is_done(&self) -> bool {
+        self.program.has_ended
+    }
+
+    fn end(&mut self, why: &str, notes: &mut Notes) -> Vec<u8> {
+        let Some(status) = self.program.end(why, notes) else { return Vec::new() };
+        [&websocket::message(&[&[STATUS], &status[..]].concat())[..], &websocket::GOODBYE].concat()
+    }
+}
+
+impl OverSpdy {
+    pub(super) fn new(program: Program) -> Self {
+        Self { program, client: spdy::Client::new(), streams: Default::default() }
+    }
+
+    fn open(&mut self, opened: &spdy::Opened) -> Result<(), Violation> {
+        let name = opened.header("streamtype")?;
+        let free = CHANNELS.iter().zip(&mut self.streams).find(|(it, stream)| **it == name && stream.is_none());
+        *free.ok_or(Violation::StreamType)?.1 = Some(opened.stream);
+        Ok(())
+    }
+}
+
+impl Follow for OverSpdy {
+    fn frame(&mut self, from: Side, input: &[u8], notes: &mut Notes) -> Result<Option<usize>, Violation> {
+        let Some((length, frame)) = spdy::next(input, from.max_frame())? else { return Ok(None) };
+        match frame {
+            Frame::Data { stream, data } => {
+                let channel = self.streams.iter().position(|it| *it == Some(stream));
+                self.program.data(from, channel.map(|channel| channel as u8), data, notes);
+            }
+            Frame::Control { kind, body } => {
+                if from == Side::User
+                    && let Some(opened) = self.client.control(kind, body)?
+                {
+                    self.open(&opened)?;
+                }
+            }
+        }
+        Ok(Some(length))
+    }
+
+    fn is_done(&self) -> bool {
+        self.program.has_ended
+    }
+
+    fn end(&mut self, why: &str, notes: &mut Notes) -> Vec<u8> {
+        let status = self.program.end(why, notes).zip(self.streams[usize::from(STATUS)]);
+        status.map(|(status, stream)| spdy::last_data(stream, &status)).unwrap_or_default()
+    }
+}

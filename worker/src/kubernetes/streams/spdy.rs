@@ -1,0 +1,132 @@
+//! SPDY/3.1 frames, and the headers with which a client opens streams.
+//!
+//! What a client sends is held to one reading. Where Kubernetes would shrug and go on, it might not go on as we did.
+
+use bytes::Buf;
+use flate2::{Decompress, FlushDecompress};
+
+use super::Violation;
+
+/// What every header block is compressed against, as the protocol's specification gives it.
+pub(super) const DICTIONARY: &[u8] = include_bytes!("spdy.dictionary");
+/// Kubernetes needs under a hundred bytes.
+const MAX_HEADERS: usize = 8 << 10;
+
+const HEADER_SIZE: usize = 8;
+const CONTROL: u32 = 1 << 31;
+const VERSION: u32 = 3;
+const FIN: u8 = 1;
+
+const SYN_STREAM: u16 = 1;
+const RST_STREAM: u16 = 3;
+const SETTINGS: u16 = 4;
+const PING: u16 = 6;
+const GOAWAY: u16 = 7;
+const HEADERS: u16 = 8;
+const WINDOW_UPDATE: u16 = 9;
+
+pub(super) enum Frame<'a> {
+    Data { stream: u32, data: &'a [u8] },
+    Control { kind: u16, body: &'a [u8] },
+}
+
+/// Follows a client's control frames, whose header blocks are one compressed stream.
+pub(super) struct Client {
+    zlib: Decompress,
+    last_stream: u32,
+}
+
+/// A stream that the client opened.
+pub(super) struct Opened {
+    pub(super) stream: u32,
+    headers: Headers,
+}
+
+type Headers = Vec<(Vec<u8>, Vec<u8>)>;
+
+/// The length of the frame that `input` starts with, and the frame.
+pub(super) fn next(input: &[u8], limit: usize) -> Result<Option<(usize, Frame<'_>)>, Violation> {
+    let mut rest = input;
+    let (Ok(first), Ok(second)) = (rest.try_get_u32(), rest.try_get_u32()) else { return Ok(None) };
+    let length = (second & 0x00ff_ffff) as usize;
+    if first & CONTROL != 0 && (first & !CONTROL) >> 16 != VERSION {
+        return Err(Violation::Spdy);
+    }
+    if HEADER_SIZE + length > limit {
+        return Err(Violation::Oversized(limit));
+    }
+    let Some(body) = rest.get(..length) else { return Ok(None) };
+    let frame = match first & CONTROL {
+        0 => Frame::Data { stream: first, data: body },
+        _ => Frame::Control { kind: first as u16, body },
+    };
+    Ok(Some((HEADER_SIZE + length, frame)))
+}
+
+/// The last frame of a stream.
+pub(super) fn last_data(stream: u32, data: &[u8]) -> Vec<u8> {
+    [&stream.to_be_bytes()[..], &[FIN], &(data.len() as u32).to_be_bytes()[1..], data].concat()
+}
+
+impl Client {
+    pub(super) fn new() -> Self {
+        Self { zlib: Decompress::new(true), last_stream: 0 }
+    }
+
+    pub(super) fn control(&mut self, kind: u16, body: &[u8]) -> Result<Option<Opened>, Violation> {
+        let first_field = body.first_chunk().map_or(0, |field| u32::from_be_bytes(*field));
+        // Kubernetes reads these by their kind, not by their length, and would take any surplus for another frame.
+        match (kind, body.len()) {
+            (SYN_STREAM, 10..) => self.open(first_field, &body[10..]).map(Some),
+            (HEADERS, 4..) => self.headers(&body[4..]).map(|_| None),
+            (PING, 4) | (RST_STREAM | GOAWAY | WINDOW_UPDATE, 8) => Ok(None),
+            (SETTINGS, length) if length as u64 == 4 + 8 * u64::from(first_field) => Ok(None),
+            _ => Err(Violation::Spdy),
+        }
+    }
+
+    fn open(&mut self, stream: u32, block: &[u8]) -> Result<Opened, Violation> {
+        // A number used twice would name one stream to us and another to the cluster.
+        if stream <= self.last_stream || stream & CONTROL != 0 || stream.is_multiple_of(2) {
+            return Err(Violation::StreamNumber);
+        }
+        self.last_stream = stream;
+        Ok(Opened { stream, headers: self.headers(block)? })
+    }
+
+    fn headers(&mut self, block: &[u8]) -> Result<Headers, Violation> {
+        let block = self.inflate(block).ok_or(Violation::Headers)?;
+        let mut rest = &block[..];
+        let count = rest.try_get_u32().map_err(|_| Violation::Headers)?;
+        let headers: Option<_> = (0..count).map(|_| Some((string(&mut rest)?, string(&mut rest)?))).collect();
+        headers.filter(|_| rest.is_empty()).ok_or(Violation::Headers)
+    }
+
+    fn inflate(&mut self, block: &[u8]) -> Option<Vec<u8>> {
+        let (before, mut plain) = (self.zlib.total_in(), Vec::with_capacity(MAX_HEADERS));
+        let unread = |zlib: &Decompress| block.get((zlib.total_in() - before) as usize..);
+        if let Err(error) = self.zlib.decompress_vec(block, &mut plain, FlushDecompress::Sync) {
+            error.needs_dictionary()?;
+            self.zlib.set_dictionary(DICTIONARY).ok()?;
+            self.zlib.decompress_vec(unread(&self.zlib)?, &mut plain, FlushDecompress::Sync).ok()?;
+        }
+        (unread(&self.zlib)?.is_empty() && plain.len() < MAX_HEADERS).then_some(plain)
+    }
+}
+
+impl Opened {
+    /// The value of a header that must be there exactly once.
+    pub(super) fn header(&self, name: &str) -> Result<&str, Violation> {
+        let mut found = self.headers.iter().filter(|(key, _)| key.eq_ignore_ascii_case(name.as_bytes()));
+        match (found.next(), found.next()) {
+            // A zero byte would separate several values.
+            (Some((_, value)), None) if !value.contains(&0) => str::from_utf8(value).map_err(|_| Violation::Headers),
+            _ => Err(Violation::Headers),
+        }
+    }
+}
+
+fn string(input: &mut &[u8]) -> Option<Vec<u8>> {
+    let length = input.try_get_u32().ok()?;
+    input.split_off(..length as usize).map(<[u8]>::to_vec)
+}
