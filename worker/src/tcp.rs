@@ -4,12 +4,15 @@ use limen_schemas::wire::start_request::Protocol;
 use limen_schemas::wire::{Cause, Reason, TcpLogin};
 use limen_tunnel::pump::{self, Broken};
 use limen_tunnel::stream::Stream;
+use socket2::SockRef;
 use tokio::net::TcpStream;
 
 use crate::secure::{self, Secured};
 use crate::session::{Session, Start};
 
 pub(crate) async fn serve(session: &Session, user: Stream, mut target: TcpStream) -> Reason {
+    // Any end but a clean one, even this worker's death, is a reset: the target must not take a part for the whole.
+    let _ = target.set_zero_linger();
     let mut user = match secure::accept(session, user).await {
         Ok(user) => user,
         Err(reason) => return reason,
@@ -19,9 +22,8 @@ pub(crate) async fn serve(session: &Session, user: Stream, mut target: TcpStream
         reason = session.revoked() => Err(reason),
         carried = carry(session, &mut user, &mut target) => carried,
     };
-    if carried.is_err() {
-        // A reset, so that the target does not take what it has for all that was sent.
-        let _ = target.set_zero_linger();
+    if carried.is_ok() {
+        let _ = SockRef::from(&target).set_linger(None);
     }
     drop(target);
     user.close(carried.err().unwrap_or_else(|| Reason::new(Cause::Closed, "the connection was closed"))).await

@@ -10,6 +10,7 @@ use limen_schemas::wire::{Reachable, ResourcesRequest};
 use limen_snapshot::{Kind, Selector};
 use limen_tunnel::daemon;
 use limen_tunnel::pump::{self, Broken};
+use rustix::net::sockopt::set_socket_linger;
 use tokio::net::TcpStream;
 use tokio::sync::Semaphore;
 use tokio::time::timeout;
@@ -90,18 +91,13 @@ impl Forward {
     }
 
     async fn serve(&self, mut client: TcpStream) -> anyhow::Result<()> {
-        let carried = async {
-            // Read afresh, so that a forward outlives the login that it began with.
-            let login = login::load(&login::home()?, Some(&self.cluster))?;
-            let session = connection::secure(&login, self.kind, &self.resource, self.principal.as_deref()).await?;
-            carry(session, &mut client).await
-        };
-        let carried = carried.await;
-        if carried.is_err() {
-            // A reset, so that the client does not take what it has for all that was sent.
-            let _ = client.set_zero_linger();
-        }
-        carried
+        // Any end but a clean one, even this program's death, is a reset: the client must not take a part for the whole.
+        client.set_zero_linger()?;
+        // Read afresh, so that a forward outlives the login that it began with.
+        let login = login::load(&login::home()?, Some(&self.cluster))?;
+        let session = connection::secure(&login, self.kind, &self.resource, self.principal.as_deref()).await?;
+        carry(session, &mut client).await?;
+        Ok(set_socket_linger(&client, None)?)
     }
 }
 
