@@ -16,3 +16,4 @@ mod reviews;
 mod revocation;
 mod routing;
 mod ssh;
+mod tcp;

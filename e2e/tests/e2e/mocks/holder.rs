@@ -1,5 +1,6 @@
 //! Whoever holds a certificate and its key, using them without Limen's own programs in the way.
 
+use std::io;
 use std::net::Ipv4Addr;
 use std::path::Path;
 use std::sync::Arc;
@@ -16,6 +17,7 @@ use rustls::ClientConfig;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::{TcpListener, TcpStream};
 use tokio_rustls::TlsAcceptor;
+use tokio_rustls::server::TlsStream;
 use tonic::transport::Channel;
 use tonic::{Response, Status};
 
@@ -30,7 +32,12 @@ pub(crate) struct Holder {
 
 impl Holder {
     pub(crate) fn admin(cluster: &Cluster) -> Self {
-        let login = Home::new(cluster.path(ADMIN)).login(None).unwrap();
+        Self::person(cluster, ADMIN)
+    }
+
+    /// Someone who has logged in.
+    pub(crate) fn person(cluster: &Cluster, email: &str) -> Self {
+        let login = Home::new(cluster.path(email)).login(None).unwrap();
         let roots = Roots::Certificates(login.cluster_cas);
         Self { certificate: login.certificate, key: login.key, roots, proxy_port: cluster.proxy_port }
     }
@@ -67,6 +74,14 @@ impl Holder {
 
     /// Listens in the proxy's place, ends all TLS itself, and passes sessions to the sshd at `sshd_port`.
     pub(crate) fn pose(&self, sshd_port: u16) -> u16 {
+        self.listen(move |user| divert(user, sshd_port))
+    }
+
+    /// Ends TLS with this certificate on a port, which it returns, and gives each connection to `serve`.
+    pub(super) fn listen<F: Future<Output = io::Result<()>> + Send>(
+        &self,
+        serve: impl Fn(TlsStream<TcpStream>) -> F + Clone + Send + 'static,
+    ) -> u16 {
         let chain = vec![self.certificate.der.clone()];
         let acceptor =
             TlsAcceptor::from(tls::server(&[Protocol::Control, Protocol::Session], chain, &self.key).unwrap());
@@ -74,24 +89,27 @@ impl Holder {
         let port = listener.local_addr().unwrap().port();
         RUNTIME.spawn(async move {
             while let Ok((tcp, _)) = listener.accept().await {
-                tokio::spawn(divert(acceptor.clone(), tcp, sshd_port));
+                let (handshake, serve) = (acceptor.accept(tcp), serve.clone());
+                tokio::spawn(async move {
+                    let user = handshake.await?;
+                    serve(user).await
+                });
             }
         });
         port
     }
 
-    fn route(&self) -> Route {
+    pub(super) fn route(&self) -> Route {
         // Unlike the route to a proxy, this kind never goes through the test runner's `HTTPS_PROXY`.
         Route::to_control_plane(vec![format!("localhost:{}", self.proxy_port).parse().unwrap()])
     }
 
-    fn tls(&self, protocol: Protocol) -> Arc<ClientConfig> {
+    pub(super) fn tls(&self, protocol: Protocol) -> Arc<ClientConfig> {
         tls::client(protocol, self.roots.clone(), self.certificate.der.clone(), &self.key).unwrap()
     }
 }
 
-async fn divert(acceptor: TlsAcceptor, tcp: TcpStream, sshd_port: u16) -> std::io::Result<()> {
-    let mut user = acceptor.accept(tcp).await?;
+async fn divert(mut user: TlsStream<TcpStream>, sshd_port: u16) -> io::Result<()> {
     frame::read::<Open>(&mut user).await?;
     frame::answer(&mut user, Outcome::Accepted(String::new())).await?;
     let (mut from_user, mut to_user) = tokio::io::split(user);

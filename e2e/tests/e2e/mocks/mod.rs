@@ -2,6 +2,7 @@
 
 mod control_plane;
 mod holder;
+mod meddler;
 mod signers;
 mod stage;
 
@@ -10,6 +11,7 @@ use std::sync::LazyLock;
 use tokio::runtime::{Builder, Runtime};
 
 pub(crate) use self::holder::Holder;
+pub(crate) use self::meddler::Meddler;
 pub(crate) use self::signers::{Signers, head, manifest};
 pub(crate) use self::stage::Stage;
 

@@ -2,6 +2,7 @@
 
 mod clients;
 mod features;
+mod fleets;
 mod recording;
 mod streams;
 mod targets;
@@ -37,7 +38,7 @@ fn multiplexed(cluster: &Cluster, person: &Person) -> (Process, Person) {
 }
 
 /// Bytes in which a lost, repeated or moved stretch shows.
-fn noise(length: usize) -> Vec<u8> {
+pub(crate) fn noise(length: usize) -> Vec<u8> {
     let mut block = vec![0; length.min(1_000_003)];
     fastrand::Rng::with_seed(length as u64).fill(&mut block);
     let mut bytes = block.repeat(length.div_ceil(block.len()));

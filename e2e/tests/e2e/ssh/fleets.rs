@@ -1,0 +1,106 @@
+//! Fleets: the person names a host, and the worker reaches it only if it is in range and certified under that name.
+
+use std::fs;
+
+use limen_e2e::{Cluster, Options, Person, Run, Sshd, binary, certify_host, free_port, keygen, login};
+
+use super::with_option;
+
+/// The fleets `near` (127.0.0.0/29) and `far` (127.0.0.8/29). One sshd plays the hosts .1, .2, .3, .9 and .17, and has
+/// a certificate for `localhost` and for all of those but .3.
+struct Fleets {
+    hosts: Sshd,
+    cluster: Cluster,
+    alice: Person,
+}
+
+impl Fleets {
+    fn start() -> Self {
+        let (cluster, alice) = Cluster::with_alice(Options::default());
+        let (port, key) = (free_port(), cluster.path("fleet-key"));
+        keygen("ed25519", &key);
+        let authority = keygen("ed25519", &cluster.path("ca"));
+        let certified = certify_host(&cluster.path("ca"), &key, "localhost,127.0.0.1,127.0.0.2,127.0.0.9,127.0.0.17");
+        let addresses = [2, 3, 9, 17].map(|host| format!("ListenAddress 127.0.0.{host}:{port}\n")).concat();
+        let hosts = Sshd::start(&cluster.path("fleet"), port, &(certified + &addresses));
+        hosts.trust(&cluster.admin(&["ca", "export", "ssh-user", "--grant", "workers"]).ok());
+        let this = Self { hosts, cluster, alice };
+        this.allow_targets("127.0.0.0/8");
+        this.apply(&[("near", "127.0.0.0/29"), ("far", "127.0.0.8/29")], &authority);
+        this
+    }
+
+    #[track_caller]
+    fn apply(&self, fleets: &[(&str, &str)], authority: &str) {
+        let fleet = |(name, range): &(&str, &str)| {
+            format!(
+                "[resource.{name}]\nkind = 'ssh'\nhosts = '{range}'\nport = {}\nhost_ca = '{authority}'\n\
+                 labels = {{ env = 'test' }}\nvia = {{ pool = 'main' }}\n",
+                self.hosts.port
+            )
+        };
+        self.cluster.apply(&[("policy/fleets.toml", &fleets.iter().map(fleet).collect::<String>())]);
+    }
+
+    fn allow_targets(&self, range: &str) {
+        fs::write(self.cluster.path("edited.toml"), format!("allowed_targets = ['{range}']")).unwrap();
+        fs::rename(self.cluster.path("edited.toml"), self.cluster.path("worker.toml")).unwrap();
+    }
+}
+
+#[test]
+fn a_host_is_reached_by_address_or_by_name_and_the_trail_says_which() {
+    let fleets = Fleets::start();
+    let Fleets { hosts, cluster, alice } = &fleets;
+    for (host, fleet, address) in
+        [("127.0.0.2", "near", "127.0.0.2"), ("localhost", "near", "127.0.0.1"), ("127.0.0.9", "far", "127.0.0.9")]
+    {
+        let reached = alice.ssh(&format!("{host}.{fleet}"), "echo $SSH_CONNECTION").ok();
+        assert!(reached.ends_with(&format!(" {address} {}\n", hosts.port)), "{reached}");
+        let start = cluster.event("session.start", |start| start["host"] == host && start["resource"] == fleet);
+        assert_eq!(start["target_address"], format!("{address}:{}", hosts.port));
+    }
+    let reached = alice.limen(&["ssh", &format!("{}@127.0.0.2.near", login()), "echo $SSH_CONNECTION"]).ok();
+    assert!(reached.contains(" 127.0.0.2 "), "{reached}");
+
+    let mut shell = alice.shell("127.0.0.2.near");
+    fleets.apply(&[("near", "127.0.0.0/31")], fs::read_to_string(cluster.path("ca.pub")).unwrap().trim());
+    shell.ends_with("changed");
+    alice.ssh("127.0.0.2.near", "true").fails_with("`127.0.0.2` is not one of the `hosts` of `near`");
+}
+
+#[test]
+fn a_host_must_be_in_range_in_the_workers_scope_and_certified() {
+    let fleets = Fleets::start();
+    let Fleets { hosts, cluster, alice } = &fleets;
+    for (host, fleet) in [("127.0.0.17", "near"), ("127.0.0.2", "far"), ("localhost", "far")] {
+        alice
+            .ssh(&format!("{host}.{fleet}"), "true")
+            .fails_with(&format!("`{host}` is not one of the `hosts` of `{fleet}`"));
+        let denied = cluster.event("session.denied", |denied| denied["host"] == host && denied["resource"] == fleet);
+        assert_eq!(denied["cause"], "not_allowed");
+    }
+    // A resolver would read each as 127.0.0.1.
+    for spelling in ["0x7f000001.near", "127.1.near"] {
+        alice.ssh(spelling, "true").fails_with("is neither an address nor a name");
+    }
+    alice.ssh("near", "true").fails_with("`near` is a fleet; name one of its hosts");
+    alice.ssh("127.0.0.2.web", "true").fails_with("`web` is not a fleet");
+    cluster.person("bob@example.com", &[]).ssh("127.0.0.2.near", "true").fails_with("policy does not let");
+    alice.ssh("127.0.0.4.near", "true").fails_with("Connection refused");
+    alice.ssh("127.0.0.3.near", "true").fails_with("the certificate does not name `127.0.0.3`");
+
+    // The worker's certificate for one host is none for the next, so a proxy cannot swap them.
+    let limen = binary("limen").get_program().display().to_string();
+    let pipe = format!("{limen} ssh-pipe --home {} %r 127.0.0.1.near.test.limen", alice.home.display());
+    with_option(alice, "ProxyCommand", &pipe)
+        .ssh("127.0.0.2.near", "true")
+        .fails_with("name is not a listed principal");
+
+    fleets.allow_targets("127.0.0.1");
+    alice.ssh("127.0.0.2.near", "true").fails_with("target_out_of_scope");
+
+    fleets.apply(&[("near", "127.0.0.0/29")], &keygen("ed25519", &cluster.path("other-ca")));
+    alice.ssh("127.0.0.1.near", "true").fails_with("not a trusted authority");
+    assert_eq!(hosts.logins(), 0);
+}

@@ -1,0 +1,98 @@
+//! A connection that is refused or cut short is reset, never ended cleanly, and the person is told why.
+
+use std::io::Write;
+use std::net::{Shutdown, TcpStream};
+use std::{fs, io};
+
+use limen_e2e::{Run, Signal, eventually, free_port};
+
+use super::{Forwarded, connect, is_reset, passes, resource, rest};
+
+/// Closing with bytes unread is what makes a reset.
+fn reset(socket: TcpStream, mut peer: &TcpStream) {
+    peer.write_all(b"unread").unwrap();
+    socket.peek(&mut [0; 6]).unwrap();
+    drop(socket);
+}
+
+#[test]
+fn a_refusal_names_its_cause() {
+    let mut it = Forwarded::start();
+    let carol = it.cluster.person("carol@example.com", &[]);
+    carol.limen(&["forward", "cache"]).fails_with("policy does not let you reach `cache`");
+    it.alice.limen(&["forward", "missing"]).fails_with("policy does not let you reach `missing`");
+    it.alice.limen(&["forward", "web"]).fails_with("`web` is of kind `ssh`");
+    it.alice.limen(&["forward", "root@cache"]).fails_with("has no roles");
+    it.alice.ssh("cache", "true").fails_with("limen forward cache");
+
+    it.cluster.apply(&[("policy/down.toml", &resource("down", free_port(), "main"))]);
+    let mut down = it.alice.forward("down");
+    is_reset(&connect(&down));
+    down.process.logs("the worker cannot reach the target: Connection refused");
+    it.cluster.event("session.denied", |denied| denied["cause"] == "target_unreachable");
+
+    fs::write(it.cluster.path("worker.toml"), "allowed_targets = ['127.0.0.1:1']").unwrap();
+    it.refuses("target_out_of_scope");
+
+    it.cluster.apply(&[("policy/deny.toml", "[deny.cache]\nwho = '*'\non = { name = 'cache' }")]);
+    it.refuses("policy does not let alice@example.com reach `cache`");
+    it.cluster.event("session.denied", |denied| denied["cause"] == "not_allowed" && denied["resource"] == "cache");
+    assert_eq!(it.listener.accept().unwrap_err().kind(), io::ErrorKind::WouldBlock);
+}
+
+#[test]
+fn a_kill_ends_one_connection_and_a_lock_ends_them_all() {
+    let mut it = Forwarded::start();
+    let (client, target) = it.greeted();
+    let session = it.cluster.sessions()[0]["id"].as_str().unwrap().to_owned();
+    let [(open, open_target), (answered, answered_target)] = [it.greeted(), it.greeted()];
+    answered_target.shutdown(Shutdown::Write).unwrap();
+    assert_eq!(rest(&answered), b"");
+
+    it.cluster.admin(&["kill", &session, "--reason", "wrong cache"]).ok();
+    [&client, &target].into_iter().for_each(is_reset);
+    it.forward.process.logs("wrong cache");
+    let end = it.cluster.event("session.end", |end| end["session"] == session);
+    assert_eq!((&end["cause"], &end["bytes_in"], &end["bytes_out"]), (&"killed".into(), &5.into(), &5.into()));
+    passes(&open, &open_target, b"still here");
+
+    it.cluster.admin(&["lock", "alice@example.com"]).ok();
+    [&open, &open_target, &answered_target].into_iter().for_each(is_reset);
+    let told = || it.forward.process.log().matches("alice@example.com is locked").count();
+    eventually("the reason for both", || (told() == 2).then_some(()));
+
+    it.cluster.admin(&["unlock", "alice@example.com"]).ok();
+    eventually("the unlock", || it.alice.ssh("web", "true").run().status.success().then_some(()));
+    it.greeted();
+}
+
+#[test]
+fn a_break_anywhere_is_not_passed_on_as_a_clean_end() {
+    let mut it = Forwarded::start();
+    let (client, target) = it.greeted();
+    reset(target, &client);
+    is_reset(&client);
+    it.forward.process.logs("the connection to the target was lost");
+
+    let (client, target) = it.greeted();
+    reset(client, &target);
+    is_reset(&target);
+
+    for signal in [Signal::INT, Signal::KILL] {
+        let (client, target) = it.greeted();
+        assert_eq!(it.forward.process.stop(signal).success(), signal == Signal::INT);
+        [&client, &target].into_iter().for_each(is_reset);
+        it.forward = it.alice.forward("cache");
+    }
+
+    let (client, target) = it.greeted();
+    it.cluster.worker.stop(Signal::KILL);
+    [&client, &target].into_iter().for_each(is_reset);
+    it.forward.process.logs("session ended");
+
+    let _second = it.cluster.add_worker("second", "workers");
+    let (client, target) = it.greeted();
+    it.cluster.proxy.stop(Signal::KILL);
+    [&client, &target].into_iter().for_each(is_reset);
+    it.forward.process.logs("the connection to the proxy was lost");
+}
