@@ -5,6 +5,7 @@
 #![expect(clippy::unwrap_used, clippy::panic, reason = "here a failure is a failed test")]
 
 mod cluster;
+mod database;
 mod kubernetes;
 mod link;
 mod person;
@@ -14,6 +15,7 @@ mod sshd;
 mod wait;
 
 pub use cluster::{ADMIN, Cluster, Options, Site, allow};
+pub use database::Database;
 pub use kubernetes::Kubernetes;
 pub use link::Link;
 pub use person::{Forward, Person, Shell};

@@ -1,6 +1,7 @@
 //! The machine's own PostgreSQL, on loopback, which a test can crash or hang.
 
 use std::fs;
+use std::os::unix::fs::PermissionsExt;
 use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::process::Command;
@@ -40,6 +41,20 @@ impl Postgres {
 
     pub fn url(&self) -> String {
         format!("postgres://limen@127.0.0.1:{}/postgres", self.port)
+    }
+
+    /// Puts a file that only the server can read into its data folder.
+    pub fn write(&self, name: &str, text: &str) {
+        let file = self.dir.path().join("data").join(name);
+        fs::write(&file, text).unwrap();
+        fs::set_permissions(&file, fs::Permissions::from_mode(0o600)).unwrap();
+        if geteuid().is_root() {
+            std::os::unix::fs::chown(file, Some(NOBODY), Some(NOBODY)).unwrap();
+        }
+    }
+
+    pub fn log(&self) -> String {
+        self.server.log()
     }
 
     /// Stops it with no checkpoint and no goodbye to its clients.
@@ -84,11 +99,15 @@ fn serve(dir: &Path, port: u16) -> Process {
 }
 
 /// From `PATH`, or else from where Debian keeps it.
-fn tool(name: &str, dir: &Path) -> Command {
+pub(crate) fn client(name: &str) -> Command {
     let path = std::env::var_os("PATH").unwrap();
     let debian = fs::read_dir("/usr/lib/postgresql").into_iter().flatten().flatten().map(|it| it.path().join("bin"));
     let found = std::env::split_paths(&path).chain(debian).map(|bin| bin.join(name)).find(|tool| tool.is_file());
-    let mut command = program(found.unwrap_or(PathBuf::from(name)));
+    program(found.unwrap_or(PathBuf::from(name)))
+}
+
+fn tool(name: &str, dir: &Path) -> Command {
+    let mut command = client(name);
     command.current_dir(dir).arg("-D").arg(dir.join("data"));
     if geteuid().is_root() {
         command.uid(NOBODY).gid(NOBODY);

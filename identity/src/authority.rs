@@ -11,11 +11,13 @@ use rcgen::{
 use rustls::pki_types::CertificateDer;
 use zeroize::Zeroizing;
 
+use crate::bearer::KUBERNETES_SERVER_NAME;
 use crate::certificate::{self, Certificate, CertificateError, Fingerprint, SKEW};
 use crate::key::{KeyError, TlsKey, random};
 use crate::name::{Name, NameError, Role};
 
 const CA_LIFETIME: Duration = Duration::from_hours(10 * 365 * 24);
+const ROLE_LIFETIME: Duration = Duration::from_secs(90);
 
 /// A certificate authority with one purpose.
 pub struct Authority {
@@ -89,11 +91,31 @@ impl Authority {
         params.key_usages = vec![KeyUsagePurpose::DigitalSignature];
         params.extended_key_usages = match name {
             Name::ControlPlane | Name::Resource(_) => vec![ServerAuth],
-            Name::Component(component) if component.role == Role::Proxy => vec![ServerAuth, ClientAuth],
+            Name::Component(component) if component.role == Role::Proxy => {
+                params.subject_alt_names.push(SanType::DnsName(KUBERNETES_SERVER_NAME.try_into()?));
+                vec![ServerAuth, ClientAuth]
+            }
             Name::Component(_) | Name::User(_) => vec![ClientAuth],
         };
         let issued = params.signed_by(&SubjectPublicKeyInfo::from_der(public_key)?, &self.issuer)?;
         Ok(Certificate::from_der(issued.der())?)
+    }
+
+    /// Certifies `public_key` to a database as `role`, for long enough to log in. It has no Limen name.
+    pub fn issue_role(
+        &self,
+        cluster: &str,
+        role: &str,
+        public_key: &[u8],
+        now: Timestamp,
+    ) -> Result<CertificateDer<'static>, IssueError> {
+        let mut params = CertificateParams::default();
+        stamp(&mut params, cluster, role, now, ROLE_LIFETIME);
+        params.is_ca = IsCa::ExplicitNoCa;
+        params.use_authority_key_identifier_extension = true;
+        params.key_usages = vec![KeyUsagePurpose::DigitalSignature];
+        params.extended_key_usages = vec![ClientAuth];
+        Ok(params.signed_by(&SubjectPublicKeyInfo::from_der(public_key)?, &self.issuer)?.into())
     }
 }
 

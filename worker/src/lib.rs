@@ -4,7 +4,9 @@
 //! dials the target and passes both ends to the protocol's folder. What happens there goes into the `spool`.
 
 mod host_certificates;
+mod kubernetes;
 mod local;
+mod postgres;
 mod recording;
 mod secure;
 mod session;
@@ -30,8 +32,15 @@ use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
 use crate::host_certificates::HostCertificates;
+use crate::kubernetes::Cluster;
 use crate::local::LocalPolicy;
 use crate::spool::Spool;
+
+/// The parsers, for the fuzz targets.
+#[cfg(feature = "fuzzing")]
+pub mod fuzzing {
+    pub use crate::kubernetes::{fuzz_request as kubernetes_request, fuzz_streams as kubernetes_streams};
+}
 
 /// How long a worker that is stopping gives its sessions to end and its spool to empty.
 const STOP_DEADLINE: Duration = Duration::from_secs(5);
@@ -51,6 +60,12 @@ pub struct Args {
     /// This host's own limits, which beat anything signed upstream
     #[arg(long, env = "LIMEN_LOCAL_POLICY", value_name = "FILE")]
     local_policy: Option<PathBuf>,
+    /// The Kubernetes cluster to serve [default: the one that the worker runs in, as its service account]
+    #[arg(long, env = "LIMEN_KUBECONFIG", value_name = "FILE")]
+    kubeconfig: Option<PathBuf>,
+    /// Passwords for PostgreSQL resources with `auth = "password"`, in libpq's format. It is read for each session
+    #[arg(long, env = "LIMEN_PGPASS", value_name = "FILE")]
+    pgpass: Option<PathBuf>,
     /// Disk for recordings and events not yet shipped. When it is used up, sessions end
     #[arg(long, env = "LIMEN_SPOOL_MIB", value_name = "MIB", default_value_t = 1024)]
     spool_mib: u32,
@@ -68,8 +83,10 @@ struct Worker {
     member: Arc<Member>,
     auditor: Auditor,
     local: LocalPolicy,
+    cluster: Option<Cluster>,
     spool: Arc<Spool>,
     host_certificates: HostCertificates,
+    postgres: postgres::Secrets,
     /// The id of the proxy at the far end of each open tunnel.
     tunnels: watch::Sender<Vec<String>>,
     sessions: TaskTracker,
@@ -79,6 +96,8 @@ struct Worker {
 
 async fn run(args: Args, stop: CancellationToken) -> anyhow::Result<()> {
     let local = LocalPolicy::open(args.local_policy)?;
+    let cluster = Cluster::find(args.kubeconfig.as_deref())?;
+    let postgres = postgres::Secrets::open(args.pgpass)?;
     let spool_dir = args.member.data_dir.join("spool");
     let joining = Member::start(Role::Worker, args.member, Route::to_proxy(args.proxy_addr, args.proxy_name), vec![]);
     let Some(member) = stop.run_until_cancelled(joining).await.transpose()?.map(Arc::new) else { return Ok(()) };
@@ -91,6 +110,8 @@ async fn run(args: Args, stop: CancellationToken) -> anyhow::Result<()> {
         stopping: SetOnce::new(),
         member,
         local,
+        postgres,
+        cluster,
     });
     tokio::spawn(tunnels::maintain(worker.clone()));
     let (outcome, why) = tokio::select! {
@@ -109,6 +130,13 @@ async fn run(args: Args, stop: CancellationToken) -> anyhow::Result<()> {
         tracing::warn!("the spool is not empty; the rest is shipped at the next start");
     }
     outcome
+}
+
+impl Worker {
+    fn cluster(&self) -> Result<&Cluster, Reason> {
+        let message = "the worker has no Kubernetes cluster; run it in one, or give it --kubeconfig";
+        self.cluster.as_ref().ok_or_else(|| Reason::new(Cause::Unsupported, message))
+    }
 }
 
 impl Vitals for Worker {

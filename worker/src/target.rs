@@ -9,6 +9,7 @@ use limen_tunnel::Permit;
 use tokio::net::{TcpStream, lookup_host};
 use tokio::time::timeout;
 
+use crate::Worker;
 use crate::local::Rules;
 use crate::session::unsupported;
 
@@ -24,8 +25,8 @@ pub(crate) struct Dialled {
     pub(crate) address: SocketAddr,
 }
 
-pub(crate) async fn dial(permit: &Permit, local: &Rules) -> Result<(TcpStream, Dialled), Reason> {
-    let target = address(permit)?;
+pub(crate) async fn dial(worker: &Worker, permit: &Permit, local: &Rules) -> Result<(TcpStream, Dialled), Reason> {
+    let target = address(worker, permit)?;
     let (host, failed) = (target.host.clone(), |why: &str| unreachable(why, &target));
     let resolved = match timeout(DEADLINE, lookup_host((host.clone(), target.port))).await {
         Ok(Ok(resolved)) => resolved,
@@ -53,9 +54,12 @@ pub(crate) async fn redial(dialled: &Dialled) -> Result<TcpStream, Reason> {
     connect(dialled.address, DEADLINE).await.map_err(|why| unreachable(&why, dialled.address))
 }
 
-fn address(permit: &Permit) -> Result<Address, Reason> {
+fn address(worker: &Worker, permit: &Permit) -> Result<Address, Reason> {
     match (&permit.resource().target, &permit.request().host) {
-        (Target::Ssh { address, .. } | Target::Tcp { address }, _) => Ok(address.clone()),
+        (Target::Ssh { address, .. } | Target::Postgres { address, .. } | Target::Tcp { address }, _) => {
+            Ok(address.clone())
+        }
+        (Target::Kubernetes, _) => Ok(worker.cluster()?.address.clone()),
         (&Target::SshFleet { port, .. }, Some(host)) => Ok(Address { host: host.clone(), port }),
         _ => Err(unsupported(permit.resource())),
     }
@@ -79,4 +83,30 @@ async fn connect(address: SocketAddr, deadline: Duration) -> Result<TcpStream, S
 
 fn unreachable(why: &str, target: impl std::fmt::Display) -> Reason {
     Reason::new(Cause::TargetUnreachable, format!("the worker cannot reach the target: {why}")).with_detail(target)
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    #[test]
+    fn a_fleets_suffix_covers_the_names_below_it_and_its_range_what_resolves_into_it() {
+        let hosts = json!([{ "suffix": "pay.internal" }, { "network": "10.0.4.0/24" }]);
+        let target = json!({ "ssh_fleet": { "hosts": hosts, "port": 22, "host_ca": [] } });
+        let fleet = json!({ "name": "fleet", "labels": {}, "via": [], "target": target });
+        let fleet: Resource = serde_json::from_value(fleet).unwrap();
+        for (host, address, covered) in [
+            ("a.b.pay.internal", "10.9.9.9:22", true),
+            ("pay.internal", "10.9.9.9:22", false),
+            ("prepay.internal", "10.9.9.9:22", false),
+            ("a.pay.internal.example.com", "10.9.9.9:22", false),
+            ("any.example.com", "10.0.4.7:22", true),
+            ("any.example.com", "[::ffff:10.0.4.7]:22", true),
+            ("10.0.4.7.example.com", "10.0.5.7:22", false),
+        ] {
+            assert_eq!(check_fleet(&fleet, host, address.parse().unwrap()).is_ok(), covered, "{host} at {address}");
+        }
+    }
 }

@@ -16,6 +16,7 @@ use tokio::sync::Semaphore;
 use tokio::time::timeout;
 
 use super::connection::{self, Secure};
+use super::postgres;
 use crate::cluster::Cluster;
 use crate::{login, output};
 
@@ -35,11 +36,13 @@ pub(crate) struct Args {
 }
 
 /// Where connections go.
-struct Forward {
+pub(super) struct Forward {
     cluster: String,
-    kind: Kind,
-    resource: String,
-    principal: Option<String>,
+    pub(super) kind: Kind,
+    pub(super) resource: String,
+    pub(super) principal: Option<String>,
+    pub(super) databases: Vec<String>,
+    pub(super) postgres: postgres::Sessions,
 }
 
 pub(super) fn run(args: &Args) -> anyhow::Result<()> {
@@ -68,10 +71,10 @@ pub(super) fn run(args: &Args) -> anyhow::Result<()> {
 
 impl Forward {
     /// Asks the cluster first, so that a mistake shows now rather than in some other program's error.
-    fn find(target: &str) -> anyhow::Result<Self> {
+    pub(super) fn find(target: &str) -> anyhow::Result<Self> {
         let (principal, resource) = target.rsplit_once('@').map_or((None, target), |(role, name)| (Some(role), name));
         let (cluster, labels) = (Cluster::connect()?, [(Selector::NAME.to_owned(), resource.to_owned())].into());
-        let Some(Reachable { kind, principals, .. }) =
+        let Some(Reachable { kind, principals, databases, .. }) =
             cluster.list(cluster.access().resources(ResourcesRequest { labels }))?.pop()
         else {
             bail!("policy does not let you reach `{resource}`; `limen ls` lists what it does")
@@ -87,16 +90,22 @@ impl Forward {
             _ => bail!("`{resource}` is of kind `{kind}`; only `tcp` and `postgres` resources can be forwarded"),
         };
         let (cluster, principal) = (login::current()?.certificate.cluster, principal.map(str::to_owned));
-        Ok(Self { cluster, kind, resource: resource.to_owned(), principal })
+        Ok(Self { cluster, kind, resource: resource.to_owned(), principal, databases, postgres: Default::default() })
+    }
+
+    pub(super) async fn open(&self) -> anyhow::Result<Secure> {
+        // Read afresh, so that a forward outlives the login that it began with.
+        let login = login::load(&login::home()?, Some(&self.cluster))?;
+        connection::secure(&login, self.kind, &self.resource, self.principal.as_deref()).await
     }
 
     async fn serve(&self, mut client: TcpStream) -> anyhow::Result<()> {
+        if self.kind == Kind::Postgres {
+            return self.postgres.serve(client, self.open()).await;
+        }
         // Any end but a clean one, even this program's death, is a reset: the client must not take a part for the whole.
         client.set_zero_linger()?;
-        // Read afresh, so that a forward outlives the login that it began with.
-        let login = login::load(&login::home()?, Some(&self.cluster))?;
-        let session = connection::secure(&login, self.kind, &self.resource, self.principal.as_deref()).await?;
-        carry(session, &mut client).await?;
+        carry(self.open().await?, &mut client).await?;
         Ok(set_socket_linger(&client, None)?)
     }
 }

@@ -2,9 +2,11 @@
 
 mod connection;
 mod forward;
+mod kubeconfig;
 mod openssh;
 mod pipe;
 mod play;
+mod postgres;
 mod screen;
 mod status;
 
@@ -36,6 +38,17 @@ pub(crate) enum Command {
     /// The ProxyCommand that `ssh-config` sets up
     #[command(hide = true)]
     SshPipe(pipe::Args),
+    /// Add a context for a Kubernetes resource to your kubeconfig, and switch to it
+    Kubeconfig(kubeconfig::Args),
+    /// The exec plugin that `kubeconfig` sets up
+    #[command(hide = true)]
+    KubeToken(kubeconfig::TokenArgs),
+    /// Run the system's psql against a resource
+    Psql {
+        /// The role and the resource; then options for psql
+        #[arg(value_name = "ROLE@RESOURCE [ARGS]", required = true, trailing_var_arg = true)]
+        words: Vec<OsString>,
+    },
     /// Listen on loopback, and carry each connection to a TCP or PostgreSQL resource
     Forward(forward::Args),
     /// Replay a session's recording
@@ -49,6 +62,9 @@ pub(crate) fn run(command: Command) -> anyhow::Result<ExitCode> {
         Command::Ssh { words } => match openssh::exec(&words)? {},
         Command::SshConfig => openssh::print_config()?,
         Command::SshPipe(args) => return Ok(pipe::run(&args)),
+        Command::Kubeconfig(args) => kubeconfig::run(&args)?,
+        Command::KubeToken(args) => kubeconfig::print_token(&args)?,
+        Command::Psql { words } => return postgres::psql::run(&words),
         Command::Forward(args) => forward::run(&args)?,
         Command::Play(args) => play::run(args)?,
     }

@@ -50,8 +50,8 @@ pub(super) fn list(labels: BTreeMap<String, String>, listing: Listing) -> anyhow
         if labels.is_empty() { "Policy lets you reach nothing." } else { "Nothing you can reach has those labels." };
     let mut resources = cluster.list(cluster.access().resources(ResourcesRequest { labels }))?;
     resources.sort_by(|a, b| a.name.cmp(&b.name));
-    let to_json = |Reachable { name, kind, labels, principals, workers }: &_| json!({ "name": name, "kind": kind, "as": principals, "labels": labels, "workers": workers });
-    let to_row = |Reachable { name, kind, labels, principals, workers }: &_| {
+    let to_json = |Reachable { name, kind, labels, principals, workers, .. }: &_| json!({ "name": name, "kind": kind, "as": principals, "labels": labels, "workers": workers });
+    let to_row = |Reachable { name, kind, labels, principals, workers, .. }: &_| {
         let workers = if *workers == 0 { "none up".to_owned() } else { format!("{workers} up") };
         [name.clone(), kind.clone(), principals.join(","), workers, output::labels(labels)]
     };

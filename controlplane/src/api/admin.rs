@@ -2,7 +2,7 @@
 
 use jiff::Timestamp;
 use limen_schemas::wire::*;
-use limen_snapshot::{Grant, GrantKind, Kind, Resource, Scope, Selector};
+use limen_snapshot::{Grant, GrantKind, Kind, Resource, Scope, Selector, Target};
 use limen_tunnel::is_session_id;
 use tonic::{Request, Response, Status};
 
@@ -53,7 +53,11 @@ async fn reachable(call: Call, request: ResourcesRequest, sink: Sink<Reachable>)
             let workers: i64 = workers.iter().filter(|(grant, _)| resource.carried_by(grant)).map(|(_, n)| n).sum();
             let (name, kind, labels) = (resource.name.clone(), resource.kind().to_string(), resource.labels.clone());
             let workers = workers.try_into().unwrap_or(u32::MAX);
-            sink.send(Reachable { name, kind, labels, principals, workers }).await?;
+            let databases = match &resource.target {
+                Target::Postgres { databases, .. } => databases.iter().flatten().cloned().collect(),
+                _ => Vec::new(),
+            };
+            sink.send(Reachable { name, kind, labels, principals, workers, databases }).await?;
         }
     }
     Ok(())

@@ -14,7 +14,7 @@ use crate::{Result, internal, quoted};
 const MAX_TEXT_BYTES: usize = 16 << 10;
 
 /// Fields that hold a name, and how much of one. No true name is longer.
-const NAMES: [&str; 5] = ["user", "resource", "host", "as", "client_address"];
+const NAMES: [&str; 4] = ["user", "resource", "host", "client_address"];
 const MAX_NAME_BYTES: usize = 256;
 
 pub(crate) struct Event {
@@ -57,6 +57,9 @@ impl Event {
             Kind::SshForward(fields) => Self::of("ssh.forward", fields)?,
             Kind::SshRefused(fields) => Self::of("ssh.refused", fields)?,
             Kind::Sftp(fields) => Self::of("sftp", fields)?,
+            Kind::PostgresQueries(stretch) => super::queries::describe(stretch, earliest)?,
+            Kind::KubernetesAttempt(fields) => Self::of("kubernetes.attempt", fields)?,
+            Kind::KubernetesRequest(fields) => Self::of("kubernetes.request", fields)?,
             Kind::KubernetesExit(fields) => Self::of("kubernetes.exit", fields)?,
             Kind::KubernetesForward(fields) => Self::of("kubernetes.forward", fields)?,
         };

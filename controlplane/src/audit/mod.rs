@@ -2,6 +2,7 @@
 
 mod chain;
 mod event;
+mod queries;
 mod read;
 mod refusals;
 

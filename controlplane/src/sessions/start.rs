@@ -5,7 +5,7 @@ use limen_identity::{Component, Presented, Role, TrustError, User, Verified};
 use limen_schemas::wire::start_reply::Outcome;
 use limen_schemas::wire::start_request::Protocol;
 use limen_schemas::wire::{Cause, Reason, StartRequest};
-use limen_snapshot::{Identity, Kind};
+use limen_snapshot::{Identity, Kind, Target};
 use limen_tunnel::{Permit, Request, check_kind, distrusted, identity_of};
 use tonic::Status;
 
@@ -23,6 +23,7 @@ pub(crate) async fn start(call: &Call, request: StartRequest) -> Result<Outcome>
         return Err(Status::invalid_argument("the session is of an unknown protocol; upgrade the control plane"));
     };
     let (worker, user) = (call.component()?, authenticate(&call.live, &request, protocol));
+    let database = if let Protocol::Postgres(login) = protocol { Some(&*login.database) } else { None };
     let describe = |kind| {
         Event::new(kind)
             .with("session", &*request.session)
@@ -30,6 +31,7 @@ pub(crate) async fn start(call: &Call, request: StartRequest) -> Result<Outcome>
             .with("resource", &*request.resource)
             .with("host", request.host.as_deref())
             .with("as", request.principal.as_deref())
+            .with("database", database)
             .with("client_address", &*request.client_address)
             .with("worker", &*worker.name)
             .with("worker_id", &*worker.id)
@@ -108,6 +110,10 @@ fn decide(
         Protocol::Kubernetes(_) => Kind::Kubernetes,
     };
     check_kind(permit.resource(), &kind.to_string())?;
+    if let (Protocol::Postgres(login), Target::Postgres { databases, .. }) = (protocol, &permit.resource().target) {
+        let role = permit.request().principal.as_deref().unwrap_or_default();
+        limen_postgres::check_login(role, &login.database, databases.as_ref())?;
+    }
     Ok((permit, proxy))
 }
 

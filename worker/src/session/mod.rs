@@ -27,7 +27,7 @@ use tokio::time::{sleep, timeout};
 pub(crate) use self::start::{SshStart, Start};
 use crate::spool::Journal;
 use crate::target::{self, Dialled};
-use crate::{Worker, ssh, tcp};
+use crate::{Worker, kubernetes, postgres, ssh, tcp};
 
 /// For the proxy to say what it wants.
 const OPEN_DEADLINE: Duration = Duration::from_secs(5);
@@ -99,7 +99,7 @@ async fn admit(worker: &Worker, request: Request) -> Result<(Permit, TcpStream, 
     local.check_session(&snapshot, &permit)?;
     worker.spool.check_room()?;
     let certified = worker.host_certificates.prepare(&permit);
-    let ((target, dialled), ()) = tokio::try_join!(target::dial(&permit, &local), certified)?;
+    let ((target, dialled), ()) = tokio::try_join!(target::dial(worker, &permit, &local), certified)?;
     Ok((permit, target, dialled))
 }
 
@@ -107,6 +107,8 @@ async fn admit(worker: &Worker, request: Request) -> Result<(Permit, TcpStream, 
 async fn speak(session: &Session, user: Stream, target: TcpStream) -> Reason {
     match session.resource().target {
         Target::Ssh { .. } | Target::SshFleet { .. } => Box::pin(ssh::serve(session, user, target)).await,
+        Target::Kubernetes => Box::pin(kubernetes::serve(session, user, target)).await,
+        Target::Postgres { .. } => Box::pin(postgres::serve(session, user, target)).await,
         Target::Tcp { .. } => Box::pin(tcp::serve(session, user, target)).await,
         _ => unsupported(session.resource()),
     }
@@ -115,6 +117,10 @@ async fn speak(session: &Session, user: Stream, target: TcpStream) -> Reason {
 impl Session {
     pub(crate) fn resource(&self) -> &Resource {
         self.claim.resource()
+    }
+
+    pub(crate) fn request(&self) -> &Request {
+        self.claim.request()
     }
 
     pub(crate) fn principal(&self) -> Option<&str> {

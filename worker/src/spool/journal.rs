@@ -8,7 +8,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
 
 use limen_schemas::wire::event::Kind;
-use limen_schemas::wire::{Cause, Event, Reason, SessionEnd};
+use limen_schemas::wire::{Cause, Event, PostgresQueries, PostgresQuery, Reason, SessionEnd};
 use tokio::sync::Notify;
 
 use super::{Quota, segment, subtract, unwritable};
@@ -63,6 +63,16 @@ impl Journal {
     /// Stores an audit event. The action that it tells of must wait for this to succeed.
     pub(crate) fn event(&self, kind: Kind) -> Result<(), Reason> {
         self.pages.append(&segment::event(&limen_tunnel::event(kind)), 1)
+    }
+
+    /// Stores queries as of now, in one write. They must wait for this to succeed.
+    pub(crate) fn queries(&self, mut queries: Vec<PostgresQuery>) -> Result<(), Reason> {
+        if queries.is_empty() {
+            return Ok(());
+        }
+        let now = jiff::Timestamp::now().as_millisecond();
+        queries.iter_mut().for_each(|query| query.time_ms = now);
+        self.pages.append(&segment::queries(&PostgresQueries { queries }), 0)
     }
 
     /// Adds whole asciicast lines to the recording, the first of all being its header. Each call is one write to

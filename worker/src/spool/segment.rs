@@ -1,11 +1,17 @@
 //! A segment on disk: records of a kind byte, a four-byte length and a body.
 
 use bytes::{Buf, BufMut};
-use limen_schemas::wire::Event;
+use limen_schemas::wire::event::Kind;
+use limen_schemas::wire::{Event, PostgresQueries, PostgresQuery};
 use prost::Message;
 
 const EVENT: u8 = 1;
 const RECORDING: u8 = 2;
+const QUERIES: u8 = 3;
+
+/// Queries that follow each other become one event, of so much at most.
+const STRETCH_QUERIES: usize = 256;
+const STRETCH_BYTES: usize = 32 * 1024;
 
 pub(super) fn event(event: &Event) -> Vec<u8> {
     record(EVENT, &event.encode_to_vec())
@@ -13,6 +19,10 @@ pub(super) fn event(event: &Event) -> Vec<u8> {
 
 pub(super) fn recording(lines: &[u8]) -> Vec<u8> {
     record(RECORDING, lines)
+}
+
+pub(super) fn queries(queries: &PostgresQueries) -> Vec<u8> {
+    record(QUERIES, &queries.encode_to_vec())
 }
 
 fn record(kind: u8, body: &[u8]) -> Vec<u8> {
@@ -25,17 +35,37 @@ fn record(kind: u8, body: &[u8]) -> Vec<u8> {
 
 /// The events and the recording in a segment, up to any record that a crash left unfinished.
 pub(super) fn read(mut bytes: &[u8]) -> (Vec<Event>, Vec<u8>) {
-    let (mut events, mut recording) = (Vec::new(), Vec::with_capacity(bytes.len()));
+    let (mut events, mut recording, mut room) = (Vec::new(), Vec::with_capacity(bytes.len()), 0);
     while let (Ok(kind), Ok(length)) = (bytes.try_get_u8(), bytes.try_get_u32())
         && let Some(body) = bytes.split_off(..length as usize)
     {
         match kind {
             RECORDING => recording.extend_from_slice(body),
             EVENT if let Ok(event) = Event::decode(body) => events.push(event),
+            QUERIES if let Ok(read) = PostgresQueries::decode(body) => {
+                read.queries.into_iter().for_each(|query| gather(&mut events, &mut room, query));
+            }
             _ => break,
         }
     }
     (events, recording)
+}
+
+/// `room` is the bytes that the last event can still take. Ids may be new at each reading, since the control plane
+/// takes a segment only once.
+fn gather(events: &mut Vec<Event>, room: &mut usize, query: PostgresQuery) {
+    let (bytes, time_ms) = (query.encoded_len(), query.time_ms);
+    match events.last_mut().and_then(|event| event.kind.as_mut()) {
+        Some(Kind::PostgresQueries(last)) if last.queries.len() < STRETCH_QUERIES && bytes <= *room => {
+            last.queries.push(query);
+        }
+        _ => {
+            let kind = Kind::PostgresQueries(PostgresQueries { queries: vec![query] });
+            events.push(Event { time_ms, ..limen_tunnel::event(kind) });
+            *room = STRETCH_BYTES;
+        }
+    }
+    *room = room.saturating_sub(bytes);
 }
 
 #[cfg(test)]

@@ -1,0 +1,97 @@
+//! `limen psql`: the system's psql, on a socket that lasts as long as it does and that only this user can reach.
+
+use std::ffi::OsString;
+use std::fs::Permissions;
+use std::os::unix::fs::PermissionsExt;
+use std::os::unix::process::ExitStatusExt;
+use std::path::Path;
+use std::process::ExitCode;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Context, ensure};
+use limen_snapshot::Kind;
+use rustix::process::{Pid, Signal, kill_process};
+use tokio::net::UnixListener;
+use tokio::process::Command;
+use tokio::signal::unix::{SignalKind, signal};
+use tokio::task::JoinSet;
+use tokio::time::timeout;
+
+use super::Untold;
+use crate::output;
+use crate::people::forward::Forward;
+
+/// libpq's variables that shape a session. Its others say where and how to connect, and could send psql elsewhere.
+const KEPT: [&str; 9] = [
+    "PGAPPNAME",
+    "PGCLIENTENCODING",
+    "PGDATABASE",
+    "PGDATESTYLE",
+    "PGGEQO",
+    "PGLOCALEDIR",
+    "PGOPTIONS",
+    "PGSYSCONFDIR",
+    "PGTZ",
+];
+
+/// For sessions to end in good order once psql has gone.
+const DRAIN: Duration = Duration::from_secs(2);
+
+/// `words` are the target, then whatever psql should get.
+pub(in crate::people) fn run(words: &[OsString]) -> anyhow::Result<ExitCode> {
+    let (target, args) = words.split_first().context("name a resource")?;
+    let forward = Forward::find(&target.to_string_lossy())?;
+    ensure!(forward.kind == Kind::Postgres, "`{}` is not a PostgreSQL resource; use `limen forward`", forward.resource);
+    let folder = tempfile::Builder::new().prefix("limen-").permissions(Permissions::from_mode(0o700)).tempdir();
+    let folder = folder.context("cannot make a folder for psql's socket; set `TMPDIR`")?;
+    let psql = command(&forward, folder.path(), args);
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+    runtime.block_on(attend(Arc::new(forward), folder.path(), psql))
+}
+
+fn command(forward: &Forward, folder: &Path, args: &[OsString]) -> Command {
+    let mut psql = Command::new("psql");
+    for name in std::env::vars_os().filter_map(|(name, _)| name.into_string().ok()) {
+        if name.starts_with("PG") && !name.starts_with("PG_") && !KEPT.contains(&&*name) {
+            psql.env_remove(name);
+        }
+    }
+    let (role, databases) = (forward.principal.as_deref().unwrap_or_default(), &forward.databases);
+    if std::env::var_os("PGDATABASE").is_none() {
+        let listed = databases.iter().find(|name| *name == role).or(databases.first());
+        psql.env("PGDATABASE", listed.map_or("postgres", String::as_str));
+    }
+    psql.env("PGHOST", folder).env("PGPORT", "5432").env("PGUSER", role).args(args);
+    psql
+}
+
+async fn attend(forward: Arc<Forward>, folder: &Path, mut psql: Command) -> anyhow::Result<ExitCode> {
+    let listener = UnixListener::bind(folder.join(".s.PGSQL.5432"))
+        .with_context(|| format!("cannot listen in `{}`; set `TMPDIR` to a short path", folder.display()))?;
+    // The terminal sends these to psql too, which cancels its query and needs the session to do so.
+    let _ignored = [signal(SignalKind::interrupt())?, signal(SignalKind::quit())?];
+    let (mut terminate, mut hangup) = (signal(SignalKind::terminate())?, signal(SignalKind::hangup())?);
+    let mut psql = psql.kill_on_drop(true).spawn().context("cannot run `psql`; install PostgreSQL's client")?;
+    let pid = psql.id().and_then(|id| Pid::from_raw(id.cast_signed())).context("psql has no process id")?;
+    let mut connections = JoinSet::new();
+    let status = loop {
+        tokio::select! {
+            status = psql.wait() => break status?,
+            _ = terminate.recv() => kill_process(pid, Signal::TERM)?,
+            _ = hangup.recv() => kill_process(pid, Signal::HUP)?,
+            Some(_) = connections.join_next() => {}
+            accepted = listener.accept() => {
+                let (forward, (client, _)) = (forward.clone(), accepted?);
+                connections.spawn(async move {
+                    match forward.postgres.serve(client, forward.open()).await {
+                        Err(error) if error.is::<Untold>() => output::error(&error),
+                        _ => {}
+                    }
+                });
+            }
+        }
+    };
+    let _ = timeout(DRAIN, connections.join_all()).await;
+    Ok(ExitCode::from(status.code().or(status.signal().map(|signal| 128 + signal)).unwrap_or(1) as u8))
+}

@@ -1,0 +1,32 @@
+//! Reading PostgreSQL's wire protocol, for the CLI and the worker. No I/O.
+//!
+//! A connection opens with a [`First`] packet, whose [`Startup`] is never passed on as it came. After that each
+//! direction is a stream of [`Messages`], and an [`Inspector`] finds in the client's what must be audited.
+
+mod inspect;
+mod messages;
+mod pgpass;
+mod redact;
+mod report;
+mod startup;
+
+use limen_schemas::wire::{Cause, Reason};
+
+pub use inspect::{Batch, CANCEL, Inspector};
+pub use messages::{Head, Messages, message};
+pub use pgpass::password_for;
+pub use report::{fatal, field, notice};
+pub use startup::{First, Startup, check_login};
+
+/// A server cuts a longer name to this, and so would take it for another.
+const NAME_BYTES: usize = 63;
+
+fn malformed(what: impl std::fmt::Display) -> Reason {
+    Reason::new(Cause::ProtocolError, format!("bad PostgreSQL message: {what}"))
+}
+
+/// Takes a string and its terminator off the front of `bytes`.
+fn string<'a>(bytes: &mut &'a [u8]) -> Option<&'a [u8]> {
+    let end = bytes.iter().position(|&byte| byte == 0)?;
+    bytes.split_off(..=end).map(|taken| &taken[..end])
+}

@@ -1,0 +1,121 @@
+//! One direction of a connection, after its first packet: messages of a tag, a length and a body.
+
+use bytes::{Buf, BytesMut};
+use limen_schemas::wire::Reason;
+
+use crate::malformed;
+
+/// So much of a message is held back and shown. The rest streams, so that memory does not depend on its length.
+const HEAD_BYTES: usize = 17 * 1024;
+
+/// The longest that a server takes of a message that holds data, and of any other.
+const LONG: usize = (1 << 30) - 2;
+const SHORT: usize = 10_000;
+
+const READ_BYTES: usize = 32 * 1024;
+
+/// Bytes are read into [`Self::space`], looked at with [`Self::head`], and only then given up by [`Self::take`].
+pub struct Messages {
+    buffer: BytesMut,
+    /// Where the next message starts, which may be far past the buffer's end.
+    next: usize,
+    /// The longest length that a tag may have, if it is known at all.
+    limit: fn(u8) -> Option<usize>,
+}
+
+/// The start of a message.
+pub struct Head<'a> {
+    pub tag: u8,
+    /// All of the body, or its first 17 KiB.
+    pub body: &'a [u8],
+}
+
+impl Messages {
+    /// A tag that is not known here could carry a statement past the audit.
+    pub fn from_client() -> Self {
+        Self::new(|tag| match tag {
+            b'Q' | b'P' | b'B' | b'F' | b'd' => Some(LONG),
+            b'E' | b'D' | b'C' | b'H' | b'S' | b'X' | b'c' | b'f' => Some(SHORT),
+            _ if tag == crate::CANCEL[0] => Some(4),
+            _ => None,
+        })
+    }
+
+    pub fn from_server() -> Self {
+        Self::new(|tag| tag.is_ascii_alphanumeric().then_some(i32::MAX as usize))
+    }
+
+    fn new(limit: fn(u8) -> Option<usize>) -> Self {
+        Self { buffer: BytesMut::new(), next: 0, limit }
+    }
+
+    pub fn space(&mut self) -> &mut BytesMut {
+        if self.buffer.capacity() - self.buffer.len() < READ_BYTES / 2 {
+            self.buffer.reserve(READ_BYTES);
+        }
+        &mut self.buffer
+    }
+
+    /// The next message, once its head has come.
+    pub fn head(&mut self) -> Result<Option<Head<'_>>, Reason> {
+        let mut unseen = self.buffer.get(self.next..).unwrap_or_default();
+        let (Ok(tag), Ok(length)) = (unseen.try_get_u8(), unseen.try_get_u32()) else { return Ok(None) };
+        let (length, shown) = (length as usize, tag.escape_ascii());
+        let limit = (self.limit)(tag).ok_or_else(|| malformed(format_args!("its type `{shown}` is unknown")))?;
+        if !(4..=limit).contains(&length) {
+            return Err(malformed(format_args!("one of type `{shown}` has 4 to {limit} bytes, not {length}")));
+        }
+        let Some(body) = unseen.get(..HEAD_BYTES.min(length - 4)) else { return Ok(None) };
+        self.next += 1 + length;
+        Ok(Some(Head { tag, body }))
+    }
+
+    /// What has come of the messages whose heads were shown.
+    pub fn take(&mut self) -> BytesMut {
+        let taken = self.buffer.split_to(self.next.min(self.buffer.len()));
+        self.next -= taken.len();
+        taken
+    }
+
+    /// Whether what was taken ends where a message does, so that one of our own may follow it.
+    pub fn at_boundary(&self) -> bool {
+        self.next == 0
+    }
+}
+
+pub fn message(tag: u8, body: &[u8]) -> Vec<u8> {
+    [&[tag], &(body.len() as u32 + 4).to_be_bytes()[..], body].concat()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_bad_header_is_refused_before_its_body_comes() {
+        for (header, why) in [
+            (b"Q\x40\0\0\0", "4 to 1073741822 bytes, not 1073741824"),
+            (b"S\0\0\x27\x11", "4 to 10000 bytes, not 10001"),
+            (b"Q\0\0\0\x03", "not 3"),
+            (b"\x1b\0\0\0\x04", r"its type `\x1b` is unknown"),
+        ] {
+            let mut messages = Messages::from_client();
+            messages.space().extend_from_slice(header);
+            let refusal = messages.head().err().unwrap();
+            assert!(refusal.message.contains(why), "{refusal}");
+        }
+    }
+
+    #[test]
+    fn a_long_message_passes_through_a_small_buffer() {
+        let (long, mut messages, mut passed) = (message(b'D', &[7; 1 << 20]), Messages::from_server(), Vec::new());
+        for chunk in long.chunks(5000) {
+            messages.space().extend_from_slice(chunk);
+            while messages.head().unwrap().is_some() {}
+            passed.extend(messages.take());
+            assert_eq!(messages.at_boundary(), passed.is_empty() || passed.len() == long.len());
+            assert!(messages.buffer.capacity() <= 2 * READ_BYTES);
+        }
+        assert!(passed == long);
+    }
+}

@@ -1,0 +1,47 @@
+//! ErrorResponse and NoticeResponse, which every client knows how to show.
+
+use limen_schemas::wire::Cause;
+
+use crate::{message, string};
+
+/// Tells a client why its connection is refused or over.
+pub fn fatal(cause: Cause, text: &str) -> Vec<u8> {
+    let sqlstate = match cause {
+        Cause::NotAllowed | Cause::Locked | Cause::LoginExpired | Cause::BadCredential | Cause::LocalPolicy => "28000",
+        Cause::Killed | Cause::MaxDuration | Cause::PolicyChanged | Cause::Shutdown => "57P01",
+        Cause::TargetRefused => "08004",
+        Cause::ProtocolError => "08P01",
+        Cause::Unsupported => "0A000",
+        Cause::Busy => "53300",
+        _ => "08006",
+    };
+    report(b'E', "FATAL", sqlstate, text)
+}
+
+pub fn notice(text: &str) -> Vec<u8> {
+    report(b'N', "NOTICE", "00000", text)
+}
+
+/// One field of a server's report: `C` is its SQLSTATE and `M` its message.
+pub fn field(mut body: &[u8], code: u8) -> Option<String> {
+    let value = std::iter::from_fn(|| string(&mut body)).find_map(|field| field.strip_prefix(&[code]))?;
+    Some(String::from_utf8_lossy(value).into_owned())
+}
+
+fn report(tag: u8, severity: &str, sqlstate: &str, text: &str) -> Vec<u8> {
+    // A NUL would start another field, and psql hands the rest to a terminal.
+    let text = text.replace(char::is_control, "\u{fffd}");
+    message(tag, format!("S{severity}\0V{severity}\0C{sqlstate}\0Mlimen: {text}\0\0").as_bytes())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_reason_cannot_add_a_field() {
+        let body = &fatal(Cause::Locked, "no\0Hhint\x1b")[5..];
+        assert_eq!(field(body, b'M').unwrap(), "limen: no\u{fffd}Hhint\u{fffd}");
+        assert_eq!((field(body, b'C').as_deref(), field(body, b'H')), (Some("28000"), None));
+    }
+}

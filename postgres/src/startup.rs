@@ -1,0 +1,229 @@
+//! A connection's first packet, which has a length and a code but no tag.
+
+use std::collections::BTreeSet;
+
+use bytes::{Buf, BufMut};
+use limen_schemas::wire::{Cause, Reason};
+
+use crate::{NAME_BYTES, malformed, message, string};
+
+const MAX_BYTES: usize = 10_000;
+
+const CANCEL: u32 = 80_877_102;
+const SSL: u32 = 80_877_103;
+const GSS: u32 = 80_877_104;
+
+const OLDEST: u32 = 3 << 16;
+const NEWEST: u32 = 3 << 16 | 2;
+
+/// What a client opens with.
+#[derive(Debug, PartialEq, Eq)]
+pub enum First<'a> {
+    /// A request for TLS or GSS, after whose refusal comes another first packet.
+    Encryption,
+    /// The process id and the secret of the connection whose query should stop.
+    Cancel(&'a [u8]),
+    Startup(Startup),
+}
+
+/// What a client asks for. Of a parameter that is given twice, the last counts, as on a server.
+#[derive(Debug, Default, PartialEq, Eq)]
+pub struct Startup {
+    version: u32,
+    /// Has no effect: the role is the session's.
+    pub user: Option<String>,
+    pub database: Option<String>,
+    /// Run-time settings in the order that they apply, those from `options` included.
+    pub settings: Vec<(String, String)>,
+    /// Extensions of the protocol. None is taken up, since one could change what its messages mean.
+    extensions: Vec<String>,
+}
+
+impl<'a> First<'a> {
+    pub const SSL_REQUEST: [u8; 8] = (8 << 32 | SSL as u64).to_be_bytes();
+
+    /// How many bytes follow the four that spell `length`.
+    pub fn remaining(length: u32) -> Result<usize, Reason> {
+        match length as usize {
+            length @ 8..=MAX_BYTES => Ok(length - 4),
+            _ if length >> 16 == 0x1603 => Err(unsupported("this connection is local and takes no TLS; turn it off")),
+            _ => Err(malformed(format_args!("the first one has 8 to {MAX_BYTES} bytes, not {length}"))),
+        }
+    }
+
+    /// `packet` is what follows the length.
+    pub fn parse(mut packet: &'a [u8]) -> Result<Self, Reason> {
+        match packet.try_get_u32().map_err(|_| malformed("the first one has no code"))? {
+            SSL | GSS => Ok(Self::Encryption),
+            CANCEL => Ok(Self::Cancel(packet)),
+            version if version >> 16 == 3 => Startup::parse(version, packet).map(Self::Startup),
+            other => Err(unsupported(format!("protocol {}.{} is not carried; use 3", other >> 16, other & 0xffff))),
+        }
+    }
+
+    pub fn cancel_request(key: &[u8]) -> Vec<u8> {
+        packet(CANCEL, key)
+    }
+}
+
+impl Startup {
+    fn parse(version: u32, mut rest: &[u8]) -> Result<Self, Reason> {
+        let (mut startup, mut options) = (Self { version, ..Self::default() }, "");
+        let mut text = || {
+            let bytes = string(&mut rest).ok_or_else(|| malformed("the startup parameters are cut short"))?;
+            str::from_utf8(bytes).map_err(|_| malformed("a startup parameter is not UTF-8"))
+        };
+        while let name = text()?
+            && !name.is_empty()
+        {
+            match (name, text()?) {
+                ("user", user) => startup.user = Some(user.to_owned()),
+                ("database", name) => startup.database = Some(name.to_owned()).filter(|name| !name.is_empty()),
+                ("options", words) => options = words,
+                ("replication", "false" | "off" | "no" | "0") => {}
+                _ if name.starts_with("_pq_.") => startup.extensions.push(name.to_owned()),
+                (name, value) => startup.settings.push(setting(name, value)?),
+            }
+        }
+        if !rest.is_empty() {
+            return Err(malformed("there are bytes after the startup parameters"));
+        }
+        startup.settings.splice(..0, settings_in(options)?);
+        Ok(startup)
+    }
+
+    /// The packet for the server, made of a role and a database that were authorised.
+    pub fn rebuild(&self, role: &str, database: &str) -> Vec<u8> {
+        let settings = self.settings.iter().map(|(name, value)| (&**name, &**value));
+        let pairs = [("user", role), ("database", database)].into_iter().chain(settings);
+        let parameters: String = pairs.flat_map(|(name, value)| [name, "\0", value, "\0"]).chain(["\0"]).collect();
+        packet(self.version.min(NEWEST), parameters.as_bytes())
+    }
+
+    /// What to tell a client that does not get all that it asked for, given the body of the server's own such message.
+    pub fn negotiation(&self, mut servers: &[u8]) -> Option<Vec<u8>> {
+        let version = servers.try_get_u32().map_or(NEWEST, |newest| OLDEST | newest & 0xffff).min(NEWEST);
+        let mut body = Vec::new();
+        body.put_u32(version.min(self.version));
+        body.put_u32(self.extensions.len() as u32);
+        body.extend(self.extensions.iter().flat_map(|name| name.bytes().chain([0])));
+        (version < self.version || !self.extensions.is_empty()).then(|| message(b'v', &body))
+    }
+}
+
+/// Whether a session may log in as `role` to `database`, on a resource that lists `databases`.
+pub fn check_login(role: &str, database: &str, databases: Option<&BTreeSet<String>>) -> Result<(), Reason> {
+    let refuse = |why| Err(Reason::new(Cause::NotAllowed, why));
+    for name in [role, database] {
+        if name.is_empty() || name.len() > NAME_BYTES || name.contains('\0') {
+            let name = name.escape_debug().to_string();
+            return refuse(format!("`{name:.80}` is not a name of 1 to {NAME_BYTES} bytes, as PostgreSQL's are"));
+        }
+    }
+    match databases {
+        Some(listed) if !listed.contains(database) => {
+            let listed = listed.iter().map(String::as_str).collect::<Vec<_>>().join("`, `");
+            refuse(format!("the database `{}` is not part of this resource; use `{listed}`", database.escape_debug()))
+        }
+        _ => Ok(()),
+    }
+}
+
+fn setting(name: &str, value: &str) -> Result<(String, String), Reason> {
+    let refuse = |why| Err(Reason::new(Cause::NotAllowed, format!("the startup parameter `{name}` is refused: {why}")));
+    match &*name.to_ascii_lowercase() {
+        "role" | "session_authorization" | "user" => refuse("name the role as ROLE@RESOURCE"),
+        "replication" => refuse("replication would copy data with no query to audit"),
+        // Only `options` can bring these here.
+        "" | "database" | "options" => refuse("it is not a setting"),
+        _ if name.starts_with("_pq_.") => refuse("it is not a setting"),
+        _ => Ok((name.to_owned(), value.to_owned())),
+    }
+}
+
+/// `options` is a server's command line. Only its settings are taken, and they go on as parameters of their own, so
+/// that the server cannot read the line another way.
+fn settings_in(options: &str) -> Result<Vec<(String, String)>, Reason> {
+    let (mut words, mut chars) = (vec![String::new()], options.chars());
+    while let (Some(c), Some(word)) = (chars.next(), words.last_mut()) {
+        match c {
+            '\\' => word.extend(chars.next()),
+            _ if c.is_ascii_whitespace() => words.push(String::new()),
+            _ => word.push(c),
+        }
+    }
+    let (mut words, mut settings) = (words.iter().map(String::as_str).filter(|word| !word.is_empty()), Vec::new());
+    while let Some(word) = words.next() {
+        let assignment = if word == "-c" { words.next() } else { word.strip_prefix("-c").or(word.strip_prefix("--")) };
+        let Some((name, value)) = assignment.and_then(|assignment| assignment.split_once('=')) else {
+            return Err(unsupported(format!("`options` takes only `-c NAME=VALUE`, not `{}`", word.escape_debug())));
+        };
+        settings.push(setting(&name.replace('-', "_"), value)?);
+    }
+    Ok(settings)
+}
+
+fn packet(code: u32, body: &[u8]) -> Vec<u8> {
+    [&(body.len() as u32 + 8).to_be_bytes(), &code.to_be_bytes(), body].concat()
+}
+
+fn unsupported(message: impl Into<String>) -> Reason {
+    Reason::new(Cause::Unsupported, message)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn parse(version: u32, parameters: &str) -> Result<Startup, Reason> {
+        Startup::parse(version, parameters.replace('|', "\0").as_bytes())
+    }
+
+    #[test]
+    fn the_server_gets_one_user_one_database_and_plain_settings() {
+        let asked = r"user|a|database|x|TimeZone|UTC|options|-c a=b\ c  --d-e=1 -cf=|user|b|replication|off|_pq_.z|1||";
+        let expected = "user|app|database|shop|a|b c|d_e|1|f||TimeZone|UTC||".replace('|', "\0");
+        assert_eq!(parse(NEWEST + 9, asked).unwrap().rebuild("app", "shop"), packet(NEWEST, expected.as_bytes()));
+    }
+
+    #[test]
+    fn each_refusal_names_its_cause() {
+        for (parameters, why) in [
+            ("ROLE|postgres||", "`ROLE` is refused"),
+            ("options|--session-authorization=postgres||", "`session_authorization` is refused"),
+            (r"options|-c r\ole=postgres||", "`role` is refused"),
+            ("options|-c user=postgres||", "`user` is refused"),
+            ("options|-c database=other||", "it is not a setting"),
+            ("options|-c =x||", "it is not a setting"),
+            ("options|-P||", "not `-P`"),
+            ("replication|database||", "no query to audit"),
+            ("user|app|", "cut short"),
+            ("user|app||user|b||", "bytes after"),
+        ] {
+            let refusal = parse(OLDEST, parameters).unwrap_err();
+            assert!(refusal.message.contains(why), "{parameters}: {refusal}");
+        }
+        assert!(Startup::parse(OLDEST, b"database\0\xff\0\0").unwrap_err().message.contains("not UTF-8"));
+        assert!(First::parse(&[0, 2, 0, 0]).unwrap_err().message.contains("protocol 2.0"));
+        assert!(First::remaining(10_001).unwrap_err().message.contains("not 10001"));
+        assert!(First::remaining(0x1603_0102).unwrap_err().message.contains("takes no TLS"));
+    }
+
+    #[test]
+    fn a_client_is_told_only_of_what_it_does_not_get() {
+        let told = |version, parameters, servers: &[u8]| parse(version, parameters).unwrap().negotiation(servers);
+        assert_eq!((told(OLDEST, "|", b""), told(NEWEST, "|", b"")), (None, None));
+        assert_eq!(told(NEWEST, "|", b"\0\x03\0\0\0\0\0\0").unwrap(), message(b'v', b"\0\x03\0\0\0\0\0\0"));
+        assert_eq!(told(NEWEST + 1, "_pq_.z|||", b"").unwrap(), message(b'v', b"\0\x03\0\x02\0\0\0\x01_pq_.z\0"));
+    }
+
+    #[test]
+    fn a_name_that_the_server_would_cut_is_refused() {
+        let (longest, listed) = ("a".repeat(63), BTreeSet::from(["shop".to_owned()]));
+        check_login(&longest, &longest, None).unwrap();
+        for (role, database) in [("app", &*format!("{longest}b")), (&format!("{longest}b"), "shop"), ("app", "")] {
+            assert!(check_login(role, database, None).unwrap_err().message.contains("1 to 63 bytes"));
+        }
+        assert!(check_login("app", "Shop", Some(&listed)).unwrap_err().message.ends_with("use `shop`"));
+    }
+}

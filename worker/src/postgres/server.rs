@@ -1,0 +1,123 @@
+//! TLS with a PostgreSQL server, which gets nothing of the user's or the worker's until it has proved who it is.
+
+use std::fmt::Display;
+use std::io;
+use std::sync::Arc;
+use std::time::Duration;
+
+use bytes::Bytes;
+use limen_identity::{TlsKey, pem_certificates};
+use limen_postgres::First;
+use limen_schemas::wire::{Cause, Reason};
+use rustls::pki_types::{CertificateDer, ServerName};
+use rustls::{CertificateError, ClientConfig, RootCertStore};
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::net::TcpStream;
+use tokio::time::timeout;
+use tokio_rustls::TlsConnector;
+
+use crate::session::{Session, malformed};
+
+const CANCEL_DEADLINE: Duration = Duration::from_secs(5);
+
+pub(super) type Tls = tokio_rustls::client::TlsStream<TcpStream>;
+
+/// How to know the resource's server.
+#[derive(Clone)]
+pub(super) struct Server {
+    name: ServerName<'static>,
+    roots: Arc<RootCertStore>,
+}
+
+/// The server's process for one session.
+#[derive(Clone)]
+pub(super) struct Backend {
+    pub(super) server: Server,
+    pub(super) key: Vec<u8>,
+}
+
+impl Server {
+    /// Trusts the resource's `ca` if it has one, and then not the cluster's.
+    pub(super) fn new(name: &str, ca: Option<&str>, service_cas: &[Bytes]) -> Result<Self, Reason> {
+        let mut roots = RootCertStore::empty();
+        roots.add_parsable_certificates(match ca {
+            Some(pem) => pem_certificates(pem).map_err(untrusted)?,
+            None => service_cas.iter().map(|der| der.to_vec().into()).collect(),
+        });
+        let unusable = |_| untrusted(format_args!("no certificate can name `{name}`; set `server_name`"));
+        Ok(Self { name: name.to_owned().try_into().map_err(unusable)?, roots: roots.into() })
+    }
+
+    pub(super) async fn connect(&self, mut tcp: TcpStream, certified: Option<(&[u8], &TlsKey)>) -> Result<Tls, Reason> {
+        let config = ClientConfig::builder_with_provider(rustls::crypto::aws_lc_rs::default_provider().into());
+        let config = config.with_safe_default_protocol_versions().map_err(malformed)?;
+        let config = config.with_root_certificates(self.roots.clone());
+        let config = match certified {
+            Some((der, key)) => config.with_client_auth_cert(vec![CertificateDer::from(der.to_vec())], key.private()),
+            None => Ok(config.with_no_client_auth()),
+        };
+        tcp.write_all(&First::SSL_REQUEST).await.map_err(broken)?;
+        // One byte, and no buffer: whatever was injected behind it goes into the handshake, and fails that.
+        match tcp.read_u8().await.map_err(broken)? {
+            b'S' => {}
+            b'N' => return Err(untrusted("it does not offer TLS; set `ssl = on` there")),
+            // Its words are not shown, since nothing has proved whose they are.
+            _ => return Err(unreachable("it is not PostgreSQL, or cannot take a connection")),
+        }
+        TlsConnector::from(Arc::new(config.map_err(malformed)?)).connect(self.name.clone(), tcp).await.map_err(broken)
+    }
+}
+
+impl Backend {
+    /// Returns once the server has acted, so that a query that is sent afterwards is safe from this.
+    pub(super) async fn cancel(&self, session: &Session) {
+        let cancelling = match session.redial().await {
+            // A task of its own, since a revoked session is dropped after a moment.
+            Ok(tcp) => session.worker().sessions.spawn(timeout(CANCEL_DEADLINE, self.clone().request_cancel(tcp))),
+            Err(reason) => return tracing::warn!(%reason, "cannot cancel a query"),
+        };
+        if !matches!(cancelling.await, Ok(Ok(Ok(())))) {
+            tracing::warn!(resource = session.resource().name, "the server did not take a request to cancel a query");
+        }
+    }
+
+    /// With no certificate: the key is the proof, and the session's certificate may have expired long ago.
+    async fn request_cancel(self, tcp: TcpStream) -> Result<(), Reason> {
+        let mut tls = self.server.connect(tcp, None).await?;
+        tls.write_all(&First::cancel_request(&self.key)).await.map_err(broken)?;
+        tls.flush().await.map_err(broken)?;
+        let _hung_up = tls.read_u8().await;
+        Ok(())
+    }
+}
+
+/// Why a connection failed before its login was complete.
+pub(super) fn broken(error: io::Error) -> Reason {
+    use CertificateError::{BadSignature, Other, UnknownIssuer};
+    match error.get_ref().and_then(|inner| inner.downcast_ref()) {
+        Some(rustls::Error::InvalidCertificate(UnknownIssuer | BadSignature | Other(_))) => {
+            untrusted("its certificate is not a server's from the resource's `ca`, or else the cluster's service CA")
+                .with_detail(error)
+        }
+        Some(rustls::Error::InvalidCertificate(why)) => untrusted(why),
+        // In TLS 1.3 this comes after the handshake.
+        Some(rustls::Error::AlertReceived(_)) => {
+            refused("it ended TLS; its `ssl_ca_file` must hold what `limen admin ca export database` prints")
+                .with_detail(error)
+        }
+        Some(_) => untrusted("the TLS handshake failed").with_detail(error),
+        None => unreachable("it hung up during the login").with_detail(error),
+    }
+}
+
+pub(super) fn untrusted(why: impl Display) -> Reason {
+    Reason::new(Cause::TargetUntrusted, format!("the worker cannot trust the server: {why}"))
+}
+
+pub(super) fn unreachable(why: impl Display) -> Reason {
+    Reason::new(Cause::TargetUnreachable, format!("the worker cannot reach the server: {why}"))
+}
+
+pub(super) fn refused(why: impl Display) -> Reason {
+    Reason::new(Cause::TargetRefused, format!("the server refused the login: {why}"))
+}
