@@ -2,15 +2,13 @@
 
 use std::time::Duration;
 
-use limen_identity::{Certificate, Component, Fingerprint, JoinToken, Name, Role, TrustError, random_id};
-use limen_schemas::wire::join_request::Proof;
+use limen_identity::{Certificate, Component, Fingerprint, Name, Role, TrustError, random_id};
 use limen_schemas::wire::{Anchor, ComponentKind, JoinReply, JoinRequest, RenewReply};
 use limen_snapshot::Join;
-use limen_tunnel::INVALID_TOKEN;
 use tonic::{Code, Status};
 
-use super::tokens::{self, SINGLE_USE, role_of};
-use super::{Record, SELECT, dns_names, kind_of};
+use super::join::{Offer, Redeemed, Refusal, Ticket};
+use super::{Record, SELECT, dns_names};
 use crate::api::Call;
 use crate::audit::{Event, Source};
 use crate::cluster::{Change, Live};
@@ -39,27 +37,6 @@ struct Joiner<'a> {
     name: &'a str,
     key: &'a [u8],
     dns_names: Vec<String>,
-    token: JoinToken,
-}
-
-/// What a good token entitles its holder to.
-struct Ticket {
-    grant: String,
-    dns_names: Vec<String>,
-    /// None for a static token.
-    token_name: Option<String>,
-}
-
-enum Redeemed {
-    Ticket(Ticket),
-    /// The joiner spent this token already and never got the answer, which was this certificate.
-    Retry(Vec<u8>),
-}
-
-/// What the joiner is told, and what only the audit trail is.
-struct Refusal {
-    told: Status,
-    truth: Option<String>,
 }
 
 impl Enroller {
@@ -68,7 +45,6 @@ impl Enroller {
     }
 
     pub(crate) async fn join(&self, call: &Call, request: &JoinRequest) -> Result<JoinReply> {
-        let _turn = self.turns.take().await?;
         let Refusal { told, truth } = match self.admit(call, request).await {
             Ok(reply) => return Ok(reply),
             Err(refusal) => refusal,
@@ -86,11 +62,13 @@ impl Enroller {
 
     async fn admit(&self, call: &Call, request: &JoinRequest) -> Result<JoinReply, Refusal> {
         let joiner = Joiner::new(call, request)?;
+        let offer = Offer::new(request.proof.as_ref())?;
+        let _turn = self.turns.take().await?;
         let mut change = call.begin().await?;
         let live = change.live.clone();
         let by_key = sql!(SELECT).when("WHERE key_hash = ?", Some(Fingerprint::of(joiner.key).to_string()));
         let known = Record::select(&mut change.db, by_key).await?.pop();
-        let ticket = match self.redeem(&mut change, &joiner, known.as_ref()).await? {
+        let ticket = match offer.redeem(&mut change, &self.settings.static_tokens, joiner.role, known.as_ref()).await? {
             Redeemed::Ticket(ticket) => ticket,
             Redeemed::Retry(certificate) => return Ok(reply(&live, certificate)),
         };
@@ -98,13 +76,11 @@ impl Enroller {
         let component = joiner.identity(known, &ticket)?;
         let names = self.names(&joiner, &ticket)?;
         let certificate = self.certify(&mut change, &component, &names, joiner.key).await?;
-        if let Some(name) = &ticket.token_name {
-            change.db.run(sql!("UPDATE tokens SET used_by = $2 WHERE name = $1", name, &component.id)).await?;
-        }
+        ticket.spend(&mut change, &component.id).await?;
         change.audit(
             Event::new(format!("{}.enroll", component.role))
                 .about(&component)
-                .with("token_type", if ticket.token_name.is_some() { SINGLE_USE } else { "static" })
+                .with("token_type", ticket.token_type)
                 .with("token_name", ticket.token_name)
                 .with("dns_names", Some(names).filter(|names| !names.is_empty()))
                 .with("rejoined", rejoined)
@@ -115,57 +91,6 @@ impl Enroller {
         change.commit().await?;
         tracing::info!(id = component.id, grant = component.grant, "enrolled {component}");
         Ok(reply(&live, certificate.der.to_vec()))
-    }
-
-    async fn redeem(
-        &self,
-        change: &mut Change<'_>,
-        joiner: &Joiner<'_>,
-        known: Option<&Record>,
-    ) -> Result<Redeemed, Refusal> {
-        let (role, hash, now) = (joiner.role, joiner.token.hash(), change.now.as_millisecond());
-        if self.settings.static_tokens.contains(&(role, hash)) {
-            let mut grants = change.live.policy().grants();
-            let grant = grants.find(|grant| grant.join == Join::Static && role_of(grant) == Some(role)).ok_or_else(|| {
-                Status::failed_precondition(format!(
-                    "{INVALID_TOKEN}: a static token needs a grant with `kind = \"{role}\"` and `join = \"static\"`, \
-                     and the live policy has none"
-                ))
-            })?;
-            return Ok(Redeemed::Ticket(Ticket { grant: grant.name.clone(), dns_names: Vec::new(), token_name: None }));
-        }
-        let Some(tokens::Stored { info, used_by, revoked, .. }) = tokens::find(change, &joiner.token).await? else {
-            let other_kind = self.settings.static_tokens.iter().any(|(_, token)| *token == hash);
-            return Err(invalid(if other_kind {
-                "the static token is for the other kind"
-            } else {
-                "the token is unknown"
-            }));
-        };
-        // Once its certificate has expired it is no retry: a spent token must not be a way around `renew_grace`.
-        let retrying = known.filter(|known| known.revoked_at.is_none() && now < known.expires_ms);
-        let grant = change.live.policy().grant(&info.grant);
-        let fault = match used_by {
-            _ if info.kind() != kind_of(role) => format!("is for a {}", info.kind()),
-            Some(id) if retrying.is_some_and(|known| known.component.id == id) => {
-                let row =
-                    change.db.one::<(Vec<u8>,)>(sql!("SELECT certificate FROM components WHERE id = $1", id)).await?;
-                return Ok(Redeemed::Retry(row.unwrap_or_default().0));
-            }
-            Some(id) => format!("was already used, by component {id}"),
-            None if revoked => "was revoked".into(),
-            None if now >= info.expires_ms => "has expired".into(),
-            None if !grant
-                .is_some_and(|grant| role_of(grant) == Some(role) && matches!(grant.join, Join::Token { .. })) =>
-            {
-                "is for a grant that policy no longer has".into()
-            }
-            None => {
-                let ticket = Ticket { grant: info.grant, dns_names: info.dns_names, token_name: Some(info.name) };
-                return Ok(Redeemed::Ticket(ticket));
-            }
-        };
-        Err(invalid(&format!("token `{}` {fault}", info.name)))
     }
 
     /// The DNS names for the joiner's certificate.
@@ -255,7 +180,7 @@ impl Enroller {
 
 impl<'a> Joiner<'a> {
     fn new(call: &Call, request: &'a JoinRequest) -> Result<Self> {
-        let JoinRequest { name, public_key, proof, .. } = request;
+        let JoinRequest { name, public_key, .. } = request;
         let role = match request.kind() {
             ComponentKind::Worker => Role::Worker,
             ComponentKind::Proxy => Role::Proxy,
@@ -272,14 +197,7 @@ impl<'a> Joiner<'a> {
                 quoted(name)
             )));
         }
-        let Some(Proof::Token(token)) = proof else { return Err(Status::permission_denied(INVALID_TOKEN)) };
-        Ok(Self {
-            role,
-            name,
-            key: public_key,
-            dns_names: dns_names(&request.dns_names)?,
-            token: JoinToken::new(token),
-        })
+        Ok(Self { role, name, key: public_key, dns_names: dns_names(&request.dns_names)? })
     }
 
     /// A key that joined before stays the same component, which is how it keeps its sessions' spool.
@@ -307,20 +225,10 @@ fn reply(live: &Live, certificate: Vec<u8>) -> JoinReply {
     JoinReply { certificate: certificate.into(), anchor: Some(anchor) }
 }
 
-fn invalid(truth: &str) -> Refusal {
-    Refusal { told: Status::permission_denied(INVALID_TOKEN), truth: Some(truth.to_owned()) }
-}
-
 /// Whether it is a refusal, rather than a failure that the caller will try again after.
 fn is_final(status: &Status) -> bool {
     matches!(
         status.code(),
         Code::PermissionDenied | Code::InvalidArgument | Code::FailedPrecondition | Code::Unauthenticated
     )
-}
-
-impl From<Status> for Refusal {
-    fn from(told: Status) -> Self {
-        Self { told, truth: None }
-    }
 }

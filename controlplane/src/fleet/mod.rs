@@ -2,6 +2,7 @@
 
 mod enroll;
 mod follow;
+pub(crate) mod join;
 pub(crate) mod tokens;
 
 use std::time::Duration;

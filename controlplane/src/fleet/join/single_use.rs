@@ -1,0 +1,52 @@
+//! Joining with a token that works once.
+
+use limen_identity::{JoinToken, Role};
+use limen_snapshot::{Grant, Join};
+
+use super::{Redeemed, Refusal, Ticket};
+use crate::cluster::Change;
+use crate::fleet::tokens::{self, SINGLE_USE, role_of};
+use crate::fleet::{Record, kind_of};
+use crate::store::sql;
+
+/// None if `token` is not of this type.
+pub(super) async fn redeem(
+    change: &mut Change<'_>,
+    role: Role,
+    token: &JoinToken,
+    known: Option<&Record>,
+) -> Result<Option<Redeemed>, Refusal> {
+    let Some(tokens::Stored { info, used_by, revoked, .. }) = tokens::find(change, token).await? else {
+        return Ok(None);
+    };
+    let now = change.now.as_millisecond();
+    // Once its certificate has expired it is no retry: a spent token must not be a way around `renew_grace`.
+    let retrying = known.filter(|known| known.revoked_at.is_none() && now < known.expires_ms);
+    let fits = |grant: &Grant| role_of(grant) == Some(role) && matches!(grant.join, Join::Token { .. });
+    let fault = match used_by {
+        _ if info.kind() != kind_of(role) => format!("is for a {}", info.kind()),
+        Some(id) if retrying.is_some_and(|known| known.component.id == id) => {
+            let row = change.db.one::<(Vec<u8>,)>(sql!("SELECT certificate FROM components WHERE id = $1", id)).await?;
+            return Ok(Some(Redeemed::Retry(row.unwrap_or_default().0)));
+        }
+        Some(id) => format!("was already used, by component {id}"),
+        None if revoked => "was revoked".into(),
+        None if now >= info.expires_ms => "has expired".into(),
+        None if !change.live.policy().grant(&info.grant).is_some_and(fits) => {
+            "is for a grant that policy no longer has".into()
+        }
+        None => {
+            let ticket = Ticket::new(&info.grant, SINGLE_USE);
+            let ticket = Ticket { dns_names: info.dns_names, token_name: Some(info.name), ..ticket };
+            return Ok(Some(Redeemed::Ticket(ticket)));
+        }
+    };
+    Err(Refusal::invalid(&format!("token `{}` {fault}", info.name)))
+}
+
+pub(super) async fn spend(change: &mut Change<'_>, ticket: &Ticket, id: &str) -> crate::Result<()> {
+    if let Some(name) = ticket.token_name.as_ref().filter(|_| ticket.token_type == SINGLE_USE) {
+        change.db.run(sql!("UPDATE tokens SET used_by = $2 WHERE name = $1", name, id)).await?;
+    }
+    Ok(())
+}

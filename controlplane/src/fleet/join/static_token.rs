@@ -1,0 +1,34 @@
+//! Joining with a token from the control plane's command line.
+
+use limen_identity::{Fingerprint, JoinToken, Role};
+use limen_snapshot::Join;
+use limen_tunnel::INVALID_TOKEN;
+use tonic::Status;
+
+use super::{Refusal, Ticket};
+use crate::cluster::Live;
+use crate::fleet::tokens::role_of;
+
+/// None if `token` is not one of `tokens`.
+pub(super) fn redeem(
+    live: &Live,
+    tokens: &[(Role, Fingerprint)],
+    role: Role,
+    token: &JoinToken,
+) -> Result<Option<Ticket>, Refusal> {
+    let hash = token.hash();
+    if tokens.iter().all(|(_, known)| *known != hash) {
+        return Ok(None);
+    }
+    if !tokens.contains(&(role, hash)) {
+        return Err(Refusal::invalid("the static token is for the other kind"));
+    }
+    let mut grants = live.policy().grants();
+    let grant = grants.find(|grant| grant.join == Join::Static && role_of(grant) == Some(role)).ok_or_else(|| {
+        Status::failed_precondition(format!(
+            "{INVALID_TOKEN}: a static token needs a grant with `kind = \"{role}\"` and `join = \"static\"`, \
+             and the live policy has none"
+        ))
+    })?;
+    Ok(Some(Ticket::new(&grant.name, "static")))
+}
