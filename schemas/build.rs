@@ -3,8 +3,16 @@
 const FILES: [&str; 5] = ["snapshot.proto", "session.proto", "event.proto", "component.proto", "admin.proto"];
 
 /// Messages that go into the audit trail field for field.
-const AUDITED: &[&str] =
-    &["SshStart", "SshExit", "SshForward", "SshRefused", "Sftp", "KubernetesExit", "KubernetesForward"];
+const AUDITED: &[&str] = &[
+    "SshStart",
+    "SshExit",
+    "SshForward",
+    "SshRefused",
+    "Sftp",
+    "KubernetesRequest",
+    "KubernetesExit",
+    "KubernetesForward",
+];
 
 /// Messages that carry a secret, and so get a `Debug` that shows none of it.
 const SECRET: [&str; 2] = [".limen.v1.JoinRequest", ".limen.v1.Token"];

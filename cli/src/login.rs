@@ -34,10 +34,15 @@ pub(crate) fn load(home: &Home, cluster: Option<&str>) -> anyhow::Result<Login> 
     })
 }
 
-/// How to reach the login's cluster for `protocol`.
-pub(crate) fn dialler(login: &Login, protocol: Protocol) -> anyhow::Result<(Route, Arc<ClientConfig>)> {
+pub(crate) fn check_unexpired(login: &Login) -> anyhow::Result<()> {
     let expires = login.certificate.expires;
     ensure!(Timestamp::now() < expires, "your login expired at {expires}; {HOW_TO_LOG_IN}");
+    Ok(())
+}
+
+/// How to reach the login's cluster for `protocol`.
+pub(crate) fn dialler(login: &Login, protocol: Protocol) -> anyhow::Result<(Route, Arc<ClientConfig>)> {
+    check_unexpired(login)?;
     let route = Route::to_proxy(login.proxy.parse().map_err(anyhow::Error::msg)?, None);
     let roots = Roots::Certificates(login.cluster_cas.clone());
     Ok((route, tls::client(protocol, roots, login.certificate.der.clone(), &login.key)?))

@@ -20,8 +20,11 @@ pub(crate) async fn note_login(change: &mut Change<'_>, address: &str, idp_group
 pub(crate) async fn note_use(change: &mut Change<'_>, request: &Request) -> Result<()> {
     let upsert = "INSERT INTO uses VALUES ($1, $2, $3, $4) ON CONFLICT (user_name, resource, principal) DO UPDATE
          SET last_used_ms = excluded.last_used_ms";
-    let principal = request.principal.as_deref().unwrap_or_default();
-    change.db.run(sql!(upsert, request.user.to_string(), &request.resource, principal, change.now)).await.map(drop)
+    let principals: Vec<_> = request.principals().chain(request.principal.is_none().then_some("")).collect();
+    for principal in principals {
+        change.db.run(sql!(upsert, request.user.to_string(), &request.resource, principal, change.now)).await?;
+    }
+    Ok(())
 }
 
 pub(crate) async fn people(call: Call, sink: Sink<Person>) -> Result<()> {

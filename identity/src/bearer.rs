@@ -79,7 +79,7 @@ impl Bearer {
             age if age >= LIFETIME.as_secs().cast_signed() => Err(BearerError::Expired(age)),
             age if -age > SKEW.as_secs().cast_signed() => Err(BearerError::Early(-age)),
             _ => Ok(Self {
-                presented: Presented(Some(der.into())),
+                presented: Presented::relayed(&der),
                 resource: resource.to_owned(),
                 expires: issued + LIFETIME,
             }),

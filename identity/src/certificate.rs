@@ -67,7 +67,8 @@ pub(crate) fn parse(der: &[u8]) -> Result<X509Certificate<'_>, CertificateError>
     X509Certificate::from_der(der).map(|(_, parsed)| parsed).or(Err(CertificateError::Malformed))
 }
 
-pub(crate) fn to_pem(der: &[u8]) -> String {
+/// A DER certificate as PEM text.
+pub fn to_pem(der: &[u8]) -> String {
     let unix = pem::EncodeConfig::new().set_line_ending(pem::LineEnding::LF);
     pem::encode_config(&pem::Pem::new("CERTIFICATE", der), unix)
 }

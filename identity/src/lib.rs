@@ -4,6 +4,7 @@
 //! only [`Trust`] turns it into a [`Verified`] name.
 
 mod authority;
+mod bearer;
 mod certificate;
 pub mod files;
 mod key;
@@ -15,7 +16,8 @@ mod token;
 mod trust;
 
 pub use authority::{Authority, IssueError};
-pub use certificate::{Certificate, CertificateError, Fingerprint, SKEW, pem_certificates};
+pub use bearer::{Bearer, BearerError, KUBERNETES_SERVER_NAME};
+pub use certificate::{Certificate, CertificateError, Fingerprint, SKEW, pem_certificates, to_pem};
 pub use key::{KeyError, TlsKey, generate_ssh_key, random, random_id};
 pub use login::{Home, Login, LoginError, LoginKeys, Profile};
 pub use name::{Component, Name, NameError, Role, User, ssh_host_name};

@@ -8,7 +8,8 @@ use std::time::Duration;
 use bytes::{Bytes, BytesMut};
 use jiff::Timestamp;
 use limen_identity::Bearer;
-use limen_schemas::wire::{Cause, Reason};
+use limen_schemas::wire::{Cause, Open, Reason};
+use limen_snapshot::Kind;
 use limen_tunnel::kubernetes::{self, MAX_HEAD_BYTES, MAX_HEADERS};
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWriteExt};
 use tokio::time::timeout;
@@ -56,9 +57,13 @@ pub(crate) async fn read_first(user: &mut (impl AsyncRead + Unpin)) -> io::Resul
 pub(crate) async fn serve(proxy: &Proxy, user: TlsStream, first: First, peer: SocketAddr) {
     let First { bytes, head } = first;
     let target = head.as_ref().map(|head| head.target.clone()).unwrap_or_default();
-    let opened = match head.and_then(|head| head.bearer()) {
-        Ok(bearer) => session::open_kubernetes(proxy, &bearer, peer).await,
-        Err(reason) => Err(session::stranger(reason, peer)),
+    let opened = match head.and_then(|head| head.bearer()).inspect_err(|reason| session::log_stranger(reason, peer)) {
+        Ok(bearer) => {
+            let open =
+                Open { resource: bearer.resource().to_owned(), kind: Kind::Kubernetes.to_string(), ..Open::default() };
+            session::start(proxy, bearer.presented(), open, peer).await
+        }
+        Err(reason) => Err(reason),
     };
     match opened {
         Ok((permit, worker)) => relay::run(proxy, &permit, user, worker, Framing::Bare { read: bytes }).await,
@@ -94,7 +99,7 @@ async fn refuse(mut user: TlsStream, reason: &Reason, target: &str) -> io::Resul
     let (head, body) = kubernetes::refusal(reason, target).into_parts();
     let mut response = format!("HTTP/1.1 {}\r\n", head.status).into_bytes();
     for (name, value) in &head.headers {
-        response.extend([name.as_ref(), b": ", value.as_bytes(), b"\r\n"].concat());
+        response.extend([name.as_str().as_bytes(), b": ", value.as_bytes(), b"\r\n"].concat());
     }
     user.write_all(&[&response, &b"\r\n"[..], body.as_bytes()].concat()).await?;
     user.shutdown().await?;

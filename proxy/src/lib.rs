@@ -1,8 +1,10 @@
 //! Limen's edge proxy: enforces and relays.
 //!
 //! `port` sorts connections by ALPN. A worker's goes to `tunnel` and into the `registry`; a user's to `session`, which
-//! decides, picks a tunnel and hands both ends to `relay`. What they carry is encrypted from end to end.
+//! decides, picks a tunnel and hands both ends to `relay`. What they carry is encrypted from end to end,
+//! but for the connections of kubectl, which `kubernetes` takes by their SNI.
 
+mod kubernetes;
 mod port;
 mod registry;
 mod relay;

@@ -1,4 +1,4 @@
-//! The one port: reading each ClientHello, and sending the connection where its ALPN says.
+//! The one port: reading each ClientHello, and sending the connection where its ALPN or its SNI says.
 
 use std::convert::Infallible;
 use std::io;
@@ -6,6 +6,7 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
+use limen_identity::KUBERNETES_SERVER_NAME;
 use limen_identity::tls::{self, Protocol};
 use limen_schemas::wire::Open;
 use limen_tunnel::{Lobby, Member, Socket, daemon, frame};
@@ -16,7 +17,7 @@ use tokio::net::{TcpListener, TcpStream};
 use tokio::sync::Semaphore;
 use tokio_rustls::server::StartHandshake;
 
-use crate::{Proxy, session, tunnel, web};
+use crate::{Proxy, kubernetes, session, tunnel, web};
 
 const MAX_CONNECTIONS: usize = 100_000;
 const MAX_HANDSHAKES: usize = 2048;
@@ -29,6 +30,8 @@ pub(crate) type TlsStream = tokio_rustls::server::TlsStream<Socket>;
 #[derive(Clone)]
 struct Faces {
     cluster: Arc<ServerConfig>,
+    /// Never the public certificate, since a kubeconfig names the cluster's CA.
+    kubernetes: Arc<ServerConfig>,
     web: Arc<ServerConfig>,
 }
 
@@ -38,6 +41,7 @@ enum Arrival {
     Control(TcpStream, Vec<u8>),
     Tunnel(TlsStream),
     Session(TlsStream, Open),
+    Kubernetes(TlsStream, kubernetes::First),
     Web(TlsStream),
 }
 
@@ -79,6 +83,7 @@ pub(crate) async fn serve(
 async fn greet(mut tcp: TcpStream, faces: Faces) -> io::Result<Arrival> {
     let (hello, bytes) = read_hello(&mut tcp).await?;
     let protocol = hello.client_hello().alpn().and_then(|mut offered| offered.find_map(Protocol::from_alpn));
+    let is_kubectl = hello.client_hello().server_name() == Some(KUBERNETES_SERVER_NAME);
     let accept = |tcp: TcpStream, face| StartHandshake::from_parts(hello, Socket::from(tcp)).into_stream(face);
     Ok(match protocol {
         Some(Protocol::Control) => Arrival::Control(tcp, bytes),
@@ -87,6 +92,11 @@ async fn greet(mut tcp: TcpStream, faces: Faces) -> io::Result<Arrival> {
             let mut tls = accept(tcp, faces.cluster).await?;
             let open = frame::read(&mut tls).await?;
             Arrival::Session(tls, open)
+        }
+        None if is_kubectl => {
+            let mut tls = accept(tcp, faces.kubernetes).await?;
+            let first = kubernetes::read_first(&mut tls).await?;
+            Arrival::Kubernetes(tls, first)
         }
         None => Arrival::Web(accept(tcp, faces.web).await?),
     })
@@ -116,6 +126,9 @@ async fn dispatch(proxy: &Proxy, arrival: Arrival, peer: SocketAddr) {
         }
         Arrival::Tunnel(tls) => tunnel::serve(proxy, tls, peer).await,
         Arrival::Session(tls, open) => proxy.sessions.track_future(session::serve(proxy, tls, open, peer)).await,
+        Arrival::Kubernetes(tls, first) => {
+            proxy.sessions.track_future(kubernetes::serve(proxy, tls, first, peer)).await
+        }
         Arrival::Web(tls) => web::serve(proxy, tls).await,
     }
 }
@@ -137,6 +150,7 @@ impl Faces {
     fn new(member: &Member, public: Option<Arc<ServerConfig>>) -> Result<Self, rustls::Error> {
         let chain = vec![member.certificate().borrow().der.clone()];
         let cluster = tls::server(&[Protocol::Tunnel, Protocol::Session], chain.clone(), member.key())?;
-        Ok(Self { cluster, web: public.map_or_else(|| tls::web_server(chain, member.key().private()), Ok)? })
+        let kubernetes = tls::web_server(chain, member.key().private())?;
+        Ok(Self { cluster, web: public.unwrap_or_else(|| kubernetes.clone()), kubernetes })
     }
 }

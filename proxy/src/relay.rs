@@ -7,7 +7,6 @@ use std::time::Duration;
 
 use bytes::{Buf, Bytes, BytesMut};
 use jiff::Timestamp;
-use limen_schemas::wire::answer::Outcome;
 use limen_schemas::wire::{Cause, Reason};
 use limen_tunnel::stream::{FRAME_BYTES, Reader, Stream, Writer, interruption};
 use limen_tunnel::{Permit, frame};
@@ -23,17 +22,22 @@ const DISMISSAL: Duration = Duration::from_millis(500);
 /// For a user to take the last frame.
 const LAST_WORDS: Duration = Duration::from_secs(5);
 
-pub(crate) async fn run(proxy: &Proxy, permit: &Permit, mut user: TlsStream, mut worker: Stream) {
-    let session = &permit.request().session;
-    if frame::answer(&mut user, Outcome::Accepted(session.clone())).await.is_err() {
-        return worker.writer.cut(Cause::Closed);
-    }
-    let (mut from_user, mut to_user) = tokio::io::split(user);
+/// How a session's bytes go to its user.
+pub(crate) enum Framing {
+    /// In frames, the last of which says why the session ended.
+    Limen,
+    /// As they are, for a client that is not Limen's. What was `read` from it so far is still to be passed on.
+    Bare { read: Bytes },
+}
+
+pub(crate) async fn run(proxy: &Proxy, permit: &Permit, user: TlsStream, mut worker: Stream, framing: Framing) {
+    let (from_user, mut to_user) = tokio::io::split(user);
+    let mut from_user = AsyncReadExt::chain(framing.read(), from_user);
     // Outlives the copy, so that a frame that is half written can be finished before the last one.
-    let mut unsent = frame::data(Bytes::new());
+    let mut unsent = framing.data(Bytes::new());
     let feed = proxy.member.feed();
     let mut reason = {
-        let mut download = pin!(download(&mut worker.reader, &mut to_user, &mut unsent));
+        let mut download = pin!(download(&mut worker.reader, &mut to_user, &framing, &mut unsent));
         let verdict = tokio::select! {
             biased;
             reason = feed.clone().revoked(permit, |_| Ok(())) => Break(reason),
@@ -59,9 +63,9 @@ pub(crate) async fn run(proxy: &Proxy, permit: &Permit, mut user: TlsStream, mut
     }
     worker.writer.cut(reason.cause());
     drop(worker);
-    tracing::debug!(session, cause = %reason.cause(), reason = reason.message, "session ended");
+    tracing::debug!(session = permit.request().session, cause = %reason.cause(), reason = reason.message, "session ended");
     let farewell = async {
-        to_user.write_all_buf(&mut unsent.chain(frame::end(&reason))).await?;
+        to_user.write_all_buf(&mut unsent.chain(framing.end(&reason))).await?;
         to_user.shutdown().await?;
         // Closing with bytes unread would reset the connection, and the user could lose what was just sent.
         tokio::io::copy(&mut from_user, &mut tokio::io::sink()).await
@@ -69,13 +73,41 @@ pub(crate) async fn run(proxy: &Proxy, permit: &Permit, mut user: TlsStream, mut
     let _ = timeout(LAST_WORDS, farewell).await;
 }
 
-async fn download(worker: &mut Reader, user: &mut (impl AsyncWrite + Unpin), unsent: &mut frame::Frame) -> Reason {
+impl Framing {
+    fn read(&self) -> &[u8] {
+        match self {
+            Self::Limen => &[],
+            Self::Bare { read } => read,
+        }
+    }
+
+    fn data(&self, data: Bytes) -> frame::Frame {
+        match self {
+            Self::Limen => frame::data(data),
+            Self::Bare { .. } => Bytes::new().chain(data),
+        }
+    }
+
+    fn end(&self, reason: &Reason) -> frame::Frame {
+        match self {
+            Self::Limen => frame::end(reason),
+            Self::Bare { .. } => self.data(Bytes::new()),
+        }
+    }
+}
+
+async fn download(
+    worker: &mut Reader,
+    user: &mut (impl AsyncWrite + Unpin),
+    framing: &Framing,
+    unsent: &mut frame::Frame,
+) -> Reason {
     loop {
         *unsent = match timeout(frame::KEEPALIVE, worker.chunk()).await {
             Ok(Ok(data)) if data.is_empty() => return Reason::new(Cause::Closed, "the session is over"),
-            Ok(Ok(data)) => frame::data(data),
+            Ok(Ok(data)) => framing.data(data),
             Ok(Err(error)) => return interruption(&error),
-            Err(_quiet) => frame::data(Bytes::new()),
+            Err(_quiet) => framing.data(Bytes::new()),
         };
         if user.write_all_buf(unsent).await.is_err() || user.flush().await.is_err() {
             return Reason::new(Cause::Closed, "the user disconnected");

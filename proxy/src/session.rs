@@ -8,13 +8,15 @@ use jiff::Timestamp;
 use limen_identity::{Name, Presented, random_id};
 use limen_schemas::wire::answer::Outcome;
 use limen_schemas::wire::{Answer, Cause, Open, Reason};
+use limen_snapshot::Kind;
 use limen_tunnel::stream::Stream;
 use limen_tunnel::{Permit, Request, check_kind, distrusted, frame, identity_of};
 use tokio::time::{Instant, timeout};
 
+use crate::Proxy;
 use crate::port::TlsStream;
 use crate::registry::Tunnel;
-use crate::{Proxy, relay};
+use crate::relay::{self, Framing};
 
 /// Tunnels to try for one session.
 const MAX_ATTEMPTS: usize = 12;
@@ -35,28 +37,48 @@ enum Refusal {
 }
 
 pub(crate) async fn serve(proxy: &Proxy, mut user: TlsStream, open: Open, peer: SocketAddr) {
-    let reason = match identify(proxy, &user, open, peer) {
-        Err(reason) => {
-            // Anyone can cause this one, so it stays out of the audit trail.
-            tracing::warn!(%peer, reason = reason.message, "rejected session");
-            reason
-        }
-        Ok((request, open)) => match route(proxy, &request, &open).await {
-            Ok((permit, worker)) => return relay::run(proxy, &permit, user, worker).await,
-            Err(Refusal::Workers(reason)) => reason,
-            Err(Refusal::Ours(reason)) => {
-                proxy.auditor.denied(&request, &open.client_address, &reason).await;
-                reason
+    match start(proxy, &Presented::of(user.get_ref().1), open, peer).await {
+        Ok((permit, mut worker)) => {
+            match frame::answer(&mut user, Outcome::Accepted(permit.request().session.clone())).await {
+                Ok(()) => relay::run(proxy, &permit, user, worker, Framing::Limen).await,
+                Err(_) => worker.writer.cut(Cause::Closed),
             }
-        },
-    };
-    let _ = frame::answer(&mut user, Outcome::Refused(reason.public())).await;
+        }
+        Err(reason) => drop(frame::answer(&mut user, Outcome::Refused(reason.public())).await),
+    }
+}
+
+/// A stream to a worker that took the session of the user who `presented` a certificate. A refusal is on record.
+pub(crate) async fn start(
+    proxy: &Proxy,
+    presented: &Presented,
+    open: Open,
+    peer: SocketAddr,
+) -> Result<(Permit, Stream), Reason> {
+    let (request, open) = identify(proxy, presented, open, peer).inspect_err(|reason| log_stranger(reason, peer))?;
+    match route(proxy, &request, &open).await {
+        Ok(routed) => Ok(routed),
+        Err(Refusal::Workers(reason)) => Err(reason),
+        Err(Refusal::Ours(reason)) => {
+            proxy.auditor.denied(&request, &open.client_address, &reason).await;
+            Err(reason)
+        }
+    }
+}
+
+/// Anyone can cause this kind of refusal, so it stays out of the audit trail.
+pub(crate) fn log_stranger(reason: &Reason, peer: SocketAddr) {
+    tracing::warn!(%peer, reason = reason.message, "rejected session");
 }
 
 /// The request, and what to tell a worker of it. Of the user's `open`, only what they ask for counts.
-fn identify(proxy: &Proxy, tls: &TlsStream, open: Open, peer: SocketAddr) -> Result<(Request, Open), Reason> {
+fn identify(proxy: &Proxy, presented: &Presented, mut open: Open, peer: SocketAddr) -> Result<(Request, Open), Reason> {
     let state = proxy.member.feed().state();
-    let user = state.trust().user(&Presented::of(tls.get_ref().1), Timestamp::now()).map_err(distrusted)?;
+    let user = state.trust().user(presented, Timestamp::now()).map_err(distrusted)?;
+    if open.kind == Kind::Kubernetes.to_string() {
+        let snapshot = proxy.member.feed().latest();
+        open.principal = snapshot.and_then(|it| it.groups(&identity_of(&user), &open.resource, Timestamp::now()));
+    }
     let request = Request {
         session: random_id::<16>(),
         user: identity_of(&user),
@@ -67,7 +89,10 @@ fn identify(proxy: &Proxy, tls: &TlsStream, open: Open, peer: SocketAddr) -> Res
         carriers: vec![proxy.member.component().clone()],
     };
     if !request.is_well_formed() {
-        return Err(Reason::new(Cause::ProtocolError, "the name of the resource, the host or the login is too long"));
+        return Err(Reason::new(
+            Cause::ProtocolError,
+            "the name of the resource, the host or the login is too long, or the groups are too many",
+        ));
     }
     let user = Name::User((*user).clone()).to_uri(state.cluster());
     let user = user.map_err(|error| Reason::new(Cause::BadCredential, error.to_string()))?;

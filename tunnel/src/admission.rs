@@ -18,6 +18,9 @@ use crate::state::State;
 /// Longer than any resource or principal that policy can name.
 const MAX_NAME_BYTES: usize = 255;
 
+/// The Kubernetes groups of one session.
+const MAX_GROUPS: usize = 64;
+
 /// A release and the state on top of it.
 #[derive(Clone)]
 pub struct Snapshot {
@@ -35,6 +38,7 @@ pub struct Request {
     pub resource: String,
     /// Which host, if the resource is a fleet.
     pub host: Option<String>,
+    /// For Kubernetes, several groups with commas between them.
     pub principal: Option<String>,
     /// The proxy and the worker that the session passes through.
     pub carriers: Vec<Component>,
@@ -84,6 +88,17 @@ impl Snapshot {
         self.check_holder(request, now)?;
         Running { request, target: &resource.target, features: *features, age }.check(self.policy(), now)?;
         self.check_carriers(request)
+    }
+
+    /// The principal of a new Kubernetes session: every group that `user` is allowed.
+    pub fn groups(&self, user: &Identity, resource: &str, now: Timestamp) -> Option<String> {
+        let resource = self.policy().resource(resource)?;
+        let mut groups = self.policy().principals(user, resource, now);
+        if resource.kind() != Kind::Kubernetes {
+            // Enough to be told which tool reaches it.
+            groups.truncate(1);
+        }
+        (!groups.is_empty()).then(|| groups.join(","))
     }
 
     /// Refuses a user who is locked.
@@ -166,20 +181,32 @@ impl fmt::Display for Retired {
 impl Request {
     /// Whether what came off the wire is fit to be logged, and its session id to name a file.
     pub fn is_well_formed(&self) -> bool {
-        let mut names = std::iter::once(&self.resource).chain(&self.host).chain(&self.principal);
-        is_session_id(&self.session) && names.all(|name| name.len() <= MAX_NAME_BYTES)
+        let mut names = std::iter::once(&*self.resource).chain(self.host.as_deref()).chain(self.principals());
+        is_session_id(&self.session)
+            && self.principals().count() <= MAX_GROUPS
+            && names.all(|name| name.len() <= MAX_NAME_BYTES)
+    }
+
+    /// The one principal, or each Kubernetes group. Policy allows no name with a comma in it.
+    pub fn principals(&self) -> impl Iterator<Item = &str> {
+        self.principal.as_deref().unwrap_or_default().split(',').filter(|_| self.principal.is_some())
     }
 
     fn decide<'a>(&self, policy: &'a Policy, now: Timestamp) -> Result<(&'a Resource, Allowed<'a>), Reason> {
         // To the user, a resource that does not exist and one that is forbidden look the same.
-        let resource = policy.resource(&self.resource).ok_or_else(|| self.refusal("no such resource"))?;
-        let allowed = match policy.decide(&self.user, resource, self.principal.as_deref(), now) {
-            Decision::Allow(allowed) => allowed,
+        let asked = self.principal.as_deref();
+        let resource = policy.resource(&self.resource).ok_or_else(|| self.refusal(asked, "no such resource"))?;
+        let decide = |principal| match policy.decide(&self.user, resource, principal, now) {
+            Decision::Allow(allowed) => Ok(allowed),
             Decision::Denied(rule) => {
-                return Err(self.refusal(&format!("denied by {} at {}:{}", rule.name, rule.file, rule.line)));
+                Err(self.refusal(principal, &format!("denied by {} at {}:{}", rule.name, rule.file, rule.line)))
             }
-            Decision::NoRule => return Err(self.refusal("no rule allows it")),
+            Decision::NoRule => Err(self.refusal(principal, "no rule allows it")),
         };
+        // Of several groups the strictest verdict stands: a refusal, or else the shortest duration.
+        let groups = self.principals().filter(|_| resource.kind() == Kind::Kubernetes).map(Some).map(decide);
+        let strictest = groups.min_by_key(|verdict| verdict.as_ref().ok().map(|allowed| allowed.max_duration));
+        let allowed = strictest.unwrap_or_else(|| decide(asked))?;
         for carrier in &self.carriers {
             let grant = grant_of(carrier, policy)?;
             if carrier.role == Role::Worker && !resource.carried_by(grant) {
@@ -189,9 +216,8 @@ impl Request {
         Ok((resource, allowed))
     }
 
-    fn refusal(&self, detail: &str) -> Reason {
-        let principal =
-            self.principal.as_ref().map(|name| format!(" as `{}`", name.escape_debug())).unwrap_or_default();
+    fn refusal(&self, principal: Option<&str>, detail: &str) -> Reason {
+        let principal = principal.map(|name| format!(" as `{}`", name.escape_debug())).unwrap_or_default();
         let message = format!("policy does not let {} reach `{}`{principal}", self.user, self.resource.escape_debug());
         Reason::new(Cause::NotAllowed, message).with_detail(detail)
     }

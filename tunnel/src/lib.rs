@@ -15,6 +15,7 @@ mod feed;
 mod follow;
 pub mod frame;
 mod keep;
+pub mod kubernetes;
 mod lobby;
 mod member;
 pub mod pump;
@@ -22,7 +23,9 @@ mod socket;
 mod state;
 pub mod stream;
 
-pub use admission::{Permit, Request, Retired, Running, Snapshot, check_host, check_kind, distrusted, identity_of, is_session_id};
+pub use admission::{
+    Permit, Request, Retired, Running, Snapshot, check_host, check_kind, distrusted, identity_of, is_session_id,
+};
 pub use audit::{Auditor, event};
 pub use backoff::Backoff;
 pub use budget::Budget;

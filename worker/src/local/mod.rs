@@ -97,7 +97,7 @@ impl Rules {
     pub(crate) fn check_session(&self, snapshot: &Snapshot, permit: &Permit) -> Result<(), Reason> {
         let head = snapshot.release.head();
         self.check_signers(head.manifest().serial, head.signed_by())?;
-        permit.request().principal.as_deref().map_or(Ok(()), |principal| self.check_principal(principal))
+        permit.request().principals().try_for_each(|principal| self.check_principal(principal))
     }
 
     /// Whether `host`, having resolved to `address`, may be dialled there.

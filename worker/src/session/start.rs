@@ -42,6 +42,11 @@ impl Session {
         }
     }
 
+    /// Checks that a later proof in a running session is still that of its user.
+    pub(crate) fn prove_again(&self, presented: &Presented) -> Result<(), Reason> {
+        self.confirm(|trust, now| trust.user(presented, now)).map(drop)
+    }
+
     /// Starts the session for `login`, once the SSH transport has proved that the user holds `certificate`'s key.
     pub(crate) async fn start_ssh(&self, login: &str, certificate: &Certificate) -> Result<SshStart<'_>, Reason> {
         let permit = self.confirm(|trust, now| trust.ssh_user(certificate, now))?;

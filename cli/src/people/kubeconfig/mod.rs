@@ -1,0 +1,89 @@
+//! Setting kubectl up for a resource, and the plugin that kubectl then runs for its token.
+
+mod file;
+mod yaml;
+
+use std::io::{self, Write};
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, ensure};
+use base64::Engine;
+use base64::prelude::BASE64_STANDARD;
+use jiff::Timestamp;
+use limen_identity::{Bearer, Home, KUBERNETES_SERVER_NAME, Login, to_pem};
+use limen_schemas::policy::is_name;
+use limen_tunnel::kubernetes::PATH_PREFIX;
+use serde_json::{Value, json};
+
+use crate::{login, output};
+
+const PLUGIN_API: &str = "client.authentication.k8s.io/v1";
+
+#[derive(clap::Args)]
+pub(crate) struct Args {
+    resource: String,
+    /// Print a kubeconfig with this context alone, and change no file
+    #[arg(long)]
+    print: bool,
+}
+
+#[derive(clap::Args)]
+pub(crate) struct TokenArgs {
+    #[arg(long)]
+    home: PathBuf,
+    #[arg(long)]
+    cluster: String,
+    resource: String,
+}
+
+pub(super) fn run(Args { resource, print }: &Args) -> anyhow::Result<()> {
+    ensure!(is_name(resource), "`{resource}` is not a resource's name; `limen ls` lists those you can reach");
+    let login = login::current()?;
+    let name = format!("{resource}.{}.limen", login.certificate.cluster);
+    let config = config(&name, resource, &login)?;
+    if *print {
+        return Ok(io::stdout().write_all(yaml::write(&config).as_bytes())?);
+    }
+    let path = file::chosen()?;
+    file::merge(&path, &config).with_context(|| format!("`{}` is left as it was", path.display()))?;
+    Ok(writeln!(io::stdout(), "kubectl now uses the context `{name}`, in `{}`", output::safe(text(&path)?))?)
+}
+
+/// kubectl waits for this on every call, so it uses no network and starts no runtime.
+pub(super) fn print_token(TokenArgs { home, cluster, resource }: &TokenArgs) -> anyhow::Result<()> {
+    let (login, now) = (login::load(&Home::new(home), Some(cluster))?, Timestamp::now());
+    login::check_unexpired(&login)?;
+    let token = Bearer::sign(&login.certificate, &login.key, resource, now)?;
+    let until = login.certificate.expires.min(now + Bearer::KEEP);
+    let status = json!({ "token": token, "expirationTimestamp": format!("{until:.0}") });
+    output::json(&json!({ "apiVersion": PLUGIN_API, "kind": "ExecCredential", "status": status }))
+}
+
+fn config(name: &str, resource: &str, login: &Login) -> anyhow::Result<Value> {
+    let cas: String = login.cluster_cas.iter().map(|ca| to_pem(ca)).collect();
+    let cluster = json!({
+        "server": format!("https://{}{PATH_PREFIX}{resource}", login.proxy),
+        "tls-server-name": KUBERNETES_SERVER_NAME,
+        "certificate-authority-data": BASE64_STANDARD.encode(cas),
+    });
+    let (limen, home) = (std::env::current_exe()?, login::home()?);
+    let plugin = json!({
+        "apiVersion": PLUGIN_API,
+        "command": text(&limen)?,
+        "args": ["kube-token", "--home", text(home.dir())?, "--cluster", login.certificate.cluster, resource],
+        "interactiveMode": "Never",
+        "installHint": format!("If `limen` has moved, run `limen kubeconfig {resource}` again."),
+    });
+    Ok(json!({
+        "apiVersion": "v1",
+        "kind": "Config",
+        "clusters": [{ "name": name, "cluster": cluster }],
+        "users": [{ "name": name, "user": { "exec": plugin } }],
+        "contexts": [{ "name": name, "context": { "cluster": name, "user": name } }],
+        "current-context": name,
+    }))
+}
+
+fn text(path: &Path) -> anyhow::Result<&str> {
+    path.to_str().with_context(|| format!("a kubeconfig cannot name `{}`; move it", path.display()))
+}

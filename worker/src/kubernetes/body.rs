@@ -1,0 +1,102 @@
+//! A response's body: passed on piece by piece as it comes, until the session ends.
+
+use std::io;
+use std::pin::Pin;
+use std::sync::Arc;
+use std::task::{Context, Poll, ready};
+
+use bytes::Bytes;
+use http::Response;
+use http::header::{CONTENT_ENCODING, CONTENT_LENGTH, CONTENT_TYPE};
+use hyper::body::{Body, Frame, Incoming, SizeHint};
+use limen_schemas::wire::{Cause, Reason};
+use limen_tunnel::kubernetes::status;
+use serde_json::json;
+
+use super::request::Flow;
+use super::user::Line;
+
+pub(super) struct Relayed {
+    body: Incoming,
+    flow: Flow,
+    line: Arc<Line>,
+    ended: Pin<Box<dyn Future<Output = Reason> + Send>>,
+    between_lines: bool,
+    stage: Stage,
+}
+
+enum Stage {
+    Passing,
+    /// The last words are with hyper, which would drop them on an error.
+    Flushing,
+    Broken,
+    Whole,
+}
+
+impl Relayed {
+    pub(super) fn wrap(response: Response<Incoming>, flow: Flow, line: Arc<Line>) -> Response<Self> {
+        let headers = response.headers();
+        let is_text = headers.get(CONTENT_TYPE).is_some_and(|it| it == "application/json" || it == "text/plain");
+        let takes_more = is_text && !headers.contains_key(CONTENT_ENCODING) && !headers.contains_key(CONTENT_LENGTH);
+        let (flow, watched) = (if takes_more { flow } else { Flow::Other }, line.clone());
+        let ended = Box::pin(async move { watched.ended().await });
+        response.map(|body| Self { body, flow, line, ended, between_lines: true, stage: Stage::Passing })
+    }
+
+    /// Only a watch has a way to say that it failed. Any other body breaks off, so that it does not pass for whole.
+    fn last_words(&self, reason: &Reason) -> (String, Stage) {
+        match (self.flow, self.between_lines) {
+            (Flow::Watch, true) => {
+                (format!("{}\n", json!({ "type": "ERROR", "object": status(reason) })), Stage::Whole)
+            }
+            (Flow::Log, true) => (format!("limen: {reason}\n"), Stage::Flushing),
+            (Flow::Log, false) => (format!("\nlimen: {reason}\n"), Stage::Flushing),
+            _ => (String::new(), Stage::Flushing),
+        }
+    }
+}
+
+impl Body for Relayed {
+    type Data = Bytes;
+    type Error = io::Error;
+
+    fn poll_frame(mut self: Pin<&mut Self>, cx: &mut Context) -> Poll<Option<io::Result<Frame<Bytes>>>> {
+        match self.stage {
+            Stage::Passing => {}
+            Stage::Flushing => {
+                self.stage = Stage::Broken;
+                cx.waker().wake_by_ref();
+                return Poll::Pending;
+            }
+            Stage::Broken => return Poll::Ready(Some(Err(io::ErrorKind::ConnectionAborted.into()))),
+            Stage::Whole => return Poll::Ready(None),
+        }
+        let reason = match self.ended.as_mut().poll(cx) {
+            Poll::Ready(reason) => reason,
+            Poll::Pending => match ready!(Pin::new(&mut self.body).poll_frame(cx)) {
+                None => return Poll::Ready(None),
+                Some(Ok(frame)) => {
+                    if let Some(last) = frame.data_ref().and_then(|data| data.last()) {
+                        self.between_lines = *last == b'\n';
+                    }
+                    return Poll::Ready(Some(Ok(frame)));
+                }
+                Some(Err(error)) => {
+                    let lost = Reason::new(Cause::TargetUnreachable, "the connection to the API server was lost");
+                    self.line.end(lost.with_detail(error))
+                }
+            },
+        };
+        let (words, stage) = self.last_words(&reason);
+        self.stage = stage;
+        Poll::Ready(Some(Ok(Frame::data(words.into()))))
+    }
+
+    fn is_end_stream(&self) -> bool {
+        self.body.is_end_stream()
+    }
+
+    fn size_hint(&self) -> SizeHint {
+        self.body.size_hint()
+    }
+}

@@ -1,0 +1,159 @@
+//! One request and its answer: proved, read, audited, and sent on as the user.
+
+use std::sync::Arc;
+
+use http::header::{AUTHORIZATION, CONNECTION};
+use http::{HeaderValue, Request, Response, StatusCode, Version};
+use http_body_util::Either;
+use hyper::body::Incoming;
+use hyper::upgrade::OnUpgrade;
+use jiff::Timestamp;
+use limen_schemas::wire::event::Kind;
+use limen_schemas::wire::start_request::Protocol;
+use limen_schemas::wire::{Cause, KubernetesLogin, KubernetesRequest, Reason};
+use limen_tunnel::kubernetes::{api_target, bearer, check_resource, refusal};
+use tokio::net::TcpStream;
+
+use super::body::Relayed;
+use super::headers::{self, Own};
+use super::request::Asked;
+use super::streams::Tap;
+use super::upstream::Upstream;
+use super::user::Line;
+use crate::session::Session;
+use crate::spool::Journal;
+
+/// The API server's, or a refusal.
+type Answer = Response<Either<Relayed, String>>;
+
+pub(super) struct Exchange<'a> {
+    session: &'a Session,
+    line: Arc<Line>,
+    upstream: Upstream,
+    /// Once the first request has started the session.
+    journal: Option<&'a Journal>,
+    /// The last `Authorization` that was verified, and when it runs out.
+    proved: Option<(HeaderValue, Timestamp)>,
+    requests: u32,
+    upgrade: Option<Upgrade<'a>>,
+}
+
+/// Both ends of a stream that the API server has agreed to.
+pub(super) struct Upgrade<'a> {
+    pub(super) tap: Tap,
+    pub(super) user: OnUpgrade,
+    pub(super) cluster: OnUpgrade,
+    pub(super) journal: &'a Journal,
+}
+
+impl<'a> Exchange<'a> {
+    pub(super) fn new(session: &'a Session, target: TcpStream, line: Arc<Line>) -> Self {
+        Self { session, line, upstream: Upstream::new(target), journal: None, proved: None, requests: 0, upgrade: None }
+    }
+
+    pub(super) fn session(&self) -> &'a Session {
+        self.session
+    }
+
+    /// A refusal ends the session, for the same reason.
+    pub(super) async fn answer(&mut self, request: Request<Incoming>) -> Answer {
+        let uri = request.uri().clone();
+        let target = uri.path_and_query().map_or("", |target| target.as_str());
+        match self.audited(request, target).await {
+            Ok(answer) => answer,
+            Err(reason) => refusal(&self.line.end(reason), target).map(Either::Right),
+        }
+    }
+
+    /// When the last request is over. What an upgrade goes on to carry is counted there.
+    pub(super) fn finish(&mut self) -> Option<Upgrade<'a>> {
+        let (bytes_in, bytes_out) = self.line.counts();
+        self.journal?.count(bytes_in, bytes_out);
+        self.upgrade.take()
+    }
+
+    async fn audited(&mut self, request: Request<Incoming>, target: &str) -> Result<Answer, Reason> {
+        let journal = self.authenticate(request.headers().get(AUTHORIZATION)).await?;
+        let target = api_target(target, &self.session.resource().name)?;
+        let asked = Asked::read(request.method(), target, headers::upgrade(request.headers())?.is_some())?;
+        self.requests = self.requests.wrapping_add(1);
+        let mut event = KubernetesRequest { request: self.requests, ..asked.event() };
+        let line = self.line.clone();
+        let outcome = tokio::select! {
+            biased;
+            reason = line.ended() => Err(reason),
+            outcome = self.forward(request, target, &asked, &event, journal) => outcome,
+        };
+        match &outcome {
+            Ok(answer) => event.status = Some(answer.status().as_u16().into()),
+            Err(reason) => event.reason = Some(reason.message.clone()),
+        }
+        // What was read is withheld unless the reading is on record.
+        journal.event(Kind::KubernetesRequest(event))?;
+        outcome
+    }
+
+    /// The proxy saw only the first request, and its word is not taken even for that one.
+    async fn authenticate(&mut self, authorization: Option<&HeaderValue>) -> Result<&'a Journal, Reason> {
+        let now = Timestamp::now();
+        if let (Some(journal), Some((proved, expires))) = (self.journal, &self.proved)
+            && authorization == Some(proved)
+            && now < *expires
+        {
+            return Ok(journal);
+        }
+        let token = bearer(authorization.map(HeaderValue::as_bytes), now)?;
+        check_resource(token.resource(), &self.session.resource().name)?;
+        let journal = match self.journal {
+            Some(journal) => self.session.prove_again(token.presented()).map(|()| journal)?,
+            None => self.session.start(token.presented(), Protocol::Kubernetes(KubernetesLogin {})).await?.journal,
+        };
+        (self.journal, self.proved) = (Some(journal), authorization.map(|header| (header.clone(), token.expires())));
+        Ok(journal)
+    }
+
+    async fn forward(
+        &mut self,
+        mut request: Request<Incoming>,
+        target: &str,
+        asked: &Asked,
+        event: &KubernetesRequest,
+        journal: &'a Journal,
+    ) -> Result<Answer, Reason> {
+        let (session, cluster) = (self.session, self.session.worker().cluster()?);
+        let stream = asked.check()?.map(|what| (what, hyper::upgrade::on(&mut request)));
+        let own = Own {
+            host: cluster.host.clone(),
+            authorization: cluster.authorization()?,
+            user: &session.request().user,
+            groups: session.request().principals().collect(),
+            audit_id: format!("{}-{}", session.request().session, event.request),
+        };
+        let (sent, body) = request.into_parts();
+        // Made anew, so that nothing of the client's goes along but what is named here.
+        let mut outbound = Request::new(body);
+        *outbound.method_mut() = sent.method;
+        *outbound.headers_mut() = headers::outbound(&sent.headers, own)?;
+        *outbound.uri_mut() = format!("{}{target}", cluster.base_path).try_into().map_err(|error| {
+            Reason::new(Cause::ProtocolError, format!("the request's path cannot be passed on: {error}"))
+        })?;
+        if !asked.is_plain_read() {
+            journal.event(Kind::KubernetesAttempt(event.clone()))?;
+        }
+        let mut response = self.upstream.send(session, cluster, outbound).await?;
+        match (stream, response.status() == StatusCode::SWITCHING_PROTOCOLS) {
+            (Some((what, user)), true) => {
+                let tap = Tap::for_upgrade(what, response.headers())?;
+                self.upgrade = Some(Upgrade { tap, user, cluster: hyper::upgrade::on(&mut response), journal });
+            }
+            (None, true) => return Err(Reason::new(Cause::ProtocolError, "the API server switched protocols unasked")),
+            (stream, false) => {
+                headers::drop_hop_by_hop(response.headers_mut());
+                // After a failed upgrade, the API server may have left this connection joined to a kubelet.
+                response.headers_mut().extend(stream.map(|_| (CONNECTION, HeaderValue::from_static("close"))));
+            }
+        }
+        *response.version_mut() = Version::HTTP_11;
+        Ok(Relayed::wrap(response, asked.flow(), self.line.clone()).map(Either::Left))
+    }
+}

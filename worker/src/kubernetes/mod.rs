@@ -1,0 +1,150 @@
+//! Kubernetes: one connection of kubectl's is one session, and one connection to the API server.
+//!
+//! This file keeps the connection. Each request on it goes through `exchange`, which checks its token, has `request`
+//! read it and `headers` rebuild it, audits it and sends it `upstream`. An upgrade hands both ends to `streams`.
+
+mod body;
+mod cluster;
+mod exchange;
+mod headers;
+mod request;
+pub(crate) mod streams;
+mod upstream;
+mod user;
+
+use std::pin::pin;
+use std::sync::Arc;
+use std::time::Duration;
+
+use hyper::server::conn::http1;
+use hyper::service::service_fn;
+use hyper_util::rt::TokioIo;
+use jiff::Timestamp;
+use limen_schemas::wire::{Cause, Reason};
+use limen_tunnel::Request;
+use limen_tunnel::kubernetes::{MAX_HEAD_BYTES, MAX_HEADERS};
+use limen_tunnel::stream::Stream;
+use tokio::net::TcpStream;
+use tokio::sync::{mpsc, oneshot};
+use tokio::time::{Instant, sleep};
+
+pub(crate) use self::cluster::Cluster;
+use self::exchange::{Exchange, Upgrade};
+#[cfg(feature = "fuzzing")]
+pub use self::request::fuzz as fuzz_request;
+#[cfg(feature = "fuzzing")]
+pub use self::streams::fuzzing::kubernetes_streams as fuzz_streams;
+use self::user::{Line, User};
+use crate::session::Session;
+
+/// A connection takes no request later than this after its last. It is less than the API server's own 90 s, so that no
+/// request races the server's closing.
+const IDLE: Duration = Duration::from_secs(60);
+
+/// For the user to be told why the session ended.
+const LAST_WORDS: Duration = Duration::from_secs(1);
+
+pub(crate) async fn serve(session: &Session, user: Stream, target: TcpStream) -> Reason {
+    let line = Arc::<Line>::default();
+    let mut exchange = Exchange::new(session, target, line.clone());
+    let carry = async {
+        let reason = converse(&mut exchange, User::new(user, line.clone()), &line).await;
+        match exchange.finish() {
+            Some(upgrade) => relay(upgrade, &line).await,
+            None => line.end(reason),
+        }
+    };
+    let watch = async {
+        let reason = tokio::select! {
+            reason = session.revoked() => line.end(reason),
+            reason = line.ended() => reason,
+        };
+        sleep(LAST_WORDS).await;
+        reason
+    };
+    tokio::select! {
+        biased;
+        reason = watch => reason,
+        reason = carry => reason,
+    }
+}
+
+/// Answers requests until the connection is closed or upgraded.
+async fn converse(exchange: &mut Exchange<'_>, user: User, line: &Line) -> Reason {
+    let (queue, mut requests) = mpsc::channel(1);
+    let service = service_fn(move |request| {
+        let (reply, response) = oneshot::channel();
+        // hyper asks for one response at a time, so there is always room.
+        let _ = queue.try_send((request, reply));
+        response
+    });
+    let mut http = http1::Builder::new();
+    http.max_header_size(MAX_HEAD_BYTES).max_headers(MAX_HEADERS).auto_date_header(false);
+    let mut connection = pin!(http.serve_connection(TokioIo::new(user), service).with_upgrades());
+    let (mut idle, mut outgrown) = (pin!(sleep(IDLE)), pin!(outgrown(exchange.session())));
+    let (mut answered, mut closing) = (false, false);
+    loop {
+        let spent = async {
+            tokio::select! {
+                () = &mut idle => {}
+                () = &mut outgrown => {}
+                _ = line.ended() => {}
+            }
+        };
+        let (request, reply) = tokio::select! {
+            biased;
+            done = &mut connection => return closed(done),
+            Some(next) = requests.recv() => next,
+            // A response under way is finished first. The client's next request opens a new session, and does not fail.
+            () = spent, if answered && !closing => {
+                connection.as_mut().graceful_shutdown();
+                closing = true;
+                continue;
+            }
+        };
+        let mut answer = pin!(exchange.answer(request));
+        tokio::select! {
+            biased;
+            response = &mut answer => drop(reply.send(response)),
+            done = &mut connection => {
+                let reason = line.end(closed(done));
+                // The request is audited all the same.
+                answer.await;
+                return reason;
+            }
+        }
+        answered = true;
+        idle.as_mut().reset(Instant::now() + IDLE);
+    }
+}
+
+/// Returns when a new session would have other groups than this one, such as one that the user has just been given.
+async fn outgrown(session: &Session) {
+    let mut feed = session.worker().member.feed().clone();
+    let Request { user, resource, principal, .. } = session.request();
+    loop {
+        feed.tick().await;
+        if feed.latest().and_then(|snapshot| snapshot.groups(user, resource, Timestamp::now())) != *principal {
+            return;
+        }
+    }
+}
+
+async fn relay(upgrade: Upgrade<'_>, line: &Line) -> Reason {
+    let Upgrade { tap, user, cluster, journal } = upgrade;
+    match tokio::try_join!(user, cluster) {
+        Ok((user, cluster)) => {
+            streams::relay(tap, TokioIo::new(user), TokioIo::new(cluster), journal, line.ended()).await
+        }
+        Err(error) => closed(Err(error)),
+    }
+}
+
+fn closed(done: hyper::Result<()>) -> Reason {
+    match done {
+        Err(error) if error.is_parse() => {
+            Reason::new(Cause::ProtocolError, format!("a request cannot be read as HTTP/1.1: {error}"))
+        }
+        _ => Reason::new(Cause::Closed, "the connection was closed"),
+    }
+}

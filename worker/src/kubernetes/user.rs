@@ -1,0 +1,98 @@
+//! The user's side of a session, as hyper must have it.
+
+use std::io::{self, IoSlice};
+use std::pin::Pin;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::task::{Context, Poll, ready};
+
+use limen_schemas::wire::{Cause, Reason};
+use limen_tunnel::stream::{Stream, interruption};
+use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
+use tokio::sync::SetOnce;
+
+/// What is known of the connection by those who do not hold it.
+#[derive(Default)]
+pub(super) struct Line {
+    ended: SetOnce<Reason>,
+    bytes_in: AtomicU64,
+    bytes_out: AtomicU64,
+}
+
+/// When the proxy ends the session, reads fall silent and the [`Line`] has the reason. On an error, hyper would drop
+/// the response in which the user is to be told it.
+pub(super) struct User {
+    stream: Stream,
+    line: Arc<Line>,
+    silent: bool,
+}
+
+impl Line {
+    /// From now on nothing more passes. The first reason given stands, and is returned.
+    pub(super) fn end(&self, reason: Reason) -> Reason {
+        let _ = self.ended.set(reason.clone());
+        self.ended.get().cloned().unwrap_or(reason)
+    }
+
+    pub(super) async fn ended(&self) -> Reason {
+        self.ended.wait().await.clone()
+    }
+
+    /// Bytes from and to the user so far.
+    pub(super) fn counts(&self) -> (u64, u64) {
+        (self.bytes_in.load(Ordering::Relaxed), self.bytes_out.load(Ordering::Relaxed))
+    }
+}
+
+impl User {
+    pub(super) fn new(stream: Stream, line: Arc<Line>) -> Self {
+        Self { stream, line, silent: false }
+    }
+}
+
+impl Drop for User {
+    /// hyper does not shut down after a body that broke off, and what is unsent would be lost with the stream.
+    fn drop(&mut self) {
+        self.stream.writer.finish(Reason::new(Cause::Closed, "the connection was closed"));
+    }
+}
+
+impl AsyncRead for User {
+    fn poll_read(mut self: Pin<&mut Self>, cx: &mut Context, buf: &mut ReadBuf) -> Poll<io::Result<()>> {
+        if self.silent {
+            return Poll::Pending;
+        }
+        let before = buf.filled().len();
+        if let Err(error) = ready!(Pin::new(&mut self.stream.reader).poll_read(cx, buf)) {
+            self.silent = self.line.end(interruption(&error)).cause() != Cause::Closed;
+            return if self.silent { Poll::Pending } else { Poll::Ready(Err(error)) };
+        }
+        self.line.bytes_in.fetch_add((buf.filled().len() - before) as u64, Ordering::Relaxed);
+        Poll::Ready(Ok(()))
+    }
+}
+
+impl AsyncWrite for User {
+    fn poll_write(self: Pin<&mut Self>, cx: &mut Context, data: &[u8]) -> Poll<io::Result<usize>> {
+        self.poll_write_vectored(cx, &[IoSlice::new(data)])
+    }
+
+    fn poll_write_vectored(mut self: Pin<&mut Self>, cx: &mut Context, data: &[IoSlice]) -> Poll<io::Result<usize>> {
+        let written = ready!(Pin::new(&mut self.stream.writer).poll_write_vectored(cx, data));
+        let written = written.inspect_err(|error| drop(self.line.end(interruption(error))))?;
+        self.line.bytes_out.fetch_add(written as u64, Ordering::Relaxed);
+        Poll::Ready(Ok(written))
+    }
+
+    fn is_write_vectored(&self) -> bool {
+        true
+    }
+
+    fn poll_flush(mut self: Pin<&mut Self>, cx: &mut Context) -> Poll<io::Result<()>> {
+        Pin::new(&mut self.stream.writer).poll_flush(cx)
+    }
+
+    fn poll_shutdown(mut self: Pin<&mut Self>, cx: &mut Context) -> Poll<io::Result<()>> {
+        Pin::new(&mut self.stream.writer).poll_shutdown(cx)
+    }
+}
