@@ -57,11 +57,11 @@ need_python() {
   link_tool "$1"
 }
 
-# install_python PACKAGE  makes a Python in $tools/PACKAGE that has it.
+# install_python PACKAGE [REQUIREMENT]...  makes a Python in $tools/PACKAGE that has them.
 install_python() {
   python3 -c 'import ensurepip' 2>/dev/null || install_debian python3-venv
   echo "Installing $1" >&2
-  { python3 -m venv --clear "$tools/$1" && "$tools/$1/bin/pip" install --quiet --disable-pip-version-check "$1"; } ||
+  { python3 -m venv --clear "$tools/$1" && "$tools/$1/bin/pip" install --quiet --disable-pip-version-check "$@"; } ||
     fail "the tests need \`$1\`, and pip could not install it"
 }
 

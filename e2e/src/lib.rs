@@ -4,6 +4,7 @@
 
 #![expect(clippy::unwrap_used, clippy::panic, reason = "here a failure is a failed test")]
 
+mod aws;
 mod cluster;
 mod database;
 mod kubernetes;
@@ -14,6 +15,7 @@ mod process;
 mod sshd;
 mod wait;
 
+pub use aws::{Aws, AwsKeys};
 pub use cluster::{ADMIN, Cluster, Options, Site, allow};
 pub use database::Database;
 pub use kubernetes::Kubernetes;
