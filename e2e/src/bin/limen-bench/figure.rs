@@ -8,6 +8,20 @@ pub(crate) enum Goal {
     AtMost(f64),
 }
 
+/// A debug build measures nothing worth having, so it takes the `trial` size, to show that the benchmark runs.
+pub(crate) const fn size(full: usize, trial: usize) -> usize {
+    if cfg!(debug_assertions) { trial } else { full }
+}
+
+/// The median of `sample` on each path. The paths take turns, and so share any noise.
+pub(crate) fn race<P, const N: usize>(rounds: usize, paths: [P; N], mut sample: impl FnMut(&P) -> f64) -> [f64; N] {
+    let mut samples = [const { Vec::new() }; N];
+    for _ in 0..rounds {
+        samples.iter_mut().zip(&paths).for_each(|(samples, path)| samples.push(sample(path)));
+    }
+    samples.map(median)
+}
+
 /// How many seconds `command` takes to succeed.
 pub(crate) fn seconds(command: &mut Command) -> f64 {
     let started = Instant::now();

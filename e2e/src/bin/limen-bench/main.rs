@@ -1,10 +1,15 @@
-//! Measures Limen beside OpenSSH and Cedar, in one run on one machine, with recording and audit on. `ci/bench` runs it.
+//! Measures Limen beside OpenSSH, HAProxy and Cedar, in one run on one machine, with recording and audit on.
+//! `ci/bench` runs it.
 
 #![expect(clippy::unwrap_used, reason = "a benchmark that cannot run should stop")]
 
 mod figure;
+mod haproxy;
+mod kubernetes;
 mod policy;
+mod postgres;
 mod ssh;
+mod tcp;
 
 fn main() {
     let cores = std::thread::available_parallelism().unwrap();
@@ -12,7 +17,13 @@ fn main() {
     let model = cpuinfo.lines().find_map(|line| line.strip_prefix("model name")?.split_once(": ")).unzip().1;
     println!("{cores} cores of {}\n", model.unwrap_or("an unknown processor"));
     let parts: Vec<String> = std::env::args().skip(1).collect();
-    for (part, measure) in [("ssh", ssh::measure as fn()), ("policy", policy::measure)] {
+    for (part, measure) in [
+        ("ssh", ssh::measure as fn()),
+        ("tcp", tcp::measure),
+        ("postgres", postgres::measure),
+        ("kubernetes", kubernetes::measure),
+        ("policy", policy::measure),
+    ] {
         if parts.is_empty() || parts.iter().any(|wanted| wanted == part) {
             measure();
         }

@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 
 use limen_e2e::{Cluster, Options, Person, Process, Run, Signal, Sshd, eventually, free_port, keygen, login, program};
 
-use crate::figure::{Goal, median, report, seconds};
+use crate::figure::{Goal, median, race, report, seconds};
 
 const CONNECTIONS: usize = 41;
 const COPIES: usize = 5;
@@ -109,14 +109,11 @@ impl Paths {
         ssh
     }
 
-    /// The median of `sample` through Limen, through two jumps and direct. They take turns, and so share any noise.
+    /// The median of `sample` through Limen, through two jumps and direct.
     fn race(&self, rounds: usize, sample: impl Fn(Command) -> f64) -> [f64; 3] {
-        let mut samples = [const { Vec::new() }; 3];
-        for _ in 0..rounds {
-            let paths = [self.limen(&[]), self.openssh(&["-J", "jump-1,jump-2", "sshd"]), self.openssh(&["sshd"])];
-            samples.iter_mut().zip(paths).for_each(|(samples, ssh)| samples.push(sample(ssh)));
-        }
-        samples.map(median)
+        let paths: [&dyn Fn() -> Command; 3] =
+            [&|| self.limen(&[]), &|| self.openssh(&["-J", "jump-1,jump-2", "sshd"]), &|| self.openssh(&["sshd"])];
+        race(rounds, paths, |ssh| sample(ssh()))
     }
 
     fn copy(&self, what: &str, copying: impl Fn(&mut Command) -> &mut Command) {

@@ -1,0 +1,95 @@
+//! pgbench through `limen forward` with every query audited, beside three HAProxy hops and the direct path.
+
+use std::io::{BufRead, BufReader};
+use std::process::{Command, Stdio};
+use std::time::{Duration, Instant};
+
+use limen_e2e::{Cluster, Database, Options, Process, Run, within};
+
+use crate::figure::{Goal, median, race, report, size};
+use crate::haproxy::{Chain, Ends};
+
+const ROUNDS: usize = size(5, 1);
+const SECONDS: usize = size(5, 4);
+const SCALE: usize = size(10, 1);
+const CLIENTS: [usize; 2] = [1, 8];
+
+const RULE: &str = "[allow.db]\nwho = 'alice@example.com'\nkind = 'postgres'\non = '*'\nas = 'app'\n";
+
+const CATCH_UP: Duration = Duration::from_mins(10);
+
+pub(crate) fn measure() {
+    let (cluster, alice) = Cluster::with_alice(Options::default());
+    let server = Database::start(&cluster);
+    cluster.apply(&[("policy/db.toml", &(server.resource("db") + RULE))]);
+    // Only the worker can log in as `app`, so the other paths use this role.
+    server.sql("create role direct login in role app");
+    server.write("pg_hba.conf", "hostssl all app all cert\nhost all all all trust\n");
+    server.sql("select pg_reload_conf()");
+    pgbench(server.port, "direct", "require").args(["--initialize", &format!("--scale={SCALE}")]).ok();
+    server.sql("\\connect shop\n grant select on all tables in schema public to app");
+    let (forward, chain) = (alice.forward("app@db"), Chain::to(server.port, 3, Ends::Tcp));
+
+    // HAProxy cannot ask PostgreSQL for TLS. So that the last hop is encrypted, pgbench does, through the whole chain.
+    let paths = [
+        (forward.port, "app", "disable"),
+        (chain.port, "direct", "require"),
+        (chain.port, "direct", "disable"),
+        (server.port, "direct", "require"),
+    ];
+    let mut sent = 0;
+    for clients in CLIENTS {
+        let (mut lags, mut stored) = (Vec::new(), Vec::new());
+        let [limen, chain, clear, direct] = race(ROUNDS, paths, |&(port, role, tls)| {
+            let [queries, rate] = select_only(pgbench(port, role, tls), clients);
+            if port == forward.port {
+                let lag = catch_up(&cluster);
+                sent += queries as usize;
+                lags.push(lag);
+                stored.push(queries / (queries / rate + lag));
+            }
+            rate
+        });
+        let measured = format!(
+            "Limen {limen:.0}/s, three HAProxy hops {chain:.0}/s ({clear:.0}/s with the last in the clear), \
+             direct {direct:.0}/s\n    the trail is whole {:.1} s after {SECONDS} s of this; with that wait, Limen does {:.0}/s",
+            median(lags),
+            median(stored)
+        );
+        let what = format!("pgbench select-only, {clients} at a time");
+        report(&what, &measured, limen / chain, Goal::AtLeast(0.8), "times as fast as the hops");
+    }
+    assert_eq!(audited(&cluster), sent, "queries in the trail");
+}
+
+/// How many queries ran, and how many a second, not counting the time to connect.
+fn select_only(mut pgbench: Command, clients: usize) -> [f64; 2] {
+    let said = pgbench
+        .args(["--select-only", "--no-vacuum", &format!("--client={clients}"), &format!("--time={SECONDS}")])
+        .ok();
+    ["number of transactions actually processed: ", "tps = "].map(|label| {
+        let figure = said.lines().find_map(|line| line.strip_prefix(label)?.split(' ').next()?.parse().ok());
+        assert!(figure.is_some(), "no `{label}` in: {said}");
+        figure.unwrap()
+    })
+}
+
+fn pgbench(port: u16, role: &str, tls: &str) -> Command {
+    let mut pgbench = Database::client("pgbench", port);
+    pgbench.env("PGUSER", role).env("PGSSLMODE", tls);
+    pgbench
+}
+
+/// Seconds until no session is active. A session's end is stored after all of its queries.
+fn catch_up(cluster: &Cluster) -> f64 {
+    let started = Instant::now();
+    within(CATCH_UP, "the trail", || cluster.sessions().iter().all(|session| session["active"] == false).then_some(()));
+    started.elapsed().as_secs_f64()
+}
+
+fn audited(cluster: &Cluster) -> usize {
+    let mut trail =
+        Process::start_unlogged(cluster.admin(&["audit", "--type", "postgres.query"]).stdout(Stdio::piped()));
+    let events = BufReader::new(trail.child.stdout.take().unwrap()).lines().map(Result::unwrap);
+    events.map(|event| event.matches("SELECT abalance FROM pgbench_accounts").count()).sum()
+}
