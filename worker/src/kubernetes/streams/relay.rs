@@ -17,6 +17,8 @@ use crate::spool::Journal;
 const READ_SIZE: usize = 64 << 10;
 /// How long a user who is being cut off has to take the reason.
 const GOODBYE_DEADLINE: Duration = Duration::from_secs(2);
+/// How long a slow reader has for output that is already on its way when the cluster is done.
+const DRAIN_DEADLINE: Duration = Duration::from_secs(60);
 
 struct Relay<'a> {
     tap: Mutex<Tap>,
@@ -51,19 +53,22 @@ pub(crate) async fn relay(
             reason = both_ways => reason,
         }
     };
-    let goodbye = relay.tap().end(&reason.message);
+    let goodbye = relay.tap().end(&format!("limen: {reason}"));
     // The session has its reason already, and nothing that is lost here was sent.
     let _ = relay.commit();
-    if reason.cause() != Cause::Closed {
+    let deadline = if reason.cause() == Cause::Closed {
+        DRAIN_DEADLINE
+    } else {
         output.extend(goodbye);
-    }
+        GOODBYE_DEADLINE
+    };
     let hang_up = async {
         to_user.write_all(&output).await?;
         to_user.shutdown().await?;
         // Closing with input unread would reset the connection, and could take the last output with it.
         tokio::io::copy(&mut from_user, &mut tokio::io::sink()).await
     };
-    let _ = timeout(GOODBYE_DEADLINE, hang_up).await;
+    let _ = timeout(deadline, hang_up).await;
     reason
 }
 
@@ -132,7 +137,7 @@ impl Relay<'_> {
         if self.tap().follower.is_done() || error.kind() == io::ErrorKind::UnexpectedEof {
             return closed(side);
         }
-        Reason::new(Cause::Interrupted, format!("the connection to {side} was lost"))
+        Reason::new(Cause::Interrupted, format!("the connection to {side} was lost")).with_detail(error)
     }
 
     fn tap(&self) -> MutexGuard<'_, Tap> {
