@@ -1,0 +1,126 @@
+//! How streams end when they should not go on.
+
+use std::io::{ErrorKind, Read, Write};
+use std::net::{Ipv4Addr, TcpListener, TcpStream};
+use std::time::Duration;
+
+use limen_e2e::{Database, Run, Shell, Signal, eventually, free_port};
+
+use super::{Over, PODS, Scene};
+use crate::kubernetes::ALICE;
+
+#[test]
+fn one_lock_ends_a_shell_a_forward_a_watch_an_exec_and_a_psql_each_with_the_reason() {
+    let scene = Scene::start();
+    let (database, cache) = (Database::start(&scene.cluster), free_port());
+    let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, cache)).unwrap();
+    let more = format!(
+        "[resource.cache]\nkind = 'tcp'\naddress = '127.0.0.1:{cache}'\nvia = {{ pool = 'main' }}\n\
+         [allow.cache]\nwho = '{ALICE}'\nkind = 'tcp'\non = '*'\n\
+         [allow.db]\nwho = '{ALICE}'\nkind = 'postgres'\non = '*'\nas = 'app'\n"
+    );
+    scene.cluster.apply(&[("policy/more.toml", &(more + &database.resource("db")))]);
+
+    let shell = scene.alice.shell("web");
+    let mut forward = scene.alice.forward("cache");
+    let mut forwarded = connect(forward.port);
+    scene.cluster.event("session.start", |start| start["kind"] == "tcp");
+    let mut target = listener.accept().unwrap().0;
+    target.write_all(b"hello").and_then(|()| forwarded.read_exact(&mut [0; 5])).unwrap();
+    let mut watch = scene.spawn("watch", Over::WebSocket, &["get", "pods", "--watch"]);
+    let watching = scene.cluster.event("kubernetes.request", |it| it["verb"] == "watch");
+    let [websocket, spdy] = [Over::WebSocket, Over::Spdy].map(|over| scene.shell(over));
+    let mut psql = scene.alice.limen(&["psql", "app@db", "-d", "shop", "-c", "select pg_sleep(600)"]);
+    let psql = Shell(scene.cluster.spawn("psql", &mut psql));
+    let sleepers = "select count(*) from pg_stat_activity where wait_event = 'PgSleep'";
+    eventually("the query", || (database.sql(sleepers) == "1").then_some(()));
+
+    scene.cluster.admin(&["lock", ALICE, "--reason", "lost laptop"]).ok();
+    let why = "alice@example.com is locked: lost laptop";
+    for mut open in [shell, websocket, spdy, psql] {
+        open.ends_with(why);
+    }
+    // kubectl prints the error that ends a watch, but does not count it as a failure.
+    watch.exit();
+    assert!(watch.log().contains(why), "{}", watch.log());
+    forward.process.logs(why);
+    assert_eq!(forwarded.read(&mut [0]).unwrap_err().kind(), ErrorKind::ConnectionReset);
+
+    let starts = scene.cluster.events("session.start").into_iter().filter(|start| start["kind"] != "kubernetes");
+    let execs = scene.cluster.events("kubernetes.attempt");
+    let open: Vec<_> = starts.chain(execs).chain([watching]).collect();
+    assert_eq!(open.len(), 6, "{open:?}");
+    for began in open {
+        let end = scene.cluster.event("session.end", |end| end["session"] == began["session"]);
+        assert_eq!((&end["cause"], &end["reason"]), (&"locked".into(), &why.into()));
+    }
+}
+
+#[test]
+fn a_stream_that_cannot_be_followed_ends_alone_and_says_why() {
+    let (scene, port) = (Scene::start(), free_port());
+    let mut neighbour = scene.shell(Over::WebSocket);
+    // This adds Alice's token to whatever is sent to it.
+    let flags = ["proxy", "--append-server-path", "--reject-paths=^$", &format!("--port={port}")];
+    let mut proxy = scene.spawn("proxy", Over::WebSocket, &flags);
+    proxy.logs("Starting to serve");
+    let exec = |protocol: &str| {
+        let mut socket = connect(port);
+        let request = format!(
+            "GET /api/v1/namespaces/default/pods/box/exec?command=cat&stdin=true&stdout=true HTTP/1.1\r\n\
+             Host: localhost\r\nConnection: Upgrade\r\nUpgrade: websocket\r\nSec-WebSocket-Version: 13\r\n\
+             Sec-WebSocket-Key: AAAAAAAAAAAAAAAAAAAAAA==\r\nSec-WebSocket-Protocol: {protocol}\r\n\
+             Sec-WebSocket-Extensions: permessage-deflate\r\n\r\n"
+        );
+        socket.write_all(request.as_bytes()).unwrap();
+        socket
+    };
+
+    hears(&mut exec("v4.base64.channel.k8s.io"), "cannot be recorded; use `v5.channel.k8s.io`");
+    for (protocol, frame, why) in [
+        ("v5.channel.k8s.io", &b"\x82\xff\x7f\0\0\0\0\0\0\0mask"[..], "a frame is over the limit of 4096 KiB"),
+        ("v4.channel.k8s.io", b"\xc2\x80mask", "a WebSocket frame uses an extension"),
+    ] {
+        let mut socket = exec(protocol);
+        hears(&mut socket, "\r\n\r\n");
+        socket.write_all(b"\x82\x85\0\0\0\0\0ping").unwrap();
+        hears(&mut socket, "\x01ping");
+        socket.write_all(frame).unwrap();
+        hears(&mut socket, why);
+        scene.cluster.event("session.end", |end| {
+            end["cause"] == "protocol_error" && end["reason"].as_str().unwrap().ends_with(why)
+        });
+    }
+    neighbour.answers();
+}
+
+#[test]
+fn an_exec_that_can_no_longer_be_recorded_ends() {
+    let mut scene = Scene::with_worker(|cluster| {
+        let mut worker = cluster.worker("worker");
+        worker.args(["--spool-mib", "1", "--kubeconfig"]).arg(PODS.worker_kubeconfig());
+        worker
+    });
+    let mut shell = scene.shell(Over::Spdy);
+    scene.cluster.control_plane.signal(Signal::STOP);
+    shell.types("cat /dev/zero\n");
+    shell.ends_with("the worker's spool is full");
+    scene.cluster.control_plane.signal(Signal::CONT);
+    scene.cluster.event("session.end", |end| end["cause"] == "not_recorded");
+}
+
+fn connect(port: u16) -> TcpStream {
+    let socket = TcpStream::connect((Ipv4Addr::LOCALHOST, port)).unwrap();
+    socket.set_read_timeout(Some(Duration::from_secs(60))).unwrap();
+    socket
+}
+
+/// Reads up to the end of `text`.
+#[track_caller]
+fn hears(socket: &mut TcpStream, text: &str) {
+    let (mut heard, mut byte) = (Vec::new(), [0]);
+    while !heard.ends_with(text.as_bytes()) {
+        assert!(socket.read_exact(&mut byte).is_ok(), "expected `{text}` after `{}`", heard.escape_ascii());
+        heard.extend(byte);
+    }
+}

@@ -1,0 +1,187 @@
+//! Stock kubectl's streams behave as they do without Limen, over either protocol, and programs are recorded.
+
+use std::fs;
+use std::io::{Read, Write};
+use std::net::{Ipv4Addr, TcpStream};
+use std::process::Stdio;
+use std::time::Duration;
+
+use limen_e2e::{Process, Run, Shell, free_port, program};
+use serde_json::Value;
+
+use super::{Over, PODS, Scene};
+
+/// A stream that has ended.
+struct Recorded {
+    end: Value,
+    exit: Value,
+    lines: Vec<(f64, char, String)>,
+}
+
+impl Recorded {
+    #[track_caller]
+    fn of(scene: &Scene, field: &str, text: &str) -> Self {
+        let end = scene.end_of(field, text);
+        assert_eq!(end["cause"], "closed", "{end}");
+        let exit = scene.cluster.event("kubernetes.exit", |exit| exit["session"] == end["session"]);
+        let cast = scene.cluster.admin.limen(&["play", end["session"].as_str().unwrap(), "--format", "asciicast"]).ok();
+        Self { end, exit, lines: cast.lines().skip(1).map(|line| serde_json::from_str(line).unwrap()).collect() }
+    }
+
+    fn all(&self, code: char) -> Vec<&str> {
+        self.lines.iter().filter(|line| line.1 == code).map(|line| line.2.as_str()).collect()
+    }
+
+    fn output(&self) -> String {
+        self.all('o').concat()
+    }
+}
+
+#[test]
+fn kubectl_works_and_is_recorded_over_websocket() {
+    works_and_is_recorded(Over::WebSocket);
+}
+
+#[test]
+fn kubectl_works_and_is_recorded_over_spdy() {
+    works_and_is_recorded(Over::Spdy);
+}
+
+fn works_and_is_recorded(over: Over) {
+    let scene = Scene::start();
+    exec(&scene, over);
+    terminal(&scene, over);
+    attach(&scene, over);
+    copy(&scene, over);
+    forward(&scene, over);
+
+    // kubectl would quietly fall back from one to the other. A WebSocket starts with a GET, and SPDY with a POST.
+    let verb = if over == Over::WebSocket { "get" } else { "create" };
+    let mut streams = scene.cluster.events("kubernetes.request");
+    streams.retain(|it| it["subresource"].is_string());
+    assert!(streams.len() > 5 && streams.iter().all(|it| it["verb"] == verb && it["status"] == 101), "{streams:?}");
+}
+
+fn exec(scene: &Scene, over: Over) {
+    let ran = scene.kubectl(over, &["exec", "box", "--", "sh", "-c", "printf out; printf err >&2; exit 42"]).run();
+    assert!(ran.status.code() == Some(42) && ran.stdout == b"out" && ran.stderr.starts_with("err"), "{ran}");
+    let recorded = Recorded::of(scene, "command", "exit 42");
+    assert!(["outerr", "errout"].contains(&&*recorded.output()), "{:?}", recorded.lines);
+    assert_eq!(recorded.exit["status"], 42);
+
+    // `wc` says nothing until its input ends.
+    let input = b"hunter2\n".repeat(100_000);
+    assert_eq!(scene.kubectl(over, &["exec", "-i", "box", "--", "wc", "-l"]).feed(&input).ok(), "100000\n");
+    let recorded = Recorded::of(scene, "command", "wc -l");
+    assert_eq!((&*recorded.output(), &recorded.exit["status"]), ("100000\n", &0.into()));
+    assert!((800_000..900_000).contains(&recorded.end["bytes_in"].as_u64().unwrap()), "{}", recorded.end);
+
+    scene.kubectl(over, &["exec", "box", "--", "no-such-program"]).fails_with("executable file not found");
+    let exit = Recorded::of(scene, "command", "no-such-program").exit;
+    assert!(exit["status"].is_null() && exit["error"].as_str().unwrap().contains("not found"), "{exit}");
+}
+
+fn terminal(scene: &Scene, over: Over) {
+    let (kubectl, name) = (scene.kubectl(over, &[]), scene.cluster.path("tty"));
+    let mut script = program("script");
+    script.envs(kubectl.get_envs().filter_map(|(name, value)| Some((name, value?))));
+    script.env("KUBECTL", kubectl.get_program()).env("NAME", &name);
+    let line = r#"tty > "$NAME"; stty cols 100 rows 30; exec "$KUBECTL" exec -it box -- env PS1=ready: sh"#;
+    let mut shell = Shell(scene.cluster.spawn("terminal", script.args(["-qefc", line, "/dev/null"])));
+    shell.0.logs("ready:");
+
+    shell.types("stty -echo; echo Pass''word:; read word; stty echo; echo length ${#word}\n");
+    shell.0.logs("Password:");
+    shell.types("hunter2hunter2\n");
+    shell.0.logs("length 14");
+    program("stty").args(["-F", fs::read_to_string(name).unwrap().trim(), "cols", "132"]).ok();
+    shell.types("until stty size | grep ' 132'; do sleep 0.1; done; printf '\\033[1mbold\\033[0m\\n'; exit 3\n");
+    assert_eq!(shell.0.exit().code(), Some(3));
+
+    let recorded = Recorded::of(scene, "command", "PS1=ready:");
+    assert_eq!((recorded.all('r'), &recorded.exit["status"]), (vec!["100x30", "132x30"], &3.into()));
+    assert!(recorded.output().contains("\x1b[1mbold") && shell.0.log().contains(&recorded.output()));
+    let played = scene.cluster.admin.limen(&["play", recorded.end["session"].as_str().unwrap()]).ok();
+    assert!(played.contains("length 14\n") && played.contains("bold\n"), "{played}");
+    for record in [recorded.output(), scene.cluster.admin(&["audit"]).ok(), scene.cluster.worker.log()] {
+        assert!(!record.contains("hunter2"), "{record}");
+    }
+}
+
+fn attach(scene: &Scene, over: Over) {
+    let pod = format!("attached-{over:?}").to_lowercase();
+    PODS.run_pod(&pod, &["--stdin", "--restart=Never"], "exec sh");
+    let mut shell = Shell(scene.spawn("attach", over, &["attach", "-i", &pod]));
+    shell.answers();
+    shell.types("exit\n");
+    assert!(shell.0.exit().success());
+    let recorded = Recorded::of(scene, "subresource", "attach");
+    assert!(recorded.output().starts_with("answer-") && shell.0.log().contains(&recorded.output()));
+    assert_eq!(recorded.all('m'), ["channel 0: attach"]);
+}
+
+fn copy(scene: &Scene, over: Over) {
+    let mut file = vec![0; 1_500_000];
+    fastrand::Rng::with_seed(1).fill(&mut file);
+    let [sent, back] = ["sent", "back"].map(|name| scene.cluster.path(name).display().to_string());
+    fs::write(&sent, &file).unwrap();
+    let in_pod = format!("box:/tmp/{over:?}");
+    scene.kubectl(over, &["cp", &sent, &in_pod]).ok();
+    scene.kubectl(over, &["cp", &in_pod, &back]).ok();
+    assert!(fs::read(back).unwrap() == file);
+    // kubectl hangs up at the archive's end, without waiting for the exit.
+    let session = scene.end_of("command", "tar cf")["session"].as_str().unwrap().to_owned();
+    let cast = scene.cluster.admin.limen(&["play", &session, "--format", "asciicast"]).ok();
+    assert!(cast.lines().last().unwrap().contains("output past 1 MiB is not recorded"));
+}
+
+fn forward(scene: &Scene, over: Over) {
+    let (local, remote) = (free_port(), free_port());
+    PODS.kubectl(&["exec", "box", "--", "httpd", "-p", &format!("127.0.0.1:{remote}"), "-h", "/bin"]).ok();
+    let ports = format!("{local}:{remote}");
+    let mut forward = scene.spawn("forward", over, &["port-forward", "--address=127.0.0.1", "box", &ports]);
+    forward.logs("Forwarding from");
+    let expected = PODS.kubectl(&["exec", "box", "--", "cat", "/bin/busybox"]).run().stdout;
+    for _ in 0..2 {
+        let (mut socket, mut response) = (TcpStream::connect((Ipv4Addr::LOCALHOST, local)).unwrap(), Vec::new());
+        socket.set_read_timeout(Some(Duration::from_secs(60))).unwrap();
+        socket.write_all(b"GET /busybox HTTP/1.0\r\n\r\n").and_then(|()| socket.read_to_end(&mut response)).unwrap();
+        assert!(expected.len() > 100_000 && response.ends_with(&expected));
+    }
+    drop(forward);
+    let end = scene.end_of("subresource", "portforward");
+    assert!(end["bytes_out"].as_u64().unwrap() > 2 * expected.len() as u64, "{end}");
+    let ports: Vec<_> = scene.cluster.events("kubernetes.forward").iter().map(|it| it["port"].clone()).collect();
+    assert_eq!(ports, [remote, remote]);
+}
+
+#[test]
+fn each_line_of_a_followed_log_arrives_before_the_next_is_written() {
+    let scene = Scene::start();
+    PODS.run_pod("logger", &["--stdin"], "exec cat");
+    let mut writer = Shell(scene.cluster.spawn("writer", &mut PODS.kubectl(&["attach", "-i", "logger"])));
+    let mut reader = scene.spawn("logs", Over::WebSocket, &["logs", "-f", "logger"]);
+    for number in 1..=3 {
+        writer.types(&format!("line {number}\n"));
+        reader.logs(&format!("line {number}\n"));
+    }
+    assert_eq!(reader.log(), "line 1\nline 2\nline 3\n");
+}
+
+#[test]
+fn a_reader_that_stalls_loses_nothing_and_holds_up_nobody() {
+    let scene = Scene::start();
+    for over in [Over::WebSocket, Over::Spdy] {
+        // It waits to be read, since Kubernetes itself can lose the end of the output of a program that has exited.
+        let mut flood =
+            scene.kubectl(over, &["exec", "-i", "box", "--", "sh", "-c", "head -c 30000000 /dev/zero; cat"]);
+        let mut flood = Process::start_unlogged(flood.stdin(Stdio::piped()).stdout(Stdio::piped()));
+        let mut output = flood.child.stdout.take().unwrap();
+        output.read_exact(&mut [0]).unwrap();
+        scene.shell(over).answers();
+        output.read_exact(&mut vec![0; 29_999_999]).unwrap();
+        drop(flood.child.stdin.take());
+        assert!(flood.exit().success());
+        assert_eq!(output.read(&mut [0]).unwrap(), 0);
+    }
+}
