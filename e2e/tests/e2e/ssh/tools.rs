@@ -98,12 +98,15 @@ fn pipelined_ansible_runs_a_module_on_20_hosts_at_once() {
     fs::create_dir(cluster.path("arrived")).unwrap();
     let hosts = "host-[1:20] ansible_host=web.test.limen ansible_python_interpreter=/usr/bin/python3\n";
     fs::write(cluster.path("inventory"), hosts).unwrap();
-    let mut ansible = program("ansible");
+    // A control plane that is starved of CPU refuses part of a burst. A refused session runs nothing.
+    let mut ansible = program("nice");
+    ansible.arg("ansible").env("ANSIBLE_SSH_RETRIES", "3");
     ansible.env("HOME", &alice.home).env("ANSIBLE_REMOTE_TEMP", cluster.path("remote-temp"));
     ansible.env("ANSIBLE_PIPELINING", "1").env("ANSIBLE_SSH_ARGS", format!("-F {}", alice.ssh_config.display()));
     ansible.args(["all", "--forks", "20", "--timeout", "60", "-u", &limen_e2e::login(), "-i"]);
     // No host finishes until all have begun.
-    let meet = "touch {{ inventory_hostname }}; until [ $(ls | wc -l) = 20 ]; do sleep 1; done";
+    let meet =
+        "touch {{ inventory_hostname }}; for _ in $(seq 60); do [ $(ls | wc -l) = 20 ] && exit; sleep 1; done; false";
     ansible.arg(cluster.path("inventory")).args(["-m", "shell", "-a"]);
     let said = ansible.arg(format!("chdir={} {meet}", cluster.path("arrived").display())).ok();
 
