@@ -12,6 +12,7 @@ mod secure;
 mod session;
 mod spool;
 mod ssh;
+mod systemd;
 mod target;
 mod tcp;
 mod tunnels;
@@ -35,6 +36,7 @@ use crate::host_certificates::HostCertificates;
 use crate::kubernetes::Cluster;
 use crate::local::LocalPolicy;
 use crate::spool::Spool;
+pub use crate::systemd::Invocation;
 
 /// The parsers, for the fuzz targets.
 #[cfg(feature = "fuzzing")]

@@ -2,6 +2,7 @@
 
 mod scope;
 
+use std::collections::BTreeMap;
 use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex, PoisonError};
@@ -42,12 +43,12 @@ pub(crate) struct Rules {
     no_file: bool,
     // These limit certificate jobs, and this version runs none.
     certificate_targets: IgnoredAny,
-    allowed_paths: IgnoredAny,
+    pub(crate) allowed_paths: Vec<PathBuf>,
     allowed_ca_endpoints: IgnoredAny,
     allowed_dns_zones: IgnoredAny,
     allowed_dns_providers: IgnoredAny,
     allowed_verify_hosts: IgnoredAny,
-    allowed_commands: IgnoredAny,
+    pub(crate) allowed_commands: BTreeMap<String, Vec<String>>,
 }
 
 #[derive(Debug, Deserialize)]

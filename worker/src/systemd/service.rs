@@ -1,0 +1,171 @@
+//! What a worker with some flags needs of its host.
+
+use std::ffi::{OsStr, OsString};
+use std::os::unix::fs::{MetadataExt, lchown};
+use std::path::{Path, PathBuf, absolute};
+
+use anyhow::{Context, Result, bail, ensure};
+use clap::parser::ValueSource;
+use clap::{ArgMatches, CommandFactory};
+use limen_identity::JoinToken;
+use limen_identity::files::{self, FileError};
+
+use super::read_if_there;
+use crate::Args;
+use crate::local::LocalPolicy;
+
+/// A worker that could write a folder above one of these could take over the host.
+const VITAL: [&str; 6] =
+    ["/etc/systemd/system", "/usr/bin", "/usr/local/bin", "/var/lib/dpkg", "/run/systemd", "/root/.ssh"];
+
+/// Every path is absolute.
+#[derive(Default)]
+pub(super) struct Service {
+    pub(super) program: PathBuf,
+    pub(super) flags: Vec<(String, OsString)>,
+    /// The owner of the data folder.
+    pub(super) user: u32,
+    pub(super) data_dir: PathBuf,
+    pub(super) token_dir: Option<PathBuf>,
+    /// The files that the flags name, but for the token's. Both as given and with links resolved.
+    pub(super) inputs: Vec<PathBuf>,
+    /// What the local policy lets certificate jobs do.
+    pub(super) job_paths: Vec<PathBuf>,
+    pub(super) job_commands: bool,
+    pub(super) token: Option<GivenToken>,
+}
+
+/// A token that came as text, and so needs a file: anyone can read a unit or a command line.
+pub(super) struct GivenToken {
+    pub(super) path: PathBuf,
+    token: JoinToken,
+}
+
+impl Service {
+    pub(super) fn new(args: &Args, given: &ArgMatches) -> Result<Self> {
+        let rules = LocalPolicy::open(args.local_policy.clone())?.read().map_err(|why| anyhow::anyhow!("{why}"))?;
+        if let Some(relative) = rules.allowed_paths.iter().find(|path| path.is_relative()) {
+            bail!("`{}` in the local policy's `allowed_paths` must be absolute", relative.display());
+        }
+        let data_dir = resolve(&args.member.data_dir)?;
+        let mut service = Self {
+            program: std::env::current_exe().context("cannot find this program")?,
+            user: data_dir.metadata().map_or(0, |folder| folder.uid()),
+            data_dir,
+            job_paths: rules.allowed_paths.iter().map(|path| resolve(path)).collect::<Result<_>>()?,
+            job_commands: !rules.allowed_commands.is_empty(),
+            ..Self::default()
+        };
+        for flag in Args::command().get_arguments() {
+            let (id, Some(name)) = (flag.get_id().as_str(), flag.get_long()) else { continue };
+            if given.value_source(id).is_none_or(|source| source == ValueSource::DefaultValue) {
+                continue;
+            }
+            for value in given.get_raw(id).into_iter().flatten() {
+                service.carry(flag, name, value).with_context(|| format!("cannot use --{name}"))?;
+            }
+        }
+        // Without this, enabling again with no token would take a fleet's worker off its token.
+        let joins_otherwise = service.flags.iter().any(|(name, _)| name == "token-file" || name == "grant");
+        if service.token.is_some() || (!joins_otherwise && service.kept_token().exists()) {
+            service.use_token_file(service.kept_token())?;
+        }
+        service.check()?;
+        Ok(service)
+    }
+
+    /// Makes what the unit expects to find. Says whether there is a new token.
+    pub(super) fn prepare(&self) -> Result<bool> {
+        files::create_dir(&self.data_dir)?;
+        let Some(GivenToken { path, token }) = &self.token else { return Ok(false) };
+        // The file may since have had a rotation, which giving the old token again must not undo.
+        let (record, hash) = (path.with_file_name("given.sha256"), token.hash().to_string());
+        if path.exists() && read_if_there(&record)?.as_ref() == Some(&hash) {
+            return Ok(false);
+        }
+        files::write(path, format!("{}\n", token.reveal()))?;
+        let group = self.data_dir.metadata().map_err(FileError::at("read", &self.data_dir))?.gid();
+        for owned in path.ancestors().take(2).filter(|_| self.user != 0) {
+            lchown(owned, Some(self.user), Some(group)).map_err(FileError::at("hand over", owned))?;
+        }
+        files::write(&record, hash)?;
+        Ok(true)
+    }
+
+    pub(super) fn writable(&self) -> impl Iterator<Item = &PathBuf> {
+        [&self.data_dir].into_iter().chain(&self.token_dir).chain(&self.job_paths)
+    }
+
+    fn carry(&mut self, flag: &clap::Arg, name: &str, value: &OsStr) -> Result<()> {
+        let is_file = flag.get_value_names().is_some_and(|names| names.iter().any(|name| name == "FILE"));
+        match name {
+            "join-token" => {
+                let token = JoinToken::new(&value.to_string_lossy());
+                ensure!(!token.reveal().is_empty(), "it is empty");
+                self.token = Some(GivenToken { path: self.kept_token(), token });
+            }
+            _ if flag.is_hide_env_values_set() => bail!("anyone can read a unit; give this secret in a file"),
+            "data-dir" => self.flags.push((name.into(), self.data_dir.clone().into())),
+            "token-file" => self.use_token_file(self.readable(value)?)?,
+            _ if is_file => {
+                let path = self.readable(value)?;
+                self.inputs.extend([resolve(&path)?, path.clone()]);
+                self.flags.push((name.into(), path.into()));
+            }
+            _ => self.flags.push((name.into(), value.into())),
+        }
+        Ok(())
+    }
+
+    /// A rotation renames a new file over the old, which takes the whole folder.
+    fn use_token_file(&mut self, path: PathBuf) -> Result<()> {
+        let real = resolve(&path)?;
+        if real.metadata().is_ok_and(|file| file.uid() != self.user) {
+            eprintln!("warning: user {} does not own `{}`, so a rotation may not be saved", self.user, real.display());
+        }
+        self.token_dir = real.parent().map(Path::to_owned);
+        self.flags.push(("token-file".into(), real.into()));
+        Ok(())
+    }
+
+    /// Beside the data folder, so that a worker that loses that can join again.
+    fn kept_token(&self) -> PathBuf {
+        self.data_dir.with_added_extension("token").join("token")
+    }
+
+    fn readable(&self, path: &OsStr) -> Result<PathBuf> {
+        let path = absolute(path)?;
+        let file = path.metadata().map_err(FileError::at("read", &path))?;
+        if file.uid() != self.user && file.mode() & 0o044 == 0 {
+            eprintln!("warning: the service runs as user {}, who may not read `{}`", self.user, path.display());
+        }
+        Ok(path)
+    }
+
+    fn check(&self) -> Result<()> {
+        for (folder, what) in [(Some(&self.data_dir), "its data"), (self.token_dir.as_ref(), "the token file")] {
+            let Some(folder) = folder else { continue };
+            let shown = folder.display();
+            ensure!(
+                !VITAL.iter().any(|vital| Path::new(vital).starts_with(folder)) && !self.program.starts_with(folder),
+                "the worker would be able to write all of `{shown}`; give {what} a folder of its own"
+            );
+            if folder.metadata().is_ok_and(|folder| folder.uid() != self.user) {
+                eprintln!("warning: user {} does not own `{shown}`, so a rotation may not be saved", self.user);
+            }
+            if let Some(input) = self.inputs.iter().find(|input| input.starts_with(folder)) {
+                eprintln!("warning: `{}` is in `{shown}`, which the worker can write; move it out", input.display());
+            }
+        }
+        Ok(())
+    }
+}
+
+/// The path with no links or `..`, which is what a sandbox needs. Its last parts need not exist yet.
+fn resolve(path: &Path) -> Result<PathBuf> {
+    match (path.canonicalize(), path.parent(), path.file_name()) {
+        (Ok(real), ..) => Ok(real),
+        (_, Some(parent), Some(name)) => Ok(resolve(&Path::new(".").join(parent))?.join(name)),
+        (Err(error), ..) => Err(FileError::at("find", path)(error).into()),
+    }
+}
