@@ -1,6 +1,6 @@
 //! Sessions: the decision, the credential, the segments and the one end.
 
-use limen_identity::{SshAuthority, User, generate_ssh_key, random_id};
+use limen_identity::{Home, SshAuthority, TlsKey, User, generate_ssh_key, random_id};
 use limen_schemas::wire::event::Kind;
 use limen_schemas::wire::start_reply::Outcome;
 use limen_schemas::wire::*;
@@ -17,6 +17,7 @@ use crate::plane::{POLICY, Plane, assert_refused, eventually};
 on_both_databases!(
     a_start_is_on_record_before_its_credential_exists,
     each_refused_start_has_its_cause,
+    a_worker_gets_no_credential_for_a_database_that_is_not_listed,
     segments_are_stored_once_and_in_order,
     a_recording_is_for_auditors_and_its_own_user,
     killing_gives_one_final_state,
@@ -168,6 +169,30 @@ async fn each_refused_start_has_its_cause(plane: Plane) {
     refused(scene.request(), Cause::Locked).await;
     assert_eq!(scene.ends().await, ["active"]);
     scene.plane.owner().admin().verify_audit(VerifyAuditRequest {}).await.unwrap();
+}
+
+async fn a_worker_gets_no_credential_for_a_database_that_is_not_listed(plane: Plane) {
+    let scene = Scene::new(plane).await;
+    let alice = Home::new(scene.plane.path(ALICE)).login(None).unwrap().certificate.der;
+    let request = |database: &str| {
+        let login =
+            PostgresLogin { database: database.into(), public_key: TlsKey::generate().unwrap().public().into() };
+        let (protocol, user_certificate) = (Some(start_request::Protocol::Postgres(login)), alice.to_vec().into());
+        StartRequest { resource: "orders".into(), protocol, user_certificate, ..scene.request() }
+    };
+    let Ok(Outcome::Refused(reason)) = scene.start(request("payroll")).await else { panic!("it was not refused") };
+    assert!(reason.message.contains("`payroll` is not part of this resource"), "{reason}");
+    assert_eq!(scene.plane.audited("session.denied", "database").await, ["payroll"]);
+
+    let listed = request("shop");
+    let Ok(Outcome::Started(credential)) = scene.start(listed.clone()).await else { panic!("it did not start") };
+    let (_, certificate) = x509_parser::parse_x509_certificate(&credential.certificate).unwrap();
+    assert_eq!(certificate.subject().to_string(), "O=acme, CN=deploy");
+    let validity = certificate.validity();
+    assert_eq!(validity.not_after.timestamp() - validity.not_before.timestamp(), 60 + 90);
+    assert_eq!(credential.server_cas.len(), 1);
+    let flood = event(Kind::PostgresQueries(PostgresQueries { queries: vec![PostgresQuery::default(); 1025] }));
+    assert_refused(scene.ship(segment(&listed.session, 0, vec![flood], "")).await, InvalidArgument, "1024 queries");
 }
 
 async fn segments_are_stored_once_and_in_order(plane: Plane) {

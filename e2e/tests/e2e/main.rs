@@ -4,16 +4,23 @@
 
 mod commands;
 mod dev;
+mod fleet_tokens;
 mod joining;
+mod kms;
+mod kubernetes;
 mod local_policy;
 mod mocks;
 mod networks;
 mod outages;
 mod plans;
+mod postgres;
 mod promises;
 mod releases;
 mod reviews;
 mod revocation;
 mod routing;
+mod sign_on;
 mod ssh;
+mod systemd;
 mod tcp;
+mod workloads;

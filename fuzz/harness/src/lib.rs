@@ -4,6 +4,9 @@
 //! the honest work down to there, and the rest of the input takes over.
 #![expect(clippy::unwrap_used, reason = "a panic is how a fuzz target reports a finding")]
 
+mod kubernetes_request;
+mod kubernetes_streams;
+mod postgres;
 mod release;
 mod ssh;
 
@@ -20,7 +23,13 @@ pub struct Target {
 pub const SSH_SERVER: Target = Target { name: "ssh_server", run: ssh::server, seeds: ssh::server_seeds };
 pub const SSH_CLIENT: Target = Target { name: "ssh_client", run: ssh::client, seeds: ssh::client_seeds };
 pub const RELEASE: Target = Target { name: "release", run: release::read, seeds: release::seeds };
-pub const TARGETS: [Target; 3] = [SSH_SERVER, SSH_CLIENT, RELEASE];
+pub const KUBERNETES_REQUEST: Target =
+    Target { name: "kubernetes_request", run: kubernetes_request::read, seeds: kubernetes_request::seeds };
+pub const WEBSOCKET: Target =
+    Target { name: "websocket", run: kubernetes_streams::websocket, seeds: kubernetes_streams::websocket_seeds };
+pub const SPDY: Target = Target { name: "spdy", run: kubernetes_streams::spdy, seeds: kubernetes_streams::spdy_seeds };
+pub const POSTGRES: Target = Target { name: "postgres", run: postgres::read, seeds: postgres::seeds };
+pub const TARGETS: &[Target] = &[SSH_SERVER, SSH_CLIENT, RELEASE, KUBERNETES_REQUEST, WEBSOCKET, SPDY, POSTGRES];
 
 fn key(seed: u8) -> PrivateKey {
     Ed25519Keypair::from_seed(&[seed; 32]).into()
@@ -75,7 +84,27 @@ mod tests {
     }
 
     #[test]
+    fn postgres() {
+        short_run(POSTGRES);
+    }
+
+    #[test]
     fn release() {
         short_run(RELEASE);
+    }
+
+    #[test]
+    fn kubernetes_request() {
+        short_run(KUBERNETES_REQUEST);
+    }
+
+    #[test]
+    fn websocket() {
+        short_run(WEBSOCKET);
+    }
+
+    #[test]
+    fn spdy() {
+        short_run(SPDY);
     }
 }

@@ -28,9 +28,10 @@ fn aws(variables: &[(&str, &str)]) -> Aws {
 }
 
 fn botocore(variables: &[(&str, &str)], script: &str, args: &[&str]) -> String {
-    let mut python = Command::new("python3");
+    let mut python = Command::new(concat!(env!("CARGO_MANIFEST_DIR"), "/../target/tools/botocore/bin/python"));
     python.envs(OFFLINE.iter().chain(variables).copied()).env_remove("AWS_PROFILE");
-    let output = python.args(["-c", &format!("{PRELUDE}{script}")]).args(args).output().unwrap();
+    let output = python.args(["-c", &format!("{PRELUDE}{script}")]).args(args).output();
+    let output = output.expect("`ci/test` installs botocore");
     assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
     String::from_utf8(output.stdout).unwrap().trim().to_owned()
 }

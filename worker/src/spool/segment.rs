@@ -73,6 +73,26 @@ mod tests {
     use super::*;
 
     #[test]
+    fn queries_share_events_of_bounded_size_and_keep_their_order() {
+        let mut rng = fastrand::Rng::with_seed(1);
+        let query = |time_ms| {
+            let text = "x".repeat(if rng.u8(..) == 0 { 16 << 10 } else { rng.usize(..80) });
+            PostgresQuery { time_ms, text, ..PostgresQuery::default() }
+        };
+        let written: Vec<_> = (0..5000).map(query).collect();
+        let records = written.chunks(3).flat_map(|batch| queries(&PostgresQueries { queries: batch.to_vec() }));
+        let (events, mut found) = (read(&records.collect::<Vec<_>>()).0, Vec::new());
+        assert!(events.len() < 50);
+        for event in events {
+            let Some(Kind::PostgresQueries(PostgresQueries { queries })) = event.kind else { panic!("{event:?}") };
+            assert!(queries.len() <= STRETCH_QUERIES && event.time_ms == queries[0].time_ms);
+            assert!(queries.iter().map(Message::encoded_len).sum::<usize>() <= STRETCH_BYTES);
+            found.extend(queries);
+        }
+        assert!(found == written);
+    }
+
+    #[test]
     fn a_segment_cut_at_any_byte_gives_the_whole_records_before_the_cut() {
         let exec = Event { id: "1".into(), ..Event::default() };
         let records = [recording(b"one\n"), event(&exec), recording(b"two\n")];

@@ -1,0 +1,108 @@
+//! What people run, and what the trail says of it.
+
+use std::fs;
+use std::os::unix::fs::PermissionsExt;
+
+use limen_e2e::{Database, Process, Run, free_port};
+use serde_json::Value;
+
+use super::Scene;
+
+#[test]
+fn psql_works_as_it_does_directly_and_each_query_is_audited_without_secrets() {
+    let scene = Scene::new();
+    let login = "select current_user, current_database(), client_dn from pg_stat_ssl where pid = pg_backend_pid()";
+    let mut steered = scene.psql("app@db", &["-c", login]);
+    steered.env("PGHOSTADDR", "127.0.0.1").env("PGPORT", free_port().to_string()).env("PGSERVICE", "other");
+    assert_eq!(steered.env("PGUSER", "limen").env("PGSSLMODE", "require").ok(), "app|shop|/O=test/CN=app\n");
+    let start = scene.cluster.event("session.start", |_| true);
+    assert_eq!([&start["kind"], &start["as"], &start["database"]], ["postgres", "app", "shop"]);
+
+    assert_eq!(scene.psql("app@db", &[]).feed(b"select 1/0;").status.code(), Some(3));
+    assert_eq!(scene.psql("app@db", &["-c", "show work_mem"]).env("PGOPTIONS", "-c work_mem=7MB").ok(), "7MB\n");
+    let long = format!("select length('{}');", "x".repeat(5_000_000));
+    assert_eq!(scene.psql("app@db", &[]).feed(long.as_bytes()).ok(), "5000000\n");
+    scene.psql("app@db", &[]).feed(b"\\encoding LATIN1\nselect 'caf\xe9 \x1b[2J';").ok();
+    scene.ask("app@db", "alter role app password 'hunter2'");
+    fs::write(scene.cluster.path("blob"), "hunter2").unwrap();
+    scene.ask("app@db", &format!("\\lo_import {}", scene.cluster.path("blob").display()));
+
+    let audited = scene.audited();
+    let has =
+        |action: &str, key: &str, value: &str| audited.iter().any(|it| it["action"] == action && it[key] == value);
+    assert!(has("query", "text", login) && has("error", "name", "22012") && has("set", "text", "7MB"), "{audited:?}");
+    assert!(
+        has("query", "text", "select 'caf\u{fffd} \x1b[2J';") && has("query", "text", "alter role app password '***'")
+    );
+    assert!(has("call", "name", &scene.database.sql("select 'lowrite'::regproc::oid")));
+    let cut: Vec<_> = audited.iter().filter(|it| it["truncated"] == true).map(|it| &it["text"]).collect();
+    assert_eq!(cut, [&long[..16 * 1024]]);
+    let trail = scene.cluster.admin(&["audit"]).ok();
+    assert!(!trail.contains("hunter2") && !trail.contains('\x1b'));
+    assert!(scene.cluster.events("session.end").iter().all(|end| end["cause"] == "closed" && end["bytes_out"] != 0));
+    scene.cluster.admin(&["audit", "verify"]).ok();
+}
+
+#[test]
+fn psqls_socket_is_private_and_goes_with_it() {
+    let scene = Scene::new();
+    let mut psql =
+        Process::start(&mut scene.psql("app@db", &["-c", "\\echo :HOST", "-f", "-"]), &scene.cluster.path("log"));
+    psql.logs("\n");
+    let folder = psql.log().trim().to_owned();
+    assert_eq!(fs::metadata(&folder).unwrap().permissions().mode() & 0o777, 0o700);
+    assert_eq!(psql.stop(limen_e2e::Signal::TERM).code(), Some(128 + 15));
+    assert!(!fs::exists(folder).unwrap());
+
+    scene.psql("limen@db", &[]).fails_with("with a role that policy gives you: app");
+    scene.psql("app@nothing", &[]).fails_with("policy does not let you reach `nothing`");
+    scene.psql("app@db", &[]).env("PATH", "/nonexistent").fails_with("cannot run `psql`");
+}
+
+#[test]
+fn pgbench_is_audited_in_every_mode_and_its_bound_values_are_not() {
+    let scene = Scene::new();
+    let forward = scene.alice.forward("app@db");
+    let pgbench = |mode: &str, script: &str| {
+        let mut pgbench = Database::client("pgbench", forward.port);
+        pgbench.args(["-n", "-c2", "-t150", "-Dsecret=86753099999", "-f-", "-M", mode]).feed(script.as_bytes()).ok()
+    };
+    pgbench("simple", "select 'simple'");
+    pgbench("extended", "select 'extended', :secret;");
+    pgbench("prepared", "select 'prepared', :secret;");
+    pgbench("prepared", "\\startpipeline\nselect 'first', :secret;\nselect 'second';\n\\endpipeline");
+
+    let audited = scene.audited();
+    let count = |action: &str, text: &str| {
+        let matches = |it: &&Value| it["action"] == action && it["text"].as_str().unwrap().starts_with(text);
+        audited.iter().filter(matches).count()
+    };
+    assert_eq!((count("query", "select 'simple'"), count("parse", "select 'prepared', $1")), (300, 2));
+    for text in ["'extended', $1", "'prepared', $1", "'first', $1", "'second'"] {
+        assert_eq!(count("execute", &format!("select {text}")), 300, "{text}");
+    }
+    assert!(!scene.cluster.admin(&["audit"]).ok().contains("86753099999"));
+    assert!(!forward.process.log().contains("error"), "{}", forward.process.log());
+}
+
+#[test]
+fn copy_goes_both_ways_and_a_notification_reaches_a_listener() {
+    let scene = Scene::new();
+    let rows: String = (0..20_000).map(|number| format!("{number}\t{}\n", "row".repeat(number % 100))).collect();
+    let script = [
+        "-c",
+        "create table t (n int, s text)",
+        "-c",
+        "copy t from stdin",
+        "-c",
+        "copy (table t order by n) to stdout",
+    ];
+    assert!(scene.psql("app@db", &script).feed(rows.as_bytes()).ok() == rows);
+    assert!(!scene.audited().iter().any(|it| it.to_string().contains("rowrow")));
+
+    let forward = scene.alice.forward("app@db");
+    let mut listener = super::wire::Client::ready(forward.port);
+    listener.ask("listen orders");
+    scene.ask("app@db", "notify orders, 'paid'");
+    assert!(listener.until(b'A').contains("orders\0paid"));
+}
