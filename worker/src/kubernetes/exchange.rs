@@ -141,6 +141,10 @@ impl<'a> Exchange<'a> {
             journal.event(Kind::KubernetesAttempt(event.clone()))?;
         }
         let mut response = self.upstream.send(session, cluster, outbound).await?;
+        // Passed on, it would have kubectl blame the person's login.
+        if response.status() == StatusCode::UNAUTHORIZED && !asked.is_proxied() {
+            return Err(Reason::new(Cause::TargetRefused, "the API server refused the worker's own credentials"));
+        }
         match (stream, response.status() == StatusCode::SWITCHING_PROTOCOLS) {
             (Some((what, user)), true) => {
                 let tap = Tap::for_upgrade(what, response.headers())?;

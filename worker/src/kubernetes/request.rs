@@ -71,8 +71,12 @@ impl Asked {
 
     /// Whether it can change nothing, and so may be audited after the fact, before its answer is passed on.
     pub(super) fn is_plain_read(&self) -> bool {
-        // What stands behind a proxy may do anything on a GET.
-        self.reads && !self.upgrade && !matches!(self.core(), Some((_, "proxy")))
+        self.reads && !self.upgrade && !self.is_proxied()
+    }
+
+    /// Whether something behind the API server answers it, which may do anything on a GET.
+    pub(super) fn is_proxied(&self) -> bool {
+        matches!(self.core(), Some((_, "proxy")))
     }
 
     /// Refuses the ways to a shell that would not be recorded. For an upgrade, says what the stream will be.

@@ -103,7 +103,7 @@ fn a_worker_in_a_pod_needs_only_its_service_account_and_follows_its_token() {
     assert_eq!(echo().ok(), "hello\n");
 
     fs::write(scene.cluster.path("account/token"), "lapsed").unwrap();
-    echo().fails_with("Unauthorized");
+    echo().fails_with("refused the worker's own credentials");
     let next = PODS.kubectl(&["create", "token", "limen-worker", "-n", "limen"]).ok();
     fs::write(scene.cluster.path("account/token"), next).unwrap();
     assert_eq!(echo().ok(), "hello\n");
