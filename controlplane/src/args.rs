@@ -10,7 +10,9 @@ use limen_identity::{JoinToken, Role, files};
 use limen_tunnel::daemon::LogArgs;
 use limen_tunnel::dial::Address;
 
+use crate::cluster::KmsKey;
 use crate::fleet::{JoinSettings, dns_names};
+use crate::login::SignOnArgs;
 use crate::people::LoginTtl;
 use crate::plainly;
 
@@ -32,6 +34,7 @@ pub struct Args {
     #[command(flatten)]
     pub(crate) serve: Serve,
     #[command(flatten)]
+    #[command(next_help_heading = None)]
     pub(crate) log: LogArgs,
 }
 
@@ -46,6 +49,9 @@ pub(crate) struct Storage {
     /// A file that holds that URL
     #[arg(long, env = "LIMEN_DATABASE_URL_FILE", value_name = "FILE", global = true)]
     database_url_file: Option<PathBuf>,
+    /// The AWS KMS key that seals the cluster's keys and fleet tokens [default: the file DIR/sealing.key]
+    #[arg(long, env = "LIMEN_KMS_KEY", value_name = "ARN", global = true)]
+    pub(crate) kms_key: Option<KmsKey>,
 }
 
 #[derive(clap::Args)]
@@ -67,19 +73,24 @@ pub(crate) struct Serve {
     /// The same, with the token in a file
     #[arg(long, env = "LIMEN_STATIC_JOIN_TOKEN_FILE", value_name = "KIND:FILE", value_delimiter = ',')]
     static_join_token_file: Vec<String>,
+    /// The AWS region whose STS checks the workloads of `aws-iam` grants, wherever they run
+    #[arg(long, env = "LIMEN_STS_REGION", default_value = "us-east-1", value_name = "REGION")]
+    pub(crate) sts_region: String,
     /// How long the certificates of proxies and workers last; at most 24h
     #[arg(long, env = "LIMEN_COMPONENT_TTL", default_value = "24h", value_name = "DURATION")]
     component_ttl: humantime::Duration,
+    #[command(flatten)]
+    pub(crate) sign_on: SignOnArgs,
 }
 
 #[derive(Subcommand)]
 pub(crate) enum Command {
-    /// Print a single-use join token
+    /// Print a single-use join token, or a fleet's token, making it if there is none
     Token {
         /// The grant to join through
         #[arg(long, env = "LIMEN_GRANT", value_name = "NAME")]
         grant: String,
-        /// How long the token can be used [default: 15m]
+        /// How long the token can be used [default: 15m; for a fleet, its grant's max_ttl]
         #[arg(long, env = "LIMEN_TTL", value_name = "DURATION")]
         ttl: Option<humantime::Duration>,
         /// A name or address that the proxy may have in its certificate
@@ -92,6 +103,16 @@ pub(crate) enum Command {
     Unlock {
         /// An address, or bot:NAME
         user: String,
+    },
+    /// Move the cluster to another sealing key; --kms-key names the present one, if that is in KMS
+    #[command(group = clap::ArgGroup::new("to").required(true))]
+    Reseal {
+        /// Move to this AWS KMS key, and delete DIR/sealing.key
+        #[arg(long, value_name = "ARN", group = "to")]
+        to_kms_key: Option<KmsKey>,
+        /// Move from KMS to a new DIR/sealing.key
+        #[arg(long, group = "to")]
+        to_local_key: bool,
     },
 }
 

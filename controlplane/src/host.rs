@@ -19,11 +19,12 @@ pub(crate) async fn run(storage: &Storage, command: Command) -> anyhow::Result<(
         Command::Token { grant, ttl, dns_name } => {
             let ttl_ms = ttl.map(|ttl| ttl.as_millis().try_into().unwrap_or(u64::MAX));
             let request = CreateTokenRequest { grant: Some(grant), ttl_ms, dns_names: dns_name, ..Default::default() };
-            let create = async { fleet::tokens::create(cluster.begin().await?, None, &request).await };
+            let create = async { fleet::tokens::for_host(cluster.begin().await?, &request).await };
             let token = create.await.map_err(plainly)?.token;
             Ok(writeln!(std::io::stdout(), "{token}")?)
         }
         Command::Identity(login) => log_in(&cluster, login).await,
+        Command::Reseal { to_kms_key, .. } => cluster.reseal(storage, to_kms_key.as_ref()).await,
         Command::Unlock { user } => {
             async { people::unlock(cluster.begin().await?, &user, HOST).await }.await.map_err(plainly)?;
             eprintln!("unlocked {user}");

@@ -3,10 +3,12 @@
 use std::path::Path;
 
 use anyhow::Context;
-use limen_identity::files;
+use limen_identity::{files, random};
 use limen_schemas::wire::Part;
 use limen_snapshot::{Head, Release, Scope, read_bundle};
+use zeroize::Zeroizing;
 
+use super::envelope::{Envelope, SealingKey};
 use super::keys::Keys;
 use super::releases;
 use super::root::Root;
@@ -36,18 +38,20 @@ impl FirstRelease {
     }
 
     /// Does nothing to a database that holds a cluster.
-    pub(super) async fn found(&self, store: &Store, dir: &Path) -> anyhow::Result<()> {
+    pub(super) async fn found(&self, store: &Store, key: &SealingKey) -> anyhow::Result<()> {
+        let (name, data_key) = (&self.release.head().manifest().cluster, Zeroizing::new(random::<32>()));
+        // Before the transaction, which could not wait for KMS.
+        let envelope = key.wrap(name, &*data_key).await?;
         let Some(db) = vacant(store).await.map_err(plainly)? else { return Ok(()) };
-        let name = &self.release.head().manifest().cluster;
-        self.fill(db, &Sealer::create(dir, name, &self.digest())?, name).await.map_err(plainly)?;
-        tracing::info!(cluster = name, "created the cluster; back up `{}`", dir.join(super::seal::FILE).display());
+        self.fill(db, &Sealer::new(&*data_key, name, &self.digest())?, envelope, name).await.map_err(plainly)?;
+        tracing::info!(cluster = name, "created the cluster; never lose its sealing key, `{key}`");
         Ok(())
     }
 
-    async fn fill(&self, mut db: Db, sealer: &Sealer, name: &str) -> Result<()> {
+    async fn fill(&self, mut db: Db, sealer: &Sealer, envelope: Envelope, name: &str) -> Result<()> {
         db.prolong();
-        let insert = "INSERT INTO cluster VALUES (1, $1, $2, $3, 0, 0, 0, 0, '', 0, '', $4)";
-        db.run(sql!(insert, name, self.digest(), sealer.id(), Vec::new())).await?;
+        let insert = "INSERT INTO cluster VALUES (1, $1, $2, $3, $4, 0, 0, 0, 0, '', 0, '', $5)";
+        db.run(sql!(insert, name, self.digest(), envelope.key_id, envelope.wrapped, Vec::new())).await?;
         Keys::create(&mut db, sealer, name).await?;
         let published = releases::store(&mut db, self.release.head(), &self.parts, None, HOST).await?;
         let mut root = Root { epoch: 1, state_seq: 1, serial: 1, release: self.digest(), audit: ChainHead::empty() };

@@ -1,8 +1,11 @@
 //! The cluster in the database, and this process's verified copy of what it decides with.
 
 mod change;
+mod envelope;
 mod found;
+pub(crate) mod history;
 mod keys;
+mod kms;
 mod live;
 pub(crate) mod releases;
 mod root;
@@ -18,11 +21,13 @@ use tokio::sync::{Mutex, watch};
 use tonic::Status;
 
 pub(crate) use self::change::Change;
+use self::envelope::{Envelope, SealingKey};
 use self::found::FirstRelease;
 use self::keys::Keys;
+pub(crate) use self::kms::KmsKey;
 pub(crate) use self::live::Live;
 use self::root::Root;
-use self::seal::Sealer;
+pub(crate) use self::seal::Sealer;
 use crate::args::Storage;
 use crate::audit::{ChainHead, Refusals};
 use crate::store::{Db, Store, sql};
@@ -56,9 +61,10 @@ impl Cluster {
     pub(crate) async fn open(storage: &Storage, first_release: Option<&Path>) -> anyhow::Result<Arc<Self>> {
         let (dir, offered) = (storage.dir()?, first_release.map(FirstRelease::read).transpose()?);
         let store = Store::open(dir, storage.database_url()?.as_deref()).await?;
+        let key = SealingKey::new(dir, storage.kms_key.as_ref());
         let identify = async || {
-            let select = sql!("SELECT name, first_release, sealing_key_id FROM cluster");
-            store.read().await?.one::<(String, String, String)>(select).await
+            let select = sql!("SELECT name, first_release FROM cluster");
+            store.read().await?.one::<(String, String)>(select).await
         };
         if identify().await.map_err(plainly)?.is_none() {
             // Otherwise forgetting a flag would quietly make a second cluster, which no component trusts.
@@ -68,20 +74,17 @@ impl Cluster {
                  or for a new cluster use a new folder",
                 dir.display()
             );
-            offered.as_ref().context(NO_CLUSTER)?.found(&store, dir).await?;
+            offered.as_ref().context(NO_CLUSTER)?.found(&store, &key).await?;
         }
-        let (name, first_release, sealing_key_id) = identify().await.map_err(plainly)?.context(NO_CLUSTER)?;
+        let (name, first_release) = identify().await.map_err(plainly)?.context(NO_CLUSTER)?;
         ensure!(
             offered.is_none_or(|offered| offered.digest() == first_release),
             "--first-release is not the first release of `{name}`, the cluster that the database holds; \
              leave the flag out, or use an empty database"
         );
-        let sealer = Sealer::load(dir, &name, &first_release)?;
-        ensure!(
-            sealer.id() == sealing_key_id,
-            "`{}` is not the sealing key of this database; restore the one that was made with it",
-            dir.join(seal::FILE).display()
-        );
+        let envelope = Envelope::read(&mut store.read().await.map_err(plainly)?).await?;
+        let sealer = Sealer::new(&key.open(&name, &envelope).await?, &name, &first_release)?;
+        key.warn_of_leftover(dir);
         let live = watch::Sender::new(load(&store, &sealer, &first_release, None).await.map_err(plainly)?);
         let (refusals, appended, catching_up) = Default::default();
         Ok(Arc::new(Self { name, sealer, refusals, first_release, store, live, appended, catching_up }))
@@ -155,7 +158,7 @@ async fn load(store: &Store, sealer: &Sealer, first: &str, mut held: Option<Arc<
         let root = Root::lock(&mut db, sealer).await?;
         if let Some(release) = held.clone().filter(|held| held.head().digest().to_string() == root.release) {
             let keys = Arc::new(Keys::load(&mut db, sealer).await?);
-            return Live::load(&mut db, &root, keys, release).await;
+            return Live::load(&mut db, sealer, &root, keys, release).await;
         }
         // Releases never change once stored, and a large one takes too long to keep other writers waiting.
         drop(db);

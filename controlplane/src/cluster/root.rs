@@ -9,7 +9,7 @@ use crate::store::{Db, Statement, sql};
 
 const COLUMNS: &str = "epoch, state_seq, release_serial, release_digest, audit_seq, audit_hash, tag";
 
-/// Tagged under the sealing key, so that an edit can neither point at another release nor hide a rewritten trail.
+/// Tagged under the data key, so that an edit can neither point at another release nor hide a rewritten trail.
 #[derive(Clone, PartialEq, Eq)]
 pub(super) struct Root {
     pub(super) epoch: u64,

@@ -1,16 +1,12 @@
-//! The sealing key, which is what someone who can read and edit the database lacks.
+//! Keeping secrets and rows from someone who can read and edit the database.
 
-use std::path::Path;
-
-use anyhow::{Context, anyhow};
+use anyhow::anyhow;
 use aws_lc_rs::aead::{AES_256_GCM, Aad, LessSafeKey, NONCE_LEN, Nonce, UnboundKey};
 use aws_lc_rs::hmac;
-use limen_identity::{files, random, random_id};
+use limen_identity::random;
 use zeroize::Zeroizing;
 
 use crate::{Result, internal};
-
-pub(super) const FILE: &str = "sealing.key";
 
 pub(crate) struct Sealer {
     id: String,
@@ -19,19 +15,9 @@ pub(crate) struct Sealer {
 }
 
 impl Sealer {
-    pub(super) fn create(dir: &Path, cluster: &str, first_release: &str) -> anyhow::Result<Self> {
-        files::write_once(&dir.join(FILE), Zeroizing::new(random_id::<32>() + "\n").as_bytes())?;
-        Self::load(dir, cluster, first_release)
-    }
-
     /// What it seals or tags is good only in the cluster of this name and first release.
-    pub(super) fn load(dir: &Path, cluster: &str, first_release: &str) -> anyhow::Result<Self> {
-        let path = dir.join(FILE);
-        let text = files::read_text(&path).context("the cluster's keys are sealed, so restore the sealing key")?;
-        let mut secret = Zeroizing::new([0; 32]);
-        hex::decode_to_slice(Zeroizing::new(text).trim(), &mut *secret)
-            .map_err(|_| anyhow!("`{}` is not a sealing key, which is 64 hex digits; restore it", path.display()))?;
-        let master = hmac::Key::new(hmac::HMAC_SHA256, &*secret);
+    pub(super) fn new(secret: &[u8], cluster: &str, first_release: &str) -> anyhow::Result<Self> {
+        let master = hmac::Key::new(hmac::HMAC_SHA256, secret);
         let derive = |purpose| hmac::sign(&master, &framed(&[purpose, cluster, first_release]));
         let cipher = UnboundKey::new(&AES_256_GCM, derive("seal").as_ref()).map_err(|error| anyhow!("{error}"))?;
         Ok(Self {
@@ -46,7 +32,7 @@ impl Sealer {
         &self.id
     }
 
-    pub(super) fn seal(&self, context: &[&str], secret: &[u8]) -> Result<Vec<u8>> {
+    pub(crate) fn seal(&self, context: &[&str], secret: &[u8]) -> Result<Vec<u8>> {
         let nonce = random::<NONCE_LEN>();
         let mut sealed = Vec::with_capacity(secret.len() + AES_256_GCM.tag_len());
         sealed.extend_from_slice(secret);
@@ -56,7 +42,7 @@ impl Sealer {
         Ok([&nonce[..], &sealed].concat())
     }
 
-    pub(super) fn unseal(&self, context: &[&str], sealed: &[u8]) -> Option<Zeroizing<Vec<u8>>> {
+    pub(crate) fn unseal(&self, context: &[&str], sealed: &[u8]) -> Option<Zeroizing<Vec<u8>>> {
         let (nonce, sealed) = sealed.split_first_chunk::<NONCE_LEN>()?;
         let (nonce, mut secret) = (Nonce::assume_unique_for_key(*nonce), Zeroizing::new(sealed.to_vec()));
         let length = self.cipher.open_in_place(nonce, Aad::from(framed(context)), &mut secret).ok()?.len();
@@ -84,15 +70,14 @@ mod tests {
 
     #[test]
     fn a_secret_opens_only_in_its_own_cluster_and_context() {
-        let dir = tempfile::tempdir().unwrap();
-        let sealer = Sealer::create(dir.path(), "acme", "1").unwrap();
+        let sealer = Sealer::new(&[7; 32], "acme", "1").unwrap();
         let sealed = sealer.seal(&["people", "7"], b"secret").unwrap();
         assert_eq!(*sealer.unseal(&["people", "7"], &sealed).unwrap(), b"secret");
         for context in [["cluster", "7"], ["people", "8"], ["people7", ""]] {
             assert!(sealer.unseal(&context, &sealed).is_none(), "{context:?}");
         }
         for (cluster, first_release) in [("other", "1"), ("acme", "2")] {
-            let other = Sealer::load(dir.path(), cluster, first_release).unwrap();
+            let other = Sealer::new(&[7; 32], cluster, first_release).unwrap();
             assert!(other.unseal(&["people", "7"], &sealed).is_none());
         }
     }

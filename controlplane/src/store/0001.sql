@@ -1,11 +1,13 @@
 -- Runs as it stands on SQLite and on PostgreSQL. Digests and ids are in hex, and a name ending in `_ms` is Unix time.
 
--- One row, which every write locks first. `tag` is a MAC, under the sealing key, of the six columns before it.
+-- One row, which every write locks first. `tag` is a MAC, under the data key, of the six columns before it.
 CREATE TABLE cluster (
     id BIGINT PRIMARY KEY CHECK (id = 1),
     name TEXT NOT NULL,
     first_release TEXT NOT NULL,
     sealing_key_id TEXT NOT NULL,
+    -- Wrapped under the sealing key.
+    data_key BYTEA NOT NULL,
     -- When the last login issued so far expires.
     logins_expire_ms BIGINT NOT NULL DEFAULT 0,
     epoch BIGINT NOT NULL,
@@ -66,6 +68,13 @@ CREATE TABLE tokens (
     revoked_ms BIGINT
 );
 
+-- `terms` is JSON. `sealed` holds the token and the one before it, and opens only beside the other two columns.
+CREATE TABLE fleet_tokens (
+    grant_name TEXT PRIMARY KEY,
+    terms TEXT NOT NULL,
+    sealed BYTEA NOT NULL
+);
+
 CREATE TABLE components (
     id TEXT PRIMARY KEY,
     name TEXT NOT NULL,
@@ -77,12 +86,22 @@ CREATE TABLE components (
     -- When the last of its certificates expires.
     expires_ms BIGINT NOT NULL,
     revoked_ms BIGINT,
+    -- The pod, job or machine that it last joined as, if its platform vouched for it.
+    workload TEXT,
+    -- 1 if it is revoked only until it shows a valid token of its fleet; 1 if only because a new key took its name.
+    lapsed BIGINT NOT NULL DEFAULT 0,
+    replaced BIGINT NOT NULL DEFAULT 0,
+    -- Which of its fleet's tokens it last showed.
+    token_number BIGINT NOT NULL DEFAULT 0,
     -- Its last report, when that came, and the stream that carried it if that is still open.
     report BYTEA,
     seen_ms BIGINT NOT NULL DEFAULT 0,
     stream TEXT
 );
 CREATE INDEX components_by_kind ON components (kind);
+CREATE INDEX components_by_name ON components (name);
+CREATE INDEX components_by_token ON components (grant_name, token_number) WHERE revoked_ms IS NULL;
+CREATE INDEX components_revoked_workloads ON components (workload) WHERE revoked_ms IS NOT NULL;
 CREATE INDEX components_revoked ON components (expires_ms) WHERE revoked_ms IS NOT NULL;
 
 -- For plans and reviews only: no decision reads it. Here and below, `idp_groups` is a JSON list.
@@ -90,6 +109,20 @@ CREATE TABLE people (
     address TEXT PRIMARY KEY,
     idp_groups TEXT NOT NULL,
     last_login_ms BIGINT NOT NULL
+);
+
+-- The identity provider's account that first logged in with each address.
+CREATE TABLE accounts (
+    address TEXT PRIMARY KEY,
+    issuer TEXT NOT NULL,
+    subject TEXT NOT NULL,
+    UNIQUE (issuer, subject)
+);
+
+-- Logins that cannot be finished again, until they would have expired anyway.
+CREATE TABLE spent_logins (
+    id TEXT PRIMARY KEY,
+    expires_ms BIGINT NOT NULL
 );
 
 CREATE TABLE locks (
@@ -138,4 +171,19 @@ CREATE TABLE host_keys (
     address TEXT NOT NULL,
     public_key TEXT NOT NULL,
     PRIMARY KEY (resource, address)
+);
+
+-- The JWTs and challenges that workloads have used, until they would no longer work anyway.
+CREATE TABLE proofs (
+    id TEXT PRIMARY KEY,
+    key_hash TEXT NOT NULL,
+    expires_ms BIGINT NOT NULL
+);
+CREATE INDEX proofs_by_expiry ON proofs (expires_ms);
+
+CREATE TABLE bots (
+    grant_name TEXT PRIMARY KEY,
+    -- When the last of its logins expires, and when the last did that a change of its grant made void.
+    logins_expire_ms BIGINT NOT NULL,
+    void_through_ms BIGINT NOT NULL
 );
