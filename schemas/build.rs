@@ -1,6 +1,14 @@
 //! Generates the wire types from `proto/`, with no need for `protoc`.
 
-const FILES: [&str; 5] = ["snapshot.proto", "session.proto", "event.proto", "component.proto", "admin.proto"];
+const FILES: &[&str] = &[
+    "snapshot.proto",
+    "session.proto",
+    "event.proto",
+    "component.proto",
+    "admin.proto",
+    "login.proto",
+    "workload.proto",
+];
 
 /// Messages that go into the audit trail field for field.
 const AUDITED: &[&str] = &[
@@ -15,7 +23,14 @@ const AUDITED: &[&str] = &[
 ];
 
 /// Messages that carry a secret, and so get a `Debug` that shows none of it.
-const SECRET: [&str; 2] = [".limen.v1.JoinRequest", ".limen.v1.Token"];
+const SECRET: &[&str] = &[
+    ".limen.v1.Attestation",
+    ".limen.v1.AwsSignature",
+    ".limen.v1.JoinRequest",
+    ".limen.v1.Token",
+    ".limen.v1.HeldToken",
+    ".limen.v1.NewToken",
+];
 
 fn main() -> Result<(), Box<dyn std::error::Error>> {
     println!("cargo::rerun-if-changed=proto");

@@ -9,16 +9,19 @@ mod audit;
 mod cluster;
 mod fleet;
 mod host;
+mod login;
 mod people;
 mod serve;
 mod sessions;
 mod store;
 mod sweep;
 mod usage;
+mod workload;
 
 use std::process::ExitCode;
 
 pub use args::Args;
+pub use login::SignOnArgs;
 
 /// A failure's code tells a client whether to try again, and its message is for a person.
 type Result<T, E = tonic::Status> = std::result::Result<T, E>;

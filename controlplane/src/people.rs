@@ -4,14 +4,14 @@ use std::time::Duration;
 
 use jiff::Timestamp;
 use limen_identity::{Certificate, LoginKeys, Name, User};
-use limen_schemas::wire::Lock;
+use limen_schemas::wire::{Credentials, Lock};
 use limen_snapshot::Identity;
 use tonic::Status;
 
 use crate::audit::{Event, HOST};
-use crate::cluster::Change;
+use crate::cluster::{Change, Live};
 use crate::store::{Db, sql};
-use crate::{Result, usage};
+use crate::{Result, internal, usage};
 
 const DEFAULT_LOGIN: Duration = Duration::from_hours(1);
 const MAX_REASON_BYTES: usize = 256;
@@ -20,6 +20,12 @@ const MAX_REASON_BYTES: usize = 256;
 pub(crate) enum LoginTtl {
     Longest,
     Exactly(Duration),
+}
+
+/// A login's two certificates.
+pub(crate) struct Issued {
+    pub(crate) tls: Certificate,
+    ssh: ssh_key::Certificate,
 }
 
 /// Certifies `keys` as a person's, on the word of whoever runs this on the control plane's host.
@@ -32,8 +38,7 @@ pub(crate) async fn log_in(
     let Identity::Person { address, idp_groups } = person else {
         return Err(Status::invalid_argument(format!("`{person}` is a bot, and bots log in only through their grant")));
     };
-    let (live, now, cluster) = (change.live.clone(), change.now, &change.cluster.name);
-    let limit = live.policy().sessions().login_ttl;
+    let limit = change.live.policy().sessions().login_ttl;
     let ttl = match ttl {
         None => DEFAULT_LOGIN.min(limit),
         Some(LoginTtl::Longest) => limit,
@@ -45,9 +50,7 @@ pub(crate) async fn log_in(
             "--ttl is `{ttl}`, and must be from 1s to policy's `login_ttl`, {limit}"
         )));
     }
-    let locked =
-        sql!("SELECT reason FROM locks WHERE user_name = $1 AND (until_ms IS NULL OR until_ms > $2)", &address, now);
-    if change.db.one::<(String,)>(locked).await?.is_some() {
+    if lock_on(&mut change, &address).await?.is_some() {
         let message = format!("{address} is locked; lift that first, with `limen-control-plane unlock {address}`");
         change.audit(Event::new("login.refused").with("user", address).with("by", HOST).with("reason", &*message));
         change.commit().await?;
@@ -55,15 +58,39 @@ pub(crate) async fn log_in(
     }
 
     let user = User::Person { address: address.clone(), idp_groups: idp_groups.clone() };
-    let unfit = |error: limen_identity::IssueError| Status::invalid_argument(error.to_string());
-    let ssh = live.keys.ssh_people.signer.issue_user(cluster, &user, &keys.ssh, now, ttl).map_err(unfit)?;
-    let tls = live.keys.people.signer.issue(cluster, &Name::User(user), &[], &keys.tls, now, ttl).map_err(unfit)?;
-    change.db.run(sql!("UPDATE cluster SET logins_expire_ms = $1 WHERE logins_expire_ms < $1", tls.expires)).await?;
+    let Issued { tls, ssh } = certify(&mut change, user, keys, ttl).await?;
     usage::note_login(&mut change, &address, &idp_groups).await?;
     let event = Event::new("user.login").with("user", address).with("by", HOST).with("idp_groups", idp_groups);
     change.audit(event.with("expires", tls.expires.to_string()));
     change.commit().await?;
     Ok((tls, ssh))
+}
+
+/// The caller has checked who `user` is and that they are not locked, and audits the login.
+pub(crate) async fn certify(change: &mut Change<'_>, user: User, keys: &LoginKeys, ttl: Duration) -> Result<Issued> {
+    let (cas, now, cluster) = (&change.live.keys, change.now, &change.cluster.name);
+    let unfit = |error: limen_identity::IssueError| Status::invalid_argument(error.to_string());
+    let ssh = cas.ssh_people.signer.issue_user(cluster, &user, &keys.ssh, now, ttl).map_err(unfit)?;
+    let tls = cas.people.signer.issue(cluster, &Name::User(user), &[], &keys.tls, now, ttl).map_err(unfit)?;
+    change.db.run(sql!("UPDATE cluster SET logins_expire_ms = $1 WHERE logins_expire_ms < $1", tls.expires)).await?;
+    Ok(Issued { tls, ssh })
+}
+
+impl Issued {
+    pub(crate) fn credentials(&self, live: &Live) -> Result<Credentials> {
+        Ok(Credentials {
+            certificate: self.tls.der.to_vec().into(),
+            ssh_certificate: self.ssh.to_openssh().map_err(internal)?,
+            cluster_cas: live.keys.cluster.pem(),
+            ssh_host_cas: live.keys.trust.ssh_host_cas.clone(),
+        })
+    }
+}
+
+/// The reason for the lock on `user`, if one is in force.
+pub(crate) async fn lock_on(change: &mut Change<'_>, user: &str) -> Result<Option<String>> {
+    let select = "SELECT reason FROM locks WHERE user_name = $1 AND (until_ms IS NULL OR until_ms > $2)";
+    Ok(change.db.one::<(String,)>(sql!(select, user, change.now)).await?.map(|(reason,)| reason))
 }
 
 /// Locking again replaces the reason and the time.

@@ -11,19 +11,21 @@ use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
 use jiff::Timestamp;
 use limen_identity::tls::{self, Protocol};
 use limen_identity::{Name, Presented, TlsKey, files};
-use limen_tunnel::{Lobby, daemon, identity_of};
+use limen_tunnel::{Lobby, daemon, identity_of, origin};
 use tokio::net::TcpStream;
 use tokio::time::timeout;
 use tokio_rustls::TlsAcceptor;
 use tokio_util::sync::CancellationToken;
 
-use crate::api::{Gate, Peer, Services};
+use crate::api::{Batches, Gate, Peer, Services};
 use crate::args::{Serve, Storage};
 use crate::cluster::{CA_FILE, Cluster};
 use crate::fleet::{Enroller, Followers};
+use crate::login::Provider;
 use crate::sessions::Recordings;
 use crate::store::Turns;
 use crate::sweep;
+use crate::workload::Attestor;
 
 const HANDSHAKE: Duration = Duration::from_secs(5);
 
@@ -32,7 +34,8 @@ const HANDSHAKE: Duration = Duration::from_secs(5);
 const STRANGER_LIFETIME: Duration = Duration::from_secs(20);
 const MAX_STRANGERS: usize = 4096;
 
-/// Segments and refusals that are being stored.
+/// Segments, and reports of refusals, that are being stored.
+const SEGMENTS_AT_ONCE: usize = 32;
 const REPORTS_AT_ONCE: usize = 4;
 
 const PING: Duration = Duration::from_secs(10);
@@ -43,14 +46,20 @@ const PARTING: Duration = Duration::from_secs(1);
 
 pub(crate) async fn run(storage: &Storage, args: Serve, stop: CancellationToken) -> anyhow::Result<()> {
     let (dir, settings) = (storage.dir()?, args.join_settings()?);
+    let provider = Provider::new(&args.sign_on)?;
     let listener = daemon::listen(args.listen, "--listen")?;
     let cluster = Cluster::open(storage, args.first_release.as_deref()).await?;
     let followers = Followers::spawn(cluster.clone(), stop.clone());
     let recordings = Recordings::open(dir.join("recordings"))?;
     let services = Services {
+        attestor: Attestor::new(&args.sts_region).await?,
         enroller: Enroller::new(settings),
         followers: followers.clone(),
+        provider,
         recordings,
+        starts: Batches::spawn(cluster.clone()),
+        shipments: Batches::spawn(cluster.clone()),
+        shipping: Turns::new(SEGMENTS_AT_ONCE),
         reports: Turns::new(REPORTS_AT_ONCE),
     };
     let server = Arc::new(Server {
@@ -86,13 +95,14 @@ struct Server {
 }
 
 impl Server {
-    async fn serve(self: Arc<Self>, acceptor: TlsAcceptor, tcp: TcpStream, address: SocketAddr) {
-        let stream = match self.handshakes.run(acceptor.accept(tcp)).await {
-            Some(Ok(stream)) => stream,
+    async fn serve(self: Arc<Self>, acceptor: TlsAcceptor, mut tcp: TcpStream, address: SocketAddr) {
+        let greet = async { std::io::Result::Ok((origin::read(&mut tcp).await?, acceptor.accept(tcp).await?)) };
+        let (client, stream) = match self.handshakes.run(greet).await {
+            Some(Ok(greeted)) => greeted,
             Some(Err(error)) => return tracing::debug!(%address, %error, "the TLS handshake failed"),
             None => return tracing::debug!(%address, "the TLS handshake took too long"),
         };
-        let peer = Peer { presented: Presented::of(stream.get_ref().1), address };
+        let peer = Peer { presented: Presented::of(stream.get_ref().1), address, client };
         let known = is_known(&self.cluster, &peer.presented);
         let (streams, window) = if known { (1024, 4 << 20) } else { (8, 64 << 10) };
         let service = service_fn(|request| {
@@ -119,7 +129,7 @@ impl Server {
 fn is_known(cluster: &Cluster, presented: &Presented) -> bool {
     let (live, now) = (cluster.live(), Timestamp::now());
     let trust = live.state.trust();
-    trust.user(presented, now).is_ok_and(|user| live.check_user(&identity_of(&user), now).is_ok())
+    trust.user(presented, now).is_ok_and(|user| live.check_user(&identity_of(&user), user.expires(), now).is_ok())
         || trust.component(presented, now).is_ok_and(|component| live.check_component(&component).is_ok())
 }
 

@@ -28,14 +28,17 @@ pub(crate) async fn note_use(change: &mut Change<'_>, request: &Request) -> Resu
 }
 
 pub(crate) async fn people(call: Call, sink: Sink<Person>) -> Result<()> {
-    let select = "SELECT address, idp_groups, last_login_ms FROM people WHERE address > $1 ORDER BY address LIMIT $2";
+    type Row = (String, String, i64, Option<String>, Option<String>);
+    let select =
+        "SELECT address, idp_groups, last_login_ms, issuer, subject FROM people LEFT JOIN accounts USING (address)
+         WHERE address > $1 ORDER BY address LIMIT $2";
     let mut after = String::new();
     loop {
-        let page: Vec<(String, String, i64)> = call.cluster.read().await?.all(sql!(select, after, PAGE)).await?;
+        let page: Vec<Row> = call.cluster.read().await?.all(sql!(select, after, PAGE)).await?;
         let Some((last, ..)) = page.last() else { return Ok(()) };
         after = last.clone();
-        for (address, idp_groups, last_login_ms) in page {
-            sink.send(Person { address, idp_groups: groups(&idp_groups)?, last_login_ms }).await?;
+        for (address, idp_groups, last_login_ms, issuer, subject) in page {
+            sink.send(Person { address, idp_groups: groups(&idp_groups)?, last_login_ms, issuer, subject }).await?;
         }
     }
 }

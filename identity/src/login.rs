@@ -1,8 +1,10 @@
 //! A person's logins on disk: one folder a cluster, under `LIMEN_HOME`.
 //!
-//! Keys are made once and outlive logins, and each file is replaced atomically. So however logins and commands race,
-//! a certificate always matches its key.
+//! Keys last until a logout, each file is replaced atomically, and writers take turns. So however logins and commands
+//! race, a certificate always matches its key.
 
+use std::fs::{self, File};
+use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
 
 use rustls::pki_types::CertificateDer;
@@ -14,6 +16,7 @@ use crate::files::{self, FileError};
 use crate::key::{KeyError, TlsKey, generate_ssh_key};
 use crate::name::ssh_host_name;
 
+const CLUSTERS: &str = "clusters";
 const CURRENT: &str = "current";
 const PROFILE: &str = "profile.toml";
 const TLS_KEY: &str = "key.pem";
@@ -56,6 +59,8 @@ pub enum LoginError {
     None(PathBuf),
     #[error("`{}` is damaged: {}", .0.display(), .1)]
     Damaged(PathBuf, String),
+    #[error("a logout destroyed the keys of this login before it was finished")]
+    LoggedOut,
     #[error(transparent)]
     File(#[from] FileError),
     #[error(transparent)]
@@ -71,30 +76,52 @@ impl Home {
         &self.0
     }
 
-    /// The login to `cluster`, or else the latest.
+    /// The cluster that commands use unless told otherwise.
+    pub fn current(&self) -> Result<String, LoginError> {
+        Ok(read(&self.0, CURRENT)?.trim().to_owned())
+    }
+
+    pub fn choose(&self, cluster: &str) -> Result<(), LoginError> {
+        Ok(files::write(&self.0.join(CURRENT), format!("{cluster}\n"))?)
+    }
+
+    /// Those that have a profile, in order.
+    pub fn clusters(&self) -> Vec<String> {
+        let dirs = fs::read_dir(self.0.join(CLUSTERS)).into_iter().flatten().flatten();
+        let known = dirs.filter(|dir| dir.path().join(PROFILE).exists());
+        let mut names: Vec<_> = known.filter_map(|dir| dir.file_name().into_string().ok()).collect();
+        names.sort();
+        names
+    }
+
+    /// A profile outlives its logins.
+    pub fn profile(&self, cluster: &str) -> Result<Profile, LoginError> {
+        let dir = self.cluster_dir(cluster);
+        toml::from_str(&read(&dir, PROFILE)?).map_err(damaged(dir.join(PROFILE)))
+    }
+
+    /// The login to `cluster`, or else to the current one.
     pub fn login(&self, cluster: Option<&str>) -> Result<Login, LoginError> {
-        let read = |dir: &Path, file| match files::read_text(&dir.join(file)) {
-            Err(error) if error.is_not_found() => Err(LoginError::None(dir.to_owned())),
-            text => Ok(text?),
-        };
-        let dir = match cluster {
-            Some(cluster) => self.cluster_dir(cluster),
-            None => self.cluster_dir(read(&self.0, CURRENT)?.trim()),
-        };
-        let profile: Profile = toml::from_str(&read(&dir, PROFILE)?).map_err(damaged(dir.join(PROFILE)))?;
+        let cluster = cluster.map_or_else(|| self.current(), |name| Ok(name.to_owned()))?;
+        let (dir, profile) = (self.cluster_dir(&cluster), self.profile(&cluster)?);
         let certificate = Certificate::from_pem(&read(&dir, TLS_CERTIFICATE)?);
         Ok(Login {
             proxy: profile.proxy,
             cluster_cas: pem_certificates(&profile.cluster_cas).map_err(damaged(dir.join(PROFILE)))?,
             certificate: certificate.map_err(damaged(dir.join(TLS_CERTIFICATE)))?,
-            key: TlsKey::load(&dir.join(TLS_KEY))?,
+            key: self.tls_key(&cluster)?,
             dir,
         })
     }
 
+    /// The private half of what [`Self::keys`] gave.
+    pub fn tls_key(&self, cluster: &str) -> Result<TlsKey, LoginError> {
+        Ok(TlsKey::load(&self.cluster_dir(cluster).join(TLS_KEY))?)
+    }
+
     /// The keys for `cluster`, made if need be.
     pub fn keys(&self, cluster: &str) -> Result<LoginKeys, LoginError> {
-        let dir = self.cluster_dir(cluster);
+        let (dir, _turn) = self.take_turn(cluster)?;
         let path = dir.join(SSH_KEY);
         let fresh = generate_ssh_key().to_openssh(LineEnding::LF).map_err(damaged(path.clone()))?;
         files::write_once(&path, fresh.as_bytes())?;
@@ -102,7 +129,7 @@ impl Home {
         Ok(LoginKeys { tls: TlsKey::load_or_create(&dir.join(TLS_KEY))?.public(), ssh: ssh.public_key().clone() })
     }
 
-    /// Stores certificates for the keys of [`Self::keys`], and makes their cluster the current one.
+    /// [`Self::store`], and makes the cluster the current one.
     pub fn save(
         &self,
         profile: &Profile,
@@ -110,19 +137,62 @@ impl Home {
         ssh: &ssh_key::Certificate,
         ssh_host_cas: &[String],
     ) -> Result<(), LoginError> {
-        let dir = self.cluster_dir(&tls.cluster);
+        self.store(profile, tls, ssh, ssh_host_cas)?;
+        self.choose(&tls.cluster)
+    }
+
+    /// Stores certificates for the keys of [`Self::keys`].
+    pub fn store(
+        &self,
+        profile: &Profile,
+        tls: &Certificate,
+        ssh: &ssh_key::Certificate,
+        ssh_host_cas: &[String],
+    ) -> Result<(), LoginError> {
+        let (dir, _turn) = self.take_turn(&tls.cluster)?;
+        if !self.tls_key(&tls.cluster).is_ok_and(|key| tls.certifies(&key.public())) {
+            return Err(LoginError::LoggedOut);
+        }
         let hosts = ssh_host_name(&tls.cluster, "*");
         let known_hosts: String = ssh_host_cas.iter().map(|ca| format!("@cert-authority {hosts} {ca}\n")).collect();
         let ssh = ssh.to_openssh().map_err(damaged(dir.join(SSH_CERTIFICATE)))?;
         files::write(&dir.join(KNOWN_HOSTS), known_hosts)?;
         files::write(&dir.join(SSH_CERTIFICATE), ssh + "\n")?;
         files::write(&dir.join(TLS_CERTIFICATE), tls.to_pem())?;
-        files::write(&dir.join(PROFILE), toml::to_string(profile).map_err(damaged(dir.join(PROFILE)))?)?;
-        Ok(files::write(&self.0.join(CURRENT), format!("{}\n", tls.cluster))?)
+        Ok(files::write(&dir.join(PROFILE), toml::to_string(profile).map_err(damaged(dir.join(PROFILE)))?)?)
     }
 
-    fn cluster_dir(&self, cluster: &str) -> PathBuf {
-        self.0.join("clusters").join(cluster)
+    /// Destroys the keys too, since a certificate is no secret and could be put back.
+    pub fn log_out(&self, cluster: &str) -> Result<(), LoginError> {
+        let (dir, _turn) = self.take_turn(cluster)?;
+        for path in [TLS_CERTIFICATE, SSH_CERTIFICATE, TLS_KEY, SSH_KEY].map(|file| dir.join(file)) {
+            match fs::remove_file(&path) {
+                Err(error) if error.kind() == ErrorKind::NotFound => {}
+                removed => removed.map_err(FileError::at("remove", &path))?,
+            }
+        }
+        Ok(())
+    }
+
+    /// Removes the profile as well.
+    pub fn forget(&self, cluster: &str) -> Result<(), LoginError> {
+        let (dir, _turn) = self.take_turn(cluster)?;
+        if self.current().is_ok_and(|current| current == cluster) {
+            fs::remove_file(self.0.join(CURRENT)).map_err(FileError::at("remove", &self.0.join(CURRENT)))?;
+        }
+        Ok(fs::remove_dir_all(&dir).map_err(FileError::at("remove", &dir))?)
+    }
+
+    pub fn cluster_dir(&self, cluster: &str) -> PathBuf {
+        self.0.join(CLUSTERS).join(cluster)
+    }
+
+    /// The cluster's folder, and a lock on it that is held only while files are written.
+    fn take_turn(&self, cluster: &str) -> Result<(PathBuf, File), FileError> {
+        let dir = self.cluster_dir(cluster);
+        files::create_dir(&dir)?;
+        let turn = File::open(&dir).and_then(|turn| turn.lock().map(|()| turn)).map_err(FileError::at("lock", &dir))?;
+        Ok((dir, turn))
     }
 }
 
@@ -137,6 +207,13 @@ impl Login {
 
     pub fn known_hosts_path(&self) -> PathBuf {
         self.dir.join(KNOWN_HOSTS)
+    }
+}
+
+fn read(dir: &Path, file: &str) -> Result<String, LoginError> {
+    match files::read_text(&dir.join(file)) {
+        Err(error) if error.is_not_found() => Err(LoginError::None(dir.to_owned())),
+        text => Ok(text?),
     }
 }
 

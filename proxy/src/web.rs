@@ -10,7 +10,8 @@ use http::{Request, Response, StatusCode};
 use hyper::server::conn::http1;
 use hyper::service::service_fn;
 use hyper_util::rt::TokioIo;
-use limen_identity::{files, pem_certificates, tls};
+use limen_identity::tls::{self, Roots};
+use limen_identity::{files, pem_certificates, to_pem};
 use rustls::ServerConfig;
 use rustls::pki_types::PrivateKeyDer;
 use rustls::pki_types::pem::PemObject;
@@ -39,9 +40,15 @@ pub(crate) async fn serve(proxy: &Proxy, tls: TlsStream) {
 }
 
 fn respond<B>(proxy: &Proxy, request: &Request<B>) -> Response<String> {
+    let cas;
     let (status, text) = match request.uri().path() {
         "/readyz" if proxy.member.feed().fresh().is_ok() => (StatusCode::OK, "ready\n"),
         "/readyz" => (StatusCode::SERVICE_UNAVAILABLE, "policy is stale\n"),
+        // For a first `limen login`, which can trust it only if `--tls-cert` is one that the system does.
+        "/ca.pem" if let Roots::Certificates(all) = proxy.member.feed().state().roots() => {
+            cas = all.iter().map(|ca| to_pem(ca)).collect::<String>();
+            (StatusCode::OK, &*cas)
+        }
         _ => (StatusCode::NOT_FOUND, "This is a Limen proxy. Connect with the `limen` command.\n"),
     };
     let mut response = Response::new(text.to_owned());

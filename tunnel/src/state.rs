@@ -1,6 +1,6 @@
 //! The state: what the control plane signs on top of a release.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::{BTreeMap, HashMap, HashSet};
 
 use aws_lc_rs::signature::{ED25519, Ed25519KeyPair, KeyPair, UnparsedPublicKey};
 use bytes::Bytes;
@@ -27,6 +27,7 @@ pub struct State {
     locks: HashMap<String, Lock>,
     kills: HashMap<String, String>,
     revoked: HashSet<String>,
+    void_logins: BTreeMap<String, i64>,
     proxies: Vec<String>,
     keys: wire::Trust,
     trust: Trust,
@@ -106,6 +107,7 @@ impl State {
             locks: state.locks.into_iter().map(|lock| (lock.user.clone(), lock)).collect(),
             kills: state.kills.into_iter().map(|kill| (kill.session, kill.reason)).collect(),
             revoked: state.revoked.into_iter().collect(),
+            void_logins: state.void_logins,
             proxies: state.proxies,
             keys,
         })
@@ -142,12 +144,17 @@ impl State {
         self.revoked.contains(component)
     }
 
-    pub(crate) fn roots(&self) -> Roots {
+    pub fn roots(&self) -> Roots {
         Roots::Certificates(self.keys.cluster_cas.iter().map(|der| der.to_vec().into()).collect())
     }
 
     pub(crate) fn lock(&self, user: &str, now: Timestamp) -> Option<&Lock> {
         self.locks.get(user).filter(|lock| lock.until_ms.is_none_or(|until| now.as_millisecond() < until))
+    }
+
+    /// Whether a bot's login that lasts until `expires` is from before its grant last changed.
+    pub(crate) fn is_void(&self, grant: &str, expires: Timestamp) -> bool {
+        self.void_logins.get(grant).is_some_and(|through| expires.as_millisecond() <= *through)
     }
 
     /// The reason given for killing `session`.

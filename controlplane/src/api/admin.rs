@@ -8,8 +8,9 @@ use tonic::{Request, Response, Status};
 
 use super::components::done;
 use super::{Call, Services, Sink, Stream};
-use crate::cluster::{Live, releases};
-use crate::fleet::tokens;
+use crate::cluster::{Live, history, releases};
+use crate::fleet::{shared, tokens};
+use crate::login::accounts;
 use crate::{Result, audit, fleet, people, quoted, sessions, usage};
 
 #[tonic::async_trait]
@@ -65,6 +66,7 @@ async fn reachable(call: Call, request: ResourcesRequest, sink: Sink<Reachable>)
 
 #[tonic::async_trait]
 impl admin_server::Admin for Services {
+    type ReleasesStream = Stream<ReleaseInfo>;
     type PeopleStream = Stream<Person>;
     type RunningSessionsStream = Stream<RunningSession>;
     type RecentUsesStream = Stream<RecentUse>;
@@ -88,6 +90,16 @@ impl admin_server::Admin for Services {
     async fn publish(&self, request: Request<PublishRequest>) -> Result<Response<Done>> {
         let (call, request) = Call::open(request)?;
         releases::publish(&call, request).await.map(done)
+    }
+
+    async fn releases(&self, request: Request<ReleasesRequest>) -> Result<Response<Stream<ReleaseInfo>>> {
+        let (call, request) = Call::open(request)?;
+        Ok(call.stream(|call, sink| history::list(call, request.limit, sink)))
+    }
+
+    async fn unbind(&self, request: Request<UnbindRequest>) -> Result<Response<UnbindReply>> {
+        let (call, request) = Call::open(request)?;
+        Ok(Response::new(UnbindReply { addresses: accounts::unbind(call.begin().await?, &request, &call.by()).await? }))
     }
 
     async fn people(&self, request: Request<PeopleRequest>) -> Result<Response<Stream<Person>>> {
@@ -115,12 +127,27 @@ impl admin_server::Admin for Services {
 
     async fn tokens(&self, request: Request<TokensRequest>) -> Result<Response<TokensReply>> {
         let (call, _) = Call::open(request)?;
-        Ok(Response::new(TokensReply { tokens: tokens::usable(&mut call.cluster.read().await?).await? }))
+        Ok(Response::new(TokensReply { tokens: tokens::usable(&mut call.cluster.read().await?, &call.live).await? }))
     }
 
     async fn revoke_token(&self, request: Request<RevokeTokenRequest>) -> Result<Response<Done>> {
         let (call, request) = Call::open(request)?;
         tokens::revoke(call.begin().await?, &request.name, &call.by()).await.map(done)
+    }
+
+    async fn rotate_token(&self, request: Request<RotateTokenRequest>) -> Result<Response<Rotation>> {
+        let (call, request) = Call::open(request)?;
+        shared::rotate(&call, &request).await.map(Response::new)
+    }
+
+    async fn confirm_rotation(&self, request: Request<ConfirmRotationRequest>) -> Result<Response<Done>> {
+        let (call, request) = Call::open(request)?;
+        shared::confirm(call.begin().await?, &request, &call.by()).await.map(done)
+    }
+
+    async fn reveal_token(&self, request: Request<RevealTokenRequest>) -> Result<Response<Token>> {
+        let (call, request) = Call::open(request)?;
+        shared::reveal(call.begin().await?, &request.name, &call.by()).await.map(Response::new)
     }
 
     async fn components(&self, request: Request<ComponentsRequest>) -> Result<Response<Stream<ComponentInfo>>> {

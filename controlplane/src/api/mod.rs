@@ -1,11 +1,16 @@
 //! The gRPC API, and the gate that every call passes before its message is even read.
 
 mod admin;
+mod batches;
 mod call;
 mod components;
+mod login;
 mod permissions;
+mod throttle;
+mod workloads;
 
 use std::sync::Arc;
+use std::time::Instant;
 
 use hyper::body::Incoming;
 use limen_schemas::wire::access_server::AccessServer;
@@ -13,35 +18,50 @@ use limen_schemas::wire::admin_server::AdminServer;
 use limen_schemas::wire::component_server::ComponentServer;
 use limen_schemas::wire::enrollment_server::EnrollmentServer;
 use limen_schemas::wire::sessions_server::SessionsServer;
+use limen_schemas::wire::sign_on_server::SignOnServer;
+use limen_schemas::wire::workloads_server::WorkloadsServer;
 use limen_snapshot::MAX_BUNDLE_BYTES;
 use tonic::body::Body;
 use tonic::service::Routes;
 use tonic::{Code, Status};
 use tower::ServiceExt;
 
+pub(crate) use self::batches::{Batches, Write};
 pub(crate) use self::call::{Call, Peer, RECHECK, Sink, Stream, require_role};
 use self::permissions::Need;
+use self::throttle::{Throttle, Throttled};
 use crate::audit::{Event, Source};
 use crate::cluster::Cluster;
 use crate::fleet::{Enroller, Followers};
+use crate::login::Provider;
 use crate::quoted;
-use crate::sessions::Recordings;
+use crate::sessions::{Recordings, Shipment, Start};
 use crate::store::Turns;
+use crate::workload::Attestor;
 
 /// The largest message from a user or a joiner, and from a component.
 const SMALL_MESSAGE_BYTES: usize = 64 << 10;
 const LARGE_MESSAGE_BYTES: usize = 16 << 20;
 
+const THROTTLED: &str = "too many calls without a login; try again shortly";
+
 /// What the methods need besides their [`Call`].
 pub(crate) struct Services {
+    pub(crate) attestor: Attestor,
     pub(crate) enroller: Enroller,
     pub(crate) followers: Followers,
+    pub(crate) provider: Option<Provider>,
     pub(crate) recordings: Recordings,
+    pub(crate) starts: Batches<Start>,
+    pub(crate) shipments: Batches<Shipment>,
+    /// For segments, whose recordings each take a thread while they reach the disk.
+    pub(crate) shipping: Turns,
     pub(crate) reports: Turns,
 }
 
 pub(crate) struct Gate {
     cluster: Arc<Cluster>,
+    throttle: Throttle,
     routes: Routes,
     /// Only a deployer can make this process hold a whole release.
     publishing: Routes,
@@ -54,10 +74,12 @@ impl Gate {
         let routes = Routes::new(admin.clone().max_decoding_message_size(SMALL_MESSAGE_BYTES))
             .add_service(AccessServer::from_arc(services.clone()).max_decoding_message_size(SMALL_MESSAGE_BYTES))
             .add_service(EnrollmentServer::from_arc(services.clone()).max_decoding_message_size(SMALL_MESSAGE_BYTES))
+            .add_service(SignOnServer::from_arc(services.clone()).max_decoding_message_size(SMALL_MESSAGE_BYTES))
+            .add_service(WorkloadsServer::from_arc(services.clone()).max_decoding_message_size(SMALL_MESSAGE_BYTES))
             .add_service(ComponentServer::from_arc(services.clone()).max_decoding_message_size(LARGE_MESSAGE_BYTES))
             .add_service(SessionsServer::from_arc(services).max_decoding_message_size(LARGE_MESSAGE_BYTES));
         let publishing = Routes::new(admin.max_decoding_message_size(MAX_BUNDLE_BYTES + SMALL_MESSAGE_BYTES));
-        Self { cluster, routes: routes.prepare(), publishing: publishing.prepare() }
+        Self { cluster, throttle: Throttle::new(Instant::now()), routes: routes.prepare(), publishing: publishing.prepare() }
     }
 
     pub(crate) async fn answer(&self, peer: Peer, mut request: http::Request<Incoming>) -> http::Response<Body> {
@@ -66,6 +88,15 @@ impl Gate {
             return Status::unimplemented(format!("this control plane has no method {path}; upgrade it")).into_http();
         };
         let address = peer.address;
+        if need == Need::Proof
+            && let Err(Throttled { first }) = self.throttle.admit(address.ip(), peer.client, Instant::now())
+        {
+            if first {
+                let event = Event::new("call.refused").with("method", method).with("reason", THROTTLED);
+                self.cluster.refuse(Source::Stranger, peer.note(event)).await;
+            }
+            return Status::resource_exhausted(THROTTLED).into_http();
+        }
         let (by, response) = match Call::authenticate(self.cluster.clone(), peer, need).await {
             Err(refusal) => (None, refusal.into_http()),
             Ok(call) => match call.check(&call.live) {

@@ -23,7 +23,7 @@ const USERS: &str = "nobody minter admin auditor deployer planner responder";
 /// Who gets past the gate. The others are `stranger`, `impostor`, `locked` and `revoked`.
 fn callers_of(method: &str) -> &'static str {
     match method.split_once('/').unwrap() {
-        ("Enrollment", "Join") => {
+        ("Enrollment", "Join") | ("SignOn" | "Workloads", _) => {
             "stranger impostor worker proxy revoked locked nobody minter admin auditor deployer planner responder"
         }
         ("Enrollment", "Renew") | ("Component", _) => "worker proxy",
@@ -31,10 +31,11 @@ fn callers_of(method: &str) -> &'static str {
         ("Sessions", _) => "worker",
         ("Access", _) | ("Admin", "Recording") => USERS,
         ("Admin", "LiveRelease" | "RunningSessions" | "RecentUses") => "deployer planner",
-        ("Admin", "People") => "auditor deployer planner",
+        ("Admin", "People" | "Releases") => "admin auditor deployer planner",
         ("Admin", "Publish") => "deployer",
         ("Admin", "CreateToken") => "minter admin",
-        ("Admin", "Tokens" | "RevokeToken" | "ExportCa" | "ForgetHostKey") => "admin",
+        ("Admin", "Tokens" | "RevokeToken" | "Unbind" | "ExportCa" | "ForgetHostKey") => "admin",
+        ("Admin", "RotateToken" | "ConfirmRotation" | "RevealToken") => "admin",
         ("Admin", "Components") => "admin deployer planner responder",
         ("Admin", "Revoke" | "KillSession" | "LockUser" | "UnlockUser") => "responder",
         ("Admin", "ListSessions" | "Locks") => "auditor responder",
@@ -62,7 +63,7 @@ async fn each_method_is_open_to_exactly_its_callers(plane: Plane) {
     admin.revoke(RevokeRequest { component: "revoked".into(), ..Default::default() }).await.unwrap();
 
     let files =
-        protox::compile(["admin.proto"], [concat!(env!("CARGO_MANIFEST_DIR"), "/../schemas/proto")]).unwrap().file;
+        protox::compile(["admin.proto", "login.proto"], [concat!(env!("CARGO_MANIFEST_DIR"), "/../schemas/proto")]).unwrap().file;
     let services = files.iter().flat_map(|file| &file.service);
     let methods: Vec<_> =
         services.flat_map(|s| s.method.iter().map(|m| format!("{}/{}", s.name(), m.name()))).collect();

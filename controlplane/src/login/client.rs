@@ -1,0 +1,109 @@
+//! The `openidconnect` crate, set up with our HTTP client, and to keep the claims that it does not know.
+
+use std::io;
+use std::pin::Pin;
+
+use limen_outside::Http;
+use openidconnect::core::*;
+use openidconnect::{
+    AdditionalClaims, AdditionalProviderMetadata, AsyncHttpClient, EmptyExtraTokenFields, EndpointMaybeSet,
+    EndpointNotSet, EndpointSet, HttpRequest, HttpResponse, IdTokenFields, ProviderMetadata, StandardErrorResponse,
+    StandardTokenResponse,
+};
+use serde::{Deserialize, Serialize};
+use tokio::sync::Semaphore;
+
+use super::claims::Claims;
+
+/// Strangers can make us call the provider, which may be slow to answer.
+const REQUESTS_AT_ONCE: usize = 128;
+
+pub(super) struct Transport {
+    http: Http,
+    room: Semaphore,
+}
+
+impl Transport {
+    pub(super) fn new(http: Http) -> Self {
+        Self { http, room: Semaphore::new(REQUESTS_AT_ONCE) }
+    }
+}
+
+impl<'c> AsyncHttpClient<'c> for Transport {
+    type Error = io::Error;
+    type Future = Pin<Box<dyn Future<Output = io::Result<HttpResponse>> + Send + 'c>>;
+
+    fn call(&'c self, request: HttpRequest) -> Self::Future {
+        Box::pin(async {
+            let _place = self.room.try_acquire().map_err(|_| io::Error::other("too many logins are waiting for it"))?;
+            match self.http.send(request.map(Into::into)).await {
+                Ok(reply) if reply.status().is_server_error() || reply.status() == 429 => {
+                    Err(io::Error::other(format!("it answered {}", reply.status())))
+                }
+                Ok(reply) => Ok(reply.map(Into::into)),
+                Err(error) => Err(io::Error::other(format!("{error:#}"))),
+            }
+        })
+    }
+}
+
+#[derive(Clone, Debug, Deserialize, Serialize)]
+pub(super) struct OtherClaims {
+    #[serde(flatten)]
+    all: Claims,
+}
+
+impl AdditionalClaims for OtherClaims {}
+
+#[derive(Clone, Debug, Deserialize, Serialize)]
+pub(super) struct DeviceEndpoint {
+    pub(super) device_authorization_endpoint: Option<String>,
+}
+
+impl AdditionalProviderMetadata for DeviceEndpoint {}
+
+pub(super) type Metadata = ProviderMetadata<
+    DeviceEndpoint,
+    CoreAuthDisplay,
+    CoreClientAuthMethod,
+    CoreClaimName,
+    CoreClaimType,
+    CoreGrantType,
+    CoreJweContentEncryptionAlgorithm,
+    CoreJweKeyManagementAlgorithm,
+    CoreJsonWebKey,
+    CoreResponseMode,
+    CoreResponseType,
+    CoreSubjectIdentifierType,
+>;
+
+pub(super) type Tokens = StandardTokenResponse<
+    IdTokenFields<
+        OtherClaims,
+        EmptyExtraTokenFields,
+        CoreGenderClaim,
+        CoreJweContentEncryptionAlgorithm,
+        CoreJwsSigningAlgorithm,
+    >,
+    CoreTokenType,
+>;
+
+pub(super) type Client = openidconnect::Client<
+    OtherClaims,
+    CoreAuthDisplay,
+    CoreGenderClaim,
+    CoreJweContentEncryptionAlgorithm,
+    CoreJsonWebKey,
+    CoreAuthPrompt,
+    StandardErrorResponse<CoreErrorResponseType>,
+    Tokens,
+    CoreTokenIntrospectionResponse,
+    CoreRevocableToken,
+    CoreRevocationErrorResponse,
+    EndpointSet,
+    EndpointNotSet,
+    EndpointNotSet,
+    EndpointNotSet,
+    EndpointMaybeSet,
+    EndpointMaybeSet,
+>;

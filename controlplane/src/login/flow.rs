@@ -1,0 +1,150 @@
+//! A login from its beginning to a verified [`Account`], for the command line or any other caller with a browser.
+//!
+//! Its secrets are sealed in what the caller holds, so beginning costs the database nothing and any control plane can
+//! finish. They open only for the `holder` that began: a name for whatever that caller alone can prove.
+
+use std::time::Duration;
+
+use jiff::Timestamp;
+use limen_identity::Fingerprint;
+use limen_schemas::wire::begin_login_reply::Way;
+use limen_schemas::wire::{BeginLoginReply, DevicePrompt};
+use serde::{Deserialize, Serialize};
+use tonic::Status;
+
+use super::accounts::Account;
+use super::provider::{CodeSecrets, Progress, Provider};
+use crate::audit::{Event, Source};
+use crate::cluster::Cluster;
+use crate::store::sql;
+use crate::{Result, internal, quoted};
+
+const LIFETIME: Duration = Duration::from_mins(10);
+
+#[derive(Deserialize, Serialize)]
+struct Flow {
+    expires: Timestamp,
+    secrets: Secrets,
+}
+
+#[derive(Deserialize, Serialize)]
+enum Secrets {
+    Code(CodeSecrets),
+    Device(String),
+}
+
+/// Why someone was not logged in, and who the provider said they were, if it got that far.
+pub(crate) struct Refusal {
+    status: Status,
+    subject: Option<String>,
+    address: Option<String>,
+}
+
+impl Provider {
+    /// Begins the code flow. The provider will send the browser to `redirect`.
+    pub(crate) async fn begin(&self, cluster: &Cluster, holder: &str, redirect: &str) -> Result<BeginLoginReply> {
+        let (url, secrets) = self.authorize(redirect).await?;
+        let way = Way::State(secrets.state.clone());
+        begun(cluster, holder, Secrets::Code(secrets), url, way)
+    }
+
+    /// Begins the device flow, if there is one.
+    pub(crate) async fn begin_device(&self, cluster: &Cluster, holder: &str) -> Result<Option<BeginLoginReply>> {
+        let Some(device) = self.authorize_device().await? else { return Ok(None) };
+        let interval_s = device.interval().as_secs().clamp(1, 60) as u32;
+        let way = Way::Device(DevicePrompt { user_code: device.user_code().secret().clone(), interval_s });
+        let secrets = Secrets::Device(device.device_code().secret().clone());
+        begun(cluster, holder, secrets, device.verification_uri().to_string(), way).map(Some)
+    }
+
+    /// `query` is what the browser came back with. The caller must still [`Account::admit`] the person.
+    pub(crate) async fn finish(
+        &self,
+        cluster: &Cluster,
+        holder: &str,
+        sealed: &[u8],
+        query: &str,
+    ) -> Result<Progress<Account>, Refusal> {
+        let flow = cluster.sealer.unseal(&["login", holder], sealed);
+        let Flow { expires, secrets } =
+            serde_json::from_slice(&flow.ok_or_else(|| again("this login was not begun by the caller"))?)
+                .map_err(internal)?;
+        let claims = match secrets {
+            _ if expires <= Timestamp::now() => return Err(again("this login took too long").into()),
+            Secrets::Code(secrets) => {
+                spend(cluster, sealed, expires).await?;
+                self.redeem(self.code_in(query, &secrets.state)?, secrets).await?
+            }
+            Secrets::Device(code) => match self.poll_device(&code).await? {
+                Progress::Waiting { slow_down } => return Ok(Progress::Waiting { slow_down }),
+                Progress::Done(claims) => spend(cluster, sealed, expires).await.map(|()| claims)?,
+            },
+        };
+        self.rules.account(&claims).map(Progress::Done).map_err(|why| {
+            let [subject, address] = ["sub", "email"].map(|name| Some(claims.get(name)?.as_str()?.to_owned()));
+            Refusal {
+                status: Status::permission_denied(why),
+                subject,
+                address: address.map(|it| it.to_ascii_lowercase()),
+            }
+        })
+    }
+
+    fn code_in(&self, query: &str, state: &str) -> Result<String> {
+        let field = |name| form_urlencoded::parse(query.as_bytes()).find(|(key, _)| key == name).map(|it| it.1);
+        if field("state").is_none_or(|shown| shown != state) {
+            return Err(again("the browser came back with the `state` of another login"));
+        }
+        if let Some(issuer) = field("iss").filter(|issuer| issuer != self.issuer.as_str()) {
+            return Err(again(&format!("the browser came back from another issuer, {}", quoted(&issuer))));
+        }
+        if let Some(error) = field("error") {
+            let (error, words) = (quoted(&error), field("error_description").map(|words| quoted(&words)));
+            let words = words.map(|words| format!(": {words}")).unwrap_or_default();
+            return Err(Status::permission_denied(format!("the identity provider refused with {error}{words}")));
+        }
+        Ok(field("code").ok_or_else(|| again("the browser came back with no code"))?.into_owned())
+    }
+}
+
+fn begun(cluster: &Cluster, holder: &str, secrets: Secrets, url: String, way: Way) -> Result<BeginLoginReply> {
+    let flow = serde_json::to_vec(&Flow { expires: Timestamp::now() + LIFETIME, secrets }).map_err(internal)?;
+    let flow = cluster.sealer.seal(&["login", holder], &flow)?.into();
+    Ok(BeginLoginReply { flow, url, lasts_s: LIFETIME.as_secs() as u32, way: Some(way) })
+}
+
+async fn spend(cluster: &Cluster, sealed: &[u8], expires: Timestamp) -> Result<()> {
+    let mut change = cluster.begin().await?;
+    // Kept for longer than needed, since the next control plane's clock may be behind.
+    change.db.run(sql!("DELETE FROM spent_logins WHERE expires_ms < $1", change.now - LIFETIME)).await?;
+    let insert = "INSERT INTO spent_logins VALUES ($1, $2) ON CONFLICT DO NOTHING";
+    if change.db.run(sql!(insert, Fingerprint::of(sealed).to_string(), expires)).await? == 0 {
+        return Err(again("this login was already used"));
+    }
+    change.commit().await
+}
+
+fn again(why: &str) -> Status {
+    Status::permission_denied(format!("{why}; log in again"))
+}
+
+impl Refusal {
+    pub(crate) fn of(account: &Account, status: Status) -> Self {
+        Self { status, subject: Some(account.subject.clone()), address: Some(account.address.clone()) }
+    }
+
+    /// Audits the refusal, and returns what the caller is told.
+    pub(crate) async fn record(self, cluster: &Cluster, peer: impl ToString) -> Status {
+        let source = if self.subject.is_some() { Source::Known } else { Source::Stranger };
+        let event = Event::new("login.refused").with("user", self.address).with("subject", self.subject);
+        let event = event.with("reason", self.status.message()).with("peer", peer.to_string());
+        cluster.refuse(source, event).await;
+        self.status
+    }
+}
+
+impl From<Status> for Refusal {
+    fn from(status: Status) -> Self {
+        Self { status, subject: None, address: None }
+    }
+}
