@@ -1,8 +1,10 @@
 //! Calls to the control plane, through the proxy and as the person who is logged in, for commands that are not async.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::anyhow;
+use limen_identity::Login;
 use limen_identity::tls::Protocol;
 use limen_schemas::wire::access_client::AccessClient;
 use limen_schemas::wire::admin_client::AdminClient;
@@ -11,6 +13,8 @@ use limen_schemas::wire::{
 };
 use limen_snapshot::MAX_BUNDLE_BYTES;
 use limen_tunnel::control;
+use limen_tunnel::dial::Route;
+use rustls::ClientConfig;
 use tokio::runtime::{Builder, Runtime};
 use tonic::transport::Channel;
 use tonic::{Code, Response, Status, Streaming};
@@ -30,11 +34,23 @@ pub(crate) struct Cluster {
 impl Cluster {
     /// With the current login. Nothing is dialled until the first call.
     pub(crate) fn connect() -> anyhow::Result<Self> {
-        let (route, tls) = login::dialler(&login::current()?, Protocol::Control)?;
+        Self::with(&login::usable()?)
+    }
+
+    pub(crate) fn with(login: &Login) -> anyhow::Result<Self> {
+        let (route, tls) = login::dialler(login, Protocol::Control)?;
+        Self::over(route, tls)
+    }
+
+    pub(crate) fn over(route: Route, tls: Arc<ClientConfig>) -> anyhow::Result<Self> {
         // A thread of its own keeps the connection alive while a person reads a prompt.
         let runtime = Builder::new_multi_thread().worker_threads(1).enable_all().build()?;
         let channel = runtime.block_on(async { control::channel(route, tls) });
         Ok(Self { runtime, channel })
+    }
+
+    pub(crate) fn channel(&self) -> Channel {
+        self.channel.clone()
     }
 
     pub(crate) fn admin(&self) -> AdminClient<Channel> {
@@ -73,10 +89,16 @@ impl Cluster {
         deadline: Duration,
         answer: impl Future<Output = Result<T, Status>>,
     ) -> anyhow::Result<T> {
-        self.runtime.block_on(control::within(deadline, answer)).map_err(|status| match status.code() {
-            Code::Unavailable => anyhow!("the control plane is unavailable: {}", status.message()),
-            _ => anyhow!("{}", status.message()),
-        })
+        self.attempt(deadline, answer).map_err(explain)
+    }
+
+    /// [`Self::wait`], for a caller that tells one failure from another.
+    pub(crate) fn attempt<T>(
+        &self,
+        deadline: Duration,
+        answer: impl Future<Output = Result<T, Status>>,
+    ) -> Result<T, Status> {
+        self.runtime.block_on(control::within(deadline, answer))
     }
 
     /// The live release, unverified; with `manifest_only`, without its parts.
@@ -97,5 +119,12 @@ impl Cluster {
     /// Those that are not revoked, whether connected or not.
     pub(crate) fn components(&self) -> anyhow::Result<Vec<ComponentInfo>> {
         self.list(self.admin().components(ComponentsRequest { with_revoked: false }))
+    }
+}
+
+pub(crate) fn explain(status: Status) -> anyhow::Error {
+    match status.code() {
+        Code::Unavailable => anyhow!("the control plane is unavailable: {}", status.message()),
+        _ => anyhow!("{}", status.message()),
     }
 }

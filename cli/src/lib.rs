@@ -33,13 +33,15 @@ enum Command {
     #[command(flatten)]
     Policy(policy::Command),
     #[command(flatten)]
+    Login(login::Command),
+    #[command(flatten)]
     People(people::Command),
     /// Run a cluster: tokens, components, sessions, locks and the audit trail
     #[command(subcommand)]
     Admin(admin::Command),
     /// Run a whole cluster on this machine, to try Limen or to work on it
     #[cfg(feature = "dev")]
-    Dev(dev::Args),
+    Dev(Box<dev::Args>),
     /// Print a shell's completion script
     Completions { shell: clap_complete::Shell },
     /// Write the manual pages into a folder
@@ -65,7 +67,8 @@ fn run(Cli { directory, command }: Cli) -> anyhow::Result<ExitCode> {
         Command::Policy(command) => return policy::run(command),
         Command::People(command) => return people::run(command),
         #[cfg(feature = "dev")]
-        Command::Dev(args) => return dev::run(args),
+        Command::Dev(args) => return dev::run(*args),
+        Command::Login(command) => login::run(command)?,
         Command::Admin(command) => admin::run(command)?,
         Command::Completions { shell } => {
             let mut script = Vec::new();

@@ -2,8 +2,10 @@
 
 mod audit;
 mod components;
+mod releases;
 mod sessions;
 mod token;
+mod users;
 
 use std::io::{self, Write};
 use std::time::Duration;
@@ -32,6 +34,15 @@ pub(crate) enum Command {
         component: String,
         #[arg(long, default_value = "", hide_default_value = true)]
         reason: String,
+    },
+    /// List the people who have logged in, with their groups, or release an address
+    Users(users::Args),
+    /// List releases, newest first
+    Releases {
+        #[arg(long, default_value_t = 50)]
+        limit: u32,
+        #[command(flatten)]
+        listing: Listing,
     },
     /// List sessions, newest first
     Sessions(sessions::ListArgs),
@@ -89,6 +100,8 @@ pub(crate) fn run(command: Command) -> anyhow::Result<()> {
         Command::Token(command) => token::run(cluster, command),
         Command::Components { all, listing } => components::list(cluster, all, listing),
         Command::Revoke { component, reason } => components::revoke(cluster, component, reason),
+        Command::Users(args) => users::run(cluster, args),
+        Command::Releases { limit, listing } => releases::list(cluster, limit, listing),
         Command::Sessions(args) => sessions::list(cluster, args),
         Command::Kill { session, reason } => sessions::kill(cluster, session, reason),
         Command::Lock { user, duration, reason } => sessions::lock(cluster, user, duration, reason),

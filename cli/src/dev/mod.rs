@@ -24,6 +24,8 @@ pub(crate) struct Args {
     /// The proxy's port
     #[arg(long, default_value_t = 3443, value_parser = clap::value_parser!(u16).range(1..))]
     port: u16,
+    #[command(flatten)]
+    sign_on: limen_control_plane::SignOnArgs,
 }
 
 #[derive(clap::Subcommand)]
@@ -51,7 +53,7 @@ enum Command {
 
 pub(crate) fn run(args: Args) -> anyhow::Result<ExitCode> {
     match args.command {
-        None => stack::run(&args.dir.context("pass --dir")?, args.port)?,
+        None => stack::run(&args.dir.context("pass --dir")?, args.port, &args.sign_on)?,
         Some(Command::Login { email, dir, idp_groups, ttl }) => {
             let layout = seed::Layout::at(&dir)?;
             ensure!(layout.is_seeded(), "`{0}` holds no stack; start one with `limen dev --dir {0}`", dir.display());

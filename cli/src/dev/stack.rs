@@ -7,6 +7,7 @@ use std::process::Command;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, anyhow, ensure};
+use limen_control_plane::SignOnArgs;
 use limen_identity::files;
 use serde_json::Value;
 use tokio_util::sync::CancellationToken;
@@ -24,7 +25,7 @@ struct Stack {
     stop: CancellationToken,
 }
 
-pub(super) fn run(dir: &Path, port: u16) -> anyhow::Result<()> {
+pub(super) fn run(dir: &Path, port: u16, sign_on: &SignOnArgs) -> anyhow::Result<()> {
     let (layout, login) = (Layout::at(dir)?, whoami::username().context("cannot tell the current user's name")?);
     sshd::find()?;
     // First, so that Ctrl-C cannot leave a folder half seeded.
@@ -47,13 +48,18 @@ pub(super) fn run(dir: &Path, port: u16) -> anyhow::Result<()> {
     seed::can_listen(sshd_port)
         .map_err(|error| anyhow!("this stack's sshd needs port {sshd_port}: {error}; free it, or pass a new --dir"))?;
     let mut stack = Stack { layout, running: Vec::new(), stop };
-    if let Err(error) = stack.start(port) {
+    if let Err(error) = stack.start(port, sign_on) {
         return if stack.stop.is_cancelled() { Ok(()) } else { Err(error) };
     }
     stack.write_env()?;
     let word = |name| shell_word(&dir.join(name).to_string_lossy());
     let (env, policy, logs) = (word("env"), word("policy"), word("logs"));
     eprintln!(include_str!("ready.txt"), port = port, env = env, policy = policy, logs = logs, login = login);
+    if sign_on.is_set() {
+        eprintln!(
+            "To use your identity provider, give your address an [allow] there, apply it, and run `limen login`."
+        );
+    }
     stack.watch()
 }
 
@@ -67,18 +73,19 @@ pub(super) fn identity(layout: &Layout, email: &str, home: &Path, ttl: Option<&s
 /// Unlike the other programs, it takes the `LIMEN_*` variables that `limen dev` was given.
 fn control_plane(layout: &Layout) -> anyhow::Result<Command> {
     let mut command = process::program(process::CONTROL_PLANE)?;
-    command.envs(std::env::vars_os()).arg("--data-dir").arg(layout.dir.join("control-plane"));
+    // It may need the HTTP proxy to reach an identity provider.
+    command.env_remove("NO_PROXY").envs(std::env::vars_os()).arg("--data-dir").arg(layout.dir.join("control-plane"));
     Ok(command)
 }
 
 impl Stack {
-    fn start(&mut self, port: u16) -> anyhow::Result<()> {
+    fn start(&mut self, port: u16, sign_on: &SignOnArgs) -> anyhow::Result<()> {
         let (dir, control_port) = (self.layout.dir.clone(), seed::free_port()?);
         let (control_address, proxy_address) = (format!("127.0.0.1:{control_port}"), format!("127.0.0.1:{port}"));
         let mut control = control_plane(&self.layout)?;
         control.args(["--listen", &control_address, "--first-release"]).arg(&self.layout.first_release);
         control.args(["--proxy-dns-name", "localhost", "--proxy-dns-name", "127.0.0.1"]);
-        self.spawn("control-plane", &mut control)?;
+        self.spawn("control-plane", control.envs(sign_on.variables()))?;
         let ca = dir.join("control-plane/cluster-ca.pem");
         self.wait_for("the control plane", |_| Ok(is_listening(control_port) && ca.exists()))?;
         files::write(&dir.join("internal-ca.pem"), files::read(&ca)?)?;

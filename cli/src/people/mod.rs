@@ -11,7 +11,10 @@ mod screen;
 mod status;
 
 use std::ffi::OsString;
+use std::path::PathBuf;
 use std::process::ExitCode;
+
+use limen_identity::Home;
 
 use crate::output::{self, Listing};
 
@@ -38,6 +41,13 @@ pub(crate) enum Command {
     /// The ProxyCommand that `ssh-config` sets up
     #[command(hide = true)]
     SshPipe(pipe::Args),
+    /// What `ssh-config` has ssh run first in a terminal, to replace an expired login
+    #[command(hide = true)]
+    SshRenew {
+        #[arg(long)]
+        home: PathBuf,
+        cluster: String,
+    },
     /// Add a context for a Kubernetes resource to your kubeconfig, and switch to it
     Kubeconfig(kubeconfig::Args),
     /// The exec plugin that `kubeconfig` sets up
@@ -62,6 +72,7 @@ pub(crate) fn run(command: Command) -> anyhow::Result<ExitCode> {
         Command::Ssh { words } => match openssh::exec(&words)? {},
         Command::SshConfig => openssh::print_config()?,
         Command::SshPipe(args) => return Ok(pipe::run(&args)),
+        Command::SshRenew { home, cluster } => openssh::renew(&Home::new(home), &cluster)?,
         Command::Kubeconfig(args) => kubeconfig::run(&args)?,
         Command::KubeToken(args) => kubeconfig::print_token(&args)?,
         Command::Psql { words } => return postgres::psql::run(&words),

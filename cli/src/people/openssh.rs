@@ -8,14 +8,14 @@ use std::path::Path;
 use std::process::Command;
 
 use anyhow::{Context, ensure};
-use limen_identity::{Login, ssh_host_name};
+use limen_identity::{Home, Login, ssh_host_name};
 use limen_schemas::policy::is_name;
 
 use crate::login;
 
 /// Replaces this process with `ssh`. `words` are the target, then whatever `ssh` should get after it.
 pub(super) fn exec(words: &[OsString]) -> anyhow::Result<Infallible> {
-    let login = login::current()?;
+    let login = login::usable()?;
     let cluster = &login.certificate.cluster;
     let (target, rest) = words.split_first().context("name a resource")?;
     let target = target.to_string_lossy();
@@ -44,12 +44,24 @@ pub(super) fn print_config() -> anyhow::Result<()> {
     let hosts = ssh_host_name(&login.certificate.cluster, "*");
     let mut out = io::stdout().lock();
     writeln!(out, "# Limen: reach a resource as LOGIN@{}", ssh_host_name(&login.certificate.cluster, "RESOURCE"))?;
+    // ssh reads the certificate without waiting for the ProxyCommand, so a new login has to come sooner.
+    let (limen, home) = (shell_word(&std::env::current_exe()?)?, shell_word(login::home()?.dir())?);
+    let renew = format!("test -t 2 && {limen} ssh-renew --home {home} {}", login.certificate.cluster);
+    // Versions of OpenSSH differ on what a backslash means there.
+    if !renew.contains('\\') {
+        writeln!(out, "Match host \"{hosts}\" exec \"{renew}\"")?;
+    }
     // The ProxyCommand goes through a shell, and a git submodule's URL can choose both the host and the login.
     writeln!(out, "Match host \"{hosts},!*'*\" user \"*,!*'*\"")?;
     for (option, value) in options(&login)? {
         writeln!(out, "    {option} {value}")?;
     }
     Ok(writeln!(out, "Match all")?)
+}
+
+pub(super) fn renew(home: &Home, cluster: &str) -> anyhow::Result<()> {
+    // Where there is no login at all, the ProxyCommand says so.
+    home.login(Some(cluster)).map_or(Ok(()), |login| login::renewed(home, login).map(drop))
 }
 
 fn options(login: &Login) -> anyhow::Result<[(&'static str, String); 9]> {

@@ -20,7 +20,7 @@ pub(super) fn status(listing: Listing) -> anyhow::Result<()> {
         Name::User(User::Person { idp_groups, .. }) => idp_groups.as_slice(),
         _ => &[],
     };
-    let answer = Cluster::connect().and_then(|cluster| cluster.call(cluster.access().status(StatusRequest {})));
+    let answer = Cluster::with(&login).and_then(|cluster| cluster.call(cluster.access().status(StatusRequest {})));
     let live = answer.as_ref().ok();
     if listing.format == Format::Json {
         output::json(&json!({

@@ -49,10 +49,10 @@ pub(super) fn run(Args { resource, print }: &Args) -> anyhow::Result<()> {
     Ok(writeln!(io::stdout(), "kubectl now uses the context `{name}`, in `{}`", output::safe(text(&path)?))?)
 }
 
-/// kubectl waits for this on every call, so it uses no network and starts no runtime.
+/// kubectl waits for this on every call, so while the login lasts it uses no network and starts no runtime.
 pub(super) fn print_token(TokenArgs { home, cluster, resource }: &TokenArgs) -> anyhow::Result<()> {
-    let (login, now) = (login::load(&Home::new(home), Some(cluster))?, Timestamp::now());
-    login::check_unexpired(&login)?;
+    let home = Home::new(home);
+    let (login, now) = (login::renewed(&home, login::load(&home, Some(cluster))?)?, Timestamp::now());
     let token = Bearer::sign(&login.certificate, &login.key, resource, now)?;
     let until = login.certificate.expires.min(now + Bearer::KEEP);
     let status = json!({ "token": token, "expirationTimestamp": format!("{until:.0}") });

@@ -1,0 +1,28 @@
+//! `limen admin releases`.
+
+use limen_schemas::wire::{ReleaseInfo, ReleasesRequest};
+use serde_json::json;
+
+use crate::cluster::Cluster;
+use crate::output::{self, Listing};
+
+pub(super) fn list(cluster: &Cluster, limit: u32, listing: Listing) -> anyhow::Result<()> {
+    let releases = cluster.list(cluster.admin().releases(ReleasesRequest { limit }))?;
+    let to_json = |it: &ReleaseInfo| {
+        json!({
+            "serial": it.serial, "commit": it.commit, "signers": it.signers, "by": it.published_by,
+            "time": output::time(it.published_ms),
+        })
+    };
+    let to_row = |it: &ReleaseInfo| {
+        let (commit, time) = (format!("{:.12}", it.commit), output::time(it.published_ms));
+        [it.serial.to_string(), commit, it.signers.join(", "), it.published_by.clone(), time]
+    };
+    listing.print(
+        &releases,
+        to_json,
+        ["SERIAL", "COMMIT", "SIGNERS", "BY", "TIME"],
+        to_row,
+        "No release was asked for.",
+    )
+}

@@ -1,0 +1,60 @@
+//! `limen admin users`: who has logged in, and which account each address is bound to.
+
+use limen_schemas::wire::unbind_request::Whom;
+use limen_schemas::wire::{Person, UnbindRequest};
+use serde_json::json;
+
+use crate::cluster::Cluster;
+use crate::output::{self, Listing};
+
+/// A table shows no more of one person's groups. JSON has them all.
+const GROUPS_SHOWN: usize = 8;
+
+#[derive(clap::Args)]
+#[command(args_conflicts_with_subcommands = true)]
+pub(crate) struct Args {
+    #[command(subcommand)]
+    command: Option<Command>,
+    #[command(flatten)]
+    listing: Listing,
+}
+
+#[derive(clap::Subcommand)]
+enum Command {
+    /// Free an address from its account at the identity provider, so that the next account to log in with it gets it
+    Release {
+        #[arg(required_unless_present = "issuer")]
+        address: Option<String>,
+        /// Every address that is bound to an account at this issuer, for a move to another provider
+        #[arg(long, value_name = "URL", conflicts_with = "address")]
+        issuer: Option<String>,
+        #[arg(long, default_value = "", hide_default_value = true)]
+        reason: String,
+    },
+}
+
+pub(super) fn run(cluster: &Cluster, Args { command, listing }: Args) -> anyhow::Result<()> {
+    let Some(Command::Release { address, issuer, reason }) = command else { return list(cluster, listing) };
+    let whom = address.clone().map(Whom::Address).or(issuer.map(Whom::Issuer));
+    let count = cluster.call(cluster.admin().unbind(UnbindRequest { whom, reason }))?.addresses;
+    let what = address.unwrap_or_else(|| format!("that issuer's addresses, {count} in all"));
+    super::done(format_args!("Released {what}. Logins that were already issued last until they expire."))
+}
+
+fn list(cluster: &Cluster, listing: Listing) -> anyhow::Result<()> {
+    let to_json = |it: &Person| {
+        json!({
+            "user": it.address, "idp_groups": it.idp_groups, "last_login": output::time(it.last_login_ms),
+            "issuer": it.issuer, "subject": it.subject,
+        })
+    };
+    let to_row = |it: &Person| {
+        let groups = match it.idp_groups.split_at_checked(GROUPS_SHOWN) {
+            Some((shown, rest @ [_, ..])) => format!("{}, and {} more", shown.join(", "), rest.len()),
+            _ => it.idp_groups.join(", "),
+        };
+        [it.address.clone(), output::time(it.last_login_ms), it.subject().to_owned(), groups]
+    };
+    let headings = ["USER", "LAST LOGIN", "SUBJECT", "GROUPS"];
+    listing.print(&cluster.people()?, to_json, headings, to_row, "Nobody has logged in.")
+}

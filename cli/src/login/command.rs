@@ -1,0 +1,114 @@
+//! `limen login`, `logout`, `clusters` and `use`.
+
+use anyhow::{Context, ensure};
+use limen_identity::{Home, Login, Profile};
+use serde_json::json;
+
+use super::bot::{self, Bot};
+use super::contact::{Contact, Whereabouts};
+use super::person::{self, Manner};
+use super::renewal::Prompt;
+use super::{chosen, has_expired};
+use crate::output::Listing;
+
+#[derive(clap::Subcommand)]
+pub(crate) enum Command {
+    /// Log in to a cluster, and make it the current one
+    Login(Box<Args>),
+    /// Destroy this machine's keys and certificates for a cluster
+    Logout {
+        /// [default: the current one]
+        cluster: Option<String>,
+        /// For every cluster
+        #[arg(long, conflicts_with = "cluster")]
+        all: bool,
+        /// Also forget where the cluster is, and its CA
+        #[arg(long)]
+        forget: bool,
+    },
+    /// List the clusters that you have logged in to
+    Clusters(Listing),
+    /// Make another cluster the current one. LIMEN_CLUSTER does that for one command
+    Use { cluster: String },
+}
+
+#[derive(clap::Args)]
+pub(crate) struct Args {
+    /// One that you have logged in to before [default: the current one]
+    cluster: Option<String>,
+    #[command(flatten)]
+    whereabouts: Whereabouts,
+    #[command(flatten)]
+    manner: Manner,
+    #[command(flatten)]
+    bot: Bot,
+}
+
+pub(crate) fn run(command: Command) -> anyhow::Result<()> {
+    let home = &super::home()?;
+    match command {
+        Command::Login(args) => log_in(home, &args),
+        Command::Logout { all: true, forget, .. } => {
+            home.clusters().iter().try_for_each(|it| log_out(home, it, forget))
+        }
+        Command::Logout { cluster, forget, .. } => {
+            let cluster = cluster.or_else(|| chosen(home)).context("no cluster is chosen; name one, or pass --all")?;
+            log_out(home, known(home, &cluster)?, forget)
+        }
+        Command::Clusters(listing) => list(home, listing),
+        Command::Use { cluster } => {
+            home.choose(known(home, &cluster)?)?;
+            eprintln!("The current cluster is {cluster}.");
+            Ok(())
+        }
+    }
+}
+
+fn log_in(home: &Home, args: &Args) -> anyhow::Result<()> {
+    let workload = args.bot.workload(&args.whereabouts)?;
+    let contact = Contact::make(home, &args.whereabouts, args.cluster.as_deref())?;
+    // Other commands wait for this login. It waits for none, since theirs may have been abandoned.
+    let prompt = Prompt::open(home, &contact.cluster)?;
+    prompt.claim()?;
+    match workload {
+        Some(workload) => bot::log_in(&contact, &workload)?,
+        None => person::log_in(&contact, &args.manner)?,
+    }
+    Ok(home.choose(&contact.cluster)?)
+}
+
+fn log_out(home: &Home, cluster: &str, forget: bool) -> anyhow::Result<()> {
+    if forget { home.forget(cluster) } else { home.log_out(cluster) }?;
+    eprintln!("Logged out of {cluster}.");
+    Ok(())
+}
+
+fn known<'a>(home: &Home, cluster: &'a str) -> anyhow::Result<&'a str> {
+    let is_known = home.clusters().iter().any(|known| known == cluster);
+    ensure!(is_known, "you have not logged in to a cluster named `{cluster}`; `limen clusters` lists those you have");
+    Ok(cluster)
+}
+
+fn list(home: &Home, listing: Listing) -> anyhow::Result<()> {
+    let (current, mut clusters) = (chosen(home), Vec::new());
+    for name in home.clusters() {
+        clusters.push((current.as_ref() == Some(&name), home.profile(&name)?, home.login(Some(&name)).ok(), name));
+    }
+    type Entry = (bool, Profile, Option<Login>, String);
+    let user = |login: &Option<Login>| login.as_ref().map(|login| login.certificate.name.to_string());
+    let to_json = |(current, profile, login, name): &Entry| {
+        let expires = login.as_ref().map(|login| login.certificate.expires);
+        json!({ "name": name, "current": current, "proxy": profile.proxy, "user": user(login), "expires": expires })
+    };
+    let to_row = |(current, profile, login, name): &Entry| {
+        let state = match login {
+            None => "logged out".to_owned(),
+            Some(login) if has_expired(login) => "expired".to_owned(),
+            Some(login) => format!("until {}", login.certificate.expires),
+        };
+        let name = if *current { format!("{name} (current)") } else { name.clone() };
+        [name, profile.proxy.clone(), user(login).unwrap_or_default(), state]
+    };
+    let if_empty = "You have logged in to no cluster. Run `limen login --proxy HOST`.";
+    listing.print(&clusters, to_json, ["CLUSTER", "PROXY", "USER", "LOGIN"], to_row, if_empty)
+}

@@ -1,0 +1,81 @@
+//! Finding the person's login, getting a new one, and dialling with it.
+
+mod bot;
+mod browser;
+mod command;
+mod contact;
+mod person;
+mod renewal;
+
+use std::sync::Arc;
+
+use anyhow::{anyhow, ensure};
+use etcetera::BaseStrategy;
+use jiff::Timestamp;
+use limen_identity::tls::{self, Protocol, Roots};
+use limen_identity::{Home, Login, LoginError, Name, User};
+use limen_tunnel::dial::Route;
+use rustls::ClientConfig;
+
+pub(crate) use self::command::{Command, run};
+pub(crate) use self::renewal::renewed;
+
+const FIRST_LOGIN: &str = "run `limen login --proxy HOST`, or for a development stack source its `env` file";
+
+/// `LIMEN_HOME`, or the platform's folder for configuration.
+pub(crate) fn home() -> anyhow::Result<Home> {
+    let dir = match std::env::var_os("LIMEN_HOME").filter(|dir| !dir.is_empty()) {
+        Some(dir) => std::path::absolute(dir)?,
+        None => etcetera::choose_base_strategy()?.config_dir().join("limen"),
+    };
+    Ok(Home::new(dir))
+}
+
+/// `LIMEN_CLUSTER`, or else the cluster that was logged in to or chosen last.
+fn chosen(home: &Home) -> Option<String> {
+    std::env::var("LIMEN_CLUSTER").ok().filter(|name| !name.is_empty()).or_else(|| home.current().ok())
+}
+
+/// The login to the chosen cluster. It may have expired.
+pub(crate) fn current() -> anyhow::Result<Login> {
+    let home = home()?;
+    load(&home, chosen(&home).as_deref())
+}
+
+/// The same, for a command that is about to use it: see [`renewed`].
+pub(crate) fn usable() -> anyhow::Result<Login> {
+    renewed(&home()?, current()?)
+}
+
+pub(crate) fn load(home: &Home, cluster: Option<&str>) -> anyhow::Result<Login> {
+    home.login(cluster).map_err(|error| match (&error, cluster) {
+        (LoginError::None(_), Some(cluster)) if home.profile(cluster).is_ok() => {
+            anyhow!("you are logged out of `{cluster}`; run `limen login {cluster}`")
+        }
+        (LoginError::None(_), _) if home.clusters().is_empty() => anyhow!("{error}; {FIRST_LOGIN}"),
+        (LoginError::None(_), _) => anyhow!("{error}; `limen clusters` lists those that you can `limen use`"),
+        _ => error.into(),
+    })
+}
+
+fn has_expired(login: &Login) -> bool {
+    login.certificate.expires <= Timestamp::now()
+}
+
+fn check_unexpired(login: &Login) -> anyhow::Result<()> {
+    let (expires, cluster) = (login.certificate.expires, &login.certificate.cluster);
+    let how = match &login.certificate.name {
+        Name::User(User::Bot { grant }) => format!("--grant {grant}"),
+        _ => cluster.clone(),
+    };
+    ensure!(!has_expired(login), "your login expired at {expires}; run `limen login {how}`");
+    Ok(())
+}
+
+/// How to reach the login's cluster for `protocol`.
+pub(crate) fn dialler(login: &Login, protocol: Protocol) -> anyhow::Result<(Route, Arc<ClientConfig>)> {
+    check_unexpired(login)?;
+    let route = Route::to_proxy(login.proxy.parse().map_err(anyhow::Error::msg)?, None);
+    let roots = Roots::Certificates(login.cluster_cas.clone());
+    Ok((route, tls::client(protocol, roots, login.certificate.der.clone(), &login.key)?))
+}

@@ -1,0 +1,133 @@
+//! Logging a person in through the identity provider.
+
+use std::fs::File;
+use std::io::{self, BufRead, BufReader, Read};
+use std::sync::mpsc;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, bail, ensure};
+use limen_schemas::wire::begin_login_reply::Way;
+use limen_schemas::wire::sign_on_client::SignOnClient;
+use limen_schemas::wire::{BeginLoginReply, BeginLoginRequest, Credentials, FinishLoginReply, FinishLoginRequest};
+use tonic::{Code, Status};
+
+use super::browser::{Browser, Callback, PORTS};
+use super::contact::Contact;
+use crate::cluster::explain;
+use crate::output::safe;
+
+/// For a call in which the control plane waits for the provider.
+const DEADLINE: Duration = Duration::from_secs(45);
+
+const SLOW_DOWN: Duration = Duration::from_secs(5);
+const MAX_ADDRESS_BYTES: u64 = 16 << 10;
+const TOO_LATE: &str = "the login was not finished in time; run `limen login` again";
+
+const PORT_VARIABLE: &str = "LIMEN_CALLBACK_PORT";
+
+#[derive(clap::Args)]
+pub(super) struct Manner {
+    /// Open no browser here, and print what to open on another machine
+    #[arg(long)]
+    no_browser: bool,
+    /// The loopback port that the provider sends the browser back to [default: the first free of 8351 to 8353]
+    #[arg(long, env = PORT_VARIABLE, value_name = "PORT", value_parser = clap::value_parser!(u16).range(1..))]
+    callback_port: Option<u16>,
+    /// Standard input is another command's.
+    #[arg(skip)]
+    in_passing: bool,
+}
+
+impl Manner {
+    pub(super) fn in_passing() -> Self {
+        let callback_port = std::env::var(PORT_VARIABLE).ok().and_then(|port| port.parse().ok());
+        Self { no_browser: false, callback_port, in_passing: true }
+    }
+}
+
+pub(super) fn log_in(contact: &Contact, manner: &Manner) -> anyhow::Result<()> {
+    let ports = manner.callback_port.map_or(PORTS.to_vec(), |port| vec![port]);
+    let (flow, query) = match Browser::find().filter(|_| !manner.no_browser) {
+        Some(browser) => {
+            let callback = Callback::listen(&ports)?;
+            let flow = Flow::begin(contact, callback.port()?, false)?;
+            eprintln!("Log in with your browser. If none opens, go to:\n\n  {}\n", safe(&flow.begun.url));
+            browser.open(&flow.begun.url);
+            let query = callback.receive(flow.lasts())?;
+            (flow, query)
+        }
+        None => {
+            let flow = Flow::begin(contact, ports[0], true)?;
+            eprintln!("In a browser on any machine, go to:\n\n  {}\n", safe(&flow.begun.url));
+            if let Some(Way::Device(device)) = &flow.begun.way {
+                eprintln!("and enter the code {}", safe(&device.user_code));
+                return contact.save(flow.poll(Duration::from_secs(device.interval_s.into()))?);
+            }
+            eprintln!("After you log in, it fails to load a page at 127.0.0.1. Paste that page's address here:");
+            let query = pasted(manner.in_passing, flow.lasts())?;
+            (flow, query)
+        }
+    };
+    let reply = flow.finish(query.context(TOO_LATE)?)?.map_err(explain)?;
+    contact.save(reply.credentials.context("the control plane sent no login")?)
+}
+
+struct Flow<'a> {
+    contact: &'a Contact<'a>,
+    begun: BeginLoginReply,
+}
+
+impl<'a> Flow<'a> {
+    fn begin(contact: &'a Contact, port: u16, prefer_device: bool) -> anyhow::Result<Self> {
+        let (link, ssh_public_key) = (contact.link()?, contact.keys.ssh.to_openssh()?);
+        let request = BeginLoginRequest { ssh_public_key, port: port.into(), prefer_device };
+        let begun = link.wait(DEADLINE, SignOnClient::new(link.channel()).begin(request))?.into_inner();
+        // Other schemes start other programs.
+        let is_web = begun.url.starts_with("https://") || begun.url.starts_with("http://");
+        ensure!(is_web, "the identity provider's page, `{}`, is not on the web", begun.url);
+        Ok(Self { contact, begun })
+    }
+
+    fn lasts(&self) -> Duration {
+        Duration::from_secs(self.begun.lasts_s.into())
+    }
+
+    fn finish(&self, query: String) -> anyhow::Result<Result<FinishLoginReply, Status>> {
+        let (link, ssh_public_key) = (self.contact.link()?, self.contact.keys.ssh.to_openssh()?);
+        let request = FinishLoginRequest { ssh_public_key, flow: self.begun.flow.clone(), query };
+        Ok(link.attempt(DEADLINE, SignOnClient::new(link.channel()).finish(request)).map(|reply| reply.into_inner()))
+    }
+
+    fn poll(&self, mut interval: Duration) -> anyhow::Result<Credentials> {
+        let started = Instant::now();
+        while started.elapsed() + interval < self.lasts() {
+            std::thread::sleep(interval);
+            match self.finish(String::new())? {
+                Ok(FinishLoginReply { credentials: Some(credentials), .. }) => return Ok(credentials),
+                Ok(FinishLoginReply { slow_down: true, .. }) => interval += SLOW_DOWN,
+                Ok(_) => {}
+                Err(status) if matches!(status.code(), Code::Unavailable | Code::ResourceExhausted) => {
+                    eprintln!("{}; trying again", safe(&explain(status).to_string()));
+                }
+                Err(status) => return Err(explain(status)),
+            }
+        }
+        bail!(TOO_LATE)
+    }
+}
+
+/// The query of the address that the person pastes, unless they take too long.
+fn pasted(from_terminal: bool, patience: Duration) -> anyhow::Result<Option<String>> {
+    let input: Box<dyn Read + Send> = if from_terminal {
+        Box::new(File::open("/dev/tty").context("cannot read the terminal; run `limen login`")?)
+    } else {
+        Box::new(io::stdin())
+    };
+    let (sender, lines) = mpsc::sync_channel(1);
+    std::thread::spawn(move || sender.send(BufReader::new(input.take(MAX_ADDRESS_BYTES)).lines().next()));
+    let Ok(line) = lines.recv_timeout(patience) else { return Ok(None) };
+    let line = line.context("no address was pasted")??;
+    let (_, query) =
+        line.trim().split_once("/callback?").context("that is not the address; it has `/callback?` in it")?;
+    Ok(query.split('#').next().map(str::to_owned))
+}
