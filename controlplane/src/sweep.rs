@@ -1,4 +1,4 @@
-//! What only the passing of time changes: leases run out, and the state sheds what can no longer matter.
+//! What only the passing of time changes: leases and fleet tokens run out, and the state sheds what can no longer matter.
 //!
 //! Each sweep also compares this process's copy of the cluster with the database, and so pushes what another changed.
 
@@ -9,6 +9,7 @@ use limen_tunnel::FRESH;
 use tonic::Code;
 
 use crate::cluster::Cluster;
+use crate::fleet::shared::members;
 use crate::{Result, sessions};
 
 const INTERVAL: Duration = Duration::from_secs(1);
@@ -33,7 +34,8 @@ async fn sweep(cluster: &Cluster, uptime: &mut Uptime) -> Result<()> {
     let mut change = cluster.begin().await?;
     // No worker could renew a lease during an outage on this side, so each first gets the time to reconnect.
     let reaped = uptime.mark(Instant::now()) >= FRESH && sessions::reap(&mut change).await?;
-    if change.restate_if_outdated().await? || reaped {
+    let lapsed = members::sweep(&mut change).await?;
+    if change.restate_if_outdated().await? || lapsed || reaped {
         change.commit().await?;
     }
     Ok(())

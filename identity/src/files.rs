@@ -2,7 +2,7 @@
 
 use std::fs::{self, DirBuilder, File};
 use std::io::{self, Write};
-use std::os::unix::fs::DirBuilderExt;
+use std::os::unix::fs::{DirBuilderExt, MetadataExt, fchown};
 use std::path::{Path, PathBuf};
 
 use tempfile::NamedTempFile;
@@ -52,6 +52,27 @@ pub fn write_once(path: &Path, contents: impl AsRef<[u8]>) -> Result<(), FileErr
     place(path, contents.as_ref(), |staged| match staged.persist_noclobber(path) {
         Err(failed) if failed.error.kind() != io::ErrorKind::AlreadyExists => Err(failed.error),
         _ => Ok(()),
+    })
+}
+
+/// Like [`write()`] for a file that someone else set up: it keeps its mode and owner, and a link to it stays a link.
+pub fn rewrite(path: &Path, contents: impl AsRef<[u8]>) -> Result<(), FileError> {
+    let inspect = || {
+        let target = fs::canonicalize(path)?;
+        let old = fs::metadata(&target)?;
+        // A rename asks only the folder's permission, and root asks nobody's.
+        if old.permissions().readonly() {
+            return Err(io::Error::other("it is read-only"));
+        }
+        File::options().write(true).open(&target)?;
+        Ok((target, old))
+    };
+    let (target, old) = inspect().map_err(FileError::at("write", path))?;
+    place(&target, contents.as_ref(), |staged| {
+        fchown(&staged, Some(old.uid()), Some(old.gid()))?;
+        staged.as_file().set_permissions(old.permissions())?;
+        staged.as_file().sync_all()?;
+        staged.persist(&target).map(drop).map_err(|failed| failed.error)
     })
 }
 

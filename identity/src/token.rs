@@ -12,13 +12,18 @@ const PREFIX: &str = "limen1.";
 /// A secret that lets a component join.
 ///
 /// One that the control plane made reads `limen1.PIN.SECRET`, where the pin names the cluster's CA, so that a proxy
-/// cannot pose as the control plane to collect it. A static token is any text that its operator chose.
+/// cannot pose as the control plane to collect it. A fleet's goes on with `.NUMBER`. A static token is any text that
+/// its operator chose.
 #[derive(Clone)]
 pub struct JoinToken(Zeroizing<String>);
 
 impl JoinToken {
     pub fn generate(cluster_ca: Fingerprint) -> Self {
         Self(Zeroizing::new(format!("{PREFIX}{cluster_ca}.{}", random_id::<32>())))
+    }
+
+    pub fn for_fleet(cluster_ca: Fingerprint, number: u64) -> Self {
+        Self(Zeroizing::new(format!("{}.{number}", Self::generate(cluster_ca).reveal())))
     }
 
     /// White space around a token is no part of it.
@@ -28,6 +33,11 @@ impl JoinToken {
 
     pub fn pin(&self) -> Option<Fingerprint> {
         self.0.strip_prefix(PREFIX)?.split_once('.')?.0.parse().ok()
+    }
+
+    /// Its place among its fleet's tokens, if it is a fleet's.
+    pub fn number(&self) -> Option<u64> {
+        self.0.strip_prefix(PREFIX)?.splitn(3, '.').nth(2)?.parse().ok()
     }
 
     /// What the control plane stores and compares in place of the token.

@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 use std::time::Duration;
 
-use anyhow::{Context, anyhow, bail, ensure};
+use anyhow::{Context, anyhow, bail};
 use jiff::Timestamp;
 use limen_identity::tls::{self, Protocol, Roots};
 use limen_identity::{Certificate, Fingerprint, JoinToken, Role, TlsKey, files, pem_certificates};
@@ -20,6 +20,8 @@ use crate::control::{self, UNTRUSTED};
 use crate::dial::Route;
 use crate::keep::Keep;
 use crate::state::State;
+use crate::wallet::Wallet;
+use crate::workload::{self, Workload};
 
 /// All that a joiner is told about a token that does not work.
 pub const INVALID_TOKEN: &str = "invalid, expired, or already used join token";
@@ -33,13 +35,19 @@ pub struct MemberArgs {
     /// The name to join under [default: the host's name]
     #[arg(long, env = "LIMEN_NAME")]
     name: Option<String>,
-    /// A join token; needed only the first time
+    /// A join token; needed only the first time, unless it is a fleet's
     #[arg(long, env = "LIMEN_JOIN_TOKEN", hide_env_values = true, value_name = "TOKEN", conflicts_with = "token_file")]
     join_token: Option<String>,
-    /// A file that holds the join token
+    /// A file that holds the join token. A fleet's is rewritten at each rotation
     #[arg(long, env = "LIMEN_TOKEN_FILE", value_name = "FILE")]
     token_file: Option<PathBuf>,
-    /// The cluster's CA certificate, for joining with a static token
+    /// Join through this `oidc` or `aws-iam` grant, with no token
+    #[arg(long, env = "LIMEN_GRANT", value_name = "NAME", conflicts_with_all = ["join_token", "token_file"])]
+    grant: Option<String>,
+    /// A file that holds this workload's JWT, for an `oidc` grant
+    #[arg(long, env = "LIMEN_JWT_FILE", value_name = "FILE", requires = "grant")]
+    jwt_file: Option<PathBuf>,
+    /// The cluster's CA certificate, for joining with --grant or a static token
     #[arg(long, env = "LIMEN_CA_FILE", value_name = "FILE")]
     ca_file: Option<PathBuf>,
     /// The SHA-256 fingerprint of that certificate, in its place
@@ -54,14 +62,28 @@ pub(crate) struct Enroller {
     pub(crate) route: Route,
     pub(crate) keep: Keep,
     pub(crate) key: TlsKey,
+    pub(crate) wallet: Wallet,
+}
+
+impl MemberArgs {
+    pub(crate) fn wallet(&self) -> Wallet {
+        Wallet::new(self.join_token.as_deref(), self.token_file.clone())
+    }
+}
+
+/// What a component joins with.
+enum Means<'a> {
+    Token(JoinToken),
+    Grant(Workload<'a>),
 }
 
 impl Enroller {
     /// Joins for the first time, which pins the signers of the live release.
     pub(crate) async fn join_first(&self) -> anyhow::Result<()> {
-        let unjoined = || format!("this {} has not joined a cluster; pass --join-token or --token-file", self.role);
-        let token = self.token()?.with_context(unjoined)?;
-        let (roots, source) = match (self.args.ca_pin, token.pin(), &self.args.ca_file) {
+        let unjoined =
+            || format!("this {} has not joined a cluster; pass --join-token or --token-file, or --grant", self.role);
+        let means = self.means()?.with_context(unjoined)?;
+        let (roots, source) = match (self.args.ca_pin, means.pin(), &self.args.ca_file) {
             (Some(pin), ..) => (Roots::Pin(pin), "--ca-pin is not this cluster's"),
             (_, Some(pin), _) => (Roots::Pin(pin), INVALID_TOKEN),
             (.., Some(file)) => {
@@ -71,7 +93,7 @@ impl Enroller {
             }
             _ => bail!("{INVALID_TOKEN}: it names no cluster; with a static token, pass --ca-file or --ca-pin too"),
         };
-        let reply = self.join(&token, roots).await?.map_err(|status| match status.code() {
+        let reply = self.join(&means, roots).await?.map_err(|status| match status.code() {
             UNTRUSTED => anyhow!("{source}: {}", status.message()),
             _ => anyhow!("{}", status.message()),
         })?;
@@ -82,11 +104,11 @@ impl Enroller {
         self.adopt(&reply.certificate).await.map(drop)
     }
 
-    /// A successor to `current`: by renewal if the control plane allows that, and else by token.
+    /// A successor to `current`: by renewal if the control plane allows that, and else by joining again.
     pub(crate) async fn replace(&self, current: &Certificate, roots: Roots) -> anyhow::Result<Certificate> {
         let expired = format!("certificate in {} expired at {}", self.args.data_dir.display(), current.expires);
         let has_expired = || current.expires <= Timestamp::now();
-        let client = self.client(roots.clone(), current.der.clone())?;
+        let client = EnrollmentClient::new(self.channel(roots.clone(), current.der.clone())?);
         let renew = || {
             let mut client = client.clone();
             async move { control::call(client.renew(RenewRequest {})).await }
@@ -97,14 +119,21 @@ impl Enroller {
             Err(status) if !has_expired() => bail!("cannot renew the certificate: {}", status.message()),
             Err(status) => status,
         };
-        let Some(token) = self.token().context(expired.clone())? else {
+        let Some(means) = self.means().context(expired.clone())? else {
             bail!("{expired}, and renewal was refused ({}); pass a new --join-token or --token-file", refusal.message())
         };
-        let reply = self.join(&token, roots).await?.map_err(|status| anyhow!("{expired}: {}", status.message()))?;
+        let reply = self.join(&means, roots).await?.map_err(|status| anyhow!("{expired}: {}", status.message()))?;
         self.adopt(&reply.certificate).await
     }
 
-    async fn join(&self, token: &JoinToken, roots: Roots) -> anyhow::Result<Result<JoinReply, Status>> {
+    /// For a member that was cut off from its fleet, and may have been given a valid token since.
+    pub(crate) async fn rejoin(&self, roots: Roots) -> anyhow::Result<Certificate> {
+        let token = self.token()?.context("it was started without one")?;
+        let reply = self.join(&Means::Token(token), roots).await?.map_err(|status| anyhow!("{}", status.message()))?;
+        self.adopt(&reply.certificate).await
+    }
+
+    async fn join(&self, means: &Means<'_>, roots: Roots) -> anyhow::Result<Result<JoinReply, Status>> {
         let kind = match self.role {
             Role::Worker => ComponentKind::Worker,
             Role::Proxy => ComponentKind::Proxy,
@@ -116,12 +145,18 @@ impl Enroller {
             public_key: self.key.public().into(),
             dns_names: self.dns_names.clone(),
             version: crate::VERSION.into(),
-            proof: Some(Proof::Token(token.reveal().into())),
+            proof: None,
         };
-        let client = self.client(roots, self.key.self_signed()?)?;
-        let join = || {
-            let (mut client, request) = (client.clone(), request.clone());
-            async move { control::call(client.join(request)).await }
+        let channel = self.channel(roots, self.key.self_signed()?)?;
+        let join = || async {
+            let (proof, deadline) = match means {
+                Means::Token(token) => (Proof::Token(token.reveal().into()), control::DEADLINE),
+                Means::Grant(it) => {
+                    (Proof::Workload(it.attest(channel.clone(), &request.public_key).await?), workload::DEADLINE)
+                }
+            };
+            let request = JoinRequest { proof: Some(proof), ..request.clone() };
+            Ok(control::within(deadline, EnrollmentClient::new(channel.clone()).join(request)).await?.into_inner())
         };
         Ok(retry("enrollment", join).await)
     }
@@ -133,17 +168,27 @@ impl Enroller {
         Ok(certificate)
     }
 
-    fn client(&self, roots: Roots, shown: CertificateDer<'static>) -> anyhow::Result<EnrollmentClient<Channel>> {
+    fn channel(&self, roots: Roots, shown: CertificateDer<'static>) -> anyhow::Result<Channel> {
         let tls = tls::client(Protocol::Control, roots, shown, &self.key)?;
-        Ok(EnrollmentClient::new(control::channel(self.route.clone(), tls)))
+        Ok(control::channel(self.route.clone(), tls))
     }
 
-    /// Read only when it is needed, so that a spent token's file can be deleted and a new one put in its place.
+    fn means(&self) -> anyhow::Result<Option<Means<'_>>> {
+        let MemberArgs { grant, jwt_file, ca_pin, ca_file, .. } = &self.args;
+        let Some(grant) = grant else { return Ok(self.token()?.map(Means::Token)) };
+        Ok(Some(Means::Grant(Workload::new(grant, jwt_file.as_deref(), *ca_pin, ca_file.as_deref())?)))
+    }
+
     fn token(&self) -> anyhow::Result<Option<JoinToken>> {
-        let Some(file) = &self.args.token_file else { return Ok(self.args.join_token.as_deref().map(JoinToken::new)) };
-        let token = JoinToken::new(&files::read_text(file)?);
-        ensure!(!token.reveal().is_empty(), "`{}` holds no token; did the command that wrote it fail?", file.display());
-        Ok(Some(token))
+        self.wallet.token()
+    }
+}
+
+impl Means<'_> {
+    /// The cluster's CA, if a token names it.
+    fn pin(&self) -> Option<Fingerprint> {
+        let Self::Token(token) = self else { return None };
+        token.pin()
     }
 }
 

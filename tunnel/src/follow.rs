@@ -8,7 +8,7 @@ use std::time::Duration;
 use anyhow::{Context, anyhow, bail, ensure};
 use bytes::Bytes;
 use jiff::Timestamp;
-use limen_identity::{Role, SKEW};
+use limen_identity::{JoinToken, Role, SKEW};
 use limen_schemas::wire::component_client::ComponentClient;
 use limen_schemas::wire::{ManifestsRequest, Part, PartsRequest, Report, SignedState};
 use limen_snapshot::{Digest, FEATURES, Head, MAX_BUNDLE_BYTES, Release, Scope};
@@ -49,6 +49,14 @@ impl<V: Vitals> Follower<'_, V> {
             };
             let error = match error.downcast::<Status>() {
                 Ok(status) if status.code() == Code::PermissionDenied => return self.member.disowned(status.message()),
+                Ok(status) if status.code() == Code::FailedPrecondition => {
+                    if let Err(error) = self.member.rejoin(status.message()).await {
+                        return error;
+                    }
+                    self.member.reconnect();
+                    backoff.wait().await;
+                    continue;
+                }
                 Ok(status) => control::describe(&status),
                 Err(error) => format!("{error:#}"),
             };
@@ -73,6 +81,9 @@ impl<V: Vitals> Follower<'_, V> {
                     if let Some(state) = update.state {
                         self.take_state(state).await?;
                     }
+                    if let Some(new) = update.token {
+                        self.member.wallet().take(JoinToken::new(&new.token)).await;
+                    }
                     while let Some((_, sent)) = unanswered.pop_front_if(|(beat, _)| *beat <= update.answers) {
                         self.publisher.update(|view| view.heard = Some(sent));
                         backoff.reset();
@@ -80,7 +91,10 @@ impl<V: Vitals> Follower<'_, V> {
                     warn_of_skew(update.time_ms);
                     false
                 }
-                _ = heartbeat.tick() => true,
+                _ = heartbeat.tick() => {
+                    self.member.wallet().retry_saving().await;
+                    true
+                }
                 () = feed.tick() => false,
                 () = self.vitals.changed() => false,
             };
@@ -105,6 +119,7 @@ impl<V: Vitals> Follower<'_, V> {
             trouble: view.trouble.clone().unwrap_or_default(),
             tunnels: self.vitals.tunnels(),
             port: self.vitals.port().into(),
+            token: Some(self.member.wallet().report()),
             ..Report::default()
         }
     }

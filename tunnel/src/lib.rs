@@ -18,13 +18,16 @@ mod keep;
 pub mod kubernetes;
 mod lobby;
 mod member;
+pub mod origin;
 pub mod pump;
 mod socket;
 mod state;
 pub mod stream;
+mod wallet;
+pub mod workload;
 
 pub use admission::{
-    Permit, Request, Retired, Running, Snapshot, check_host, check_kind, distrusted, identity_of, is_session_id,
+    Permit, Request, Retired, Running, Snapshot, check_host, check_kind, distrusted, ends_logins, identity_of, is_session_id,
 };
 pub use audit::{Auditor, event};
 pub use backoff::Backoff;

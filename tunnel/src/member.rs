@@ -18,6 +18,7 @@ use crate::enroll::{Enroller, MemberArgs};
 use crate::feed::{Feed, Publisher};
 use crate::follow::Follower;
 use crate::keep::{Keep, Kept};
+use crate::wallet::Wallet;
 
 /// The monotonic clock stops while a machine is suspended, so the calendar is consulted this often.
 const CALENDAR_CHECK: Duration = Duration::from_secs(30);
@@ -57,7 +58,7 @@ impl Member {
     /// Loads this component's identity, joining first if it has none, or only an expired one.
     pub async fn start(role: Role, args: MemberArgs, route: Route, dns_names: Vec<String>) -> anyhow::Result<Self> {
         let keep = Keep::open(&args.data_dir)?;
-        let enroller = Enroller { key: keep.key()?, args, role, dns_names, route, keep };
+        let enroller = Enroller { key: keep.key()?, wallet: args.wallet(), args, role, dns_names, route, keep };
         if !enroller.keep.has_joined() {
             enroller.join_first().await?;
         }
@@ -71,6 +72,7 @@ impl Member {
         if certificate.expires <= Timestamp::now() {
             certificate = enroller.replace(&certificate, state.roots()).await?;
         }
+        enroller.wallet.open();
         let tls = tls::client(Protocol::Control, state.roots(), certificate.der.clone(), &enroller.key)?;
         let control = watch::Sender::new(control::channel(enroller.route.clone(), tls));
         let (publisher, feed) = Feed::new(state);
@@ -140,6 +142,16 @@ impl Member {
         }
     }
 
+    /// Joins again after being cut off from a fleet, which the control plane explained with `why`.
+    pub(crate) async fn rejoin(&self, why: &str) -> anyhow::Result<()> {
+        let certificate = self.enroller.rejoin(self.feed.state().roots()).await.map_err(|error| {
+            let fleet = &self.component.grant;
+            anyhow!("{why} ({error:#}); start it with the token from `limen admin token reveal {fleet}`")
+        })?;
+        self.certificate.send_replace(certificate);
+        Ok(())
+    }
+
     pub(crate) async fn renewed(&self) {
         let _ = self.certificate.subscribe().changed().await;
     }
@@ -150,6 +162,10 @@ impl Member {
             Ok(tls) => drop(self.control.send_replace(control::channel(self.route().clone(), tls))),
             Err(error) => tracing::error!(%error, "cannot use the certificate"),
         }
+    }
+
+    pub(crate) fn wallet(&self) -> &Wallet {
+        &self.enroller.wallet
     }
 
     pub(crate) fn keep(&self) -> &Keep {

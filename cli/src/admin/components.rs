@@ -12,13 +12,14 @@ pub(super) fn list(cluster: &Cluster, with_revoked: bool, listing: Listing) -> a
         json!({
             "name": it.name, "kind": it.kind().to_string(), "labels": it.labels, "tunnels": it.tunnels,
             "version": it.version, "serial": it.serial, "expires": output::time(it.expires_ms), "id": it.id,
-            "grant": it.grant, "connected": it.connected, "revoked": it.revoked,
+            "grant": it.grant, "connected": it.connected, "revoked": it.revoked, "cut_off": it.lapsed,
             "trouble": Some(&it.trouble).filter(|trouble| !trouble.is_empty()),
         })
     };
     let to_row = |it: &ComponentInfo| {
         let status = match it {
             ComponentInfo { revoked: true, .. } => "revoked",
+            ComponentInfo { lapsed: true, .. } => "cut off: no valid token",
             ComponentInfo { connected: false, .. } => "offline",
             ComponentInfo { trouble, .. } if trouble.is_empty() => "up",
             ComponentInfo { trouble, .. } => trouble,

@@ -34,6 +34,11 @@ impl<'a> Change<'a> {
         self.events.push(event);
     }
 
+    /// How many events it holds so far.
+    pub(crate) fn audited(&self) -> usize {
+        self.events.len()
+    }
+
     /// Has the commit sign and push a new state.
     pub(crate) fn restate(&mut self) {
         self.next.get_or_insert_with(|| self.live.release.clone());
@@ -60,7 +65,7 @@ impl<'a> Change<'a> {
         if let Some(release) = next {
             root.state_seq += 1;
             (root.serial, root.release) = (release.head().manifest().serial, release.head().digest().to_string());
-            restated = Some(Live::load(&mut db, &root, live.keys.clone(), release).await?);
+            restated = Some(Live::load(&mut db, &cluster.sealer, &root, live.keys.clone(), release).await?);
         }
         if root != found {
             root.write(&mut db, &cluster.sealer).await?;

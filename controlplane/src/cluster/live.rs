@@ -1,5 +1,6 @@
 //! What the control plane decides with: the live release, and the state that it signs on top of that.
 
+use std::collections::BTreeMap;
 use std::ops::Deref;
 use std::sync::Arc;
 use std::time::Duration;
@@ -10,15 +11,20 @@ use limen_schemas::wire::{self, Kill, Lock};
 use limen_snapshot::{Manifest, Policy, Release};
 use limen_tunnel::{FRESH, Snapshot, State};
 
+use super::Sealer;
 use super::keys::Keys;
 use super::root::Root;
+use crate::fleet::shared::{Fleet, Fleets};
 use crate::store::Db;
+use crate::workload::bots;
 use crate::{Result, fleet, internal, people, sessions};
 
 /// The cluster as of one `(epoch, seq)`.
 pub(crate) struct Live {
     snapshot: Snapshot,
     pub(crate) keys: Arc<Keys>,
+    /// Whatever changes a token makes a new state, so these are as current as the rest.
+    pub(crate) fleets: Fleets,
     pub(super) runtime: Runtime,
 }
 
@@ -29,13 +35,20 @@ pub(super) struct Runtime {
     kills: Vec<Kill>,
     revoked: Vec<String>,
     proxies: Vec<String>,
+    void_logins: BTreeMap<String, i64>,
 }
 
 impl Live {
     /// `db` must hold the root row, or the state could mix two moments.
-    pub(super) async fn load(db: &mut Db, root: &Root, keys: Arc<Keys>, release: Arc<Release>) -> Result<Arc<Self>> {
+    pub(super) async fn load(
+        db: &mut Db,
+        sealer: &Sealer,
+        root: &Root,
+        keys: Arc<Keys>,
+        release: Arc<Release>,
+    ) -> Result<Arc<Self>> {
         let runtime = Runtime::load(db, release.policy()).await?;
-        let Runtime { locks, kills, revoked, proxies } = runtime.clone();
+        let Runtime { locks, kills, revoked, proxies, void_logins } = runtime.clone();
         let signed = keys.state.signer.sign(&wire::State {
             cluster: release.head().manifest().cluster.clone(),
             epoch: root.epoch,
@@ -47,10 +60,12 @@ impl Live {
             kills,
             revoked,
             proxies,
+            void_logins,
             trust: Some(keys.trust.clone()),
         });
         let state = Arc::new(State::pinned(signed).map_err(internal)?);
-        Ok(Arc::new(Self { snapshot: Snapshot { state, release }, keys, runtime }))
+        let fleets = Fleet::load_all(db, sealer).await?;
+        Ok(Arc::new(Self { snapshot: Snapshot { state, release }, keys, fleets, runtime }))
     }
 
     pub(crate) fn manifest(&self) -> &Manifest {
@@ -81,6 +96,7 @@ impl Runtime {
             kills: sessions::kills(db).await?,
             revoked: fleet::revoked(db, horizon).await?,
             proxies: fleet::proxies(db, now).await?,
+            void_logins: bots::void(db, horizon).await?,
         })
     }
 }

@@ -3,16 +3,19 @@
 use std::time::Duration;
 
 use limen_identity::{Certificate, Component, Fingerprint, Name, Role, TrustError, random_id};
-use limen_schemas::wire::{Anchor, ComponentKind, JoinReply, JoinRequest, RenewReply};
+use limen_schemas::wire::join_request::Proof;
+use limen_schemas::wire::{Anchor, Attestation, ComponentKind, JoinReply, JoinRequest, RenewReply};
 use limen_snapshot::Join;
 use tonic::{Code, Status};
 
 use super::join::{Offer, Redeemed, Refusal, Ticket};
+use super::shared::members;
 use super::{Record, SELECT, dns_names};
 use crate::api::Call;
 use crate::audit::{Event, Source};
 use crate::cluster::{Change, Live};
 use crate::store::{Turns, sql};
+use crate::workload::Attestor;
 use crate::{Result, quoted};
 
 /// Anyone may ask to join, and a revoked key to renew, so only this many queue for the database ahead of a lock or a session.
@@ -44,25 +47,25 @@ impl Enroller {
         Self { settings, turns: Turns::new(JOINS_AT_ONCE) }
     }
 
-    pub(crate) async fn join(&self, call: &Call, request: &JoinRequest) -> Result<JoinReply> {
-        let Refusal { told, truth } = match self.admit(call, request).await {
+    pub(crate) async fn join(&self, attestor: &Attestor, call: &Call, request: &JoinRequest) -> Result<JoinReply> {
+        let Refusal { told, truth } = match self.admit(attestor, call, request).await {
             Ok(reply) => return Ok(reply),
             Err(refusal) => refusal,
         };
-        if is_final(&told) {
+        if is_final(&told) || told.code() == Code::AlreadyExists || truth.is_some() {
             let event = Event::new("enroll.refused")
                 .with("name", &request.name[..request.name.floor_char_boundary(256)])
                 .with("kind", request.kind().to_string())
-                .with("reason", truth.as_deref().unwrap_or(told.message()))
-                .with("peer", call.peer.address.to_string());
-            call.cluster.refuse(Source::Stranger, event).await;
+                .with("grant", claimed_grant(request))
+                .with("reason", truth.as_deref().unwrap_or(told.message()));
+            call.cluster.refuse(Source::Stranger, call.peer.note(event)).await;
         }
         Err(told)
     }
 
-    async fn admit(&self, call: &Call, request: &JoinRequest) -> Result<JoinReply, Refusal> {
+    async fn admit(&self, attestor: &Attestor, call: &Call, request: &JoinRequest) -> Result<JoinReply, Refusal> {
         let joiner = Joiner::new(call, request)?;
-        let offer = Offer::new(request.proof.as_ref())?;
+        let offer = Offer::new(attestor, call, joiner.role, request.proof.as_ref()).await?;
         let _turn = self.turns.take().await?;
         let mut change = call.begin().await?;
         let live = change.live.clone();
@@ -76,17 +79,19 @@ impl Enroller {
         let component = joiner.identity(known, &ticket)?;
         let names = self.names(&joiner, &ticket)?;
         let certificate = self.certify(&mut change, &component, &names, joiner.key).await?;
-        ticket.spend(&mut change, &component.id).await?;
+        ticket.spend(&mut change, &component).await?;
+        let mut event = call.peer.note(Event::new(format!("{}.enroll", component.role)).about(&component));
+        if let Some(attested) = &ticket.attested {
+            event = attested.describe(event);
+        }
         change.audit(
-            Event::new(format!("{}.enroll", component.role))
-                .about(&component)
+            event
                 .with("token_type", ticket.token_type)
                 .with("token_name", ticket.token_name)
                 .with("dns_names", Some(names).filter(|names| !names.is_empty()))
                 .with("rejoined", rejoined)
                 .with("version", &*request.version)
-                .with("expires", certificate.expires.to_string())
-                .with("peer", call.peer.address.to_string()),
+                .with("expires", certificate.expires.to_string()),
         );
         change.commit().await?;
         tracing::info!(id = component.id, grant = component.grant, "enrolled {component}");
@@ -129,6 +134,9 @@ impl Enroller {
     async fn extend(&self, call: &Call, component: &Component, expires: jiff::Timestamp) -> Result<RenewReply> {
         let mut change = call.begin().await?;
         let record = Record::of(&mut change.db, component).await?;
+        if record.lapsed {
+            return Err(Status::permission_denied(members::why_cut_off(component)));
+        }
         let grant =
             change.live.check_component(component).map_err(|reason| Status::permission_denied(reason.message))?;
         if record.revoked_at.is_some() {
@@ -202,7 +210,7 @@ impl<'a> Joiner<'a> {
 
     /// A key that joined before stays the same component, which is how it keeps its sessions' spool.
     fn identity(&self, known: Option<Record>, ticket: &Ticket) -> Result<Component> {
-        let Some(Record { component, revoked_at, .. }) = known else {
+        let Some(Record { component, revoked_at, lapsed, .. }) = known else {
             return Ok(Component {
                 role: self.role,
                 id: random_id::<8>(),
@@ -210,13 +218,18 @@ impl<'a> Joiner<'a> {
                 grant: ticket.grant.clone(),
             });
         };
-        let fault = match revoked_at {
+        let fault = match revoked_at.filter(|_| !lapsed) {
             Some(_) => "was revoked".to_owned(),
             None if component.grant != ticket.grant => format!("joined through another grant, `{}`", component.grant),
             None => return Ok(component),
         };
         Err(Status::permission_denied(format!("this key is that of {component}, which {fault}; {START_AFRESH}")))
     }
+}
+
+fn claimed_grant(request: &JoinRequest) -> Option<&str> {
+    let Some(Proof::Workload(Attestation { grant, .. })) = &request.proof else { return None };
+    Some(&grant[..grant.floor_char_boundary(256)])
 }
 
 fn reply(live: &Live, certificate: Vec<u8>) -> JoinReply {

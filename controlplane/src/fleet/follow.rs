@@ -4,14 +4,16 @@ use std::sync::Arc;
 
 use jiff::Timestamp;
 use limen_identity::{Component, Role, random_id};
-use limen_schemas::wire::{Report, Update};
+use limen_schemas::wire::{HeldToken, NewToken, Report, Update};
 use prost::Message;
 use tokio::sync::{mpsc, oneshot};
 use tokio::time::sleep;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
-use tonic::{Response, Status, Streaming};
+use tonic::{Code, Response, Status, Streaming};
 
+use super::Record;
+use super::shared::members;
 use crate::api::{Call, RECHECK, Sink, Stream};
 use crate::cluster::Cluster;
 use crate::store::sql;
@@ -39,6 +41,12 @@ struct Beat {
     /// None once the stream has closed.
     report: Option<Report>,
     stored: oneshot::Sender<()>,
+}
+
+/// A report that the database has taken.
+struct Answered {
+    beat: u64,
+    token_hash: String,
 }
 
 struct Follower {
@@ -90,34 +98,57 @@ impl Followers {
 }
 
 impl Follower {
-    async fn push(&self, mut answers: mpsc::Receiver<u64>, sink: &Sink<Update>) -> Result<()> {
-        let mut lives = self.call.cluster.watch();
+    async fn push(&self, mut answers: mpsc::Receiver<Answered>, sink: &Sink<Update>) -> Result<()> {
+        let (mut lives, opened) = (self.call.cluster.watch(), Timestamp::now());
         let (mut sent, mut answer) = (None, 0);
+        let (mut held, mut sent_token) = (String::new(), None);
         loop {
             // Read after the report was stored, so an answer never vouches for a state older than the database's.
             let live = lives.borrow_and_update().clone();
-            let standing = self.call.check(&live);
+            let (standing, now) = (self.call.check(&live), Timestamp::now());
             let order = Some(live.state.order());
             let state = (std::mem::replace(&mut sent, order) != order).then(|| live.state.signed().clone());
-            if state.is_some() || answer != 0 {
-                sink.send(Update { answers: answer, state, time_ms: Timestamp::now().as_millisecond() }).await?;
+            let fleet = live.fleets.get(&self.component.grant).filter(|_| standing.is_ok());
+            let token = (fleet.and_then(|fleet| fleet.successor(&held, opened, now)))
+                .filter(|token| std::mem::replace(&mut sent_token, token.number()) != token.number())
+                .map(|token| NewToken { token: token.reveal().to_owned() });
+            if state.is_some() || token.is_some() || answer != 0 {
+                sink.send(Update { answers: answer, state, token, time_ms: now.as_millisecond() }).await?;
             }
-            standing?;
+            if let Err(refusal) = standing {
+                return Err(self.explain(refusal).await?);
+            }
             answer = tokio::select! {
-                Some(beat) = answers.recv() => beat,
+                Some(Answered { beat, token_hash }) = answers.recv() => {
+                    held = token_hash;
+                    beat
+                }
                 _ = lives.changed() => 0,
                 () = sleep(RECHECK) => 0,
             };
         }
     }
 
-    async fn listen(&self, mut reports: Streaming<Report>, confirmed: mpsc::Sender<u64>) -> Result<()> {
+    /// A member that only lacks a valid token must not take it that it was revoked for good.
+    async fn explain(&self, refusal: Status) -> Result<Status> {
+        if refusal.code() != Code::PermissionDenied
+            || !self.call.cluster.live().fleets.contains_key(&self.component.grant)
+        {
+            return Ok(refusal);
+        }
+        let record = Record::of(&mut self.call.cluster.read().await?, &self.component).await?;
+        let why = members::why_cut_off(&self.component);
+        Ok(if record.is_revoked_for_good() { refusal } else { Status::failed_precondition(why) })
+    }
+
+    async fn listen(&self, mut reports: Streaming<Report>, confirmed: mpsc::Sender<Answered>) -> Result<()> {
         // Its code is not passed on, since some codes are fatal to a component.
         let unreadable = |status: Status| Status::aborted(format!("cannot read a report: {}", status.message()));
         while let Some(report) = reports.message().await.map_err(unreadable)? {
-            let beat = report.beat;
+            let token_hash = report.token.as_ref().map(|held| held.hash.clone()).unwrap_or_default();
+            let answered = Answered { beat: report.beat, token_hash };
             if self.tell(Some(report)).await {
-                let _ = confirmed.send(beat).await;
+                let _ = confirmed.send(answered).await;
             }
         }
         Ok(())
@@ -140,8 +171,13 @@ async fn store(cluster: &Cluster, beats: &[Beat]) -> Result<()> {
             change.db.run(close).await?;
             continue;
         };
-        let update = "UPDATE components SET stream = $2, report = $3, seen_ms = $4 WHERE id = $1";
-        change.db.run(sql!(update, &component.id, stream, summary(report).encode_to_vec(), change.now)).await?;
+        let number = match &report.token {
+            Some(held) => members::check(&mut change, component, held).await?,
+            None => None,
+        };
+        let update = "UPDATE components SET stream = $2, report = $3, seen_ms = $4";
+        let update = sql!(update, &component.id, stream, summary(report).encode_to_vec(), change.now);
+        change.db.run(update.when(", token_number = ?", number).then(" WHERE id = $1")).await?;
         sessions::renew(&mut change, &component.id, &report.sessions).await?;
     }
     if beats.iter().any(|beat| beat.component.role == Role::Proxy) {
@@ -158,6 +194,7 @@ fn summary(report: &Report) -> Report {
         features: report.features.iter().take(MAX_FEATURES).map(clean).collect(),
         trouble: clean(&report.trouble),
         sessions: Vec::new(),
+        token: report.token.as_ref().map(|held| HeldToken { hash: String::new(), unsaved: clean(&held.unsaved) }),
         ..*report
     }
 }

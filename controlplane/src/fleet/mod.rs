@@ -3,6 +3,7 @@
 mod enroll;
 mod follow;
 pub(crate) mod join;
+pub(crate) mod shared;
 pub(crate) mod tokens;
 
 use std::time::Duration;
@@ -27,9 +28,9 @@ const RECENT: Duration = Duration::from_secs(15);
 
 const MAX_DNS_NAMES: usize = 32;
 
-const SELECT: &str = "SELECT id, name, kind, grant_name, dns_names, expires_ms, revoked_ms, report, seen_ms, stream
-     FROM components ";
-type Row = (String, String, String, String, String, i64, Option<i64>, Option<Vec<u8>>, i64, Option<String>);
+const SELECT: &str = "SELECT id, name, kind, grant_name, dns_names, expires_ms, revoked_ms, report, seen_ms, stream,
+     lapsed, token_number FROM components ";
+type Row = (String, String, String, String, String, i64, Option<i64>, Option<Vec<u8>>, i64, Option<String>, i64, i64);
 
 /// What the database knows of a component.
 pub(crate) struct Record {
@@ -39,6 +40,9 @@ pub(crate) struct Record {
     expires_ms: i64,
     report: Report,
     connected: bool,
+    /// It is revoked only until it shows a valid token of its fleet.
+    lapsed: bool,
+    token_number: u64,
 }
 
 impl Record {
@@ -55,9 +59,15 @@ impl Record {
         })
     }
 
+    fn is_revoked_for_good(&self) -> bool {
+        self.revoked_at.is_some() && !self.lapsed
+    }
+
     async fn select(db: &mut Db, statement: Statement) -> Result<Vec<Self>> {
         let recently = (Timestamp::now() - RECENT).as_millisecond();
-        let record = |(id, name, kind, grant, dns_names, expires_ms, revoked_ms, report, seen_ms, stream): Row| {
+        let record = |row: Row| {
+            let (id, name, kind, grant, dns_names, expires_ms, revoked_ms, report, seen_ms, stream, lapsed, number) =
+                row;
             Some(Self {
                 component: Component { role: role_named(&kind)?, id, name, grant },
                 revoked_at: revoked_ms.map(|ms| Timestamp::from_millisecond(ms).unwrap_or_default()),
@@ -65,6 +75,8 @@ impl Record {
                 expires_ms,
                 report: Report::decode(&report.unwrap_or_default()[..]).unwrap_or_default(),
                 connected: stream.is_some() && seen_ms > recently && revoked_ms.is_none(),
+                lapsed: lapsed != 0,
+                token_number: number.unsigned_abs(),
             })
         };
         Ok(db.all(statement).await?.into_iter().filter_map(record).collect())
@@ -72,11 +84,14 @@ impl Record {
 }
 
 pub(crate) async fn list(call: Call, with_revoked: bool, sink: Sink<ComponentInfo>) -> Result<()> {
-    let select =
-        sql!(SELECT).then(if with_revoked { "" } else { "WHERE revoked_ms IS NULL " }).then("ORDER BY kind, name, id");
+    let select = sql!(SELECT)
+        .then(if with_revoked { "" } else { "WHERE revoked_ms IS NULL OR lapsed = 1 " })
+        .then("ORDER BY kind, name, id");
     let records = Record::select(&mut call.cluster.read().await?, select).await?;
-    for Record { component, revoked_at, expires_ms, report, connected, .. } in records {
-        let grant = call.live.policy().grant(&component.grant).filter(|_| revoked_at.is_none());
+    for record in records {
+        let revoked = record.is_revoked_for_good();
+        let Record { component, expires_ms, report, connected, lapsed, .. } = record;
+        let grant = call.live.policy().grant(&component.grant).filter(|_| !revoked);
         let info = ComponentInfo {
             kind: kind_of(component.role).into(),
             labels: grant.map(|grant| grant.labels.clone()).unwrap_or_default(),
@@ -84,7 +99,8 @@ pub(crate) async fn list(call: Call, with_revoked: bool, sink: Sink<ComponentInf
             name: component.name,
             grant: component.grant,
             connected,
-            revoked: revoked_at.is_some(),
+            revoked,
+            lapsed,
             tunnels: if connected { report.tunnels } else { 0 },
             version: report.version,
             features: report.features,
@@ -105,7 +121,7 @@ pub(crate) async fn revoke(mut change: Change<'_>, request: &RevokeRequest, by: 
         Some(record) => vec![record],
         None => Record::select(&mut change.db, sql!(SELECT).when("WHERE name = ?", Some(wanted))).await?,
     };
-    let standing: Vec<_> = found.iter().filter(|record| record.revoked_at.is_none()).map(|r| &r.component).collect();
+    let standing: Vec<_> = found.iter().filter(|record| !record.is_revoked_for_good()).map(|r| &r.component).collect();
     match standing[..] {
         [] if found.is_empty() => {
             Err(Status::not_found(format!("there is no component {}; see `limen admin components`", quoted(wanted))))
@@ -125,7 +141,7 @@ pub(crate) async fn revoke(mut change: Change<'_>, request: &RevokeRequest, by: 
 
 /// Revokes all that joined through `grant`, and all that still could.
 pub(crate) async fn retire(change: &mut Change<'_>, grant: &str, by: &str, reason: &str) -> Result<()> {
-    let select = sql!(SELECT).when("WHERE grant_name = ? AND revoked_ms IS NULL", Some(grant));
+    let select = sql!(SELECT).when("WHERE grant_name = ? AND (revoked_ms IS NULL OR lapsed = 1)", Some(grant));
     for record in Record::select(&mut change.db, select).await? {
         change.db.prolong();
         cut_off(change, &record.component, by, reason).await?;
@@ -134,7 +150,10 @@ pub(crate) async fn retire(change: &mut Change<'_>, grant: &str, by: &str, reaso
 }
 
 async fn cut_off(change: &mut Change<'_>, component: &Component, by: &str, reason: &str) -> Result<()> {
-    change.db.run(sql!("UPDATE components SET revoked_ms = $2 WHERE id = $1", &component.id, change.now)).await?;
+    change
+        .db
+        .run(sql!("UPDATE components SET revoked_ms = $2, lapsed = 0 WHERE id = $1", &component.id, change.now))
+        .await?;
     change.audit(Event::new("component.revoke").with("by", by).about(component).with("reason", reason));
     change.restate();
     let why = Reason::new(Cause::ComponentRevoked, format!("{component} was revoked")).with_detail(reason);

@@ -1,4 +1,4 @@
-//! Single-use join tokens.
+//! Making, listing and revoking join tokens, and storing those that work once.
 
 use std::time::Duration;
 
@@ -8,6 +8,7 @@ use limen_schemas::wire::{ComponentKind, CreateTokenRequest, Token, TokenInfo};
 use limen_snapshot::{Grant, Identity, Join};
 use tonic::Status;
 
+use super::shared::{self, FLEET, Fleet, is_fleet};
 use super::{dns_names, kind_of, role_named, words};
 use crate::Result;
 use crate::api::require_role;
@@ -40,19 +41,18 @@ pub(crate) async fn create(
 ) -> Result<Token> {
     let live = change.live.clone();
     let grant = choose(&live, minter, request)?;
-    let (Join::Token { max_ttl, dns_names: allowed, .. }, Some(role)) = (&grant.join, role_of(grant)) else {
-        let (name, method) = (&grant.name, grant.join.method());
-        return Err(Status::failed_precondition(format!(
-            "grant `{name}` joins by `{method}`, not by single-use token"
-        )));
+    let (max_ttl, default_ttl, allowed, role) = match (&grant.join, role_of(grant)) {
+        (Join::Token { max_ttl, dns_names, .. }, Some(role)) => (*max_ttl, DEFAULT_TTL, &dns_names[..], role),
+        (Join::Fleet { max_ttl, .. }, Some(role)) => (*max_ttl, *max_ttl, &[][..], role),
+        (join, _) => {
+            let (name, method) = (&grant.name, join.method());
+            return Err(Status::failed_precondition(format!(
+                "grant `{name}` joins by `{method}`, not by single-use token or fleet token"
+            )));
+        }
     };
-    let ttl = request.ttl_ms.map_or(DEFAULT_TTL.min(*max_ttl), Duration::from_millis);
-    let expires = change.now.checked_add(ttl).ok().filter(|_| !ttl.is_zero() && ttl <= *max_ttl).ok_or_else(|| {
-        let ([ttl, limit], name) = ([ttl, *max_ttl].map(humantime::format_duration), &grant.name);
-        Status::invalid_argument(format!(
-            "--ttl is `{ttl}`, and must be above zero and within the `max_ttl` of grant `{name}`, {limit}"
-        ))
-    })?;
+    let ttl = request.ttl_ms.map_or(default_ttl.min(max_ttl), Duration::from_millis);
+    let expires = shared::expiry(grant, "--ttl", ttl, max_ttl, change.now)?;
     let names = dns_names(&request.dns_names)?;
     if role == Role::Worker && !names.is_empty() {
         return Err(Status::invalid_argument("only proxies have DNS names; leave --dns-name out"));
@@ -64,26 +64,23 @@ pub(crate) async fn create(
         )));
     }
 
-    let token = JoinToken::generate(live.keys.cluster.signer.fingerprint());
+    let fleet = is_fleet(grant);
     let info = TokenInfo {
-        name: format!("{}-{}", grant.name, random_id::<6>()),
+        name: if fleet { grant.name.clone() } else { format!("{}-{}", grant.name, random_id::<6>()) },
         kind: kind_of(role).into(),
         grant: grant.name.clone(),
-        r#type: SINGLE_USE.into(),
+        r#type: if fleet { FLEET } else { SINGLE_USE }.into(),
         dns_names: names,
         created_by: minter.map_or(HOST.to_owned(), ToString::to_string),
         expires_ms: expires.as_millisecond(),
+        old_valid_until_ms: None,
     };
-    let insert = "INSERT INTO tokens (hash, name, kind, grant_name, dns_names, created_by, expires_ms, tag)
-         VALUES ($1, $2, $3, $4, $5, $6, $7, $8)";
-    let (hash, kind, names) = (token.hash().to_string(), role.to_string(), info.dns_names.join(" "));
-    let tag = change.cluster.sealer.tag(&["token", &hash, &terms(&info)]);
-    change.db.run(sql!(insert, hash, &info.name, kind, &info.grant, names, &info.created_by, expires, tag)).await?;
+    let token = if fleet { shared::create(&mut change, &info).await? } else { insert(&mut change, &info).await? };
     change.audit(
         Event::new("token.create")
             .with("by", &*info.created_by)
             .with("token_name", &*info.name)
-            .with("token_type", SINGLE_USE)
+            .with("token_type", &*info.r#type)
             .with("kind", role.to_string())
             .with("grant", &*info.grant)
             .with("dns_names", info.dns_names.clone())
@@ -93,11 +90,32 @@ pub(crate) async fn create(
     Ok(Token { info: Some(info), token: token.reveal().to_owned() })
 }
 
+/// With every proxy down, this is the only way to read a fleet's token.
+pub(crate) async fn for_host(change: Change<'_>, request: &CreateTokenRequest) -> Result<Token> {
+    let exists = change.live.fleets.get(request.grant()).is_some_and(|fleet| fleet.is_usable(change.now));
+    if exists && request.ttl_ms.is_none() && request.dns_names.is_empty() {
+        return shared::reveal(change, request.grant(), HOST).await;
+    }
+    create(change, None, request).await
+}
+
+async fn insert(change: &mut Change<'_>, info: &TokenInfo) -> Result<JoinToken> {
+    let token = JoinToken::generate(change.live.keys.cluster.signer.fingerprint());
+    let insert = "INSERT INTO tokens (hash, name, kind, grant_name, dns_names, created_by, expires_ms, tag)
+         VALUES ($1, $2, $3, $4, $5, $6, $7, $8)";
+    let TokenInfo { name, grant, created_by, expires_ms, .. } = info;
+    let (hash, kind, names) = (token.hash().to_string(), info.kind().to_string(), info.dns_names.join(" "));
+    let tag = change.cluster.sealer.tag(&["token", &hash, &terms(info)]);
+    change.db.run(sql!(insert, hash, name, kind, grant, names, created_by, *expires_ms, tag)).await?;
+    Ok(token)
+}
+
 /// The grant that `request` names, or else the one that has its labels.
 fn choose<'a>(live: &'a Live, minter: Option<&Identity>, request: &CreateTokenRequest) -> Result<&'a Grant> {
     let policy = live.policy();
     let fits = |grant: &&Grant| {
-        let named = request.grant.as_ref().map_or(matches!(grant.join, Join::Token { .. }), |name| *name == grant.name);
+        let has_tokens = matches!(grant.join, Join::Token { .. } | Join::Fleet { .. });
+        let named = request.grant.as_ref().map_or(has_tokens, |name| *name == grant.name);
         let of_kind =
             request.kind() == ComponentKind::Unspecified || role_of(grant).map(kind_of) == Some(request.kind());
         named && of_kind && request.labels.iter().all(|(key, value)| grant.labels.get(key) == Some(value))
@@ -150,14 +168,18 @@ fn uncovered(live: &Live, request: &CreateTokenRequest) -> Status {
     ))
 }
 
-pub(crate) async fn usable(db: &mut Db) -> Result<Vec<TokenInfo>> {
-    let usable = "WHERE used_by IS NULL AND revoked_ms IS NULL AND expires_ms > ? ORDER BY expires_ms, name";
-    let tokens = select(db, sql!(SELECT).when(usable, Some(Timestamp::now()))).await?;
-    Ok(tokens.into_iter().map(|token| token.info).collect())
+pub(crate) async fn usable(db: &mut Db, live: &Live) -> Result<Vec<TokenInfo>> {
+    let (usable, now) = ("WHERE used_by IS NULL AND revoked_ms IS NULL AND expires_ms > ?", Timestamp::now());
+    let single_use = select(db, sql!(SELECT).when(usable, Some(now))).await?.into_iter().map(|token| token.info);
+    let fleets = live.fleets.values().filter(|fleet| fleet.is_usable(now)).map(Fleet::info);
+    let mut tokens: Vec<_> = single_use.chain(fleets).collect();
+    tokens.sort_by(|a, b| (a.expires_ms, &a.name).cmp(&(b.expires_ms, &b.name)));
+    Ok(tokens)
 }
 
 pub(crate) async fn revoke(mut change: Change<'_>, name: &str, by: &str) -> Result<()> {
-    if !void(&mut change, sql!(VOID).when("name = ?", Some(name)), by, None).await? {
+    let single_use = void(&mut change, sql!(VOID).when("name = ?", Some(name)), by, None).await?;
+    if !single_use && !shared::revoke(&mut change, name, by, None).await? {
         // The name is not repeated: the likeliest mistake is to give the token itself.
         return Err(Status::not_found("no usable token has that name; see `limen admin token list`"));
     }
@@ -165,6 +187,7 @@ pub(crate) async fn revoke(mut change: Change<'_>, name: &str, by: &str) -> Resu
 }
 
 pub(super) async fn revoke_all(change: &mut Change<'_>, grant: &str, by: &str, reason: &str) -> Result<()> {
+    shared::revoke(change, grant, by, Some(reason)).await?;
     void(change, sql!(VOID).when("grant_name = ?", Some(grant)), by, Some(reason)).await.map(drop)
 }
 
@@ -192,7 +215,8 @@ pub(super) async fn find(change: &mut Change<'_>, token: &JoinToken) -> Result<O
 async fn select(db: &mut Db, statement: Statement) -> Result<Vec<Stored>> {
     let stored = |(name, kind, grant, dns_names, created_by, expires_ms, used_by, revoked_ms, tag): Row| {
         let (kind, dns_names) = (role_named(&kind).map(kind_of).unwrap_or_default().into(), words(&dns_names));
-        let info = TokenInfo { name, kind, grant, r#type: SINGLE_USE.into(), dns_names, created_by, expires_ms };
+        let (r#type, old_valid_until_ms) = (SINGLE_USE.into(), None);
+        let info = TokenInfo { name, kind, grant, r#type, dns_names, created_by, expires_ms, old_valid_until_ms };
         Stored { info, used_by, revoked: revoked_ms.is_some(), tag }
     };
     Ok(db.all(statement).await?.into_iter().map(stored).collect())

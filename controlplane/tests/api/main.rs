@@ -22,6 +22,7 @@ macro_rules! on_both_databases {
 mod audit;
 mod client;
 mod database;
+mod fleets;
 mod following;
 mod joining;
 mod permissions;

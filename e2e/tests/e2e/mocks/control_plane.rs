@@ -82,7 +82,8 @@ impl ControlPlane {
         self.ca.issue("test", name, &["localhost".into()], key, Timestamp::now(), TTL).unwrap()
     }
 
-    async fn serve(self: Arc<Self>, acceptor: TlsAcceptor, tcp: TcpStream) -> Option<()> {
+    async fn serve(self: Arc<Self>, acceptor: TlsAcceptor, mut tcp: TcpStream) -> Option<()> {
+        limen_tunnel::origin::read(&mut tcp).await.ok()?;
         let tls = acceptor.accept(tcp).await.ok()?;
         let role = match Certificate::from_der(tls.get_ref().1.peer_certificates()?.first()?) {
             Ok(Certificate { name: Name::Component(component), .. }) => Some(component.role),
@@ -110,7 +111,7 @@ impl Caller {
         let (mut offers, mut answers) = (self.script().offer.subscribe(), 0);
         loop {
             let state = Some(offers.borrow_and_update().state.clone());
-            to.send(Ok(Update { answers, state, time_ms: Timestamp::now().as_millisecond() })).await.ok()?;
+            to.send(Ok(Update { answers, state, token: None, time_ms: Timestamp::now().as_millisecond() })).await.ok()?;
             answers = tokio::select! {
                 _ = offers.changed() => 0,
                 report = reports.message() => {

@@ -1,0 +1,33 @@
+//! Joining with a fleet's token.
+
+use limen_identity::{JoinToken, Role};
+
+use super::{Refusal, Ticket};
+use crate::cluster::Change;
+use crate::fleet::kind_of;
+use crate::fleet::shared::FLEET;
+
+/// None if `token` is neither the newest of some fleet nor the one before.
+pub(super) fn redeem(change: &Change<'_>, role: Role, token: &JoinToken) -> Result<Option<Ticket>, Refusal> {
+    let hash = token.hash().to_string();
+    let Some((fleet, life)) = change.live.fleets.values().find_map(|fleet| Some((fleet, fleet.life_of(&hash)?))) else {
+        return Ok(None);
+    };
+    let info = fleet.info();
+    let fault = if info.kind() != kind_of(role) {
+        format!("is for a {}", info.kind())
+    } else if fleet.is_revoked() {
+        "was revoked".into()
+    } else if !life.works(change.now) {
+        "has expired, or was rotated and its overlap is over".into()
+    } else {
+        let ticket = Ticket::new(&info.grant, FLEET);
+        return Ok(Some(Ticket {
+            dns_names: info.dns_names,
+            token_name: Some(info.name),
+            fleet: Some(life),
+            ..ticket
+        }));
+    };
+    Err(Refusal::invalid(&format!("token `{}` {fault}", info.name)))
+}

@@ -1,0 +1,140 @@
+//! Who is in a fleet. A member whose token is no longer good has *lapsed*: it is treated as revoked, until it joins
+//! again with one that is.
+
+use limen_identity::Component;
+use limen_schemas::wire::{Cause, HeldToken, Reason};
+use limen_snapshot::Join;
+use tonic::Status;
+
+use super::{Fleet, Life, is_fleet};
+use crate::audit::Event;
+use crate::cluster::Change;
+use crate::fleet::{Record, SELECT};
+use crate::store::sql;
+use crate::{Result, sessions};
+
+/// Makes `joiner`, whose row exists, a member that holds `token`.
+pub(in crate::fleet) async fn admit(change: &mut Change<'_>, joiner: &Component, token: Life) -> Result<()> {
+    let select = sql!(SELECT, &joiner.name, &joiner.id).then("WHERE name = $1 AND id <> $2 AND replaced = 0");
+    let (ours, theirs): (Vec<_>, Vec<_>) =
+        Record::select(&mut change.db, select).await?.into_iter().partition(|it| it.component.grant == joiner.grant);
+    let returning = change.db.one::<(i64,)>(sql!("SELECT token_number FROM components WHERE id = $1", &joiner.id));
+    if returning.await?.is_none_or(|(number,)| number == 0) {
+        take_name(change, joiner, token, &ours, &theirs).await?;
+    }
+    let update = "UPDATE components SET token_number = $2, revoked_ms = NULL, lapsed = 0 WHERE id = $1";
+    change.db.run(sql!(update, &joiner.id, token.number)).await?;
+    if change.live.state.is_revoked(&joiner.id) {
+        change.restate();
+    }
+    check_room(change, &joiner.grant).await
+}
+
+/// A new key takes over from the member that had its name, as it must when a host has lost its data folder.
+async fn take_name(
+    change: &mut Change<'_>,
+    joiner: &Component,
+    token: Life,
+    ours: &[Record],
+    theirs: &[Record],
+) -> Result<()> {
+    let revoked_since = |it: &Record| it.revoked_at.is_some_and(|at| at.as_millisecond() >= token.made_ms);
+    if ours.iter().any(|it| it.is_revoked_for_good() && revoked_since(it)) {
+        return Err(Status::permission_denied(format!(
+            "{joiner} was revoked, so that name needs a token made since; see `limen admin token rotate {}`",
+            joiner.grant
+        )));
+    }
+    let before: Vec<_> = ours.iter().filter(|it| !it.is_revoked_for_good()).collect();
+    if before.is_empty() && theirs.iter().any(|it| !it.is_revoked_for_good()) {
+        return Err(Status::permission_denied(format!(
+            "the name `{}` belongs to a component of another grant; pass another --name, or revoke that component",
+            joiner.name
+        )));
+    }
+    // The joiner tries again: a host that lost power still looks connected for a few seconds.
+    if before.iter().any(|it| it.connected) {
+        return Err(Status::already_exists(format!(
+            "{joiner} is connected with another key; if that is another host, give this one its own --name"
+        )));
+    }
+    for Record { component, .. } in before {
+        let update =
+            "UPDATE components SET revoked_ms = COALESCE(revoked_ms, $2), lapsed = 0, replaced = 1 WHERE id = $1";
+        change.db.run(sql!(update, &component.id, change.now)).await?;
+        change.audit(Event::new("component.replace").about(component).with("replaced_by", &*joiner.id));
+        end_sessions(change, component, format!("{component} was replaced by a new key")).await?;
+    }
+    Ok(())
+}
+
+/// Those that are gone keep their places for as long as they could come back without a token.
+async fn check_room(change: &mut Change<'_>, name: &str) -> Result<()> {
+    let Some(grant) = change.live.policy().grant(name) else { return Ok(()) };
+    let Join::Fleet { max_members: Some(limit), .. } = grant.join else { return Ok(()) };
+    let horizon = change.now.checked_sub(grant.renew_grace).unwrap_or_default();
+    let count = "SELECT COUNT(*) FROM components WHERE grant_name = $1 AND revoked_ms IS NULL AND expires_ms > $2";
+    if change.db.one::<(i64,)>(sql!(count, name, horizon)).await?.unwrap_or_default().0 > limit.into() {
+        return Err(Status::failed_precondition(format!(
+            "grant `{name}` has reached its `max_members` of {limit}; revoke a member that is gone, or raise the limit"
+        )));
+    }
+    Ok(())
+}
+
+/// The number of the token that `member` holds, if it is in a fleet. If that token is no good, it is cut off.
+pub(in crate::fleet) async fn check(
+    change: &mut Change<'_>,
+    member: &Component,
+    held: &HeldToken,
+) -> Result<Option<u64>> {
+    if !change.live.policy().grant(&member.grant).is_some_and(is_fleet) {
+        return Ok(None);
+    }
+    let life = change.live.fleets.get(&member.grant).and_then(|fleet| fleet.life_of(&held.hash));
+    let number = life.filter(|life| life.keeps_members(change.now)).map(|life| life.number);
+    if number.is_none() {
+        lapse(change, member).await?;
+    }
+    Ok(number)
+}
+
+/// Cuts off those whose tokens time has retired. Says whether there were any.
+pub(crate) async fn sweep(change: &mut Change<'_>) -> Result<bool> {
+    let (live, mut any) = (change.live.clone(), false);
+    for grant in live.policy().grants().filter(|grant| is_fleet(grant)) {
+        any |= cut_off_lapsed(change, &grant.name, live.fleets.get(&grant.name)).await?;
+    }
+    Ok(any)
+}
+
+pub(super) async fn cut_off_lapsed(change: &mut Change<'_>, grant: &str, fleet: Option<&Fleet>) -> Result<bool> {
+    let good = fleet.into_iter().flat_map(Fleet::lives).filter(|life| life.keeps_members(change.now));
+    // A list cannot be empty, and no token has this number.
+    let good = good.map(|life| life.number).chain([u64::MAX]);
+    let select = sql!(SELECT, grant).then("WHERE grant_name = $1 AND revoked_ms IS NULL AND token_number NOT IN ");
+    let lapsed = Record::select(&mut change.db, select.list(good)).await?;
+    for record in &lapsed {
+        change.db.prolong();
+        lapse(change, &record.component).await?;
+    }
+    Ok(!lapsed.is_empty())
+}
+
+async fn lapse(change: &mut Change<'_>, member: &Component) -> Result<()> {
+    let update = "UPDATE components SET revoked_ms = $2, lapsed = 1 WHERE id = $1 AND revoked_ms IS NULL";
+    if change.db.run(sql!(update, &member.id, change.now)).await? == 0 {
+        return Ok(());
+    }
+    change.audit(Event::new("component.cut_off").about(member));
+    end_sessions(change, member, why_cut_off(member)).await
+}
+
+pub(in crate::fleet) fn why_cut_off(member: &Component) -> String {
+    format!("{member} is cut off: it holds no valid token of its fleet")
+}
+
+async fn end_sessions(change: &mut Change<'_>, member: &Component, why: String) -> Result<()> {
+    change.restate();
+    sessions::end_all(change, &member.id, &Reason::new(Cause::ComponentRevoked, why)).await
+}
