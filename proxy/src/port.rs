@@ -9,7 +9,7 @@ use std::time::Duration;
 use limen_identity::KUBERNETES_SERVER_NAME;
 use limen_identity::tls::{self, Protocol};
 use limen_schemas::wire::Open;
-use limen_tunnel::{Lobby, Member, Socket, daemon, frame};
+use limen_tunnel::{Lobby, Member, Socket, daemon, frame, origin};
 use rustls::ServerConfig;
 use rustls::server::{Accepted, Acceptor};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
@@ -120,7 +120,7 @@ async fn read_hello(tcp: &mut TcpStream) -> io::Result<(Accepted, Vec<u8>)> {
 async fn dispatch(proxy: &Proxy, arrival: Arrival, peer: SocketAddr) {
     match arrival {
         Arrival::Control(tcp, hello) => {
-            if let Err(error) = splice(proxy, tcp, hello).await {
+            if let Err(error) = splice(proxy, tcp, [origin::preamble(peer.ip()), hello].concat()).await {
                 tracing::debug!(%peer, error = format!("{error:#}"), "a connection to the control plane failed");
             }
         }

@@ -101,8 +101,12 @@ impl Snapshot {
         (!groups.is_empty()).then(|| groups.join(","))
     }
 
-    /// Refuses a user who is locked.
-    pub fn check_user(&self, user: &Identity, now: Timestamp) -> Result<(), Reason> {
+    /// Refuses a user who is locked, or whose login, which lasts until `expires`, is void.
+    pub fn check_user(&self, user: &Identity, expires: Timestamp, now: Timestamp) -> Result<(), Reason> {
+        if matches!(user, Identity::Bot { grant } if self.state.is_void(grant, expires)) {
+            let message = format!("a new release changed or removed the grant of {user}; log in again");
+            return Err(Reason::new(Cause::PolicyChanged, message));
+        }
         let Some(lock) = self.state.lock(&user.to_string(), now) else { return Ok(()) };
         let until = lock.until_ms.and_then(|until| Timestamp::from_millisecond(until).ok());
         let until = until.map(|until| format!(" until {until:.0}")).unwrap_or_default();
@@ -122,7 +126,7 @@ impl Snapshot {
         if now >= request.expires {
             return Err(expired(request.expires));
         }
-        self.check_user(&request.user, now)?;
+        self.check_user(&request.user, request.expires, now)?;
         match self.state.kill(&request.session) {
             Some(reason) => Err(Reason::new(Cause::Killed, because("the session was killed".into(), reason))),
             None => Ok(()),
@@ -166,6 +170,12 @@ impl Retired {
             Some(kept) => (kept.join.method() != grant.join.method()).then_some(Self::JoinChanged),
         }
     }
+}
+
+/// Whether `grant` is a bot's, and `next` voids the logins made through it.
+pub fn ends_logins(next: &Policy, grant: &Grant) -> bool {
+    let is_kept = |kept: &Grant| kept.kind == grant.kind && kept.join == grant.join;
+    grant.kind == GrantKind::Bot && !next.grant(&grant.name).is_some_and(is_kept)
 }
 
 /// As in "release 7 … grant `workers`".

@@ -1,6 +1,6 @@
 //! A call whose caller is known, and may make it.
 
-use std::net::SocketAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -14,6 +14,7 @@ use tokio_stream::wrappers::ReceiverStream;
 use tonic::{Request, Response, Status};
 
 use super::permissions::Need;
+use crate::audit::Event;
 use crate::cluster::{Change, Cluster, Live};
 use crate::{Result, fleet, internal};
 
@@ -32,6 +33,8 @@ pub(crate) struct Peer {
     pub(crate) presented: Presented,
     /// A proxy's, for all that it splices.
     pub(crate) address: SocketAddr,
+    /// Whose connection it says that it is splicing.
+    pub(crate) client: Option<IpAddr>,
 }
 
 #[derive(Clone)]
@@ -56,6 +59,13 @@ pub(crate) type Stream<T> = ReceiverStream<Result<T>>;
 
 /// Where a streaming method puts its messages.
 pub(crate) struct Sink<T>(mpsc::Sender<Result<T>>);
+
+impl Peer {
+    /// Adds where the call came from.
+    pub(crate) fn note(&self, event: Event) -> Event {
+        event.with("peer", self.address.to_string()).with("client_address", self.client.map(|ip| ip.to_string()))
+    }
+}
 
 impl Call {
     /// Finds out who is calling. Whether they may is for [`Self::check`].
@@ -100,7 +110,7 @@ impl Call {
                 Ok(_) => Ok(()),
             },
             (Caller::User(user), need) => {
-                live.check_user(user, now).map_err(|reason| Status::permission_denied(reason.message))?;
+                live.check_user(user, self.expires, now).map_err(|reason| Status::permission_denied(reason.message))?;
                 let mints = || live.policy().grants().any(|grant| live.policy().may_mint(user, grant));
                 match need {
                     Need::Role(roles) => require_role(live, user, roles),

@@ -18,6 +18,7 @@ use super::root::Root;
 use crate::api::Call;
 use crate::audit::{Event, Source};
 use crate::store::{Db, sql};
+use crate::workload::bots;
 use crate::{Result, fleet, internal};
 
 /// A page of manifests must fit in a message even if each is of the largest size.
@@ -64,6 +65,7 @@ async fn swap(call: &Call, signed: SignedManifest, parts: Vec<Part>, supersedes:
     let published = store(&mut change.db, &head, &parts, Some(&live.release), &by).await?;
     change.audit(published.with("supersedes", supersedes));
     retire_grants(&mut change, &release, &by).await?;
+    bots::void_logins(&mut change, release.policy(), &by).await?;
     change.make_live(Arc::new(release));
     change.commit().await?;
     tracing::info!(serial = head.manifest().serial, commit = head.manifest().commit, by, "published a release");

@@ -11,7 +11,7 @@ use limen_schemas::wire::{
     RunningSessionsRequest,
 };
 use limen_snapshot::{Decision, Features, Identity, Policy, Resource, Selector};
-use limen_tunnel::{Request, Retired, Running};
+use limen_tunnel::{Request, Retired, Running, ends_logins};
 use serde::Serialize;
 
 use crate::cluster::Cluster;
@@ -136,6 +136,13 @@ impl Usage {
             running.check(old, self.now).ok()?;
             let reason = match carriers.iter().find_map(|id| cut_off.get(id)) {
                 Some(CutComponent { kind, name, .. }) => format!("{kind} `{name}` is cut off"),
+                None if user
+                    .strip_prefix("bot:")
+                    .and_then(|bot| old.grant(bot))
+                    .is_some_and(|it| ends_logins(new, it)) =>
+                {
+                    "its grant is changed or removed".to_owned()
+                }
                 None => explain(running.check(new, self.now).err()?),
             };
             let refusal =

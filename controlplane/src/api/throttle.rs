@@ -1,0 +1,127 @@
+//! The rate limit on calls that need no login.
+
+use std::collections::HashMap;
+use std::net::{IpAddr, Ipv6Addr};
+use std::sync::{Mutex, PoisonError};
+use std::time::{Duration, Instant};
+
+/// Enough for a fleet behind one address to join at once.
+const CLIENT: Rate = Rate { burst: 1000, interval: Duration::from_millis(20) };
+
+/// For all clients of one proxy. It also holds whoever dials the control plane itself and makes clients up.
+const PEER: Rate = Rate { burst: 10_000, interval: Duration::from_millis(2) };
+
+const MAX_ACCOUNTS: usize = 100_000;
+const SWEEP: Duration = Duration::from_secs(1);
+
+/// What one site is commonly given of IPv6.
+const SITE_BITS: u32 = 56;
+
+struct Rate {
+    burst: u32,
+    interval: Duration,
+}
+
+pub(super) struct Throttle(Mutex<Accounts>);
+
+struct Accounts {
+    /// By peer and client, with a peer's total under no client. Only those who owe something are kept.
+    open: HashMap<(IpAddr, Option<IpAddr>), Account>,
+    swept: Instant,
+}
+
+struct Account {
+    /// When all that was spent will have been earned back.
+    whole_at: Instant,
+    refused: bool,
+}
+
+#[derive(Debug, PartialEq, Eq)]
+pub(super) struct Throttled {
+    /// Whether this flood is news. Auditing every call of it would crowd other refusals out of the trail.
+    pub(super) first: bool,
+}
+
+impl Throttle {
+    pub(super) fn new(now: Instant) -> Self {
+        Self(Mutex::new(Accounts { open: HashMap::new(), swept: now }))
+    }
+
+    /// Counts a call from `client`, if `peer` says that it is splicing for one, and else from `peer` itself.
+    pub(super) fn admit(&self, peer: IpAddr, client: Option<IpAddr>, now: Instant) -> Result<(), Throttled> {
+        let mut accounts = self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        if now >= accounts.swept + SWEEP {
+            accounts.open.retain(|_, account| account.whole_at > now);
+            accounts.swept = now;
+        }
+        let limits = [((site(peer), Some(site(client.unwrap_or(peer)))), CLIENT), ((site(peer), None), PEER)];
+        // A refused call is charged to neither, so a flood takes no more of its proxy's share than anyone may.
+        for (key, Rate { burst, interval }) in &limits {
+            let is_full = accounts.open.len() >= MAX_ACCOUNTS;
+            match accounts.open.get_mut(key) {
+                Some(account) if account.whole_at + *interval > now + *interval * *burst => {
+                    return Err(Throttled { first: !std::mem::replace(&mut account.refused, true) });
+                }
+                None if is_full => return Err(Throttled { first: false }),
+                _ => {}
+            }
+        }
+        for (key, rate) in limits {
+            let account = accounts.open.entry(key).or_insert(Account { whole_at: now, refused: false });
+            account.whole_at = account.whole_at.max(now) + rate.interval;
+        }
+        Ok(())
+    }
+}
+
+fn site(address: IpAddr) -> IpAddr {
+    match address.to_canonical() {
+        IpAddr::V6(address) => Ipv6Addr::from_bits(address.to_bits() & !(u128::MAX >> SITE_BITS)).into(),
+        address => address,
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::net::Ipv4Addr;
+
+    use super::*;
+
+    const PROXY: IpAddr = IpAddr::V4(Ipv4Addr::new(10, 0, 0, 1));
+
+    fn admitted(throttle: &Throttle, client: &str, calls: usize, now: Instant) -> usize {
+        (0..calls).filter(|_| throttle.admit(PROXY, client.parse().ok(), now).is_ok()).count()
+    }
+
+    #[test]
+    fn a_flood_is_held_to_its_own_share_and_reported_once() {
+        let start = Instant::now();
+        let (throttle, flooder) = (Throttle::new(start), "192.0.2.1".parse().ok());
+        assert_eq!(admitted(&throttle, "192.0.2.1", 1000, start), 1000);
+        let refusals = [(); 2].map(|()| throttle.admit(PROXY, flooder, start));
+        assert_eq!(refusals, [Err(Throttled { first: true }), Err(Throttled { first: false })]);
+        assert_eq!(admitted(&throttle, "192.0.2.1", 20_000, start), 0);
+        assert_eq!(admitted(&throttle, "192.0.2.2", 1000, start), 1000);
+        assert_eq!(admitted(&throttle, "192.0.2.1", 1000, start + Duration::from_secs(1)), 50);
+    }
+
+    #[test]
+    fn one_site_of_ipv6_is_one_client() {
+        let start = Instant::now();
+        let throttle = Throttle::new(start);
+        assert_eq!(admitted(&throttle, "2001:db8:0:100::1", 1000, start), 1000);
+        assert_eq!(admitted(&throttle, "2001:db8:0:1ff::2", 1, start), 0);
+        assert_eq!(admitted(&throttle, "2001:db8:0:200::1", 1, start), 1);
+    }
+
+    #[test]
+    fn a_peer_that_makes_clients_up_takes_nothing_from_another_and_is_forgotten() {
+        let start = Instant::now();
+        let (throttle, liar) = (Throttle::new(start), IpAddr::from([10, 0, 0, 2]));
+        let admit = |n: &u32| throttle.admit(liar, Some(Ipv4Addr::from_bits(*n % 5000).into()), start).is_ok();
+        assert_eq!((0..20_000).filter(admit).count(), 10_000);
+        assert_eq!(admitted(&throttle, "0.0.0.1", 1000, start), 1000);
+        assert_eq!(admitted(&throttle, "0.0.0.1", 1, start + Duration::from_secs(21)), 1);
+        assert_eq!(throttle.0.lock().unwrap().open.len(), 2);
+    }
+}
