@@ -8,7 +8,9 @@ mod haproxy;
 mod kubernetes;
 mod policy;
 mod postgres;
+mod rotation;
 mod ssh;
+mod swarm;
 mod tcp;
 
 fn main() {
@@ -22,6 +24,7 @@ fn main() {
         ("tcp", tcp::measure),
         ("postgres", postgres::measure),
         ("kubernetes", kubernetes::measure),
+        ("rotation", rotation::measure),
         ("policy", policy::measure),
     ] {
         if parts.is_empty() || parts.iter().any(|wanted| wanted == part) {
