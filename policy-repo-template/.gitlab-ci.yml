@@ -1,4 +1,5 @@
 # Validates each merge request, and keeps its plan in one comment. Set the CI/CD variable LIMEN_URL first.
+# Once LIMEN_PROXY is set, it also applies the default branch and checks that it stays live; see README.md.
 #
 # A merge request's pipeline runs the merge request's own copy of this file, so it gets no token. The comment comes
 # from a second pipeline, on the default branch, which only reads the merge request. To turn that on:
@@ -22,18 +23,24 @@ validate:
     - git fetch --quiet origin "$CI_MERGE_REQUEST_DIFF_BASE_SHA"
     - limen plan --base "$CI_MERGE_REQUEST_DIFF_BASE_SHA"
 
-# Reads the merge request's text, and has no token to write with.
+# Reads the merge request's text, and has no token to write with. Its own is good only for the bot that plans.
 plan:
   rules: &webhook
     - if: $CI_PIPELINE_SOURCE == "trigger" && $CI_COMMIT_BRANCH == $CI_DEFAULT_BRANCH
+  id_tokens: &token
+    LIMEN_JWT:
+      aud: limen:$LIMEN_CA_PIN
   script:
     - |
       event() { jq -er ".object_attributes.$1" "$TRIGGER_PAYLOAD"; }
       state=$(event state)
       if [ "$state" = opened ]; then
         bash ci/install.sh "$bin"
+        # A live plan names people and their sessions, which is not for whoever can fork to ask about.
+        live=false
+        if [ "$(event source_project_id) $(event target_branch)" = "$CI_PROJECT_ID $CI_DEFAULT_BRANCH" ]; then live=true; fi
         # A mistake in a merge request is no failure of the default branch; the comment reports it.
-        bash ci/review.sh "$(event target_branch)" "$(event last_commit.id)" human || test -s comment.md
+        bash ci/review.sh "$(event target_branch)" "$(event last_commit.id)" human "$live" || test -s comment.md
       fi
   artifacts:
     paths: [comment.md]
@@ -78,3 +85,25 @@ comment:
       if [ -n "$id" ]; then call=(PUT "$request/notes/$id"); fi
       # GitLab would run a line that starts with a slash as a quick action.
       sed 's|^/| /|' comment.md | jq -Rs '{body: .}' | api "${call[@]}" --json @- --output /dev/null
+
+# LIMEN_CI_KEY must be of the type File, protected, and scoped to this environment, or other jobs could read it.
+apply:
+  rules:
+    - if: $LIMEN_PROXY && $CI_PIPELINE_SOURCE == "push" && $CI_COMMIT_BRANCH == $CI_DEFAULT_BRANCH
+  resource_group: limen-apply
+  environment:
+    name: limen-apply
+  id_tokens: *token
+  script:
+    - bash ci/install.sh "$bin"
+    - test -f "${LIMEN_CI_KEY:-}" || { echo "LIMEN_CI_KEY is not a variable of the type File; see README.md"; exit 1; }
+    - bash ci/apply.sh <"$LIMEN_CI_KEY"
+
+# Add a pipeline schedule for the default branch.
+drift:
+  rules:
+    - if: $LIMEN_PROXY && $CI_PIPELINE_SOURCE == "schedule" && $CI_COMMIT_BRANCH == $CI_DEFAULT_BRANCH
+  id_tokens: *token
+  script:
+    - bash ci/install.sh "$bin"
+    - bash ci/drift.sh

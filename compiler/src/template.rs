@@ -18,13 +18,20 @@ macro_rules! files {
 }
 
 const SETTINGS: [(&str, &str); 1] = files!["limen.toml"];
-const OTHERS: [(&str, &str); 16] = files![
+const OTHERS: [(&str, &str); 23] = files![
     ".gitattributes",
+    ".github/workflows/apply.yml",
+    ".github/workflows/drift.yml",
     ".github/workflows/review.yml",
     ".gitlab-ci.yml",
     ".taplo.toml",
     "CODEOWNERS",
     "README.md",
+    "ci/apply.sh",
+    "ci/as-bot.sh",
+    "ci/drift.sh",
+    "ci/github.toml",
+    "ci/gitlab.toml",
     "ci/install.sh",
     "ci/review.sh",
     "policy/access.toml",

@@ -1,10 +1,11 @@
 #!/usr/bin/env bash
-# review.sh BRANCH COMMIT FORMAT  validates and plans what merging COMMIT into BRANCH would give.
+# review.sh BRANCH COMMIT FORMAT LIVE  validates and plans what merging COMMIT into BRANCH would give.
 # It writes comment.md whether or not the policy is valid, and fails if it is not. FORMAT is for the log.
+# If LIVE is `true` and LIMEN_PROXY is set, the plan is against the cluster; otherwise against BRANCH.
 #
 # COMMIT may be a stranger's. It is only ever read as git objects: never check it out, and run nothing from it.
 set -euo pipefail
-branch=$1 commit=$2 format=$3
+branch=$1 commit=$2 format=$3 live=$4
 policy=$(dirname "$(dirname "$0")")
 scratch=$(mktemp -d)
 trap 'rm -rf "$scratch"' EXIT
@@ -37,6 +38,18 @@ if ! limen validate -C "$policy" --rev "$merged" --format "$format"; then
   limen validate -C "$policy" --rev "$merged" 2>"$scratch/errors" || true
   refuse "the policy is not valid"
 fi
-limen plan -C "$policy" --base "$base" --rev "$merged" --format markdown >"$scratch/plan" 2>"$scratch/errors" ||
+
+plan=(limen plan -C "$policy" --rev "$merged" --format markdown)
+: >"$scratch/plan"
+if [ "$live" = true ] && [ -n "${LIMEN_PROXY:-}" ]; then
+  if bash "$policy/ci/as-bot.sh" ci-planner "${plan[@]}" >"$scratch/plan"; then
+    comment <"$scratch/plan"
+    exit
+  fi
+  # The pull request may be the one that mends the cluster or the bot's grant.
+  printf '**There is no live plan; the log of the job says why. This one is against the target branch.**\n\n' \
+    >"$scratch/plan"
+fi
+"${plan[@]}" --base "$base" >>"$scratch/plan" 2>"$scratch/errors" ||
   refuse "it cannot be compared with the target branch"
 comment <"$scratch/plan"

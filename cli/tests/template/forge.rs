@@ -55,6 +55,11 @@ impl Forge {
         head
     }
 
+    /// Merges the pull request, with a commit on each side so that a shallow clone of the result lacks the live one.
+    pub(crate) fn merge(&self) {
+        self.home.ok("cd acme && git commit -q --allow-empty -m Other && git merge -q --no-edit refs/pull/7/head");
+    }
+
     /// Replaces `job/` with a one-commit clone of `repo`, or with an empty folder.
     pub(crate) fn workspace(&self, repo: Option<&str>) {
         self.home.ok("rm -rf job && mkdir job");

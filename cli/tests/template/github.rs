@@ -5,56 +5,103 @@ use std::collections::BTreeMap;
 use serde_json::{Value, json};
 
 use crate::forge::{BOB, Forge, TOKEN};
+use crate::stack::Stack;
 use crate::{Home, Ran};
 
 const WORKFLOW: &str = "acme/.github/workflows/review.yml";
+const IS_OURS: &str = "github.event.pull_request.head.repo.id == github.event.repository.id";
 
-/// Runs the workflow for one commit of the pull request, and returns how its `plan` job ended.
-fn workflow(forge: &Forge, head: &str, limen_url: &str) -> Ran {
-    let mut context = BTreeMap::from([
-        ("github.event.pull_request.base.ref", "main"),
-        ("github.event.pull_request.head.sha", head),
-        ("github.event.pull_request.number", "7"),
-        ("vars.LIMEN_URL", limen_url),
-    ]);
-    let plan = job(forge, "plan", &context);
-    let output = forge.home.read("output");
-    if let Some(comment) = output.strip_prefix("comment=") {
-        assert_eq!(output.lines().count(), 1);
-        context.extend([("needs.plan.outputs.comment", comment.trim_end()), ("github.token", TOKEN)]);
-        let posted = job(forge, "comment", &context);
-        assert!(posted.ok, "{}", posted.log());
-    }
-    plan
+/// What a runner knows about a run.
+#[derive(Clone)]
+struct Run<'a> {
+    forge: &'a Forge,
+    stack: Option<&'a Stack>,
+    /// The values of expressions. Any other is empty.
+    context: BTreeMap<&'a str, &'a str>,
+    /// What its tokens say, unless the workflow's file settles it.
+    claims: Value,
 }
 
-/// Runs a job's steps until one fails, and returns the last that ran.
-fn job(forge: &Forge, name: &str, context: &BTreeMap<&str, &str>) -> Ran {
-    let (home, workflow) = (&forge.home, forge.home.yaml(WORKFLOW));
-    ["output", "path", "summary"].iter().for_each(|file| home.write(file, ""));
-    forge.workspace(None);
-    let mut last = None;
-    for step in workflow["jobs"][name]["steps"].as_array().unwrap() {
-        let Some(script) = step["run"].as_str() else {
-            // With no options, this checks out one commit of the default branch.
-            assert!(step["uses"].as_str().unwrap().starts_with("actions/checkout@") && step["with"].is_null());
-            forge.workspace(Some("acme"));
-            continue;
-        };
-        let added: String = home.read("path").lines().map(|folder| format!("{folder}:")).collect();
-        let options = if step["shell"] == "bash" { "set -o pipefail" } else { "" };
-        let mut shell = home.shell(&format!("cd job; PATH={added}$PATH; {options}\n{script}"));
-        for (key, value) in [&workflow["env"], &step["env"]].into_iter().filter_map(Value::as_object).flatten() {
-            shell.env(key, context[value.as_str().unwrap().trim_matches(['$', '{', '}', ' '])]);
+impl<'a> Run<'a> {
+    fn new(forge: &'a Forge, stack: Option<&'a Stack>, event: &str) -> Self {
+        let mut context = BTreeMap::from([("vars.LIMEN_URL", &*forge.limen_url)]);
+        if let Some(Stack { proxy, ca_pin, key, .. }) = stack {
+            context.extend([
+                ("vars.LIMEN_PROXY", &**proxy),
+                ("vars.LIMEN_CA_PIN", ca_pin),
+                ("secrets.LIMEN_CI_KEY", key),
+            ]);
         }
-        shell.env("GITHUB_API_URL", &forge.api).env("GITHUB_REPOSITORY", "acme/access");
-        shell.env("GITHUB_OUTPUT", home.path("output")).env("GITHUB_PATH", home.path("path"));
-        shell.env("GITHUB_STEP_SUMMARY", home.path("summary")).env("RUNNER_TEMP", home.path("temp"));
-        if !last.insert(Ran::of(&mut shell)).ok {
-            break;
+        Self {
+            forge,
+            stack,
+            context,
+            claims: json!({ "repository_id": "5", "ref": "refs/heads/main", "event_name": event }),
         }
     }
-    last.unwrap()
+
+    fn with(mut self, expression: &'a str, value: &'a str) -> Self {
+        self.context.insert(expression, value);
+        self
+    }
+
+    /// Reviews one commit of the pull request, and returns how the `plan` job ended.
+    fn review(self, head: &'a str) -> Ran {
+        let run = self.with("github.event.pull_request.head.sha", head).with("github.event.pull_request.number", "7");
+        let run = run.with("github.event.pull_request.base.ref", "main");
+        let run = run.with("github.event.repository.default_branch", "main");
+        let (plan, output) = (run.job("review.yml", "plan"), run.forge.home.read("output"));
+        if let Some(comment) = output.strip_prefix("comment=") {
+            assert_eq!(output.lines().count(), 1);
+            let run = run.with("needs.plan.outputs.comment", comment.trim_end()).with("github.token", TOKEN);
+            let posted = run.job("review.yml", "comment");
+            assert!(posted.ok, "{}", posted.log());
+        }
+        plan
+    }
+
+    /// Runs a job's steps until one fails, and returns the last that ran.
+    fn job(&self, file: &str, name: &str) -> Ran {
+        let (forge, home) = (self.forge, &self.forge.home);
+        let workflow = home.yaml(&format!("acme/.github/workflows/{file}"));
+        let (job, mut claims) = (&workflow["jobs"][name], self.claims.clone());
+        claims["workflow_ref"] =
+            format!("acme/access/.github/workflows/{file}@{}", claims["ref"].as_str().unwrap()).into();
+        claims["environment"] = job["environment"].clone();
+        let may_ask = self.stack.filter(|_| job["permissions"]["id-token"] == "write");
+        let token_service = may_ask.map(|stack| stack.issuer.job(&claims));
+        ["output", "path", "summary"].iter().for_each(|file| home.write(file, ""));
+        forge.workspace(None);
+        let mut last = None;
+        for step in job["steps"].as_array().unwrap() {
+            let Some(script) = step["run"].as_str() else {
+                // With no options, this checks out one commit of the default branch.
+                assert!(step["uses"].as_str().unwrap().starts_with("actions/checkout@") && step["with"].is_null());
+                forge.workspace(Some("acme"));
+                continue;
+            };
+            let added: String = home.read("path").lines().map(|folder| format!("{folder}:")).collect();
+            let options = if step["shell"] == "bash" { "set -o pipefail" } else { "" };
+            let mut shell = home.shell(&format!("cd job; PATH={added}$PATH; {options}\n{script}"));
+            for (key, value) in [&workflow["env"], &step["env"]].into_iter().filter_map(Value::as_object).flatten() {
+                let expression = value.as_str().unwrap().trim_matches(['$', '{', '}', ' ']);
+                shell.env(key, self.context.get(expression).unwrap_or(&""));
+            }
+            shell.envs(token_service.clone().into_iter().flatten());
+            shell.env("GITHUB_API_URL", &forge.api).env("GITHUB_REPOSITORY", "acme/access");
+            shell.env("GITHUB_OUTPUT", home.path("output")).env("GITHUB_PATH", home.path("path"));
+            shell.env("GITHUB_STEP_SUMMARY", home.path("summary")).env("RUNNER_TEMP", home.path("temp"));
+            if !last.insert(Ran::of(&mut shell)).ok {
+                break;
+            }
+        }
+        last.unwrap()
+    }
+}
+
+/// A review in a repository that has no cluster set up.
+fn workflow(forge: &Forge, head: &str, limen_url: &str) -> Ran {
+    Run::new(forge, None, "pull_request_target").with(IS_OURS, "true").with("vars.LIMEN_URL", limen_url).review(head)
 }
 
 #[test]
@@ -71,7 +118,9 @@ fn only_the_job_without_a_checkout_can_write_and_no_script_holds_an_expression()
     let workflow = Home::new().yaml(WORKFLOW);
     let jobs = &workflow["jobs"];
     assert_eq!(workflow["permissions"], json!({}));
-    assert_eq!(jobs["plan"]["permissions"], json!({ "contents": "read" }));
+    assert_eq!(jobs["plan"]["permissions"], json!({ "contents": "read", "id-token": "write" }));
+    let review = workflow.to_string();
+    assert!(!review.contains("secrets.") && !review.contains("environment"));
     assert_eq!(jobs["comment"]["permissions"], json!({ "pull-requests": "write" }));
     let steps = |job: &str| jobs[job]["steps"].as_array().unwrap();
     assert!(steps("comment").iter().all(|step| step["uses"].is_null()));
@@ -126,4 +175,44 @@ fn a_pull_request_can_mend_a_main_that_breaks_its_guardrails() {
     let ran = workflow(&forge, &forge.push(&[("policy/bob.toml", BOB)]), &forge.limen_url);
     assert!(ran.ok, "{}", ran.log());
     assert!(forge.comment().contains("bob@example.com loses"), "{}", forge.comment());
+}
+
+#[test]
+fn a_change_is_planned_live_applied_on_merge_and_watched_and_no_pull_request_can_deploy() {
+    let forge = Forge::new();
+    let stack = Stack::start(&forge, "github.toml");
+    let run = |event| Run::new(&forge, Some(&stack), event);
+    let (review, drift) = (run("pull_request_target"), || run("schedule").job("drift.yml", "drift"));
+    let head = forge.push(&[("policy/bob.toml", BOB)]);
+
+    review.clone().with(IS_OURS, "false").review(&head).passed_saying("");
+    assert!(forge.comment().contains("bob@example.com") && stack.logins(&forge).is_empty());
+    review.clone().with(IS_OURS, "true").review(&head).passed_saying("");
+    assert!(forge.comment().contains("bob@example.com") && !forge.comment().contains("no live plan"));
+    assert_eq!(stack.logins(&forge), "bot:ci-planner");
+    review.clone().with(IS_OURS, "true").with("vars.LIMEN_PROXY", "localhost:1").review(&head).passed_saying("");
+    assert!(forge.comment().contains("bob@example.com") && forge.comment().contains("no live plan"));
+
+    drift().passed_saying("is live");
+    forge.merge();
+    drift().failed_saying("the live release is from commit");
+
+    // Even with the key, and with the steps of `apply` copied into another workflow.
+    let apply = forge.home.read("acme/.github/workflows/apply.yml");
+    forge.home.write("acme/.github/workflows/review.yml", &apply);
+    let refused = |run: Run<'_>, file, claim: &str| {
+        run.job(file, "apply").failed_saying("the grant does not admit this workload");
+        assert!(stack.refusal(&forge).contains(&format!("the claim `{claim}`")), "{}", stack.refusal(&forge));
+    };
+    refused(review, "apply.yml", "event_name");
+    refused(run("push"), "review.yml", "workflow_ref");
+    for (claim, value) in [("ref", "refs/heads/mine"), ("repository_id", "6")] {
+        let mut run = run("push");
+        run.claims[claim] = value.into();
+        refused(run, "apply.yml", claim);
+    }
+    run("push").with("secrets.LIMEN_CI_KEY", "").job("apply.yml", "apply").failed_saying("does not hold a private key");
+
+    run("push").job("apply.yml", "apply").passed_saying("It is enforced by 2 connected components");
+    drift().passed_saying("is live");
 }

@@ -3,6 +3,7 @@
 use serde_json::json;
 
 use crate::forge::{BOB, Forge, TOKEN};
+use crate::stack::Stack;
 use crate::{Home, Ran};
 
 const PIPELINE: &str = "acme/.gitlab-ci.yml";
@@ -20,15 +21,21 @@ fn job(forge: &Forge, name: &str, variables: &[(&str, &str)]) -> Ran {
     home.ok("jq --version");
     let mut shell = home.shell(&format!("cd job; set -o pipefail\n{}", script(home, name)));
     shell.env("CI_API_V4_URL", &forge.api).env("CI_PROJECT_ID", "5").env("TMPDIR", home.path(""));
+    shell.env("CI_DEFAULT_BRANCH", "main");
     Ran::of(shell.env("TRIGGER_PAYLOAD", home.path("payload")).envs(variables.iter().copied()))
 }
 
 /// Runs the pipeline that a merge request event starts on the default branch, and returns how `comment` ended.
 fn webhook(forge: &Forge, head: &str, state: &str, token: &str) -> Ran {
-    let event = json!({ "iid": 7, "state": state, "target_branch": "main", "last_commit": { "id": head } });
+    webhook_from(forge, 6, head, state, token, &[])
+}
+
+fn webhook_from(forge: &Forge, project: u32, head: &str, state: &str, token: &str, cluster: &[(&str, &str)]) -> Ran {
+    let mut event = json!({ "iid": 7, "state": state, "target_branch": "main", "last_commit": { "id": head } });
+    event["source_project_id"] = project.into();
     forge.home.write("payload", &json!({ "object_attributes": event }).to_string());
     forge.workspace(Some("acme"));
-    let plan = job(forge, "plan", &[("LIMEN_URL", &forge.limen_url)]);
+    let plan = job(forge, "plan", &[cluster, &[("LIMEN_URL", &forge.limen_url)]].concat());
     assert!(plan.ok, "{}", plan.log());
     let artifact = forge.home.yaml(PIPELINE)["plan"]["artifacts"]["paths"][0].as_str().unwrap().to_owned();
     forge.home.ok(&format!("mv job done && mkdir job && {{ mv done/{artifact} job || true; }} && rm -rf done"));
@@ -39,7 +46,7 @@ fn webhook(forge: &Forge, head: &str, state: &str, token: &str) -> Ran {
 fn the_pipeline_fits_gitlabs_schema_and_passes_shellcheck() {
     let home = Home::new();
     home.ok(&format!("check-jsonschema --builtin-schema vendor.gitlab-ci {PIPELINE}"));
-    for job in ["validate", "plan", "comment"] {
+    for job in ["validate", "plan", "comment", "apply", "drift"] {
         home.write("script", &script(&home, job));
         home.ok("shellcheck --shell bash script");
     }
@@ -82,4 +89,45 @@ fn a_forks_merge_request_gets_one_comment_that_follows_its_commits() {
     let comment = comment_after(&broken, "opened");
     assert!(comment.contains("the policy is not valid") && !comment.contains("\n/"), "{comment}");
     assert_eq!(comment_after(&first, "opened"), comment, "an old job run again leaves the comment alone");
+}
+
+#[test]
+fn a_change_is_planned_live_applied_on_merge_and_watched_and_no_merge_request_can_deploy() {
+    let forge = Forge::new();
+    let (stack, pipeline) = (Stack::start(&forge, "gitlab.toml"), forge.home.yaml(PIPELINE));
+    let token = |name: &str, source: &str, branch: &str| {
+        let audience = pipeline[name]["id_tokens"]["LIMEN_JWT"]["aud"].as_str().unwrap();
+        let claims = json!({
+            "project_id": "5", "pipeline_source": source, "environment": pipeline[name]["environment"]["name"],
+            "ref_path": format!("refs/heads/{branch}"), "ref_protected": (branch == "main").to_string(),
+            "ci_config_ref_uri": format!("gitlab.com/acme/access//.gitlab-ci.yml@refs/heads/{branch}"),
+        });
+        stack.issuer.token(&audience.replace("$LIMEN_CA_PIN", &stack.ca_pin), &claims)
+    };
+    let cluster = [("LIMEN_PROXY", &*stack.proxy), ("LIMEN_CA_PIN", &stack.ca_pin), ("LIMEN_URL", &forge.limen_url)];
+    forge.home.write("variable", &stack.key);
+    let run = |name, source, branch| {
+        forge.workspace(Some("acme"));
+        let jwt = token(name, source, branch);
+        let own = [("LIMEN_JWT", &*jwt), ("LIMEN_CI_KEY", "../variable")];
+        job(&forge, name, &[&cluster[..], &own].concat())
+    };
+
+    let head = forge.push(&[("policy/bob.toml", BOB)]);
+    for (project, logins) in [(6, ""), (5, "bot:ci-planner")] {
+        let jwt = token("plan", "trigger", "main");
+        let variables = [&cluster[..], &[("LIMEN_JWT", &jwt)]].concat();
+        webhook_from(&forge, project, &head, "opened", TOKEN, &variables).passed_saying("");
+        assert!(forge.comment().contains("bob@example.com") && !forge.comment().contains("no live plan"));
+        assert_eq!(stack.logins(&forge), logins);
+    }
+
+    forge.merge();
+    run("drift", "schedule", "main").failed_saying("the live release is from commit");
+    for (source, branch, claim) in [("trigger", "main", "pipeline_source"), ("push", "mine", "ci_config_ref_uri")] {
+        run("apply", source, branch).failed_saying("the grant does not admit this workload");
+        assert!(stack.refusal(&forge).contains(claim), "{}", stack.refusal(&forge));
+    }
+    run("apply", "push", "main").passed_saying("It is enforced by 2 connected components");
+    run("drift", "schedule", "main").passed_saying("is live");
 }

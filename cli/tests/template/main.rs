@@ -7,6 +7,7 @@ mod editors;
 mod forge;
 mod github;
 mod gitlab;
+mod stack;
 
 use std::fs;
 use std::path::{Path, PathBuf};
@@ -85,6 +86,11 @@ impl Ran {
 
     fn log(&self) -> String {
         format!("{}{}", self.out, self.err)
+    }
+
+    #[track_caller]
+    fn passed_saying(&self, words: &str) {
+        assert!(self.ok && self.log().contains(words), "{}", self.log());
     }
 
     #[track_caller]

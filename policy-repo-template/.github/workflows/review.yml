@@ -18,12 +18,13 @@ env:
   HEAD_SHA: ${{ github.event.pull_request.head.sha }}
 
 jobs:
-  # Reads the pull request's text, and can write nothing.
+  # Reads the pull request's text, and can write nothing. Its token is good only for the bot that plans.
   plan:
     runs-on: ubuntu-latest
     timeout-minutes: 10
     permissions:
       contents: read
+      id-token: write
     outputs:
       comment: ${{ steps.review.outputs.comment }}
     steps:
@@ -38,9 +39,15 @@ jobs:
         id: review
         env:
           BASE_BRANCH: ${{ github.event.pull_request.base.ref }}
+          # A live plan names people and their sessions, which is not for whoever can fork to ask about.
+          LIVE: ${{ github.event.pull_request.head.repo.id == github.event.repository.id }}
+          DEFAULT_BRANCH: ${{ github.event.repository.default_branch }}
+          LIMEN_PROXY: ${{ vars.LIMEN_PROXY }}
+          LIMEN_CA_PIN: ${{ vars.LIMEN_CA_PIN }}
         run: |
           status=0
-          bash ci/review.sh "$BASE_BRANCH" "$HEAD_SHA" github || status=$?
+          if [ "$BASE_BRANCH" != "$DEFAULT_BRANCH" ]; then LIVE=false; fi
+          bash ci/review.sh "$BASE_BRANCH" "$HEAD_SHA" github "$LIVE" || status=$?
           cat comment.md >>"$GITHUB_STEP_SUMMARY"
           # Encoded, the text can neither start another output nor be read as a command in the next job's log.
           echo "comment=$(gzip <comment.md | base64 -w0)" >>"$GITHUB_OUTPUT"
