@@ -52,7 +52,7 @@ metadata:
   name: limen-worker
   namespace: limen
 spec:
-  # A single-use token joins one replica. For more, use a static token.
+  # A single-use token joins one replica. For more, use an `oidc` grant: see docs/workloads.md.
   replicas: 1
   serviceName: limen-worker
   selector:

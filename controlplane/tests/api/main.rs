@@ -30,3 +30,4 @@ mod plane;
 mod releases;
 mod sessions;
 mod starting;
+mod workloads;
