@@ -15,8 +15,12 @@ impl ClaimRules {
         self.listed(claims).is_some() && self.account(claims).is_ok()
     }
 
-    /// Adds userinfo's claims, which are the fuller, to an ID token's.
-    pub(super) fn merge(&self, claims: &mut Claims, userinfo: Claims) {
+    /// Adds userinfo's claims to an ID token's. Of two lists of groups, the longer stands.
+    pub(super) fn merge(&self, claims: &mut Claims, mut userinfo: Claims) {
+        let count = |claims| self.listed(claims).map_or(0, |listed| listed.as_array().map_or(1, Vec::len));
+        if count(&userinfo) < count(claims) {
+            userinfo.remove(&self.oidc_groups_claim);
+        }
         // One address's verification must not vouch for another.
         if userinfo.get("email").is_some_and(|address| claims.get("email") != Some(address)) {
             claims.remove(&self.oidc_verified_claim);

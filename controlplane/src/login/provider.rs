@@ -4,7 +4,7 @@ use std::error::Error;
 use std::sync::{Arc, Mutex, PoisonError};
 use std::time::{Duration, Instant, SystemTime};
 
-use anyhow::{Context, ensure};
+use anyhow::{Context, bail, ensure};
 use http::header::{ACCEPT, CONTENT_TYPE};
 use limen_identity::{SKEW, files};
 use limen_outside::Http;
@@ -58,7 +58,11 @@ pub(crate) enum Progress<T> {
 impl Provider {
     /// Calls nobody, so that a provider that is down does not keep the control plane from starting.
     pub(crate) fn new(args: &SignOnArgs) -> anyhow::Result<Option<Self>> {
-        let (Some(issuer), Some(id)) = (&args.oidc_issuer, &args.oidc_client_id) else { return Ok(None) };
+        let (issuer, id) = match (&args.oidc_issuer, &args.oidc_client_id) {
+            (Some(issuer), Some(id)) => (issuer, id),
+            (None, None) if args.oidc_client_secret_file.is_none() => return Ok(None),
+            _ => bail!("single sign-on takes both --oidc-issuer and --oidc-client-id"),
+        };
         let http = Http::new(args.oidc_ca_file.as_deref()).context("in --oidc-ca-file")?;
         http.check(issuer).context("in --oidc-issuer")?;
         let read_secret = |file: &std::path::Path| {

@@ -8,16 +8,16 @@ use std::path::PathBuf;
 #[command(next_help_heading = "Single sign-on", about = None, long_about = None)]
 pub struct SignOnArgs {
     /// The OpenID Connect provider that people log in with, exactly as its tokens spell it
-    #[arg(long, env = "LIMEN_OIDC_ISSUER", value_name = "URL", requires = "oidc_client_id")]
+    #[arg(long, env = "LIMEN_OIDC_ISSUER", value_name = "URL")]
     pub(super) oidc_issuer: Option<String>,
     /// Limen's client id there
-    #[arg(long, env = "LIMEN_OIDC_CLIENT_ID", value_name = "ID", requires = "oidc_issuer")]
+    #[arg(long, env = "LIMEN_OIDC_CLIENT_ID", value_name = "ID")]
     pub(super) oidc_client_id: Option<String>,
     /// A file that holds the client's secret, if it has one
-    #[arg(long, env = "LIMEN_OIDC_CLIENT_SECRET_FILE", value_name = "FILE", requires = "oidc_issuer")]
+    #[arg(long, env = "LIMEN_OIDC_CLIENT_SECRET_FILE", value_name = "FILE")]
     pub(super) oidc_client_secret_file: Option<PathBuf>,
     /// A CA to trust for the provider, besides the system's
-    #[arg(long, env = "LIMEN_OIDC_CA_FILE", value_name = "FILE", requires = "oidc_issuer")]
+    #[arg(long, env = "LIMEN_OIDC_CA_FILE", value_name = "FILE")]
     pub(super) oidc_ca_file: Option<PathBuf>,
     /// The scopes to ask for, besides `openid`
     #[arg(long, env = "LIMEN_OIDC_SCOPES", value_name = "SCOPE,...", default_value = "email,groups")]
