@@ -85,6 +85,18 @@ need_kubernetes() {
     install_conda kubectl kubernetes-client=1.34
 }
 
+# need_npm FOLDER PACKAGE@VERSION...  installs them in $tools/FOLDER, unless those very versions are there.
+need_npm() {
+  local folder=$tools/$1
+  shift
+  [ "$(cat "$folder/installed" 2>/dev/null)" != "$*" ] || return 0
+  need node:nodejs npm:npm
+  echo "Installing $*" >&2
+  npm install --prefix "$folder" --no-package-lock --no-audit --no-fund --ignore-scripts --save-exact "$@" >/dev/null ||
+    fail "the tests need $*, and npm could not install them"
+  echo "$*" >"$folder/installed"
+}
+
 can_run_pods() {
   [ "$(id -u)" = 0 ] && unshare --mount --pid --mount-proc --fork true 2>/dev/null
 }

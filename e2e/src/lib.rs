@@ -5,24 +5,30 @@
 #![expect(clippy::unwrap_used, clippy::panic, reason = "here a failure is a failed test")]
 
 mod aws;
+mod browser;
 mod cluster;
 mod database;
+mod issuer;
 mod kubernetes;
 mod link;
 mod person;
 mod postgres;
 mod process;
+mod provider;
 mod sshd;
 mod wait;
 
 pub use aws::{Aws, AwsKeys};
+pub use browser::Browser;
 pub use cluster::{ADMIN, Cluster, Options, Site, allow};
 pub use database::Database;
+pub use issuer::Issuer;
 pub use kubernetes::Kubernetes;
 pub use link::Link;
 pub use person::{Forward, Person, Shell};
 pub use postgres::Postgres;
 pub use process::{Process, Ran, Run, binary, program};
+pub use provider::Provider;
 pub use rustix::process::Signal;
 pub use sshd::{Sshd, certify_host, keygen, login};
 pub use wait::{eventually, free_port, within};

@@ -1,0 +1,77 @@
+//! First contact, logging out, and having several clusters.
+
+use std::fs;
+
+use limen_e2e::{Process, Run, binary, free_port};
+use serde_json::json;
+
+use super::{first_contact, login, mocked, newcomer};
+
+#[test]
+fn a_cluster_is_known_by_its_ca_and_remembered_through_a_logout() {
+    let (_mock, cluster) = mocked();
+    let (person, [proxy, _]) = (newcomer(&cluster.path("home")), first_contact(&cluster));
+    login(&person).fails_with("run `limen login --proxy HOST`");
+    login(&person).arg(&proxy).fails_with("pass --ca-file or --ca-pin");
+    login(&person).args([&proxy, "--ca-pin", &"0".repeat(64)]).fails_with("cannot trust localhost");
+
+    let public = rcgen::generate_simple_self_signed(["localhost".to_owned()]).unwrap();
+    let (port, certificate, key) = (free_port(), cluster.path("public.pem"), cluster.path("public.key"));
+    fs::write(&certificate, public.cert.pem()).unwrap();
+    fs::write(&key, public.signing_key.serialize_pem()).unwrap();
+    let mut edge = cluster.proxy("edge", port);
+    edge.args(["--join-token", &cluster.token("proxies"), "--tls-cert"]).arg(&certificate).arg("--tls-key").arg(key);
+    let mut edge = cluster.spawn("edge", &mut edge);
+    edge.logs("listening");
+    let ran = login(&person).env("SSL_CERT_FILE", certificate).arg(format!("--proxy=localhost:{port}")).run();
+    let pin = &cluster.control_plane.log().split_once("ca_pin=").unwrap().1[..64].to_owned();
+    assert!(ran.status.success() && ran.stderr.contains(&format!("Its pin is {pin}")), "{ran}");
+
+    person.limen(&["logout"]).ok();
+    person.limen(&["ls"]).fails_with("you are logged out of `test`; run `limen login test`");
+    let left = fs::read_dir(person.home.join("clusters/test")).unwrap().map(|file| fs::read(file.unwrap().path()));
+    assert!(!String::from_utf8(left.flatten().flatten().collect()).unwrap().contains("PRIVATE KEY"));
+    login(&person).ok();
+    assert!(person.limen(&["ls"]).ok().contains("web"));
+
+    let namesake = super::cluster(Vec::new());
+    login(&person).args(first_contact(&namesake)).fails_with("you know another cluster named `test`");
+    person.limen(&["logout", "test", "--forget"]).ok();
+    login(&person).args(first_contact(&namesake)).fails_with("this cluster has no single sign-on");
+    login(&person).args([&proxy, "--ca-pin", pin]).ok();
+
+    cluster.apply(&[("policy/more.toml", "[label.team]")]);
+    let releases = cluster.admin(&["releases", "--format", "json"]).json();
+    let head = cluster.git(&["rev-parse", "HEAD"]).ok();
+    assert_eq!([&releases[0]["serial"], &releases[1]["serial"], &releases[2]], [&json!(2), &json!(1), &json!(null)]);
+    assert_eq!([&releases[0]["commit"], &releases[0]["by"]], [head.trim(), "admin@example.com"]);
+    assert_eq!([&releases[0]["signers"][0], &releases[1]["signers"][0]], ["ci", "ci"]);
+}
+
+#[test]
+fn a_person_switches_between_a_cluster_and_a_development_stack_with_a_provider() {
+    let (mock, cluster) = mocked();
+    let (person, dir, port) = (newcomer(&cluster.path("home")), cluster.path("dev"), free_port());
+    let mut dev = binary("limen");
+    dev.args(["dev", "--port", &port.to_string(), "--oidc-issuer", &mock.issuer, "--dir"]).arg(&dir);
+    let mut dev = Process::start(dev.env("LIMEN_OIDC_CLIENT_ID", "limen"), &cluster.path("dev.log"));
+    dev.logs("run `limen login`");
+    login(&person).args(first_contact(&cluster)).ok();
+    login(&person).args([&format!("--proxy=localhost:{port}"), "--ca-file"]).arg(dir.join("internal-ca.pem")).ok();
+
+    let status = || person.limen(&["status", "--format", "json"]);
+    assert_eq!(status().json()["cluster"], "dev");
+    assert_eq!(status().env("LIMEN_CLUSTER", "test").json()["cluster"], "test");
+    person.limen(&["use", "../test"]).fails_with("`limen clusters` lists");
+    person.limen(&["use", "test"]).ok();
+    assert_eq!(status().json()["cluster"], "test");
+    person.limen(&["logout", "dev"]).ok();
+    let all = person.limen(&["clusters", "--format", "json"]).json();
+    let seen = [0, 1].map(|index| json!([all[index]["name"], all[index]["current"], all[index]["user"]]));
+    assert_eq!(seen, [json!(["dev", false, null]), json!(["test", true, "alice@example.com"])]);
+    login(&person).arg("dev").ok();
+    assert_eq!(status().json()["cluster"], "dev");
+    person.limen(&["logout", "--all"]).ok();
+    assert_eq!(person.limen(&["clusters"]).ok().matches("logged out").count(), 2);
+    assert!(dev.stop(limen_e2e::Signal::TERM).success());
+}
