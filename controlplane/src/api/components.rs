@@ -23,7 +23,7 @@ const MAX_EVENT_AGE: Duration = Duration::from_hours(24);
 impl enrollment_server::Enrollment for Services {
     async fn join(&self, request: Request<JoinRequest>) -> Result<Response<JoinReply>> {
         let (call, request) = Call::open(request)?;
-        self.enroller.join(&call, &request).await.map(Response::new)
+        self.enroller.join(&self.attestor, &call, &request).await.map(Response::new)
     }
 
     async fn renew(&self, request: Request<RenewRequest>) -> Result<Response<RenewReply>> {
@@ -113,13 +113,14 @@ impl sessions_server::Sessions for Services {
 
     async fn start(&self, request: Request<StartRequest>) -> Result<Response<StartReply>> {
         let (call, request) = Call::open(request)?;
-        Ok(Response::new(StartReply { outcome: Some(sessions::start(&call, request).await?) }))
+        let start = sessions::Start::new(&call.live, request)?;
+        Ok(Response::new(StartReply { outcome: Some(self.starts.submit(call, start).await?) }))
     }
 
     async fn ship(&self, request: Request<Segment>) -> Result<Response<Done>> {
         let (call, segment) = Call::open(request)?;
-        let _turn = self.reports.take().await?;
-        sessions::ship(&call, &self.recordings, segment).await.map(done)
+        let _turn = self.shipping.take().await?;
+        sessions::ship(call, &self.recordings, &self.shipments, segment).await.map(done)
     }
 }
 

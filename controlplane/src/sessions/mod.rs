@@ -12,8 +12,8 @@ use limen_tunnel::is_session_id;
 use tonic::Status;
 
 pub(crate) use self::recordings::Recordings;
-pub(crate) use self::ship::ship;
-pub(crate) use self::start::start;
+pub(crate) use self::ship::{Shipment, ship};
+pub(crate) use self::start::Start;
 use crate::api::{Call, Sink};
 use crate::audit::Event;
 use crate::cluster::Change;

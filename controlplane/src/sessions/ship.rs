@@ -1,18 +1,33 @@
 //! Taking a session's events and recording from its worker, a segment at a time.
 
-use limen_schemas::wire::Segment;
 use limen_schemas::wire::event::Kind;
+use limen_schemas::wire::{Cause, Segment};
 use tonic::Status;
 
 use super::{Recordings, Session, check_id};
 use crate::Result;
-use crate::api::Call;
+use crate::api::{Batches, Call, Write};
 use crate::audit::Event;
+use crate::cluster::Change;
 use crate::store::sql;
 
 const MAX_EVENTS: usize = 1024;
 
-pub(crate) async fn ship(call: &Call, recordings: &Recordings, segment: Segment) -> Result<()> {
+/// A segment that has been checked, and whose recording is on disk.
+pub(crate) struct Shipment {
+    session: Session,
+    index: u64,
+    recorded_bytes: u64,
+    during: Vec<Event>,
+    end: Option<(Cause, Event)>,
+}
+
+pub(crate) async fn ship(
+    call: Call,
+    recordings: &Recordings,
+    batches: &Batches<Shipment>,
+    segment: Segment,
+) -> Result<()> {
     let (worker, Segment { session: id, index, events, recording }) = (call.component()?, segment);
     check_id(&id)?;
     if events.len() > MAX_EVENTS {
@@ -42,18 +57,26 @@ pub(crate) async fn ship(call: &Call, recordings: &Recordings, segment: Segment)
     }
 
     // The file first: should the commit fail, the retry finds it there, whole.
-    let bytes = recording.len() as u64;
+    let recorded_bytes = recording.len() as u64;
     recordings.store(&session, index, recording).await?;
-    let mut change = call.begin().await?;
-    let advance = "UPDATE sessions SET segments = segments + 1, recorded_bytes = recorded_bytes + $3
-         WHERE id = $1 AND segments = $2";
-    if change.db.run(sql!(advance, &id, index, bytes)).await? == 0 {
-        // A retry overtook this attempt.
-        return Ok(());
+    batches.submit(call, Shipment { session, index, recorded_bytes, during, end }).await
+}
+
+impl Write for Shipment {
+    type Done = ();
+
+    async fn apply(self, _: &Call, change: &mut Change<'_>) -> Result<()> {
+        let Self { session, index, recorded_bytes, during, end } = self;
+        let advance = "UPDATE sessions SET segments = segments + 1, recorded_bytes = recorded_bytes + $3
+             WHERE id = $1 AND segments = $2";
+        if change.db.run(sql!(advance, &session.id, index, recorded_bytes)).await? == 0 {
+            // A retry overtook this attempt.
+            return Ok(());
+        }
+        during.into_iter().for_each(|event| change.audit(event));
+        match end {
+            Some((cause, event)) => session.end(change, cause, event).await,
+            None => Ok(()),
+        }
     }
-    during.into_iter().for_each(|event| change.audit(event));
-    if let Some((cause, event)) = end {
-        session.end(&mut change, cause, event).await?;
-    }
-    change.commit().await
 }

@@ -10,111 +10,124 @@ use limen_tunnel::{Permit, Request, check_kind, distrusted, identity_of};
 use tonic::Status;
 
 use super::{check_id, credential, lease};
-use crate::api::Call;
+use crate::api::{Call, Write};
 use crate::audit::Event;
 use crate::cluster::{Change, Live};
 use crate::fleet::Record;
 use crate::store::sql;
 use crate::{Result, usage};
 
-pub(crate) async fn start(call: &Call, request: StartRequest) -> Result<Outcome> {
-    check_id(&request.session)?;
-    let Some(protocol) = &request.protocol else {
-        return Err(Status::invalid_argument("the session is of an unknown protocol; upgrade the control plane"));
-    };
-    let (worker, user) = (call.component()?, authenticate(&call.live, &request, protocol));
-    let database = if let Protocol::Postgres(login) = protocol { Some(&*login.database) } else { None };
-    let describe = |kind| {
+/// A well-formed request to start a session, and who its certificate shows the user to be.
+pub(crate) struct Start {
+    request: StartRequest,
+    protocol: Protocol,
+    user: Result<Verified<User>, Reason>,
+}
+
+impl Start {
+    pub(crate) fn new(live: &Live, mut request: StartRequest) -> Result<Self> {
+        check_id(&request.session)?;
+        let unknown = || Status::invalid_argument("the session is of an unknown protocol; upgrade the control plane");
+        let (protocol, trust, now) =
+            (request.protocol.take().ok_or_else(unknown)?, live.state.trust(), Timestamp::now());
+        let user = match &protocol {
+            Protocol::Ssh(login) => ssh_key::Certificate::from_openssh(&login.user_certificate)
+                .or(Err(TrustError::Untrusted))
+                .and_then(|certificate| trust.ssh_user(&certificate, now)),
+            _ => trust.user(&Presented::relayed(&request.user_certificate), now),
+        };
+        Ok(Self { request, protocol, user: user.map_err(distrusted) })
+    }
+
+    /// Returns the permit, and the proxy that it is for.
+    fn decide(
+        &self,
+        change: &Change<'_>,
+        worker: &Component,
+        proxy: Option<Record>,
+    ) -> Result<(Permit, Component), Reason> {
+        let (Self { request, protocol, .. }, user) = (self, self.user.as_ref().map_err(Reason::clone)?);
+        let proxy = proxy.filter(|proxy| proxy.component.role == Role::Proxy && proxy.revoked_at.is_none());
+        let no_proxy = || Reason::new(Cause::ComponentRevoked, "the session's proxy is not part of the cluster");
+        let proxy = proxy.ok_or_else(no_proxy)?.component;
+        let request = Request {
+            session: request.session.clone(),
+            user: identity_of(user),
+            expires: user.expires(),
+            resource: request.resource.clone(),
+            host: request.host.clone(),
+            principal: request.principal.clone(),
+            carriers: vec![worker.clone(), proxy.clone()],
+        };
+        let permit = change.live.admit(request, change.now)?;
+        let kind = match protocol {
+            Protocol::Ssh(_) => Kind::Ssh,
+            Protocol::Tcp(_) => Kind::Tcp,
+            Protocol::Postgres(_) => Kind::Postgres,
+            Protocol::Kubernetes(_) => Kind::Kubernetes,
+        };
+        check_kind(permit.resource(), &kind.to_string())?;
+        if let (Protocol::Postgres(login), Target::Postgres { databases, .. }) = (protocol, &permit.resource().target) {
+            let role = permit.request().principal.as_deref().unwrap_or_default();
+            limen_postgres::check_login(role, &login.database, databases.as_ref())?;
+        }
+        Ok((permit, proxy))
+    }
+
+    fn describe(&self, kind: &str, worker: &Component) -> Event {
+        let Self { request, protocol, user } = self;
         Event::new(kind)
             .with("session", &*request.session)
             .with("user", user.as_ref().ok().map(|user| identity_of(user).to_string()))
             .with("resource", &*request.resource)
             .with("host", request.host.as_deref())
             .with("as", request.principal.as_deref())
-            .with("database", database)
+            .with("database", if let Protocol::Postgres(login) = protocol { Some(&*login.database) } else { None })
             .with("client_address", &*request.client_address)
             .with("worker", &*worker.name)
             .with("worker_id", &*worker.id)
-    };
-
-    let mut change = call.begin().await?;
-    let proxy = Record::by_id(&mut change.db, &request.proxy).await?;
-    let verdict = match user.clone().and_then(|user| decide(&change, &request, protocol, &user, worker, proxy)) {
-        Ok((permit, proxy)) if !open(&mut change, &permit, worker, &proxy).await? => {
-            Err(Reason::new(Cause::ProtocolError, "the session's id was already used"))
-        }
-        verdict => verdict,
-    };
-    let (permit, proxy) = match verdict {
-        Ok(admitted) => admitted,
-        Err(reason) => {
-            change.audit(describe("session.denied").because(&reason));
-            return change.commit().await.map(|()| Outcome::Refused(reason));
-        }
-    };
-    let credential = credential::sign(&mut change, &permit, protocol, &worker.grant).await?;
-    let (manifest, rule, features) = (change.live.manifest(), permit.rule(), permit.features());
-    let started = describe("session.start")
-        .with("proxy", proxy.name)
-        .with("proxy_id", proxy.id)
-        .with("kind", permit.resource().kind().to_string())
-        .with("target_address", &*request.target_address)
-        .with("commit", &*manifest.commit)
-        .with("serial", manifest.serial)
-        .with("rule", &*rule.name)
-        .with("file", &*rule.file)
-        .with("line", rule.line)
-        .with("features", features.names().collect::<Vec<_>>());
-    change.audit(started);
-    usage::note_use(&mut change, permit.request()).await?;
-    change.commit().await.map(|()| credential)
-}
-
-fn authenticate(live: &Live, request: &StartRequest, protocol: &Protocol) -> Result<Verified<User>, Reason> {
-    let (trust, now) = (live.state.trust(), Timestamp::now());
-    let user = match protocol {
-        Protocol::Ssh(login) => ssh_key::Certificate::from_openssh(&login.user_certificate)
-            .or(Err(TrustError::Untrusted))
-            .and_then(|certificate| trust.ssh_user(&certificate, now)),
-        _ => trust.user(&Presented::relayed(&request.user_certificate), now),
-    };
-    user.map_err(distrusted)
-}
-
-/// Returns the permit, and the proxy that it is for.
-fn decide(
-    change: &Change<'_>,
-    request: &StartRequest,
-    protocol: &Protocol,
-    user: &Verified<User>,
-    worker: &Component,
-    proxy: Option<Record>,
-) -> Result<(Permit, Component), Reason> {
-    let proxy = proxy.filter(|proxy| proxy.component.role == Role::Proxy && proxy.revoked_at.is_none());
-    let no_proxy = || Reason::new(Cause::ComponentRevoked, "the session's proxy is not part of the cluster");
-    let proxy = proxy.ok_or_else(no_proxy)?.component;
-    let request = Request {
-        session: request.session.clone(),
-        user: identity_of(user),
-        expires: user.expires(),
-        resource: request.resource.clone(),
-        host: request.host.clone(),
-        principal: request.principal.clone(),
-        carriers: vec![worker.clone(), proxy.clone()],
-    };
-    let permit = change.live.admit(request, change.now)?;
-    let kind = match protocol {
-        Protocol::Ssh(_) => Kind::Ssh,
-        Protocol::Tcp(_) => Kind::Tcp,
-        Protocol::Postgres(_) => Kind::Postgres,
-        Protocol::Kubernetes(_) => Kind::Kubernetes,
-    };
-    check_kind(permit.resource(), &kind.to_string())?;
-    if let (Protocol::Postgres(login), Target::Postgres { databases, .. }) = (protocol, &permit.resource().target) {
-        let role = permit.request().principal.as_deref().unwrap_or_default();
-        limen_postgres::check_login(role, &login.database, databases.as_ref())?;
     }
-    Ok((permit, proxy))
+
+    fn refuse(&self, change: &mut Change<'_>, worker: &Component, reason: Reason) -> Outcome {
+        change.audit(self.describe("session.denied", worker).because(&reason));
+        Outcome::Refused(reason)
+    }
+}
+
+impl Write for Start {
+    type Done = Outcome;
+
+    async fn apply(self, call: &Call, change: &mut Change<'_>) -> Result<Outcome> {
+        let (worker, proxy) = (call.component()?, Record::by_id(&mut change.db, &self.request.proxy).await?);
+        let (permit, proxy) = match self.decide(change, worker, proxy) {
+            Ok(admitted) => admitted,
+            Err(reason) => return Ok(self.refuse(change, worker, reason)),
+        };
+        let credential = credential::sign(change, &permit, &self.protocol, &worker.grant).await?;
+        if !open(change, &permit, worker, &proxy).await? {
+            return Ok(self.refuse(
+                change,
+                worker,
+                Reason::new(Cause::ProtocolError, "the session's id was already used"),
+            ));
+        }
+        let (manifest, rule, features) = (change.live.manifest(), permit.rule(), permit.features());
+        let started = self
+            .describe("session.start", worker)
+            .with("proxy", proxy.name)
+            .with("proxy_id", proxy.id)
+            .with("kind", permit.resource().kind().to_string())
+            .with("target_address", &*self.request.target_address)
+            .with("commit", &*manifest.commit)
+            .with("serial", manifest.serial)
+            .with("rule", &*rule.name)
+            .with("file", &*rule.file)
+            .with("line", rule.line)
+            .with("features", features.names().collect::<Vec<_>>());
+        change.audit(started);
+        usage::note_use(change, permit.request()).await?;
+        Ok(credential)
+    }
 }
 
 /// Stores the session, and says whether its id was new.

@@ -21,7 +21,7 @@ pub(crate) use self::statement::{Statement, Value, sql, storable};
 pub(crate) use self::turns::Turns;
 use crate::Result;
 
-/// For getting a connection and all that is then done with it.
+/// For getting a connection, and again for all that is then done with it.
 const DEADLINE: Duration = Duration::from_millis(2500);
 
 const READERS: u32 = 8;
@@ -111,8 +111,8 @@ fn sqlite_url(path: &Path) -> anyhow::Result<String> {
 
 impl Db {
     async fn acquire(pool: &AnyPool) -> Result<Self> {
+        let connection = timeout(DEADLINE, pool.acquire()).await.map_err(unavailable)?.map_err(unavailable)?;
         let deadline = Instant::now() + DEADLINE;
-        let connection = timeout_at(deadline, pool.acquire()).await.map_err(unavailable)?.map_err(unavailable)?;
         Ok(Self { connection: Some(connection), deadline, in_transaction: false, awaiting_answer: false })
     }
 

@@ -98,9 +98,9 @@ fn pipelined_ansible_runs_a_module_on_20_hosts_at_once() {
     fs::create_dir(cluster.path("arrived")).unwrap();
     let hosts = "host-[1:20] ansible_host=web.test.limen ansible_python_interpreter=/usr/bin/python3\n";
     fs::write(cluster.path("inventory"), hosts).unwrap();
-    // A control plane that is starved of CPU refuses part of a burst. A refused session runs nothing.
+    // Twenty Pythons would otherwise starve the servers of other tests.
     let mut ansible = program("nice");
-    ansible.arg("ansible").env("ANSIBLE_SSH_RETRIES", "3");
+    ansible.arg("ansible");
     ansible.env("HOME", &alice.home).env("ANSIBLE_REMOTE_TEMP", cluster.path("remote-temp"));
     ansible.env("ANSIBLE_PIPELINING", "1").env("ANSIBLE_SSH_ARGS", format!("-F {}", alice.ssh_config.display()));
     ansible.args(["all", "--forks", "20", "--timeout", "60", "-u", &limen_e2e::login(), "-i"]);

@@ -66,8 +66,8 @@ fn many_connections_are_each_a_session_on_a_port_that_only_this_machine_can_reac
     assert_eq!(local_addresses.collect::<Vec<_>>(), ["0100007F"]);
     it.alice.limen(&["forward", "cache", "--port", &it.forward.port.to_string()]).fails_with("--port");
 
-    // One after another, since how large a burst can start depends on the machine's speed.
-    let (mut clients, targets): (Vec<_>, Vec<_>) = (0..MANY).map(|_| it.greeted()).unzip();
+    let mut clients: Vec<_> = (0..MANY).map(|_| connect(&it.forward)).collect();
+    let targets: Vec<_> = (0..MANY).map(|_| it.accept()).collect();
     for (number, client) in clients.iter_mut().enumerate() {
         write!(client, "{number}").and_then(|()| client.shutdown(Shutdown::Write)).unwrap();
     }
