@@ -63,7 +63,9 @@ async fn each_method_is_open_to_exactly_its_callers(plane: Plane) {
     admin.revoke(RevokeRequest { component: "revoked".into(), ..Default::default() }).await.unwrap();
 
     let files =
-        protox::compile(["admin.proto", "login.proto"], [concat!(env!("CARGO_MANIFEST_DIR"), "/../schemas/proto")]).unwrap().file;
+        protox::compile(["admin.proto", "login.proto"], [concat!(env!("CARGO_MANIFEST_DIR"), "/../schemas/proto")])
+            .unwrap()
+            .file;
     let services = files.iter().flat_map(|file| &file.service);
     let methods: Vec<_> =
         services.flat_map(|s| s.method.iter().map(|m| format!("{}/{}", s.name(), m.name()))).collect();
