@@ -62,10 +62,9 @@ async fn each_method_is_open_to_exactly_its_callers(plane: Plane) {
     admin.lock_user(Lock { user: "Locked@example.com".into(), ..Default::default() }).await.unwrap();
     admin.revoke(RevokeRequest { component: "revoked".into(), ..Default::default() }).await.unwrap();
 
-    let files =
-        protox::compile(["admin.proto", "login.proto"], [concat!(env!("CARGO_MANIFEST_DIR"), "/../schemas/proto")])
-            .unwrap()
-            .file;
+    let protos = concat!(env!("CARGO_MANIFEST_DIR"), "/../schemas/proto");
+    let paths = std::fs::read_dir(protos).unwrap().map(|file| file.unwrap().path());
+    let files = protox::compile(paths, [protos]).unwrap().file;
     let services = files.iter().flat_map(|file| &file.service);
     let methods: Vec<_> =
         services.flat_map(|s| s.method.iter().map(|m| format!("{}/{}", s.name(), m.name()))).collect();
@@ -73,7 +72,11 @@ async fn each_method_is_open_to_exactly_its_callers(plane: Plane) {
     for method in &methods {
         let mut admitted = Vec::new();
         for (name, client) in &callers {
-            match call(client, method).await.map_err(|status| status.code()) {
+            // A refusal of the resource that the message names comes from behind the gate.
+            let code = |status: Status| {
+                if status.message().contains("may not carry") { Code::NotFound } else { status.code() }
+            };
+            match call(client, method).await.map_err(code) {
                 Err(Code::Unauthenticated | Code::PermissionDenied) => {}
                 Ok(()) | Err(Code::InvalidArgument | Code::NotFound | Code::FailedPrecondition) => admitted.push(*name),
                 Err(code) => panic!("{method} gave {name} {code:?}"),
