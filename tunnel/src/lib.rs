@@ -18,6 +18,7 @@ mod keep;
 pub mod kubernetes;
 mod lobby;
 mod member;
+pub mod metrics;
 pub mod origin;
 pub mod pump;
 mod socket;

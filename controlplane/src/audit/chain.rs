@@ -93,7 +93,7 @@ pub(crate) async fn verify(cluster: &Cluster) -> Result<VerifyAuditReply> {
     let outside = sql!("SELECT seq FROM audit WHERE seq < 1 OR seq > (SELECT audit_seq FROM cluster) LIMIT 1");
     match cluster.read().await?.one::<(i64,)>(outside).await? {
         Some((seq,)) => Err(broken(seq, "was not written by the control plane")),
-        None => Ok(VerifyAuditReply { events: head.seq.cast_unsigned(), head: head.hash }),
+        None => Ok(VerifyAuditReply { events: head.seq.cast_unsigned(), head: head.hash, ..Default::default() }),
     }
 }
 

@@ -43,8 +43,9 @@ impl Recordings {
         spawn_blocking(write).await.map_err(internal)?.map_err(unavailable)
     }
 
-    /// Streams as much as has been shipped of the session whose id starts with `prefix`.
-    pub(crate) async fn play(&self, mut call: Call, prefix: &str) -> Result<Response<Stream<RecordingChunk>>> {
+    /// The session whose id starts with `prefix`, once the caller is known to be its user or an auditor, and their
+    /// reading is audited. For another's session, `call` is from then on good only while they are an auditor.
+    pub(crate) async fn admit(call: &mut Call, prefix: &str) -> Result<Session> {
         let (by, auditor) = (call.by(), require_role(&call.live, call.user()?, &["auditor"]));
         let only_of = auditor.is_err().then_some(by.as_str());
         let session = match (Session::by_prefix(&mut call.cluster.read().await?, prefix, only_of).await, auditor) {
@@ -57,18 +58,28 @@ impl Recordings {
         }
         let mut change = call.begin().await?;
         change.audit(session.tag(Event::new("recording.read")).with("by", by));
-        change.commit().await?;
+        change.commit().await.map(|()| session)
+    }
+
+    /// Whole zstd frames, or nothing if the segment held only events. `index` is below `session.segments`.
+    pub(crate) async fn segment(&self, session: &Session, index: u64) -> Result<Bytes> {
+        let path = self.path(session, index);
+        match spawn_blocking(move || files::read(&path)).await.map_err(internal)? {
+            Err(error) if error.is_not_found() => Ok(Bytes::new()),
+            frames => frames.map(Bytes::from).map_err(unavailable),
+        }
+    }
+
+    /// Streams as much as has been shipped of the session whose id starts with `prefix`.
+    pub(crate) async fn play(&self, mut call: Call, prefix: &str) -> Result<Response<Stream<RecordingChunk>>> {
+        let session = Self::admit(&mut call, prefix).await?;
         Ok(call.stream(|_, sink| self.clone().send(session, sink)))
     }
 
     async fn send(self, session: Session, sink: Sink<RecordingChunk>) -> Result<()> {
         let mut sent = 0;
         for index in 0..session.segments {
-            let path = self.path(&session, index);
-            let frames = match spawn_blocking(move || files::read(&path)).await.map_err(internal)? {
-                Err(error) if error.is_not_found() => continue,
-                frames => Bytes::from(frames.map_err(unavailable)?),
-            };
+            let frames = self.segment(&session, index).await?;
             sent += frames.len() as u64;
             for chunk in frames.chunks(CHUNK_BYTES) {
                 sink.send(RecordingChunk { zstd: frames.slice_ref(chunk) }).await?;
