@@ -8,6 +8,7 @@ const FILES: &[&str] = &[
     "admin.proto",
     "login.proto",
     "workload.proto",
+    "console.proto",
 ];
 
 /// Messages that go into the audit trail field for field.
@@ -30,6 +31,10 @@ const SECRET: &[&str] = &[
     ".limen.v1.Token",
     ".limen.v1.HeldToken",
     ".limen.v1.NewToken",
+    ".limen.v1.WebRequest",
+    ".limen.v1.WebReply",
+    ".limen.v1.WebHeader",
+    ".limen.v1.Invitation",
 ];
 
 fn main() -> Result<(), Box<dyn std::error::Error>> {

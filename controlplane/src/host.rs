@@ -9,7 +9,7 @@ use limen_schemas::wire::CreateTokenRequest;
 use crate::args::{Command, Login, Storage};
 use crate::audit::HOST;
 use crate::cluster::Cluster;
-use crate::{fleet, people, plainly};
+use crate::{export, fleet, people, plainly};
 
 pub(crate) async fn run(storage: &Storage, command: Command) -> anyhow::Result<()> {
     let dir = storage.dir()?;
@@ -23,10 +23,11 @@ pub(crate) async fn run(storage: &Storage, command: Command) -> anyhow::Result<(
             let token = create.await.map_err(plainly)?.token;
             Ok(writeln!(std::io::stdout(), "{token}")?)
         }
+        Command::ForgetSink { url } => export::forget(&cluster, &url).await,
         Command::Identity(login) => log_in(&cluster, login).await,
         Command::Reseal { to_kms_key, .. } => cluster.reseal(storage, to_kms_key.as_ref()).await,
         Command::Unlock { user } => {
-            async { people::unlock(cluster.begin().await?, &user, HOST).await }.await.map_err(plainly)?;
+            async { people::unlock(cluster.begin().await?, &user, None, HOST).await }.await.map_err(plainly)?;
             eprintln!("unlocked {user}");
             Ok(())
         }

@@ -7,6 +7,8 @@ mod api;
 mod args;
 mod audit;
 mod cluster;
+mod console;
+mod export;
 mod fleet;
 mod host;
 mod login;

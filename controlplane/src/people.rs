@@ -3,10 +3,10 @@
 use std::time::Duration;
 
 use jiff::Timestamp;
-use limen_identity::{Certificate, LoginKeys, Name, User};
+use limen_identity::{Certificate, LoginKeys, Name, SKEW, User};
 use limen_schemas::wire::{Credentials, Lock};
 use limen_snapshot::Identity;
-use tonic::Status;
+use tonic::{Code, Status};
 
 use crate::audit::{Event, HOST};
 use crate::cluster::{Change, Live};
@@ -14,6 +14,10 @@ use crate::store::{Db, sql};
 use crate::{Result, internal, usage};
 
 const DEFAULT_LOGIN: Duration = Duration::from_hours(1);
+
+/// How far a login may outlast its limit, to expire after one that a control plane with a faster clock issued.
+pub(crate) const LEEWAY: Duration = SKEW.saturating_add(Duration::from_secs(1));
+
 const MAX_REASON_BYTES: usize = 256;
 
 #[derive(Clone, Copy)]
@@ -50,15 +54,17 @@ pub(crate) async fn log_in(
             "--ttl is `{ttl}`, and must be from 1s to policy's `login_ttl`, {limit}"
         )));
     }
-    if lock_on(&mut change, &address).await?.is_some() {
-        let message = format!("{address} is locked; lift that first, with `limen-control-plane unlock {address}`");
-        change.audit(Event::new("login.refused").with("user", address).with("by", HOST).with("reason", &*message));
-        change.commit().await?;
-        return Err(Status::permission_denied(message));
-    }
 
     let user = User::Person { address: address.clone(), idp_groups: idp_groups.clone() };
-    let Issued { tls, ssh } = certify(&mut change, user, keys, ttl).await?;
+    let Issued { tls, ssh } = match certify(&mut change, user, keys, ttl).await {
+        Err(locked) if locked.code() == Code::PermissionDenied => {
+            let message = format!("{}; lift that first, with `limen-control-plane unlock {address}`", locked.message());
+            change.audit(Event::new("login.refused").with("user", address).with("by", HOST).with("reason", &*message));
+            change.commit().await?;
+            return Err(Status::permission_denied(message));
+        }
+        issued => issued?,
+    };
     usage::note_login(&mut change, &address, &idp_groups).await?;
     let event = Event::new("user.login").with("user", address).with("by", HOST).with("idp_groups", idp_groups);
     change.audit(event.with("expires", tls.expires.to_string()));
@@ -66,8 +72,12 @@ pub(crate) async fn log_in(
     Ok((tls, ssh))
 }
 
-/// The caller has checked who `user` is and that they are not locked, and audits the login.
+/// Every login is issued here. The caller has checked who `user` is, and audits it. Only a lock is `PermissionDenied`.
 pub(crate) async fn certify(change: &mut Change<'_>, user: User, keys: &LoginKeys, ttl: Duration) -> Result<Issued> {
+    check_unlocked(change, &user.to_string()).await?;
+    if ttl > change.live.policy().sessions().login_ttl.saturating_add(LEEWAY) {
+        return Err(internal("a login would outlast policy's `login_ttl`"));
+    }
     let (cas, now, cluster) = (&change.live.keys, change.now, &change.cluster.name);
     let unfit = |error: limen_identity::IssueError| Status::invalid_argument(error.to_string());
     let ssh = cas.ssh_people.signer.issue_user(cluster, &user, &keys.ssh, now, ttl).map_err(unfit)?;
@@ -87,10 +97,11 @@ impl Issued {
     }
 }
 
-/// The reason for the lock on `user`, if one is in force.
-pub(crate) async fn lock_on(change: &mut Change<'_>, user: &str) -> Result<Option<String>> {
+pub(crate) async fn check_unlocked(change: &mut Change<'_>, user: &str) -> Result<()> {
     let select = "SELECT reason FROM locks WHERE user_name = $1 AND (until_ms IS NULL OR until_ms > $2)";
-    Ok(change.db.one::<(String,)>(sql!(select, user, change.now)).await?.map(|(reason,)| reason))
+    let Some((reason,)) = change.db.one::<(String,)>(sql!(select, user, change.now)).await? else { return Ok(()) };
+    let colon = if reason.is_empty() { "" } else { ": " };
+    Err(Status::permission_denied(format!("{user} is locked{colon}{reason}")))
 }
 
 /// Locking again replaces the reason and the time.
@@ -106,20 +117,21 @@ pub(crate) async fn lock(mut change: Change<'_>, lock: &Lock, by: &str) -> Resul
     let upsert = "INSERT INTO locks VALUES ($1, $2, $3, $4) ON CONFLICT (user_name) DO UPDATE
          SET reason = excluded.reason, until_ms = excluded.until_ms, logins_expire_ms = excluded.logins_expire_ms";
     change.db.run(sql!(upsert, &user, reason, lock.until_ms, issued.max(possible.as_millisecond()))).await?;
+    change.db.run(sql!("UPDATE console_logins SET locked = 1 WHERE user_name = $1", &user)).await?;
     let event = Event::new("user.lock").with("user", user).with("by", by).with("reason", reason);
     change.audit(event.with("until", until.map(|until| until.to_string())));
     change.restate();
     change.commit().await
 }
 
-pub(crate) async fn unlock(mut change: Change<'_>, user: &str, by: &str) -> Result<()> {
-    let user = identity(user, Vec::new())?.to_string();
+pub(crate) async fn unlock(mut change: Change<'_>, user: &str, why: Option<&str>, by: &str) -> Result<()> {
+    let (user, why) = (identity(user, Vec::new())?.to_string(), why.map(reason).transpose()?);
     let delete =
         sql!("DELETE FROM locks WHERE user_name = $1 AND (until_ms IS NULL OR until_ms > $2)", &user, change.now);
     if change.db.run(delete).await? == 0 {
         return Err(Status::not_found(format!("{user} is not locked")));
     }
-    change.audit(Event::new("user.unlock").with("user", user).with("by", by));
+    change.audit(Event::new("user.unlock").with("user", user).with("by", by).with("reason", why));
     change.restate();
     change.commit().await
 }

@@ -2,8 +2,9 @@
 //!
 //! `port` sorts connections by ALPN. A worker's goes to `tunnel` and into the `registry`; a user's to `session`, which
 //! decides, picks a tunnel and hands both ends to `relay`. What they carry is encrypted from end to end,
-//! but for the connections of kubectl, which `kubernetes` takes by their SNI.
+//! but for the connections of kubectl, which `kubernetes` takes by their SNI, and those of browsers, for `web`.
 
+mod console;
 mod kubernetes;
 mod port;
 mod registry;
@@ -22,13 +23,19 @@ use limen_identity::Role;
 use limen_schemas::wire::{Cause, Reason};
 use limen_tunnel::daemon::{self, LogArgs};
 use limen_tunnel::dial::{Address, Route};
-use limen_tunnel::{Auditor, Member, MemberArgs, Vitals};
+use limen_tunnel::{Auditor, Lobby, Member, MemberArgs, Vitals};
 use tokio::sync::SetOnce;
 use tokio::time::timeout;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
 use crate::registry::Registry;
+
+/// The parsers, for the fuzz targets.
+#[cfg(feature = "fuzzing")]
+pub mod fuzzing {
+    pub use crate::kubernetes::fuzz as kubernetes_head;
+}
 
 /// For sessions that were told to end to tell their users.
 const LAST_WORDS: Duration = Duration::from_secs(2);
@@ -71,6 +78,7 @@ struct Proxy {
     member: Arc<Member>,
     auditor: Auditor,
     registry: Registry,
+    browsers: Lobby,
     port: u16,
     sessions: TaskTracker,
     /// Why every session must end, once the proxy is stopping.
@@ -88,6 +96,7 @@ async fn run(args: Args, stop: CancellationToken) -> anyhow::Result<()> {
     let proxy = Arc::new(Proxy {
         auditor: Auditor::spawn(member.clone()),
         registry: Registry::default(),
+        browsers: web::lobby(),
         port: address.port(),
         sessions: TaskTracker::new(),
         stopping: SetOnce::new(),

@@ -129,7 +129,7 @@ async fn dispatch(proxy: &Proxy, arrival: Arrival, peer: SocketAddr) {
         Arrival::Kubernetes(tls, first) => {
             proxy.sessions.track_future(kubernetes::serve(proxy, tls, first, peer)).await
         }
-        Arrival::Web(tls) => web::serve(proxy, tls).await,
+        Arrival::Web(tls) => web::serve(proxy, tls, peer).await,
     }
 }
 

@@ -1,27 +1,42 @@
-//! HTTPS, for whatever is not one of Limen's own programs: a balancer's health check, or a person with `curl`.
+//! HTTPS, for whatever is not one of Limen's own programs: a browser, a balancer's health check, or `curl`.
 
 use std::convert::Infallible;
+use std::net::SocketAddr;
 use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::Context;
-use http::{Request, Response, StatusCode};
+use bytes::Bytes;
+use http::header::{CONNECTION, CONTENT_TYPE, LOCATION};
+use http::{HeaderValue, Request, Response, StatusCode};
+use http_body_util::{Either, Full};
+use hyper::body::Incoming;
 use hyper::server::conn::http1;
 use hyper::service::service_fn;
-use hyper_util::rt::TokioIo;
+use hyper_util::rt::{TokioIo, TokioTimer};
 use limen_identity::tls::{self, Roots};
 use limen_identity::{files, pem_certificates, to_pem};
+use limen_tunnel::Lobby;
 use rustls::ServerConfig;
 use rustls::pki_types::PrivateKeyDer;
 use rustls::pki_types::pem::PemObject;
 
 use crate::Proxy;
+use crate::console::Passage;
 use crate::port::TlsStream;
 
-/// For the one request that a connection may make.
-const DEADLINE: Duration = Duration::from_secs(10);
-const MAX_REQUEST_BYTES: usize = 16 * 1024;
+const CONSOLE: &str = "/console/";
+
+/// With this many open, the oldest makes room for a new one.
+const MAX_CONNECTIONS: usize = 1024;
+
+/// Of a connection, which may be following a session.
+const LIFETIME: Duration = Duration::from_hours(1);
+
+/// Until the next request's head has arrived.
+const IDLE: Duration = Duration::from_secs(10);
+const MAX_HEAD_BYTES: usize = 16 * 1024;
 
 pub(crate) fn load_certificate(chain: &Path, key: &Path) -> anyhow::Result<Arc<ServerConfig>> {
     let certificates =
@@ -31,15 +46,25 @@ pub(crate) fn load_certificate(chain: &Path, key: &Path) -> anyhow::Result<Arc<S
     tls::web_server(certificates, private).context("--tls-key is not the key of --tls-cert")
 }
 
-pub(crate) async fn serve(proxy: &Proxy, tls: TlsStream) {
-    let service = service_fn(|request| std::future::ready(Ok::<_, Infallible>(respond(proxy, &request))));
-    let mut http = http1::Builder::new();
-    let connection =
-        http.keep_alive(false).max_buf_size(MAX_REQUEST_BYTES).serve_connection(TokioIo::new(tls), service);
-    let _ = tokio::time::timeout(DEADLINE, connection).await;
+pub(crate) fn lobby() -> Lobby {
+    Lobby::new(MAX_CONNECTIONS, LIFETIME)
 }
 
-fn respond<B>(proxy: &Proxy, request: &Request<B>) -> Response<String> {
+pub(crate) async fn serve(proxy: &Proxy, tls: TlsStream, peer: SocketAddr) {
+    let passage = Passage::new(&proxy.member, peer.ip());
+    let service = service_fn(|request: Request<Incoming>| async {
+        let response = match request.uri().path().starts_with(CONSOLE) {
+            true => passage.pass(request).await.map_err(|(status, text)| plain(status, text)),
+            false => Err(respond(proxy, &request)),
+        };
+        Ok::<_, Infallible>(response.map_or_else(|own| own.map(Either::Left), |page| page.map(Either::Right)))
+    });
+    let mut http = http1::Builder::new();
+    http.timer(TokioTimer::new()).header_read_timeout(IDLE).max_buf_size(MAX_HEAD_BYTES);
+    proxy.browsers.run(http.serve_connection(TokioIo::new(tls), service)).await;
+}
+
+fn respond<B>(proxy: &Proxy, request: &Request<B>) -> Response<Full<Bytes>> {
     let cas;
     let (status, text) = match request.uri().path() {
         "/readyz" if proxy.member.feed().fresh().is_ok() => (StatusCode::OK, "ready\n"),
@@ -49,9 +74,21 @@ fn respond<B>(proxy: &Proxy, request: &Request<B>) -> Response<String> {
             cas = all.iter().map(|ca| to_pem(ca)).collect::<String>();
             (StatusCode::OK, &*cas)
         }
-        _ => (StatusCode::NOT_FOUND, "This is a Limen proxy. Connect with the `limen` command.\n"),
+        "/console" => {
+            let mut response = plain(StatusCode::SEE_OTHER, "");
+            response.headers_mut().insert(LOCATION, HeaderValue::from_static(CONSOLE));
+            return response;
+        }
+        _ => (StatusCode::NOT_FOUND, "This is a Limen proxy. Connect with the `limen` command, or open /console/.\n"),
     };
-    let mut response = Response::new(text.to_owned());
+    plain(status, text)
+}
+
+/// Only the console is worth keeping a connection for.
+fn plain(status: StatusCode, text: &str) -> Response<Full<Bytes>> {
+    let mut response = Response::new(text.to_owned().into());
+    response.headers_mut().insert(CONTENT_TYPE, HeaderValue::from_static("text/plain; charset=utf-8"));
+    response.headers_mut().insert(CONNECTION, HeaderValue::from_static("close"));
     *response.status_mut() = status;
     response
 }

@@ -81,3 +81,16 @@ impl fmt::Debug for Token {
         f.debug_struct("Token").field("info", &self.info).finish_non_exhaustive()
     }
 }
+
+/// For messages that are secret throughout.
+macro_rules! opaque {
+    ($($message:ident),*) => {
+        $(impl fmt::Debug for $message {
+            fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+                f.debug_struct(stringify!($message)).finish_non_exhaustive()
+            }
+        })*
+    };
+}
+
+opaque!(WebRequest, WebReply, WebHeader, Invitation);

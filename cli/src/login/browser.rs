@@ -30,11 +30,11 @@ const PAGE: &str = "<!doctype html><meta name=color-scheme content='light dark'>
     You can close this tab. Your terminal shows how the login went.";
 
 /// Commands to try in turn, as in `BROWSER`: separated by colons, each with the URL as `%s` or last.
-pub(super) struct Browser(String);
+pub(crate) struct Browser(String);
 
 impl Browser {
     /// Nothing where there is no screen for one, as in a remote shell.
-    pub(super) fn find() -> Option<Self> {
+    pub(crate) fn find() -> Option<Self> {
         let variable = |name| std::env::var(name).ok().filter(|value| !value.is_empty());
         let desktop = || match std::env::consts::OS {
             "macos" => variable("SSH_CONNECTION").is_none().then_some("open"),
@@ -44,7 +44,7 @@ impl Browser {
     }
 
     /// The browser gets none of our streams, which may be ssh's or kubectl's, and Ctrl-C does not close it.
-    pub(super) fn open(&self, url: &str) {
+    pub(crate) fn open(&self, url: &str) {
         let started = self.0.split(':').find_map(|line| {
             let mut words = line.split_whitespace().map(|word| word.replace("%s", url));
             let mut command = Command::new(words.next()?);
@@ -71,15 +71,16 @@ impl Callback {
         Ok(self.0.local_addr()?.port())
     }
 
-    /// The query that the browser comes back with, unless it takes too long. The control plane judges it.
-    pub(super) fn receive(self, patience: Duration) -> anyhow::Result<Option<String>> {
+    /// The query that the browser comes back with, unless it takes too long. Any web page can call this port, so only
+    /// a query with `state` counts. The control plane judges the rest.
+    pub(super) fn receive(self, state: &str, patience: Duration) -> anyhow::Result<Option<String>> {
         self.0.set_nonblocking(true)?;
         let receive = async {
             let (listener, mut connections) = (tokio::net::TcpListener::from_std(self.0)?, JoinSet::new());
             loop {
                 tokio::select! {
                     accepted = listener.accept(), if connections.len() < MAX_CONNECTIONS => {
-                        connections.spawn(answer(accepted?.0));
+                        connections.spawn(answer(accepted?.0, format!("state={state}")));
                     }
                     Some(served) = connections.join_next() => if let Some(query) = served? {
                         return anyhow::Ok(query);
@@ -92,11 +93,15 @@ impl Callback {
     }
 }
 
-async fn answer(tcp: TcpStream) -> Option<String> {
+async fn answer(tcp: TcpStream, state_field: String) -> Option<String> {
     let query = OnceLock::new();
     let service = service_fn(|request: http::Request<_>| {
         let mut response = Response::new(String::new());
         match request.uri().query().filter(|_| request.uri().path() == "/callback") {
+            Some(brought) if !brought.split('&').any(|field| field == state_field) => {
+                *response.status_mut() = StatusCode::BAD_REQUEST;
+                response.body_mut().push_str("This page is from another login. Use the address that your terminal shows.");
+            }
             Some(brought) => {
                 query.get_or_init(|| brought.to_owned());
                 response.body_mut().push_str(PAGE);

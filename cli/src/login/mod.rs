@@ -17,6 +17,7 @@ use limen_identity::{Home, Login, LoginError, Name, User};
 use limen_tunnel::dial::Route;
 use rustls::ClientConfig;
 
+pub(crate) use self::browser::Browser;
 pub(crate) use self::command::{Command, run};
 pub(crate) use self::renewal::renewed;
 

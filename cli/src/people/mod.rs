@@ -1,6 +1,7 @@
 //! What people do with a login.
 
 mod connection;
+mod console;
 mod forward;
 mod kubeconfig;
 mod openssh;
@@ -61,6 +62,12 @@ pub(crate) enum Command {
     },
     /// Listen on loopback, and carry each connection to a TCP or PostgreSQL resource
     Forward(forward::Args),
+    /// Open the web console, signed in as you
+    Console {
+        /// Only print the link
+        #[arg(long)]
+        no_browser: bool,
+    },
     /// Replay a session's recording
     Play(play::Args),
 }
@@ -77,6 +84,7 @@ pub(crate) fn run(command: Command) -> anyhow::Result<ExitCode> {
         Command::KubeToken(args) => kubeconfig::print_token(&args)?,
         Command::Psql { words } => return postgres::psql::run(&words),
         Command::Forward(args) => forward::run(&args)?,
+        Command::Console { no_browser } => console::open(no_browser)?,
         Command::Play(args) => play::run(args)?,
     }
     Ok(ExitCode::SUCCESS)

@@ -39,8 +39,7 @@ impl access_server::Access for Services {
 
 async fn reachable(call: Call, request: ResourcesRequest, sink: Sink<Reachable>) -> Result<()> {
     let (policy, now) = (call.live.policy(), Timestamp::now());
-    let workers = fleet::workers_by_grant(&mut call.cluster.read().await?, now).await?;
-    let workers: Vec<_> = workers.iter().filter_map(|(grant, count)| Some((policy.grant(grant)?, *count))).collect();
+    let workers = fleet::Workers::up(&mut call.cluster.read().await?, policy, now).await?;
     let actor = policy.actor(call.user()?);
     for resource in policy.resources() {
         tokio::task::coop::consume_budget().await;
@@ -51,9 +50,8 @@ async fn reachable(call: Call, request: ResourcesRequest, sink: Sink<Reachable>)
         }
         let principals: Vec<_> = actor.principals(resource, now).into_iter().map(str::to_owned).collect();
         if !principals.is_empty() || (resource.kind() == Kind::Tcp && actor.decide(resource, None, now).is_allowed()) {
-            let workers: i64 = workers.iter().filter(|(grant, _)| resource.carried_by(grant)).map(|(_, n)| n).sum();
             let (name, kind, labels) = (resource.name.clone(), resource.kind().to_string(), resource.labels.clone());
-            let workers = workers.try_into().unwrap_or(u32::MAX);
+            let workers = workers.carrying(resource);
             let databases = match &resource.target {
                 Target::Postgres { databases, .. } => databases.iter().flatten().cloned().collect(),
                 _ => Vec::new(),
@@ -177,7 +175,7 @@ impl admin_server::Admin for Services {
 
     async fn unlock_user(&self, request: Request<UnlockRequest>) -> Result<Response<Done>> {
         let (call, request) = Call::open(request)?;
-        people::unlock(call.begin().await?, &request.user, &call.by()).await.map(done)
+        people::unlock(call.begin().await?, &request.user, None, &call.by()).await.map(done)
     }
 
     async fn locks(&self, request: Request<LocksRequest>) -> Result<Response<LocksReply>> {
@@ -196,7 +194,7 @@ impl admin_server::Admin for Services {
 
     async fn verify_audit(&self, request: Request<VerifyAuditRequest>) -> Result<Response<VerifyAuditReply>> {
         let (call, _) = Call::open(request)?;
-        audit::verify(&call.cluster).await.map(Response::new)
+        audit::verify(&call.cluster, &self.recordings).await.map(Response::new)
     }
 
     async fn recording(&self, request: Request<RecordingRequest>) -> Result<Response<Stream<RecordingChunk>>> {
@@ -208,10 +206,11 @@ impl admin_server::Admin for Services {
         let (call, request) = Call::open(request)?;
         let text = match request.purpose.as_str() {
             "cluster" => call.live.keys.cluster.pem(),
+            "audit" => call.live.keys.audit.iter().collect::<limen_trail::PublicKeys>().pem(),
             "service" => call.live.keys.service.pem(),
             "ssh-user" | "database" => export_for_targets(&call, &request).await?,
             other => {
-                let purposes = "`ssh-user`, `database`, `service` or `cluster`";
+                let purposes = "`ssh-user`, `database`, `service`, `cluster` or `audit`";
                 return Err(Status::invalid_argument(format!("there is no CA {}; ask for {purposes}", quoted(other))));
             }
         };

@@ -52,7 +52,12 @@ pub(crate) struct Call {
 enum Caller {
     Stranger,
     User(Identity),
-    Component { component: Component, revoked_at: Option<Timestamp> },
+    /// A person at the console. The certificate on the connection is their proxy's.
+    Visitor(Identity),
+    Component {
+        component: Component,
+        revoked_at: Option<Timestamp>,
+    },
 }
 
 pub(crate) type Stream<T> = ReceiverStream<Result<T>>;
@@ -73,6 +78,10 @@ impl Call {
         // A stranger costs the database nothing.
         let known = cluster.live();
         let mut identified = identify(&known, &peer.presented, need)?;
+        if need == Need::Proxy {
+            let (caller, expires) = identified;
+            return Ok(Self { cluster, live: known, peer, need, caller, expires });
+        }
         let live = cluster.confirm().await?;
         if live.keys.trust != known.keys.trust {
             identified = identify(&live, &peer.presented, need)?;
@@ -84,8 +93,31 @@ impl Call {
         Ok(Self { cluster, live, peer, need, caller, expires })
     }
 
+    /// What this proxy passes on for a browser at `client` that has not signed in.
+    pub(crate) fn stranger(&self, client: Option<IpAddr>) -> Self {
+        let peer = Peer { client, ..self.peer.clone() };
+        Self { peer, need: Need::Proof, caller: Caller::Stranger, expires: Timestamp::MAX, ..self.clone() }
+    }
+
+    /// The same for one that has, as `user`. Neither the proxy nor the person may have been cut off.
+    pub(crate) async fn visitor(&self, client: Option<IpAddr>, user: Identity, expires: Timestamp) -> Result<Self> {
+        let proxy = Self::authenticate(self.cluster.clone(), self.peer.clone(), Need::Component).await?;
+        proxy.check(&proxy.live)?;
+        Self { caller: Caller::Visitor(user), expires, ..proxy.stranger(client) }.needing(Need::Login)
+    }
+
+    pub(crate) fn needing(mut self, need: Need) -> Result<Self> {
+        self.need = need;
+        self.check(&self.live).map(|()| self)
+    }
+
+    /// When the caller's login or certificate ends.
+    pub(crate) fn expires(&self) -> Timestamp {
+        self.expires
+    }
+
     /// The call that the gate attached to `request`, and its message.
-    pub(super) fn open<T>(request: Request<T>) -> Result<(Self, T)> {
+    pub(crate) fn open<T>(request: Request<T>) -> Result<(Self, T)> {
         let (_, mut extensions, message) = request.into_parts();
         Ok((extensions.remove().ok_or_else(|| internal("the call did not pass the gate"))?, message))
     }
@@ -93,13 +125,20 @@ impl Call {
     /// Whether the caller may make this call, or go on with it, under `live`.
     pub(crate) fn check(&self, live: &Live) -> Result<()> {
         let now = Timestamp::now();
-        if now >= self.expires || live.keys.trust != self.live.keys.trust {
+        if let Caller::Visitor(_) = self.caller {
+            if now >= self.expires {
+                return Err(Status::unauthenticated("your login ended"));
+            }
+        } else if now >= self.expires || live.keys.trust != self.live.keys.trust {
             identify(live, &self.peer.presented, self.need)?;
         }
         match (&self.caller, self.need) {
             (Caller::Stranger, _) => Ok(()),
             (Caller::Component { component, .. }, Need::Worker | Need::Shipper) if component.role != Role::Worker => {
                 Err(Status::permission_denied(format!("only a worker may do this, and {component} is not one")))
+            }
+            (Caller::Component { component, .. }, Need::Proxy) if component.role != Role::Proxy => {
+                Err(Status::permission_denied(format!("only a proxy may do this, and {component} is not one")))
             }
             (Caller::Component { revoked_at: Some(at), .. }, Need::Shipper) if now - LAST_WORDS < *at => Ok(()),
             // Revoked since the call came.
@@ -109,7 +148,7 @@ impl Call {
                 Ok(_) if revoked_at.is_some() => Err(Status::permission_denied(format!("{component} was revoked"))),
                 Ok(_) => Ok(()),
             },
-            (Caller::User(user), need) => {
+            (Caller::User(user) | Caller::Visitor(user), need) => {
                 live.check_user(user, self.expires, now).map_err(|reason| Status::permission_denied(reason.message))?;
                 let mints = || live.policy().grants().any(|grant| live.policy().may_mint(user, grant));
                 match need {
@@ -136,7 +175,7 @@ impl Call {
 
     pub(crate) fn user(&self) -> Result<&Identity> {
         match &self.caller {
-            Caller::User(user) => Ok(user),
+            Caller::User(user) | Caller::Visitor(user) => Ok(user),
             _ => Err(internal("the method is not one for users")),
         }
     }

@@ -16,6 +16,7 @@ use hyper::body::Incoming;
 use limen_schemas::wire::access_server::AccessServer;
 use limen_schemas::wire::admin_server::AdminServer;
 use limen_schemas::wire::component_server::ComponentServer;
+use limen_schemas::wire::console_server::ConsoleServer;
 use limen_schemas::wire::enrollment_server::EnrollmentServer;
 use limen_schemas::wire::sessions_server::SessionsServer;
 use limen_schemas::wire::sign_on_server::SignOnServer;
@@ -28,10 +29,11 @@ use tower::ServiceExt;
 
 pub(crate) use self::batches::{Batches, Write};
 pub(crate) use self::call::{Call, Peer, RECHECK, Sink, Stream, require_role};
-use self::permissions::Need;
-use self::throttle::{Throttle, Throttled};
+pub(crate) use self::permissions::Need;
+pub(crate) use self::throttle::Throttle;
 use crate::audit::{Event, Source};
 use crate::cluster::Cluster;
+use crate::console::{Console, PolicyPages};
 use crate::fleet::{Enroller, Followers};
 use crate::login::Provider;
 use crate::quoted;
@@ -43,15 +45,15 @@ use crate::workload::Attestor;
 const SMALL_MESSAGE_BYTES: usize = 64 << 10;
 const LARGE_MESSAGE_BYTES: usize = 16 << 20;
 
-const THROTTLED: &str = "too many calls without a login; try again shortly";
-
 /// What the methods need besides their [`Call`].
 pub(crate) struct Services {
     pub(crate) attestor: Attestor,
     pub(crate) enroller: Enroller,
     pub(crate) followers: Followers,
+    pub(crate) policy_pages: PolicyPages,
     pub(crate) provider: Option<Provider>,
     pub(crate) recordings: Recordings,
+    pub(crate) viewings: Viewings,
     pub(crate) starts: Batches<Start>,
     pub(crate) shipments: Batches<Shipment>,
     /// For segments, whose recordings each take a thread while they reach the disk.
@@ -74,12 +76,20 @@ impl Gate {
         let routes = Routes::new(admin.clone().max_decoding_message_size(SMALL_MESSAGE_BYTES))
             .add_service(AccessServer::from_arc(services.clone()).max_decoding_message_size(SMALL_MESSAGE_BYTES))
             .add_service(EnrollmentServer::from_arc(services.clone()).max_decoding_message_size(SMALL_MESSAGE_BYTES))
+            .add_service(
+                ConsoleServer::new(Console::new(services.clone())).max_decoding_message_size(SMALL_MESSAGE_BYTES),
+            )
             .add_service(SignOnServer::from_arc(services.clone()).max_decoding_message_size(SMALL_MESSAGE_BYTES))
             .add_service(WorkloadsServer::from_arc(services.clone()).max_decoding_message_size(SMALL_MESSAGE_BYTES))
             .add_service(ComponentServer::from_arc(services.clone()).max_decoding_message_size(LARGE_MESSAGE_BYTES))
             .add_service(SessionsServer::from_arc(services).max_decoding_message_size(LARGE_MESSAGE_BYTES));
         let publishing = Routes::new(admin.max_decoding_message_size(MAX_BUNDLE_BYTES + SMALL_MESSAGE_BYTES));
-        Self { cluster, throttle: Throttle::new(Instant::now()), routes: routes.prepare(), publishing: publishing.prepare() }
+        Self {
+            cluster,
+            throttle: Throttle::new(Instant::now()),
+            routes: routes.prepare(),
+            publishing: publishing.prepare(),
+        }
     }
 
     pub(crate) async fn answer(&self, peer: Peer, mut request: http::Request<Incoming>) -> http::Response<Body> {
@@ -87,17 +97,12 @@ impl Gate {
             let path = quoted(request.uri().path());
             return Status::unimplemented(format!("this control plane has no method {path}; upgrade it")).into_http();
         };
-        let address = peer.address;
         if need == Need::Proof
-            && let Err(Throttled { first }) = self.throttle.admit(address.ip(), peer.client, Instant::now())
+            && let Err(refusal) = self.throttle.pass(&self.cluster, &peer, method).await
         {
-            if first {
-                let event = Event::new("call.refused").with("method", method).with("reason", THROTTLED);
-                self.cluster.refuse(Source::Stranger, peer.note(event)).await;
-            }
-            return Status::resource_exhausted(THROTTLED).into_http();
+            return refusal.into_http();
         }
-        let (by, response) = match Call::authenticate(self.cluster.clone(), peer, need).await {
+        let (by, response) = match Call::authenticate(self.cluster.clone(), peer.clone(), need).await {
             Err(refusal) => (None, refusal.into_http()),
             Ok(call) => match call.check(&call.live) {
                 Err(refusal) if need != Need::Follower => (Some(call.by()), refusal.into_http()),
@@ -118,9 +123,7 @@ impl Gate {
             {
                 let source = if by.is_some() { Source::Known } else { Source::Stranger };
                 let event = Event::new("call.refused").with("by", by).with("method", method);
-                self.cluster
-                    .refuse(source, event.with("reason", status.message()).with("peer", address.to_string()))
-                    .await;
+                self.cluster.refuse(source, peer.note(event.with("reason", status.message()))).await;
                 response
             }
             _ => response,

@@ -2,13 +2,15 @@
 
 /// What a caller must be.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Need {
+pub(crate) enum Need {
     /// Nothing: the method checks a token, or a certificate that may have expired.
     Proof,
     /// A proxy or a worker in good standing.
     Component,
     /// The same, or one that was revoked: it is sent the state that says so, and no more.
     Follower,
+    /// A proxy that passes on what a browser asks. The database is asked about it only once the browser is known.
+    Proxy,
     Worker,
     /// A worker, or for a minute one that was revoked.
     Shipper,
@@ -20,13 +22,14 @@ pub(super) enum Need {
     Minter,
 }
 
-use Need::{Component, Follower, Login, Minter, Proof, Role, Shipper, Worker};
+use Need::{Component, Follower, Login, Minter, Proof, Proxy, Role, Shipper, Worker};
 
+pub(super) const RENEW: &str = "Enrollment/Renew";
 pub(super) const PUBLISH: &str = "Admin/Publish";
 
 const METHODS: &[(&str, Need)] = &[
     ("Enrollment/Join", Proof),
-    ("Enrollment/Renew", Proof),
+    (RENEW, Proof),
     ("SignOn/Describe", Proof),
     ("SignOn/Begin", Proof),
     ("SignOn/Finish", Proof),
@@ -41,6 +44,8 @@ const METHODS: &[(&str, Need)] = &[
     ("Sessions/PinHostKey", Worker),
     ("Sessions/Start", Worker),
     ("Sessions/Ship", Shipper),
+    ("Console/Serve", Proxy),
+    ("Console/Invite", Login),
     ("Access/Status", Login),
     ("Access/Resources", Login),
     ("Admin/LiveRelease", Role(&["planner", "deployer"])),

@@ -5,11 +5,24 @@ use std::net::{IpAddr, Ipv6Addr};
 use std::sync::{Mutex, PoisonError};
 use std::time::{Duration, Instant};
 
+use tonic::Status;
+
+use super::Peer;
+use super::permissions::RENEW;
+use crate::audit::{Event, Source};
+use crate::cluster::Cluster;
+use crate::fleet::renewer;
+
+const THROTTLED: &str = "too many calls without a login; try again shortly";
+
 /// Enough for a fleet behind one address to join at once.
 const CLIENT: Rate = Rate { burst: 1000, interval: Duration::from_millis(20) };
 
 /// For all clients of one proxy. It also holds whoever dials the control plane itself and makes clients up.
 const PEER: Rate = Rate { burst: 10_000, interval: Duration::from_millis(2) };
+
+/// For one component's renewals, which no stranger's flood may hold up.
+const COMPONENT: Rate = Rate { burst: 60, interval: Duration::from_millis(500) };
 
 const MAX_ACCOUNTS: usize = 100_000;
 const SWEEP: Duration = Duration::from_secs(1);
@@ -22,12 +35,19 @@ struct Rate {
     interval: Duration,
 }
 
-pub(super) struct Throttle(Mutex<Accounts>);
+pub(crate) struct Throttle(Mutex<Accounts>);
 
 struct Accounts {
-    /// By peer and client, with a peer's total under no client. Only those who owe something are kept.
-    open: HashMap<(IpAddr, Option<IpAddr>), Account>,
+    /// Only those who owe something are kept.
+    open: HashMap<Payer, Account>,
     swept: Instant,
+}
+
+#[derive(PartialEq, Eq, Hash)]
+enum Payer {
+    Peer(IpAddr),
+    Client { peer: IpAddr, client: IpAddr },
+    Component(String),
 }
 
 struct Account {
@@ -37,27 +57,47 @@ struct Account {
 }
 
 #[derive(Debug, PartialEq, Eq)]
-pub(super) struct Throttled {
+struct Throttled {
     /// Whether this flood is news. Auditing every call of it would crowd other refusals out of the trail.
-    pub(super) first: bool,
+    first: bool,
 }
 
 impl Throttle {
-    pub(super) fn new(now: Instant) -> Self {
+    pub(crate) fn new(now: Instant) -> Self {
         Self(Mutex::new(Accounts { open: HashMap::new(), swept: now }))
     }
 
+    /// Counts a call, and audits the start of a flood.
+    pub(crate) async fn pass(&self, cluster: &Cluster, peer: &Peer, method: &str) -> Result<(), Status> {
+        let renewer = (method == RENEW).then(|| renewer(&cluster.live(), &peer.presented).ok()).flatten();
+        let counted = match renewer {
+            Some(component) => self.charge([(Payer::Component(component.id.clone()), COMPONENT)], Instant::now()),
+            None => self.admit(peer.address.ip(), peer.client, Instant::now()),
+        };
+        let Err(Throttled { first }) = counted else { return Ok(()) };
+        if first {
+            let event = Event::new("call.refused").with("method", method).with("reason", THROTTLED);
+            cluster.refuse(Source::Stranger, peer.note(event)).await;
+        }
+        Err(Status::resource_exhausted(THROTTLED))
+    }
+
     /// Counts a call from `client`, if `peer` says that it is splicing for one, and else from `peer` itself.
-    pub(super) fn admit(&self, peer: IpAddr, client: Option<IpAddr>, now: Instant) -> Result<(), Throttled> {
+    fn admit(&self, peer: IpAddr, client: Option<IpAddr>, now: Instant) -> Result<(), Throttled> {
+        let (client, peer) = (site(client.unwrap_or(peer)), site(peer));
+        self.charge([(Payer::Client { peer, client }, CLIENT), (Payer::Peer(peer), PEER)], now)
+    }
+
+    fn charge<const N: usize>(&self, limits: [(Payer, Rate); N], now: Instant) -> Result<(), Throttled> {
         let mut accounts = self.0.lock().unwrap_or_else(PoisonError::into_inner);
         if now >= accounts.swept + SWEEP {
             accounts.open.retain(|_, account| account.whole_at > now);
             accounts.swept = now;
         }
-        let limits = [((site(peer), Some(site(client.unwrap_or(peer)))), CLIENT), ((site(peer), None), PEER)];
         // A refused call is charged to neither, so a flood takes no more of its proxy's share than anyone may.
         for (key, Rate { burst, interval }) in &limits {
-            let is_full = accounts.open.len() >= MAX_ACCOUNTS;
+            // Strangers can make addresses up, but there are only so many components.
+            let is_full = accounts.open.len() >= MAX_ACCOUNTS && !matches!(key, Payer::Component(_));
             match accounts.open.get_mut(key) {
                 Some(account) if account.whole_at + *interval > now + *interval * *burst => {
                     return Err(Throttled { first: !std::mem::replace(&mut account.refused, true) });

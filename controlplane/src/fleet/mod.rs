@@ -5,6 +5,7 @@ mod follow;
 pub(crate) mod join;
 pub(crate) mod shared;
 pub(crate) mod tokens;
+mod workers;
 
 use std::time::Duration;
 
@@ -15,16 +16,21 @@ use prost::Message;
 use rustls::pki_types::ServerName;
 use tonic::Status;
 
-pub(crate) use self::enroll::{Enroller, JoinSettings};
+pub(crate) use self::enroll::{Enroller, JoinSettings, renewer};
 pub(crate) use self::follow::Followers;
+pub(crate) use self::workers::Workers;
 use crate::api::{Call, Sink};
 use crate::audit::Event;
-use crate::cluster::Change;
+use crate::cluster::{Change, Live};
 use crate::store::{Db, Statement, sql};
 use crate::{Result, people, quoted, sessions};
 
 /// Three heartbeats. It covers a control plane that died without noting that its streams had closed.
-const RECENT: Duration = Duration::from_secs(15);
+pub(crate) const RECENT: Duration = Duration::from_secs(15);
+
+/// How long a component that can no longer renew may still join again as itself, and how many are forgotten at once.
+const REMEMBERED: Duration = Duration::from_hours(30 * 24);
+const FORGOTTEN_AT_ONCE: u64 = 1000;
 
 const MAX_DNS_NAMES: usize = 32;
 
@@ -40,6 +46,8 @@ pub(crate) struct Record {
     expires_ms: i64,
     report: Report,
     connected: bool,
+    /// It joined or reported moments ago, so if it is not connected it may be on its way back.
+    recent: bool,
     /// It is revoked only until it shows a valid token of its fleet.
     lapsed: bool,
     token_number: u64,
@@ -59,6 +67,12 @@ impl Record {
         })
     }
 
+    /// Whether its certificate names `host`.
+    pub(crate) fn has_name(&self, host: &str) -> bool {
+        let parent = host.split_once('.').map(|(_, parent)| parent);
+        self.dns_names.iter().any(|name| name == host || parent.is_some_and(|it| name.strip_prefix("*.") == Some(it)))
+    }
+
     fn is_revoked_for_good(&self) -> bool {
         self.revoked_at.is_some() && !self.lapsed
     }
@@ -75,6 +89,7 @@ impl Record {
                 expires_ms,
                 report: Report::decode(&report.unwrap_or_default()[..]).unwrap_or_default(),
                 connected: stream.is_some() && seen_ms > recently && revoked_ms.is_none(),
+                recent: seen_ms > recently && revoked_ms.is_none(),
                 lapsed: lapsed != 0,
                 token_number: number.unsigned_abs(),
             })
@@ -84,15 +99,26 @@ impl Record {
 }
 
 pub(crate) async fn list(call: Call, with_revoked: bool, sink: Sink<ComponentInfo>) -> Result<()> {
-    let select = sql!(SELECT)
-        .then(if with_revoked { "" } else { "WHERE revoked_ms IS NULL OR lapsed = 1 " })
-        .then("ORDER BY kind, name, id");
-    let records = Record::select(&mut call.cluster.read().await?, select).await?;
-    for record in records {
+    let which = if with_revoked { "" } else { "WHERE revoked_ms IS NULL OR lapsed = 1 " };
+    let narrow = |select: Statement| select.then(which).then("ORDER BY kind, name, id");
+    let components = describe(&mut call.cluster.read().await?, &call.live, narrow).await?;
+    for component in components {
+        sink.send(component).await?;
+    }
+    Ok(())
+}
+
+/// The components that `narrow` leaves, by adding to a query of them all.
+pub(crate) async fn describe(
+    db: &mut Db,
+    live: &Live,
+    narrow: impl FnOnce(Statement) -> Statement,
+) -> Result<Vec<ComponentInfo>> {
+    let describe = |record: Record| {
         let revoked = record.is_revoked_for_good();
         let Record { component, expires_ms, report, connected, lapsed, .. } = record;
-        let grant = call.live.policy().grant(&component.grant).filter(|_| !revoked);
-        let info = ComponentInfo {
+        let grant = live.policy().grant(&component.grant).filter(|_| !revoked);
+        ComponentInfo {
             kind: kind_of(component.role).into(),
             labels: grant.map(|grant| grant.labels.clone()).unwrap_or_default(),
             id: component.id,
@@ -107,10 +133,9 @@ pub(crate) async fn list(call: Call, with_revoked: bool, sink: Sink<ComponentInf
             serial: report.serial,
             trouble: report.trouble,
             expires_ms,
-        };
-        sink.send(info).await?;
-    }
-    Ok(())
+        }
+    };
+    Ok(Record::select(db, narrow(sql!(SELECT))).await?.into_iter().map(describe).collect())
 }
 
 /// Revoking twice changes nothing.
@@ -160,6 +185,21 @@ async fn cut_off(change: &mut Change<'_>, component: &Component, by: &str, reaso
     sessions::end_all(change, &component.id, &why).await
 }
 
+/// Deletes those that are long gone, and says whether there were any. A revocation stays, since it holds against a key,
+/// a name or a workload.
+pub(crate) async fn forget(change: &mut Change<'_>) -> Result<bool> {
+    let delete = "DELETE FROM components WHERE id IN (SELECT id FROM components
+         WHERE grant_name = $1 AND expires_ms < $2 AND (revoked_ms IS NULL OR lapsed = 1 OR replaced = 1) LIMIT $3)";
+    let (live, mut forgotten) = (change.live.clone(), 0);
+    for grant in live.policy().grants() {
+        let kept = grant.renew_grace.max(live.lease()).saturating_add(REMEMBERED);
+        let horizon = change.now.checked_sub(kept).unwrap_or(Timestamp::MIN);
+        change.db.prolong();
+        forgotten += change.db.run(sql!(delete, &grant.name, horizon, FORGOTTEN_AT_ONCE - forgotten)).await?;
+    }
+    Ok(forgotten > 0)
+}
+
 /// The revoked components whose certificates lasted beyond `horizon`.
 pub(crate) async fn revoked(db: &mut Db, horizon: Timestamp) -> Result<Vec<String>> {
     ids(db, sql!("SELECT id FROM components WHERE revoked_ms IS NOT NULL AND expires_ms > $1", horizon)).await
@@ -167,10 +207,6 @@ pub(crate) async fn revoked(db: &mut Db, horizon: Timestamp) -> Result<Vec<Strin
 
 pub(crate) async fn proxies(db: &mut Db, now: Timestamp) -> Result<Vec<String>> {
     ids(db, connected("SELECT id", Role::Proxy, now)).await
-}
-
-pub(crate) async fn workers_by_grant(db: &mut Db, now: Timestamp) -> Result<Vec<(String, i64)>> {
-    db.all(connected("SELECT grant_name, COUNT(*)", Role::Worker, now).then(" GROUP BY grant_name")).await
 }
 
 /// `HOST:PORT` of the proxy that reported last.

@@ -15,9 +15,8 @@ use ssh_key::HashAlg;
 use tonic::Status;
 
 use self::accounts::Account;
-use self::flow::Refusal;
-use self::provider::Progress;
-pub(crate) use self::provider::Provider;
+pub(crate) use self::flow::Refusal;
+pub(crate) use self::provider::{Progress, Provider};
 pub use self::settings::SignOnArgs;
 use crate::api::Call;
 use crate::audit::Event;
@@ -63,7 +62,7 @@ async fn log_in(call: &Call, account: &Account, keys: &LoginKeys) -> Result<Cred
     usage::note_login(&mut change, address, groups).await?;
     let event = Event::new("user.login").with("user", &**address).with("issuer", &**issuer).with("subject", &**subject);
     let event = event.with("idp_groups", groups.clone()).with("expires", issued.tls.expires.to_string());
-    change.audit(event.with("peer", call.peer.address.to_string()));
+    change.audit(call.peer.note(event));
     let credentials = issued.credentials(&change.live)?;
     change.commit().await?;
     Ok(credentials)

@@ -1,6 +1,6 @@
 -- Runs as it stands on SQLite and on PostgreSQL. Digests and ids are in hex, and a name ending in `_ms` is Unix time.
 
--- One row, which every write locks first. `tag` is a MAC, under the data key, of the six columns before it.
+-- One row, which every write locks first. `tag` is a MAC, under the data key, of the eight columns before it.
 CREATE TABLE cluster (
     id BIGINT PRIMARY KEY CHECK (id = 1),
     name TEXT NOT NULL,
@@ -16,6 +16,10 @@ CREATE TABLE cluster (
     release_digest TEXT NOT NULL,
     audit_seq BIGINT NOT NULL,
     audit_hash TEXT NOT NULL,
+    -- Counts the changes to `fleet_tokens`.
+    fleet_seq BIGINT NOT NULL,
+    -- JSON: how far the trail has been signed and pruned, and a cursor for each sink.
+    outbox TEXT NOT NULL,
     tag BYTEA NOT NULL
 );
 
@@ -51,6 +55,10 @@ CREATE TABLE audit (
     line TEXT NOT NULL,
     hash TEXT NOT NULL
 );
+CREATE INDEX audit_newest ON audit (time_ms, seq);
+CREATE INDEX audit_newest_of_type ON audit (type, time_ms, seq);
+CREATE INDEX audit_newest_of_user ON audit (user_name, time_ms, seq) WHERE user_name IS NOT NULL;
+CREATE INDEX audit_newest_by ON audit (by_name, time_ms, seq) WHERE by_name IS NOT NULL;
 CREATE INDEX audit_by_session ON audit (session, seq);
 
 CREATE TABLE tokens (
@@ -68,7 +76,8 @@ CREATE TABLE tokens (
     revoked_ms BIGINT
 );
 
--- `terms` is JSON. `sealed` holds the token and the one before it, and opens only beside the other two columns.
+-- `terms` is JSON. `sealed` holds the token and the one before it, and opens only beside the other two columns
+-- and the present `cluster.fleet_seq`.
 CREATE TABLE fleet_tokens (
     grant_name TEXT PRIMARY KEY,
     terms TEXT NOT NULL,
@@ -99,6 +108,7 @@ CREATE TABLE components (
     stream TEXT
 );
 CREATE INDEX components_by_kind ON components (kind);
+CREATE INDEX components_by_expiry ON components (grant_name, expires_ms);
 CREATE INDEX components_by_name ON components (name);
 CREATE INDEX components_by_token ON components (grant_name, token_number) WHERE revoked_ms IS NULL;
 CREATE INDEX components_revoked_workloads ON components (workload) WHERE revoked_ms IS NOT NULL;
@@ -124,6 +134,19 @@ CREATE TABLE spent_logins (
     id TEXT PRIMARY KEY,
     expires_ms BIGINT NOT NULL
 );
+CREATE INDEX spent_logins_by_expiry ON spent_logins (expires_ms);
+
+-- Browsers that are signed in, and links that would sign one in. `id` is the hash of what the browser holds.
+CREATE TABLE console_logins (
+    id TEXT PRIMARY KEY,
+    user_name TEXT NOT NULL,
+    expires_ms BIGINT NOT NULL,
+    -- Who it is and until when. It opens only beside `id`.
+    sealed BYTEA NOT NULL,
+    -- 1 once its user has been locked.
+    locked BIGINT NOT NULL DEFAULT 0
+);
+CREATE INDEX console_logins_by_expiry ON console_logins (expires_ms);
 
 CREATE TABLE locks (
     user_name TEXT PRIMARY KEY,
@@ -149,12 +172,29 @@ CREATE TABLE sessions (
     ended_ms BIGINT,
     end_cause TEXT,
     segments BIGINT NOT NULL DEFAULT 0,
-    recorded_bytes BIGINT NOT NULL DEFAULT 0
+    recorded_bytes BIGINT NOT NULL DEFAULT 0,
+    recording_digest TEXT NOT NULL DEFAULT '',
+    -- A MAC of the id and of the three columns before it.
+    recording_tag TEXT NOT NULL DEFAULT ''
 );
 CREATE INDEX sessions_by_start ON sessions (started_ms, id);
+CREATE INDEX sessions_of_user ON sessions (user_name, started_ms, id);
+CREATE INDEX sessions_of_resource ON sessions (resource, started_ms, id);
+CREATE INDEX sessions_live ON sessions (started_ms, id) WHERE ended_ms IS NULL;
 CREATE INDEX sessions_active ON sessions (worker) WHERE ended_ms IS NULL;
 CREATE INDEX sessions_running ON sessions (id) WHERE ended_ms IS NULL;
 CREATE INDEX sessions_killed ON sessions (id) WHERE ended_ms IS NULL AND kill_reason IS NOT NULL;
+
+-- The segments of recordings, but for empty ones. `place` is 0 on disk, 1 there and in S3, 2 only in S3, 3 lost.
+CREATE TABLE segments (
+    session TEXT NOT NULL,
+    number BIGINT NOT NULL,
+    sha256 TEXT NOT NULL,
+    stored_ms BIGINT NOT NULL,
+    place BIGINT NOT NULL DEFAULT 0,
+    PRIMARY KEY (session, number)
+);
+CREATE INDEX segments_by_place ON segments (place, stored_ms);
 
 -- When each distinct request last started a session. `principal` is empty where there is none.
 CREATE TABLE uses (

@@ -1,0 +1,23 @@
+//! `limen console`: opening the web console with this login.
+
+use std::io::{self, Write};
+
+use limen_schemas::wire::InviteRequest;
+use limen_schemas::wire::console_client::ConsoleClient;
+
+use crate::cluster::Cluster;
+use crate::login::{self, Browser};
+use crate::output;
+
+pub(super) fn open(no_browser: bool) -> anyhow::Result<()> {
+    let login = login::current()?;
+    let cluster = Cluster::with(&login)?;
+    let invitation = cluster.call(ConsoleClient::new(cluster.channel()).invite(InviteRequest {}))?;
+    let link = format!("https://{}{}", login.proxy, invitation.target);
+    eprintln!("This link signs one browser in as you, within {} s:", invitation.lasts_s);
+    writeln!(io::stdout(), "{}", output::safe(&link))?;
+    if let Some(browser) = Browser::find().filter(|_| !no_browser) {
+        browser.open(&link);
+    }
+    Ok(())
+}

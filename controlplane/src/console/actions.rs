@@ -1,0 +1,50 @@
+//! Taking access away, and the list of who is locked.
+
+use jiff::Timestamp;
+use limen_schemas::wire::{Kill, Lock, RevokeRequest};
+use serde_json::json;
+use tonic::Status;
+
+use super::paging::{Links, ROWS};
+use super::{Reply, Visit};
+use crate::store::sql;
+use crate::{Result, fleet, people, quoted, sessions};
+
+pub(super) async fn locks(visit: Visit) -> Result<Reply> {
+    let select = "SELECT user_name, reason, until_ms FROM locks WHERE (until_ms IS NULL OR until_ms > $1)";
+    let select = sql!(select, Timestamp::now())
+        .when(" AND user_name > ?", visit.query("after"))
+        .when(" ORDER BY user_name LIMIT ?", Some(ROWS as u64 + 1));
+    let mut locks: Vec<(String, String, Option<i64>)> = visit.call.cluster.read().await?.all(select).await?;
+    let links = Links::trim(&visit, &mut locks, |(user, ..)| user.clone());
+    Ok(Reply::page("locks.html", json!({ "locks": locks, "links": links })))
+}
+
+pub(super) async fn kill(visit: Visit) -> Result<Reply> {
+    let kill = Kill { session: visit.field("session")?.into(), reason: visit.field("reason")?.into() };
+    let killed = sessions::kill(visit.call.begin().await?, &kill, &visit.call.by()).await?;
+    Ok(Reply::redirect(if killed { "/console/sessions?done=killed" } else { "/console/sessions?done=over" }))
+}
+
+pub(super) async fn lock(visit: Visit) -> Result<Reply> {
+    let until = |text: &str| {
+        let until = humantime::parse_duration(text).ok().and_then(|time| Timestamp::now().checked_add(time).ok());
+        until.ok_or_else(|| Status::invalid_argument(format!("{} is not a duration such as `8h`", quoted(text))))
+    };
+    let until_ms = visit.field("for").ok().map(until).transpose()?.map(Timestamp::as_millisecond);
+    let lock = Lock { user: visit.field("user")?.into(), reason: visit.field("reason")?.into(), until_ms };
+    people::lock(visit.call.begin().await?, &lock, &visit.call.by()).await?;
+    Ok(Reply::redirect("/console/locks?done=locked"))
+}
+
+pub(super) async fn unlock(visit: Visit) -> Result<Reply> {
+    let (user, reason) = (visit.field("user")?, visit.field("reason")?);
+    people::unlock(visit.call.begin().await?, user, Some(reason), &visit.call.by()).await?;
+    Ok(Reply::redirect("/console/locks?done=unlocked"))
+}
+
+pub(super) async fn revoke(visit: Visit) -> Result<Reply> {
+    let request = RevokeRequest { component: visit.field("component")?.into(), reason: visit.field("reason")?.into() };
+    fleet::revoke(visit.call.begin().await?, &request, &visit.call.by()).await?;
+    Ok(Reply::redirect("/console/components?done=revoked"))
+}

@@ -1,0 +1,112 @@
+//! Who a browser is. It holds a key, and the database holds the key's hash beside the login, sealed.
+
+use std::time::Duration;
+
+use jiff::Timestamp;
+use limen_identity::{Fingerprint, random_id};
+use serde::{Deserialize, Serialize};
+use tonic::Status;
+
+use super::visit::Asked;
+use crate::api::Call;
+use crate::cluster::{Change, Cluster};
+use crate::store::sql;
+use crate::{Result, internal, people};
+
+/// The prefix keeps other hosts of the same domain from setting it.
+pub(super) const COOKIE: &str = "__Host-limen";
+
+pub(super) const TICKET_LIFETIME: Duration = Duration::from_mins(1);
+
+#[derive(Deserialize, Serialize)]
+pub(super) struct Login {
+    pub(super) address: String,
+    pub(super) idp_groups: Vec<String>,
+    pub(super) expires: Timestamp,
+}
+
+/// A secret that this cluster made. Its tag lets a guess be refused without asking the database.
+pub(super) struct Key {
+    purpose: Purpose,
+    pub(super) secret: String,
+}
+
+#[derive(Clone, Copy)]
+pub(super) enum Purpose {
+    Cookie,
+    /// Good for one cookie.
+    Ticket,
+}
+
+/// The call of the person whose browser showed `key`, if they are signed in and not locked.
+pub(super) async fn call(proxy: &Call, asked: &Asked, key: &Key) -> Result<Call> {
+    let over = || Status::unauthenticated("you were signed out, or your login ended");
+    let select = sql!("SELECT sealed, locked FROM console_logins WHERE id = $1", key.id());
+    let (sealed, locked): (Vec<u8>, i64) = proxy.cluster.read().await?.one(select).await?.ok_or_else(over)?;
+    let Login { address, idp_groups, expires } = key.open(&proxy.cluster, &sealed).ok_or_else(over)?;
+    let call = proxy.visitor(asked.client, people::identity(&address, idp_groups)?, expires).await?;
+    // While the lock lasts, the line above gives its reason. Lifting it revives no browser.
+    if locked == 0 { Ok(call) } else { Err(over()) }
+}
+
+impl Login {
+    pub(super) async fn store(&self, change: &mut Change<'_>, purpose: Purpose) -> Result<Key> {
+        let (id, sealer) = (random_id::<32>(), &change.cluster.sealer);
+        let key = Key { purpose, secret: format!("{id}.{}", hex::encode(sealer.tag(&[purpose.name(), &id]))) };
+        let sealed = sealer.seal(&[purpose.name(), &key.id()], &serde_json::to_vec(self).map_err(internal)?)?;
+        let until = match purpose {
+            Purpose::Cookie => self.expires,
+            Purpose::Ticket => change.now + TICKET_LIFETIME,
+        };
+        change.db.run(sql!("DELETE FROM console_logins WHERE expires_ms < $1", change.now)).await?;
+        let insert = "INSERT INTO console_logins (id, user_name, expires_ms, sealed) VALUES ($1, $2, $3, $4)";
+        change.db.run(sql!(insert, key.id(), &self.address, until, sealed)).await?;
+        // So that a lock stays in the state for as long as this login could be used.
+        change
+            .db
+            .run(sql!("UPDATE cluster SET logins_expire_ms = $1 WHERE logins_expire_ms < $1", self.expires))
+            .await?;
+        Ok(key)
+    }
+}
+
+impl Key {
+    pub(super) fn shown(cluster: &Cluster, asked: &Asked) -> Option<Self> {
+        Self::verify(cluster, Purpose::Cookie, asked.cookie(COOKIE)?)
+    }
+
+    pub(super) fn verify(cluster: &Cluster, purpose: Purpose, secret: &str) -> Option<Self> {
+        let (id, tag) = secret.split_once('.')?;
+        let made = cluster.sealer.made(&hex::decode(tag).ok()?, &[purpose.name(), id]);
+        made.then(|| Self { purpose, secret: secret.to_owned() })
+    }
+
+    /// Ends the login, and returns it if it was still good.
+    pub(super) async fn spend(&self, change: &mut Change<'_>) -> Result<Option<Login>> {
+        let delete = "DELETE FROM console_logins WHERE id = $1 AND locked = 0 AND expires_ms > $2 RETURNING sealed";
+        let row: Option<(Vec<u8>,)> = change.db.one(sql!(delete, self.id(), change.now)).await?;
+        Ok(row.and_then(|(sealed,)| self.open(change.cluster, &sealed)))
+    }
+
+    pub(super) fn form_token(&self) -> String {
+        Fingerprint::of(format!("form {}", self.secret).as_bytes()).to_string()
+    }
+
+    fn id(&self) -> String {
+        Fingerprint::of(self.secret.as_bytes()).to_string()
+    }
+
+    fn open(&self, cluster: &Cluster, sealed: &[u8]) -> Option<Login> {
+        let login = serde_json::from_slice(&cluster.sealer.unseal(&[self.purpose.name(), &self.id()], sealed)?).ok();
+        login.filter(|login: &Login| login.expires > Timestamp::now())
+    }
+}
+
+impl Purpose {
+    fn name(self) -> &'static str {
+        match self {
+            Self::Cookie => "console cookie",
+            Self::Ticket => "console ticket",
+        }
+    }
+}

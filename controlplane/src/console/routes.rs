@@ -1,0 +1,67 @@
+//! Who may ask for what. A route cannot be written without its permission, and a test walks every line.
+
+use std::pin::Pin;
+
+use super::*;
+use crate::api::Need::{Login, Proof, Role};
+
+macro_rules! routes {
+    ($($method:ident $path:literal, $need:expr, $handler:path;)*) => {
+        const ROUTES: &[Route] = &[$(
+            Route { method: stringify!($method), path: $path, need: $need, handler: |visit| Box::pin($handler(visit)) }
+        ),*];
+    };
+}
+
+routes! {
+    GET "/console/assets/{name}", Proof, files::asset;
+    GET "/console/sign-in", Proof, sign_on::begin;
+    GET "/console/callback", Proof, sign_on::finish;
+    GET "/console/enter", Proof, sign_on::enter;
+    POST "/console/sign-out", Login, sign_on::leave;
+    GET "/console/standing", Login, sign_on::standing;
+    GET "/console/", Login, access::mine;
+    GET "/console/ask", Login, access::ask;
+    GET "/console/resources", Role(&["auditor"]), access::resources;
+    GET "/console/resources/{name}", Role(&["auditor"]), access::resource;
+    GET "/console/releases", Role(&["auditor", "planner", "deployer", "admin"]), releases::releases;
+    GET "/console/releases/{serial}", Role(&["auditor", "planner", "deployer"]), releases::release;
+    GET "/console/my-sessions", Login, sessions::mine;
+    GET "/console/sessions", Role(&["auditor", "responder"]), sessions::all;
+    GET "/console/sessions/{id}", Login, player::page;
+    GET "/console/sessions/{id}/frames", Login, player::frames;
+    GET "/console/sessions/{id}/search", Login, player::search;
+    GET "/console/sessions/{id}/cast", Login, player::download;
+    GET "/console/audit", Role(&["auditor"]), audit::events;
+    GET "/console/locks", Role(&["auditor", "responder"]), actions::locks;
+    POST "/console/kill", Role(&["responder"]), actions::kill;
+    POST "/console/lock", Role(&["responder"]), actions::lock;
+    POST "/console/unlock", Role(&["responder"]), actions::unlock;
+    POST "/console/revoke", Role(&["responder"]), actions::revoke;
+    GET "/console/components", Role(&["admin", "responder", "planner", "deployer"]), fleet::components;
+    GET "/console/tokens", Role(&["admin"]), fleet::tokens;
+}
+
+const NO_ROUTE: Route = Route { method: "GET", path: "", need: Login, handler: |visit| Box::pin(no_such_page(visit)) };
+
+type Answer = Pin<Box<dyn Future<Output = Result<Reply>> + Send>>;
+
+pub(super) struct Route {
+    pub(super) method: &'static str,
+    /// A `{name}` stands for any one segment.
+    pub(super) path: &'static str,
+    pub(super) need: Need,
+    pub(super) handler: fn(Visit) -> Answer,
+}
+
+pub(super) fn find(asked: &Asked) -> &'static Route {
+    let fits = |route: &&Route| {
+        let (wanted, given) = (route.path.split('/'), asked.path.split('/'));
+        route.method == asked.method
+            && wanted.clone().count() == given.clone().count()
+            && wanted
+                .zip(given)
+                .all(|(wanted, given)| wanted == given || (wanted.starts_with('{') && !given.is_empty()))
+    };
+    ROUTES.iter().find(fits).unwrap_or(&NO_ROUTE)
+}
