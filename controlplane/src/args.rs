@@ -9,8 +9,10 @@ use clap::{Parser, Subcommand};
 use limen_identity::{JoinToken, Role, files};
 use limen_tunnel::daemon::LogArgs;
 use limen_tunnel::dial::Address;
+use limen_tunnel::metrics::MetricsArgs;
 
 use crate::cluster::KmsKey;
+use crate::export::ExportArgs;
 use crate::fleet::{JoinSettings, dns_names};
 use crate::login::SignOnArgs;
 use crate::people::LoginTtl;
@@ -79,6 +81,13 @@ pub(crate) struct Serve {
     /// How long the certificates of proxies and workers last; at most 24h
     #[arg(long, env = "LIMEN_COMPONENT_TTL", default_value = "24h", value_name = "DURATION")]
     component_ttl: humantime::Duration,
+    /// The policy directory's page on GitHub or GitLab, for the console's links to rules and commits
+    #[arg(long, env = "LIMEN_POLICY_URL", hide_env_values = true, value_name = "URL")]
+    pub(crate) policy_url: Option<String>,
+    #[command(flatten)]
+    pub(crate) metrics: MetricsArgs,
+    #[command(flatten)]
+    pub(crate) export: ExportArgs,
     #[command(flatten)]
     pub(crate) sign_on: SignOnArgs,
 }
@@ -103,6 +112,11 @@ pub(crate) enum Command {
     Unlock {
         /// An address, or bot:NAME
         user: String,
+    },
+    /// Stop keeping events for a sink that is gone, so that retention no longer waits for it
+    ForgetSink {
+        /// As `limen admin audit verify` prints it
+        url: String,
     },
     /// Move the cluster to another sealing key; --kms-key names the present one, if that is in KMS
     #[command(group = clap::ArgGroup::new("to").required(true))]

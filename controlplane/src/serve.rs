@@ -20,6 +20,7 @@ use tokio_util::sync::CancellationToken;
 use crate::api::{Batches, Gate, Peer, Services};
 use crate::args::{Serve, Storage};
 use crate::cluster::{CA_FILE, Cluster};
+use crate::console::{PolicyPages, Repository, Viewings};
 use crate::fleet::{Enroller, Followers};
 use crate::login::Provider;
 use crate::sessions::Recordings;
@@ -47,16 +48,21 @@ const PARTING: Duration = Duration::from_secs(1);
 pub(crate) async fn run(storage: &Storage, args: Serve, stop: CancellationToken) -> anyhow::Result<()> {
     let (dir, settings) = (storage.dir()?, args.join_settings()?);
     let provider = Provider::new(&args.sign_on)?;
+    let repository = Repository::new(args.policy_url.as_deref())?;
+    let pipeline = args.export.open().await?;
     let listener = daemon::listen(args.listen, "--listen")?;
     let cluster = Cluster::open(storage, args.first_release.as_deref()).await?;
     let followers = Followers::spawn(cluster.clone(), stop.clone());
-    let recordings = Recordings::open(dir.join("recordings"))?;
+    let recordings = Recordings::open(dir.join("recordings"), cluster.clone(), pipeline.bucket.clone())?;
+    args.metrics.serve(pipeline.start(&cluster, &recordings).await.map_err(crate::plainly)?)?;
     let services = Services {
-        attestor: Attestor::new(&args.sts_region).await?,
+        attestor: Attestor::new(&args.sts_region)?,
         enroller: Enroller::new(settings),
         followers: followers.clone(),
+        policy_pages: PolicyPages::spawn(&cluster, repository),
         provider,
         recordings,
+        viewings: Viewings::default(),
         starts: Batches::spawn(cluster.clone()),
         shipments: Batches::spawn(cluster.clone()),
         shipping: Turns::new(SEGMENTS_AT_ONCE),

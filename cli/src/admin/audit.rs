@@ -4,14 +4,15 @@ use std::io::{self, Write};
 use std::time::Duration;
 
 use jiff::Timestamp;
-use limen_schemas::wire::{AuditTrailRequest, VerifyAuditRequest};
+use limen_schemas::wire::AuditTrailRequest;
 use serde_json::{Map, Value};
 
+use super::verify;
 use crate::cluster::{Cluster, LONG_DEADLINE};
 use crate::output::{self, Format};
 
 /// Fields that only a program has a use for.
-const BOOKKEEPING: [&str; 4] = ["id", "prev", "hash", "reporter"];
+const BOOKKEEPING: [&str; 5] = ["id", "prev", "hash", "reporter", "signature"];
 
 #[derive(clap::Args)]
 #[command(args_conflicts_with_subcommands = true)]
@@ -39,17 +40,23 @@ pub(crate) struct Args {
 
 #[derive(clap::Subcommand)]
 enum Verify {
-    /// Check the hash chain, and name the first event that breaks it
-    Verify,
+    /// Check the trail and its recordings, in the database or in S3, and name the first event that is wrong
+    Verify(verify::Args),
+}
+
+impl Args {
+    /// That takes no login.
+    pub(super) fn export_to_verify(&self) -> Option<verify::Export<'_>> {
+        self.verify.as_ref().and_then(|Verify::Verify(args)| args.export())
+    }
 }
 
 pub(super) fn run(cluster: &Cluster, args: Args) -> anyhow::Result<()> {
     let Args { verify, since, user, r#type, session, follow, format } = args;
-    let mut admin = cluster.admin();
     if verify.is_some() {
-        let chain = cluster.wait(LONG_DEADLINE, admin.verify_audit(VerifyAuditRequest {}))?.into_inner();
-        return super::done(format_args!("The chain of {} events is whole. Its head is {}.", chain.events, chain.head));
+        return verify::database(cluster);
     }
+    let mut admin = cluster.admin();
     let request = AuditTrailRequest { since_ms: since.map(Timestamp::as_millisecond), user, r#type, session, follow };
     // A connection that dies while following is noticed by its pings.
     let patience = if follow { Duration::MAX } else { LONG_DEADLINE };

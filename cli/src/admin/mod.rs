@@ -6,6 +6,7 @@ mod releases;
 mod sessions;
 mod token;
 mod users;
+mod verify;
 
 use std::io::{self, Write};
 use std::time::Duration;
@@ -69,7 +70,7 @@ pub(crate) enum Command {
     Unlock { user: String },
     /// List the locks in force
     Locks(Listing),
-    /// Read the audit trail, or verify its hash chain
+    /// Read the audit trail, or verify it or its export
     Audit(audit::Args),
     /// Certificate authorities
     #[command(subcommand)]
@@ -82,8 +83,8 @@ pub(crate) enum Command {
 pub(crate) enum Ca {
     /// Print what targets and clients must trust
     Export {
-        /// ssh-user goes in sshd's TrustedUserCAKeys; cluster is for --ca-file
-        #[arg(value_parser = ["ssh-user", "database", "service", "cluster"])]
+        /// ssh-user goes in sshd's TrustedUserCAKeys; cluster is for --ca-file; audit is for `audit verify --key`
+        #[arg(value_parser = ["ssh-user", "database", "service", "cluster", "audit"])]
         purpose: String,
         /// For ssh-user and database: the authorities of every grant that may carry this resource
         #[arg(long, value_name = "NAME", conflicts_with = "grant")]
@@ -95,6 +96,11 @@ pub(crate) enum Ca {
 }
 
 pub(crate) fn run(command: Command) -> anyhow::Result<()> {
+    if let Command::Audit(args) = &command
+        && let Some(export) = args.export_to_verify()
+    {
+        return verify::export(export);
+    }
     let cluster = &Cluster::connect()?;
     match command {
         Command::Token(command) => token::run(cluster, command),

@@ -17,6 +17,7 @@ const MAX_TEXT_BYTES: usize = 16 << 10;
 const NAMES: [&str; 4] = ["user", "resource", "host", "client_address"];
 const MAX_NAME_BYTES: usize = 256;
 
+#[derive(Clone)]
 pub(crate) struct Event {
     pub(super) id: String,
     pub(super) time: Timestamp,

@@ -1,15 +1,21 @@
 //! The audit trail: events, the chain that orders them, and reading them back. `docs/audit.md` is its reference.
 
 mod chain;
+mod checkpoint;
 mod event;
+mod outbox;
 mod queries;
 mod read;
 mod refusals;
+mod verify;
 
-pub(crate) use self::chain::{ChainHead, append, verify};
+pub(crate) use self::chain::append;
+pub(crate) use self::checkpoint::sign;
 pub(crate) use self::event::Event;
+pub(crate) use self::outbox::{Cursor, Limit, Outbox, Stored};
 pub(crate) use self::read::stream;
 pub(crate) use self::refusals::{Refusals, Source};
+pub(crate) use self::verify::{rows, verify};
 
 /// The `by` of what is done on the control plane's own host. No address or bot is spelled like this.
 pub(crate) const HOST: &str = "host";

@@ -4,12 +4,13 @@ use std::sync::Arc;
 
 use jiff::Timestamp;
 use limen_snapshot::Release;
+use limen_trail::Head;
 
 use super::Cluster;
 use super::live::{Live, Runtime};
 use super::root::Root;
 use crate::Result;
-use crate::audit::{self, Event};
+use crate::audit::{self, Event, Outbox};
 use crate::store::Db;
 
 /// A transaction that has the cluster to itself. It happens with its audit events, or not at all.
@@ -19,7 +20,10 @@ pub(crate) struct Change<'a> {
     pub(crate) live: Arc<Live>,
     pub(crate) now: Timestamp,
     pub(crate) cluster: &'a Cluster,
+    /// What fleet tokens are sealed to. Whoever raises it must seal them all again.
+    pub(crate) fleet_seq: u64,
     root: Root,
+    outbox: Outbox,
     events: Vec<Event>,
     /// The release of the next state, if there is to be one.
     next: Option<Arc<Release>>,
@@ -27,11 +31,21 @@ pub(crate) struct Change<'a> {
 
 impl<'a> Change<'a> {
     pub(super) fn new(cluster: &'a Cluster, db: Db, root: Root, live: Arc<Live>) -> Self {
-        Self { db, live, now: Timestamp::now(), cluster, root, events: Vec::new(), next: None }
+        let (fleet_seq, outbox) = (root.fleet_seq, root.outbox.clone());
+        Self { db, live, now: Timestamp::now(), cluster, fleet_seq, root, outbox, events: Vec::new(), next: None }
     }
 
     pub(crate) fn audit(&mut self, event: Event) {
         self.events.push(event);
+    }
+
+    /// The event that this change's first will follow.
+    pub(crate) fn audit_head(&self) -> &Head {
+        &self.root.audit
+    }
+
+    pub(crate) fn outbox(&mut self) -> &mut Outbox {
+        &mut self.outbox
     }
 
     /// How many events it holds so far.
@@ -58,8 +72,8 @@ impl<'a> Change<'a> {
     }
 
     pub(crate) async fn commit(self) -> Result<()> {
-        let Self { mut db, live, cluster, root: found, events, next, .. } = self;
-        let mut root = found.clone();
+        let Self { mut db, live, cluster, fleet_seq, root: found, outbox, events, next, .. } = self;
+        let mut root = Root { fleet_seq, outbox, ..found.clone() };
         audit::append(&mut db, &mut root.audit, events).await?;
         let mut restated = None;
         if let Some(release) = next {

@@ -6,6 +6,7 @@
 use jiff::Timestamp;
 use limen_identity::{Authority, Fingerprint, SshAuthority, random};
 use limen_schemas::wire;
+use limen_trail::SigningKey;
 use limen_tunnel::StateKey;
 use tonic::Status;
 use zeroize::Zeroizing;
@@ -24,6 +25,8 @@ pub(crate) struct Keys {
     pub(crate) ssh_people: Ring<SshAuthority>,
     pub(crate) ssh_host: Ring<SshAuthority>,
     pub(super) state: Ring<StateKey>,
+    /// Signs the checkpoints of the audit trail.
+    pub(crate) audit: Ring<SigningKey>,
     pub(crate) trust: wire::Trust,
 }
 
@@ -48,6 +51,7 @@ impl Keys {
         for purpose in ["ssh-people", "ssh-host"] {
             add::<SshAuthority>(db, sealer, cluster, purpose).await?;
         }
+        add::<SigningKey>(db, sealer, cluster, "audit").await?;
         add::<StateKey>(db, sealer, cluster, "state").await.map(drop)
     }
 
@@ -58,6 +62,7 @@ impl Keys {
         let ssh_people: Ring<SshAuthority> = Ring::require(db, sealer, "ssh-people").await?;
         let ssh_host: Ring<SshAuthority> = Ring::require(db, sealer, "ssh-host").await?;
         let state: Ring<StateKey> = Ring::require(db, sealer, "state").await?;
+        let audit = Ring::require(db, sealer, "audit").await?;
         let trust = wire::Trust {
             cluster_cas: cluster.iter().map(|ca| ca.public().into()).collect(),
             people_cas: people.iter().map(|ca| ca.public().into()).collect(),
@@ -65,7 +70,7 @@ impl Keys {
             ssh_host_cas: ssh_host.iter().map(|ca| ca.public_key().to_string()).collect(),
             state_keys: state.iter().map(StateKey::public).collect(),
         };
-        Ok(Self { cluster, people, service, ssh_people, ssh_host, state, trust })
+        Ok(Self { cluster, people, service, ssh_people, ssh_host, state, audit, trust })
     }
 }
 
@@ -186,5 +191,19 @@ impl Key for StateKey {
 
     fn public(&self) -> Vec<u8> {
         self.public().to_vec()
+    }
+}
+
+impl Key for SigningKey {
+    fn generate(_: &str, _: &str) -> Result<Zeroizing<Vec<u8>>> {
+        Ok(Zeroizing::new(random::<32>().to_vec()))
+    }
+
+    fn restore(secret: &[u8]) -> Option<Self> {
+        Self::from_seed(secret)
+    }
+
+    fn public(&self) -> Vec<u8> {
+        self.public()
     }
 }

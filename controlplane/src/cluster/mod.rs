@@ -17,6 +17,7 @@ use std::sync::Arc;
 
 use anyhow::{Context, ensure};
 use limen_snapshot::Release;
+use limen_trail::Head;
 use tokio::sync::{Mutex, watch};
 use tonic::Status;
 
@@ -29,7 +30,7 @@ pub(crate) use self::live::Live;
 use self::root::Root;
 pub(crate) use self::seal::Sealer;
 use crate::args::Storage;
-use crate::audit::{ChainHead, Refusals};
+use crate::audit::{Outbox, Refusals};
 use crate::store::{Db, Store, sql};
 use crate::{Result, plainly};
 
@@ -131,8 +132,14 @@ impl Cluster {
         self.live.subscribe()
     }
 
-    pub(crate) async fn audit_head(&self) -> Result<ChainHead> {
+    pub(crate) async fn audit_head(&self) -> Result<Head> {
         Ok(Root::read(&mut self.read().await?, &self.sealer).await?.audit)
+    }
+
+    /// The trail's head and its outbox, as of one moment.
+    pub(crate) async fn outbox(&self) -> Result<(Head, Outbox)> {
+        let root = Root::read(&mut self.read().await?, &self.sealer).await?;
+        Ok((root.audit, root.outbox))
     }
 
     /// Changes when this process adds to the audit trail.

@@ -1,22 +1,26 @@
-//! The root row: the lock that every write takes, and the heads of the release chain and the audit chain.
+//! The root row: the lock that every write takes, the heads of the release chain and the audit chain, and the outbox.
 
+use limen_trail::Head;
 use tonic::Status;
 
 use super::seal::Sealer;
-use crate::Result;
-use crate::audit::ChainHead;
+use crate::audit::Outbox;
 use crate::store::{Db, Statement, sql};
+use crate::{Result, internal};
 
-const COLUMNS: &str = "epoch, state_seq, release_serial, release_digest, audit_seq, audit_hash, tag";
+const COLUMNS: &str = "epoch, state_seq, release_serial, release_digest, audit_seq, audit_hash, fleet_seq, outbox, tag";
 
-/// Tagged under the data key, so that an edit can neither point at another release nor hide a rewritten trail.
+/// Tagged under the data key, so that an edit cannot point at another release, hide a rewritten trail, or bring back a
+/// fleet token.
 #[derive(Clone, PartialEq, Eq)]
 pub(super) struct Root {
     pub(super) epoch: u64,
     pub(super) state_seq: u64,
     pub(super) serial: u64,
     pub(super) release: String,
-    pub(super) audit: ChainHead,
+    pub(super) audit: Head,
+    pub(super) fleet_seq: u64,
+    pub(super) outbox: Outbox,
 }
 
 impl Root {
@@ -31,25 +35,30 @@ impl Root {
 
     async fn fetch(db: &mut Db, sealer: &Sealer, statement: Statement) -> Result<Self> {
         let altered = || Status::data_loss("the database's `cluster` table was altered; restore it from a backup");
-        let row: (i64, i64, i64, String, i64, String, Vec<u8>) = db.one(statement).await?.ok_or_else(altered)?;
-        let (epoch, state_seq, serial, release, seq, hash, tag) = row;
-        let [epoch, state_seq, serial] = [epoch, state_seq, serial].map(i64::cast_unsigned);
-        let root = Self { epoch, state_seq, serial, release, audit: ChainHead { seq, hash } };
-        if sealer.made(&tag, &["root", &root.text()]) { Ok(root) } else { Err(altered()) }
+        let row: (i64, i64, i64, String, i64, String, i64, String, Vec<u8>) =
+            db.one(statement).await?.ok_or_else(altered)?;
+        let (epoch, state_seq, serial, release, seq, hash, fleet_seq, json, tag) = row;
+        let outbox = serde_json::from_str(&json).map_err(|_| altered())?;
+        let [epoch, state_seq, serial, fleet_seq] = [epoch, state_seq, serial, fleet_seq].map(i64::cast_unsigned);
+        let root = Self { epoch, state_seq, serial, release, audit: Head { seq, hash }, fleet_seq, outbox };
+        if sealer.made(&tag, &["root", &root.text(), &json]) { Ok(root) } else { Err(altered()) }
     }
 
     pub(super) async fn write(&self, db: &mut Db, sealer: &Sealer) -> Result<()> {
-        let Self { epoch, state_seq, serial, release, audit } = self;
+        let Self { epoch, state_seq, serial, release, audit, fleet_seq, outbox } = self;
+        let json = serde_json::to_string(outbox).map_err(internal)?;
         let update = sql!(
             "UPDATE cluster SET epoch = $1, state_seq = $2, release_serial = $3, release_digest = $4,
-                 audit_seq = $5, audit_hash = $6, tag = $7",
+                 audit_seq = $5, audit_hash = $6, fleet_seq = $7, outbox = $8, tag = $9",
             *epoch,
             *state_seq,
             *serial,
             release,
             audit.seq,
             &audit.hash,
-            sealer.tag(&["root", &self.text()]),
+            *fleet_seq,
+            &json,
+            sealer.tag(&["root", &self.text(), &json]),
         );
         db.run(update).await.map(drop)
     }
@@ -59,7 +68,7 @@ impl Root {
     }
 
     fn text(&self) -> String {
-        let Self { epoch, state_seq, serial, release, audit } = self;
-        format!("{epoch} {state_seq} {serial} {release} {} {}", audit.seq, audit.hash)
+        let Self { epoch, state_seq, serial, release, audit, fleet_seq, .. } = self;
+        format!("{epoch} {state_seq} {serial} {release} {} {} {fleet_seq}", audit.seq, audit.hash)
     }
 }

@@ -1,6 +1,8 @@
 //! Sessions, from their start to their one end.
 
+mod archive;
 mod credential;
+mod digest;
 pub(crate) mod hosts;
 mod recordings;
 mod ship;
@@ -11,6 +13,7 @@ use limen_schemas::wire::{Cause, Kill, ListSessionsRequest, Reason, SessionInfo}
 use limen_tunnel::is_session_id;
 use tonic::Status;
 
+use self::digest::Recorded;
 pub(crate) use self::recordings::Recordings;
 pub(crate) use self::ship::{Shipment, ship};
 pub(crate) use self::start::Start;
@@ -31,14 +34,14 @@ type Row = (String, String, String, Option<String>, String, i64, i64, i64);
 pub(crate) struct Session {
     /// Always 32 hex digits, and so fit for a path.
     pub(crate) id: String,
-    user: String,
-    resource: String,
-    principal: Option<String>,
+    pub(crate) user: String,
+    pub(crate) resource: String,
+    pub(crate) principal: Option<String>,
     /// Its id.
     worker: String,
-    started: Timestamp,
-    segments: u64,
-    recorded_bytes: u64,
+    pub(crate) started: Timestamp,
+    pub(crate) segments: u64,
+    pub(crate) recorded_bytes: u64,
 }
 
 impl Session {
@@ -87,7 +90,8 @@ impl Session {
     async fn end(&self, change: &mut Change<'_>, cause: Cause, event: Event) -> Result<()> {
         let update = "UPDATE sessions SET ended_ms = $2, end_cause = $3 WHERE id = $1 AND ended_ms IS NULL";
         if change.db.run(sql!(update, &self.id, event.time(), cause.to_string())).await? == 1 {
-            change.audit(self.tag(event));
+            let recorded = Recorded::of(&mut change.db, &change.cluster.sealer, &self.id).await?;
+            change.audit(recorded.describe(self.tag(event)));
         }
         Ok(())
     }

@@ -1,51 +1,72 @@
-//! Recordings on local disk: a folder a session and a file a segment, each written once and never changed.
+//! Recordings: a folder a session and a file a segment, each written once, and read from S3 when its file is gone.
 
 use std::fs::File;
 use std::path::PathBuf;
+use std::sync::Arc;
 
+use limen_identity::Fingerprint;
 use limen_identity::files::{self, FileError};
 use limen_schemas::wire::RecordingChunk;
+use limen_trail::{Bucket, RecordingDigest, segment_key};
+use limen_tunnel::is_session_id;
 use prost::bytes::Bytes;
 use tokio::task::spawn_blocking;
 use tonic::{Code, Response, Status};
 
 use super::Session;
+use super::digest::{Filed, Recorded};
 use crate::api::{Call, Sink, Stream, require_role};
 use crate::audit::Event;
+use crate::cluster::Cluster;
+use crate::store::{Statement, sql};
 use crate::{Result, internal};
 
 const CHUNK_BYTES: usize = 256 << 10;
 
 #[derive(Clone)]
-pub(crate) struct Recordings(PathBuf);
+pub(crate) struct Recordings {
+    dir: PathBuf,
+    pub(super) cluster: Arc<Cluster>,
+    pub(super) bucket: Option<Bucket>,
+}
+
+/// A segment that is not empty, as the database lists it.
+pub(super) struct Segment {
+    /// Always 32 hex digits, and so fit for a path.
+    pub(super) session: String,
+    pub(super) index: u64,
+    sha256: Fingerprint,
+}
 
 impl Recordings {
-    pub(crate) fn open(dir: PathBuf) -> Result<Self, FileError> {
-        files::create_dir(&dir).map(|()| Self(dir))
+    pub(crate) fn open(dir: PathBuf, cluster: Arc<Cluster>, bucket: Option<Bucket>) -> Result<Self, FileError> {
+        files::create_dir(&dir).map(|()| Self { dir, cluster, bucket })
     }
 
     /// Returns once `frames` would survive a crash.
-    pub(super) async fn store(&self, session: &Session, index: u64, frames: Bytes) -> Result<()> {
+    pub(super) async fn store(&self, session: &Session, index: u64, frames: Bytes) -> Result<Option<Filed>> {
         if frames.is_empty() {
-            return Ok(());
+            return Ok(None);
         }
         if !are_whole(&frames) {
             return Err(Status::invalid_argument("a segment's recording must be whole zstd frames"));
         }
-        let (root, path, first) = (self.0.clone(), self.path(session, index), session.recorded_bytes == 0);
+        let (root, path, first) = (self.dir.clone(), self.path(&session.id, index), session.recorded_bytes == 0);
         let write = move || {
             files::write_once(&path, frames)?;
             if first {
                 File::open(&root).and_then(|root| root.sync_all()).map_err(FileError::at("write", &root))?;
             }
-            Ok(())
+            // The file may be an earlier attempt's, and it is the file that the digest must match.
+            let kept = files::read(&path)?;
+            Ok(Some(Filed { bytes: kept.len() as u64, sha256: Fingerprint::of(&kept) }))
         };
         spawn_blocking(write).await.map_err(internal)?.map_err(unavailable)
     }
 
-    /// The session whose id starts with `prefix`, once the caller is known to be its user or an auditor, and their
-    /// reading is audited. For another's session, `call` is from then on good only while they are an auditor.
-    pub(crate) async fn admit(call: &mut Call, prefix: &str) -> Result<Session> {
+    /// The session whose id starts with `prefix`, if the caller is its user or an auditor. For another's session,
+    /// `call` is from then on good only while they are an auditor.
+    pub(crate) async fn find(call: &mut Call, prefix: &str) -> Result<Session> {
         let (by, auditor) = (call.by(), require_role(&call.live, call.user()?, &["auditor"]));
         let only_of = auditor.is_err().then_some(by.as_str());
         let session = match (Session::by_prefix(&mut call.cluster.read().await?, prefix, only_of).await, auditor) {
@@ -56,17 +77,22 @@ impl Recordings {
         if session.user != by {
             call.require(&["auditor"])?;
         }
+        Ok(session)
+    }
+
+    /// Like [`Self::find`], once the caller's reading is audited. Nothing of a recording is shown without this.
+    pub(crate) async fn admit(call: &mut Call, prefix: &str) -> Result<Session> {
+        let session = Self::find(call, prefix).await?;
         let mut change = call.begin().await?;
-        change.audit(session.tag(Event::new("recording.read")).with("by", by));
+        change.audit(session.tag(Event::new("recording.read")).with("by", call.by()));
         change.commit().await.map(|()| session)
     }
 
     /// Whole zstd frames, or nothing if the segment held only events. `index` is below `session.segments`.
     pub(crate) async fn segment(&self, session: &Session, index: u64) -> Result<Bytes> {
-        let path = self.path(session, index);
-        match spawn_blocking(move || files::read(&path)).await.map_err(internal)? {
-            Err(error) if error.is_not_found() => Ok(Bytes::new()),
-            frames => frames.map(Bytes::from).map_err(unavailable),
+        match self.select(sql!(Segment::SELECT, &session.id, index).then("session = $1 AND number = $2")).await?.pop() {
+            Some(segment) => self.read(&segment).await,
+            None => Ok(Bytes::new()),
         }
     }
 
@@ -94,9 +120,77 @@ impl Recordings {
         Ok(())
     }
 
-    fn path(&self, session: &Session, index: u64) -> PathBuf {
-        self.0.join(&session.id).join(format!("{index:010}.zst"))
+    /// Fails with `DataLoss` unless the recording's first `segments` have the digest `claimed`, and the rest are as
+    /// they were shipped. Without `contents_too`, it takes the database's word for each segment's hash.
+    pub(crate) async fn check(&self, session: &str, segments: u64, claimed: &str, contents_too: bool) -> Result<()> {
+        let recorded = Recorded::of(&mut self.cluster.read().await?, &self.cluster.sealer, session).await?;
+        let (mut whole, mut start, mut next) = (RecordingDigest::default(), RecordingDigest::default(), 0);
+        let some = "session = $1 AND number >= $2 AND number < $3 ORDER BY number LIMIT 1024";
+        while let page = self.select(sql!(Segment::SELECT, session, next, recorded.segments).then(some)).await?
+            && !page.is_empty()
+        {
+            for segment in page {
+                if contents_too {
+                    self.read(&segment).await?;
+                }
+                whole.add(segment.index, segment.sha256);
+                if segment.index < segments {
+                    start.clone_from(&whole);
+                }
+                next = segment.index + 1;
+            }
+        }
+        if start.0 == claimed && whole == recorded.digest { Ok(()) } else { Err(damaged("its rows were altered")) }
     }
+
+    pub(super) async fn select(&self, statement: Statement) -> Result<Vec<Segment>> {
+        let segment = |(session, index, sha256): (String, i64, String)| {
+            let sha256 = sha256.parse().ok().filter(|_| is_session_id(&session))?;
+            Some(Segment { session, index: index.try_into().ok()?, sha256 })
+        };
+        let rows = self.cluster.read().await?.all(statement).await?;
+        rows.into_iter().map(segment).collect::<Option<_>>().ok_or_else(|| damaged("its rows were altered"))
+    }
+
+    /// Nothing if the file is missing or altered.
+    pub(super) async fn on_disk(&self, segment: &Segment) -> Result<Option<Bytes>> {
+        let (path, sha256) = (self.path(&segment.session, segment.index), segment.sha256);
+        let read = move || files::read(&path).map(|frames| (Fingerprint::of(&frames) == sha256).then(|| frames.into()));
+        match spawn_blocking(read).await.map_err(internal)? {
+            Err(error) if error.is_not_found() => Ok(None),
+            frames => frames.map_err(unavailable),
+        }
+    }
+
+    async fn read(&self, segment: &Segment) -> Result<Bytes> {
+        let mut frames = self.on_disk(segment).await?;
+        if let (None, Some(bucket)) = (&frames, &self.bucket) {
+            let copy = bucket.read(&segment_key(&segment.session, segment.index)).await.map_err(|error| {
+                tracing::error!(error = format!("{error:#}"), "cannot fetch a recording");
+                Status::unavailable(
+                    "the recording is in S3, which the control plane cannot read; its log has the cause",
+                )
+            })?;
+            frames = copy.filter(|copy| segment.is(copy));
+        }
+        frames.ok_or_else(|| damaged(&format!("segment {} is altered or missing", segment.index)))
+    }
+
+    pub(super) fn path(&self, session: &str, index: u64) -> PathBuf {
+        self.dir.join(session).join(format!("{index:010}.zst"))
+    }
+}
+
+impl Segment {
+    pub(super) const SELECT: &str = "SELECT session, number, sha256 FROM segments WHERE ";
+
+    pub(super) fn is(&self, frames: &[u8]) -> bool {
+        Fingerprint::of(frames) == self.sha256
+    }
+}
+
+fn damaged(how: &str) -> Status {
+    Status::data_loss(format!("the recording is damaged: {how}"))
 }
 
 /// A frame that was cut short would make all that follows it unreadable.

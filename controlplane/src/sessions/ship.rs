@@ -4,6 +4,7 @@ use limen_schemas::wire::event::Kind;
 use limen_schemas::wire::{Cause, Segment};
 use tonic::Status;
 
+use super::digest::{Filed, Recorded};
 use super::{Recordings, Session, check_id};
 use crate::Result;
 use crate::api::{Batches, Call, Write};
@@ -17,7 +18,9 @@ const MAX_EVENTS: usize = 1024;
 pub(crate) struct Shipment {
     session: Session,
     index: u64,
-    recorded_bytes: u64,
+    filed: Option<Filed>,
+    /// With this segment.
+    recorded: Recorded,
     during: Vec<Event>,
     end: Option<(Cause, Event)>,
 }
@@ -57,23 +60,37 @@ pub(crate) async fn ship(
     }
 
     // The file first: should the commit fail, the retry finds it there, whole.
-    let recorded_bytes = recording.len() as u64;
-    recordings.store(&session, index, recording).await?;
-    batches.submit(call, Shipment { session, index, recorded_bytes, during, end }).await
+    let filed = recordings.store(&session, index, recording).await?;
+    let recorded = Recorded::of(&mut call.cluster.read().await?, &call.cluster.sealer, &id).await?.then(filed);
+    batches.submit(call, Shipment { session, index, filed, recorded, during, end }).await
 }
 
 impl Write for Shipment {
     type Done = ();
 
     async fn apply(self, _: &Call, change: &mut Change<'_>) -> Result<()> {
-        let Self { session, index, recorded_bytes, during, end } = self;
-        let advance = "UPDATE sessions SET segments = segments + 1, recorded_bytes = recorded_bytes + $3
-             WHERE id = $1 AND segments = $2";
-        if change.db.run(sql!(advance, &session.id, index, recorded_bytes)).await? == 0 {
+        let Self { session, index, filed, recorded, during, end } = self;
+        let advance = sql!(
+            "UPDATE sessions SET segments = segments + 1, recorded_bytes = $3, recording_digest = $4, recording_tag = $5
+             WHERE id = $1 AND segments = $2 RETURNING ended_ms",
+            &session.id,
+            index,
+            recorded.bytes,
+            &recorded.digest.0,
+            recorded.tag(&change.cluster.sealer, &session.id),
+        );
+        let Some((ended_ms,)) = change.db.one::<(Option<i64>,)>(advance).await? else {
             // A retry overtook this attempt.
             return Ok(());
-        }
+        };
         during.into_iter().for_each(|event| change.audit(event));
+        if let Some(Filed { sha256, .. }) = filed {
+            let insert = "INSERT INTO segments (session, number, sha256, stored_ms) VALUES ($1, $2, $3, $4)";
+            change.db.run(sql!(insert, &session.id, index, sha256.to_string(), change.now)).await?;
+            if ended_ms.is_some() {
+                change.audit(recorded.describe(session.tag(Event::new("recording.extend"))));
+            }
+        }
         match end {
             Some((cause, event)) => session.end(change, cause, event).await,
             None => Ok(()),

@@ -1,0 +1,90 @@
+//! `limen admin audit verify`.
+
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use anyhow::{Context, ensure};
+use jiff::Timestamp;
+use limen_identity::files;
+use limen_schemas::wire::{VerifyAuditReply, VerifyAuditRequest};
+use limen_trail::{Bucket, BucketUrl, HEARTBEAT, PublicKeys, Verified};
+
+use super::done;
+use crate::cluster::Cluster;
+
+#[derive(clap::Args)]
+pub(super) struct Args {
+    /// Check this export in place of the database, with AWS's credentials and no login
+    #[arg(long, value_name = "s3://BUCKET/PREFIX", requires = "key")]
+    s3_url: Option<BucketUrl>,
+    /// The cluster's public key, from `limen admin ca export audit`
+    #[arg(long, value_name = "FILE", requires = "s3_url")]
+    key: Option<PathBuf>,
+    /// Begin with the object that holds this event, as when older ones have expired
+    #[arg(long, value_name = "SEQ", requires = "s3_url", value_parser = clap::value_parser!(i64).range(1..))]
+    from: Option<i64>,
+    /// Fail unless the export reaches this event, which you know of from elsewhere
+    #[arg(long, value_name = "SEQ", requires = "s3_url", value_parser = clap::value_parser!(i64).range(1..))]
+    through: Option<i64>,
+}
+
+pub(super) struct Export<'a> {
+    url: &'a BucketUrl,
+    key: &'a Path,
+    from: Option<i64>,
+    through: Option<i64>,
+}
+
+impl Args {
+    pub(super) fn export(&self) -> Option<Export<'_>> {
+        Some(Export { url: self.s3_url.as_ref()?, key: self.key.as_ref()?, from: self.from, through: self.through })
+    }
+}
+
+pub(super) fn database(cluster: &Cluster) -> anyhow::Result<()> {
+    // It takes as long as the recordings take to read. A connection that dies meanwhile is noticed by its pings.
+    let reply = cluster.wait(Duration::MAX, cluster.admin().verify_audit(VerifyAuditRequest {}))?.into_inner();
+    let VerifyAuditReply { events, head, pruned, signed, recordings, exported } = reply;
+    done(format_args!("Events {} to {events} are whole, with {}.", pruned + 1, counted(recordings)))?;
+    done(format_args!("The head of the chain is {head}."))?;
+    if pruned > 0 {
+        done(format_args!("Retention has removed events 1 to {pruned}."))?;
+    }
+    if signed < events {
+        let first = signed.max(pruned) + 1;
+        done(format_args!(
+            "Events {first} to {events} await a checkpoint; until then only the sealing key vouches for them."
+        ))?;
+    }
+    exported.iter().try_for_each(|(url, sent)| done(format_args!("{url} has been sent the events up to {sent}.")))
+}
+
+pub(super) fn export(Export { url, key, from, through }: Export) -> anyhow::Result<()> {
+    let keys = PublicKeys::from_pem(&files::read_text(key)?).with_context(|| {
+        format!("`{}` is not the cluster's audit key; get that with `limen admin ca export audit`", key.display())
+    })?;
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+    let verifying = async { limen_trail::verify(&Bucket::open(url.clone()).await?, keys, from).await };
+    let Verified { first, last, recordings } = runtime.block_on(verifying)?;
+    let (seq, time) = (last.seq, last.time);
+    ensure!(
+        through.is_none_or(|through| through <= seq),
+        "event {} is missing: the export ends with the checkpoint of {time:.0}, so it is behind or its end was cut off",
+        seq + 1
+    );
+    done(format_args!("Events {first} to {seq} are whole and signed, with {}.", counted(recordings)))?;
+    done(format_args!("The last checkpoint is from {time:.0}."))?;
+    if time < Timestamp::now() - 2 * HEARTBEAT {
+        done(format_args!(
+            "A cluster signs one every hour, so it has stopped, its export is behind, or the end was cut off."
+        ))
+    } else if through.is_none() {
+        done(format_args!("The bucket alone cannot show whether later events were cut off; see --through."))
+    } else {
+        Ok(())
+    }
+}
+
+fn counted(recordings: u64) -> String {
+    format!("{recordings} recording{}", if recordings == 1 { "" } else { "s" })
+}

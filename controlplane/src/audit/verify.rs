@@ -1,0 +1,110 @@
+//! Checking the trail in the database, and the recordings that it vouches for.
+
+use std::collections::HashSet;
+
+use limen_schemas::wire::VerifyAuditReply;
+use limen_trail::{Broken, Chain, Head, Line};
+use tonic::{Code, Status};
+
+use crate::Result;
+use crate::cluster::Cluster;
+use crate::sessions::Recordings;
+use crate::store::{sql, storable};
+
+pub(crate) struct Row(Columns);
+type Columns = (i64, String, i64, String, Option<String>, Option<String>, Option<String>, String, String);
+
+/// Follows the chain from where retention left it to the head that the root row vouches for.
+pub(crate) async fn verify(cluster: &Cluster, recordings: &Recordings) -> Result<VerifyAuditReply> {
+    let (last, mut outbox) = cluster.outbox().await?;
+    let mut chain = cluster.chain_after(outbox.pruned.clone());
+    let (mut checked, mut grown) = (0, HashSet::new());
+    while chain.head().seq < last.seq {
+        let rows = rows(cluster, chain.head().seq, last.seq).await?;
+        (_, outbox) = cluster.outbox().await?;
+        if outbox.pruned.seq > chain.head().seq {
+            // Retention overtook this walk, and checked what it removed.
+            chain = cluster.chain_after(outbox.pruned.clone());
+            continue;
+        }
+        if rows.is_empty() {
+            let how = format!("is missing: the trail was cut short of its {} events", last.seq);
+            return Err(broken(chain.head().seq + 1, how));
+        }
+        for row in rows {
+            let line = row.check(&mut chain)?;
+            let (Some(session), Some(segments), Some(digest)) =
+                (line.session, line.recording_segments, line.recording_digest)
+            else {
+                continue;
+            };
+            let is_end = line.r#type == "session.end";
+            let contents_too = is_end || grown.insert(session.clone());
+            recordings.check(&session, segments, &digest, contents_too).await.map_err(|status| {
+                match status.code() {
+                    Code::DataLoss => broken(
+                        line.seq,
+                        format!("does not match the recording of session {session}: {}", status.message()),
+                    ),
+                    _ => status,
+                }
+            })?;
+            checked += u64::from(is_end);
+        }
+    }
+    if chain.head().seq == last.seq && *chain.head() != last {
+        return Err(broken(last.seq, "is not the event that was written last: the trail was rewritten"));
+    }
+    let outside = "SELECT seq FROM audit WHERE seq <= $1
+         UNION ALL SELECT seq FROM audit WHERE seq > (SELECT audit_seq FROM cluster) LIMIT 1";
+    if let Some((seq,)) = cluster.read().await?.one::<(i64,)>(sql!(outside, outbox.pruned.seq)).await? {
+        return Err(broken(seq, "was not written by the control plane"));
+    }
+    Ok(VerifyAuditReply {
+        events: chain.head().seq.cast_unsigned(),
+        head: chain.head().hash.clone(),
+        pruned: outbox.pruned.seq.cast_unsigned(),
+        signed: chain.signed().map_or(0, |signed| signed.seq.cast_unsigned()),
+        recordings: checked,
+        exported: outbox.sinks.into_iter().map(|(url, cursor)| (url, cursor.sent.cast_unsigned())).collect(),
+    })
+}
+
+/// The first of the events after `after` and up to `until`.
+pub(crate) async fn rows(cluster: &Cluster, after: i64, until: i64) -> Result<Vec<Row>> {
+    let select = "SELECT seq, id, time_ms, type, user_name, by_name, session, line, hash FROM audit
+         WHERE seq > $1 AND seq <= $2 ORDER BY seq LIMIT 512";
+    Ok(cluster.read().await?.all(sql!(select, after, until)).await?.into_iter().map(Row).collect())
+}
+
+impl Cluster {
+    pub(crate) fn chain_after(&self, head: Head) -> Chain {
+        Chain::after(head, self.live().keys.audit.iter().collect())
+    }
+}
+
+impl Row {
+    /// Takes this as the next event of `chain`.
+    pub(crate) fn check(self, chain: &mut Chain) -> Result<Line> {
+        let (seq, id, time_ms, kind, user, by, session, text, hash) = self.0;
+        let mut head = chain.head().clone();
+        head.advance(&text);
+        if seq != head.seq {
+            return Err(broken(head.seq, "is missing"));
+        }
+        if hash != head.hash {
+            return Err(broken(seq, "was altered"));
+        }
+        let line = chain.follow(&text).map_err(|broken| Status::data_loss(broken.to_string()))?;
+        // An edit to these would hide the event from a filter.
+        let names = [&line.user, &line.by, &line.session].map(|name| name.as_deref().map(storable));
+        if (&line.id, line.time.as_millisecond(), &line.r#type, names) != (&id, time_ms, &kind, [user, by, session]) {
+            return Err(broken(seq, "was altered: its columns differ from its line"));
+        }
+        Ok(line)
+    }
+}
+
+fn broken(seq: i64, how: impl Into<String>) -> Status {
+    Status::data_loss(Broken::at(seq, how).to_string())
+}

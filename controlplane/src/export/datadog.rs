@@ -1,0 +1,160 @@
+//! The Datadog sink: each event is one log entry, sent within the intake's limits.
+
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use anyhow::{Context, bail, ensure};
+use http::{HeaderValue, Request, StatusCode, Uri, header};
+use limen_identity::files;
+use limen_outside::Http;
+use limen_trail::gzip;
+use serde::Deserialize;
+use serde_json::json;
+use tokio::task::spawn_blocking;
+
+use super::Sink;
+use crate::audit::{Cursor, Limit, Stored};
+use crate::cluster::Cluster;
+use crate::plainly;
+
+const PATH: &str = "/api/v2/logs";
+const DEADLINE: Duration = Duration::from_secs(30);
+const MAX_RETRY_AFTER: Duration = Duration::from_mins(5);
+
+/// The intake takes 1,000 entries and 5 MB. This leaves room for what each entry adds to its event.
+const REQUEST: Limit = Limit { events: 1000, bytes: 4_000_000 };
+
+/// The intake would cut an entry over 1 MB in the middle of its JSON, and report success.
+const MAX_EVENT_BYTES: usize = 990_000;
+
+pub(super) struct Datadog {
+    http: Http,
+    url: String,
+    key_file: PathBuf,
+    /// Halved by each 413, and doubled by each success.
+    events_at_once: usize,
+}
+
+/// What is sent of an event that is too large to send.
+#[derive(Default, Deserialize)]
+struct Outline {
+    id: String,
+    r#type: String,
+    user: Option<String>,
+    session: Option<String>,
+}
+
+impl Datadog {
+    pub(super) fn new(url: &str, key_file: PathBuf) -> anyhow::Result<Self> {
+        let http = Http::new(None)?.with_deadline(DEADLINE);
+        let url = url.trim_end_matches('/').trim_end_matches(PATH).to_owned();
+        http.check(&url).context("cannot use --datadog-url")?;
+        // The URL goes into logs and into the trail.
+        ensure!(
+            url.parse::<Uri>().is_ok() && !url.contains(['@', '?', '#']),
+            "--datadog-url must have no password or query; the key goes in --datadog-api-key-file"
+        );
+        read_key(&key_file)?;
+        Ok(Self { http, url, key_file, events_at_once: REQUEST.events })
+    }
+
+    /// Says whether the intake took them, as against finding them too large.
+    async fn post(&self, entries: impl Iterator<Item = String>) -> anyhow::Result<bool> {
+        let (body, key_file) = (format!("[{}]", entries.collect::<Vec<_>>().join(",")), self.key_file.clone());
+        let (body, key) = spawn_blocking(move || (gzip(&body), read_key(&key_file))).await?;
+        let request = Request::post(format!("{}{PATH}", self.url))
+            .header("dd-api-key", key?)
+            .header(header::CONTENT_TYPE, "application/json")
+            .header(header::CONTENT_ENCODING, "gzip");
+        let reply = self.http.send(request.body(body?.into())?).await?;
+        match reply.status() {
+            StatusCode::ACCEPTED => Ok(true),
+            StatusCode::PAYLOAD_TOO_LARGE => Ok(false),
+            status @ (StatusCode::UNAUTHORIZED | StatusCode::FORBIDDEN) => {
+                bail!("Datadog answered {status}; check that the key in `{}` is this site's", self.key_file.display())
+            }
+            status => {
+                let asked = reply.headers().get(header::RETRY_AFTER).and_then(|it| it.to_str().ok()?.parse().ok());
+                tokio::time::sleep(Duration::from_secs(asked.unwrap_or(0)).min(MAX_RETRY_AFTER)).await;
+                bail!("Datadog answered {status}")
+            }
+        }
+    }
+}
+
+impl Sink for Datadog {
+    const KIND: &str = "datadog";
+
+    fn url(&self) -> String {
+        self.url.clone()
+    }
+
+    async fn send(&mut self, cluster: &Cluster) -> anyhow::Result<bool> {
+        let (head, outbox) = cluster.outbox().await.map_err(plainly)?;
+        let cursor = outbox.cursor(&self.url).map_err(plainly)?;
+        if cursor.sent >= head.seq {
+            return Ok(false);
+        }
+        let limit = Limit { events: self.events_at_once, ..REQUEST };
+        let page = cluster.page(cursor.sent, head.seq, limit).await.map_err(plainly)?;
+        let entries = |max_bytes| page.events.iter().map(move |event| entry(&cluster.name, event, max_bytes));
+        if !self.post(entries(MAX_EVENT_BYTES)).await? {
+            if page.events.len() > 1 {
+                self.events_at_once = page.events.len() / 2;
+                return Ok(true);
+            }
+            ensure!(self.post(entries(0)).await?, "Datadog answered 413 even to the outline of one event");
+        }
+        self.events_at_once = REQUEST.events.min(self.events_at_once * 2);
+        cluster.move_cursor(&self.url, cursor, Cursor { sent: page.through, ..cursor }).await.map_err(plainly)?;
+        Ok(true)
+    }
+}
+
+/// The event goes under `limen`, since Datadog gives `host` and `status` meanings of its own. The entry has no
+/// timestamp, since Datadog drops one that is over 18 hours old, as after an outage it would be.
+fn entry(cluster: &str, event: &Stored, max_bytes: usize) -> String {
+    let parsed = serde_json::from_str::<Outline>(&event.line);
+    let whole = parsed.is_ok() && event.line.len() <= max_bytes;
+    let Outline { id, r#type, user, session } = parsed.unwrap_or_default();
+    let message = json!([Some(&*r#type), user.as_deref()].into_iter().flatten().collect::<Vec<_>>().join(" "));
+    let fields = if whole {
+        event.line.clone()
+    } else {
+        let (seq, time) = (event.seq, format!("{:.3}", event.time));
+        json!({ "seq": seq, "id": id, "time": time, "type": r#type, "user": user, "session": session, "truncated": true })
+            .to_string()
+    };
+    let tags = json!(format!("cluster:{cluster}"));
+    format!(r#"{{"ddsource":"limen","service":"limen","ddtags":{tags},"message":{message},"limen":{fields}}}"#)
+}
+
+fn read_key(file: &Path) -> anyhow::Result<HeaderValue> {
+    let text = files::read_text(file)?;
+    let key = Some(text.trim()).filter(|key| !key.is_empty() && key.bytes().all(|byte| byte.is_ascii_graphic()));
+    let key = key.and_then(|key| HeaderValue::from_str(key).ok());
+    let mut key = key.with_context(|| format!("`{}` must hold Datadog's API key and nothing else", file.display()))?;
+    key.set_sensitive(true);
+    Ok(key)
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::Value;
+
+    use super::*;
+
+    #[test]
+    fn an_event_that_datadog_would_cut_or_reject_is_sent_in_outline() {
+        let sent = |line: String| {
+            let entry = entry("acme", &Stored { seq: 7, time: jiff::Timestamp::UNIX_EPOCH, line }, MAX_EVENT_BYTES);
+            assert!(entry.len() < 1_000_000);
+            let event = serde_json::from_str::<Value>(&entry).unwrap()["limen"].take();
+            json!([event["seq"], event["id"], event["truncated"]])
+        };
+        let padded = |bytes| json!({ "seq": 7, "id": "a", "type": "t", "text": "x".repeat(bytes) }).to_string();
+        assert_eq!(sent(padded(980_000)), json!([7, "a", null]));
+        assert_eq!(sent(padded(1_000_000)), json!([7, "a", true]));
+        assert_eq!(sent("edited".into()), json!([7, "", true]));
+    }
+}

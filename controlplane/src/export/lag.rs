@@ -1,0 +1,58 @@
+//! How far behind each sink is, as metrics.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+
+use jiff::Timestamp;
+use limen_tunnel::metrics::{Page, Source};
+
+use crate::audit::Limit;
+use crate::cluster::Cluster;
+use crate::sessions::Recordings;
+use crate::{Result, plainly};
+
+pub(crate) struct Lag {
+    pub(super) cluster: Arc<Cluster>,
+    pub(super) recordings: Recordings,
+    pub(super) sinks: Vec<Watched>,
+}
+
+pub(super) struct Watched {
+    pub(super) kind: &'static str,
+    pub(super) url: String,
+    pub(super) failures: Arc<AtomicU64>,
+}
+
+impl Source for Lag {
+    async fn measure(&self, page: &mut Page) -> anyhow::Result<()> {
+        self.describe(page).await.map_err(plainly)
+    }
+}
+
+impl Lag {
+    async fn describe(&self, page: &mut Page) -> Result<()> {
+        let (head, outbox) = self.cluster.outbox().await?;
+        page.counter("limen_audit_events_total", "Events that the cluster has stored.").sample(&[], head.seq);
+
+        page.gauge("limen_audit_sink_lag_events", "Events that the sink does not have yet.");
+        for sink in &self.sinks {
+            page.sample(&[("sink", sink.kind)], head.seq - outbox.cursor(&sink.url)?.sent);
+        }
+        page.gauge("limen_audit_sink_lag_seconds", "The age of the first event that the sink does not have yet.");
+        for sink in &self.sinks {
+            let first =
+                self.cluster.page(outbox.cursor(&sink.url)?.sent, head.seq, Limit { events: 1, bytes: 0 }).await?;
+            let age = first.events.first().map(|event| Timestamp::now().duration_since(event.time).as_secs_f64());
+            page.sample(&[("sink", sink.kind)], format_args!("{:.3}", age.unwrap_or(0.0).max(0.0)));
+        }
+        page.counter("limen_audit_sink_failures_total", "This process's attempts to reach the sink that failed.");
+        for sink in &self.sinks {
+            page.sample(&[("sink", sink.kind)], sink.failures.load(Ordering::Relaxed));
+        }
+        if let Some(segments) = self.recordings.unexported().await? {
+            page.gauge("limen_recording_lag_segments", "Segments of recordings that S3 does not have.")
+                .sample(&[], segments);
+        }
+        Ok(())
+    }
+}

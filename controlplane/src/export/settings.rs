@@ -1,0 +1,66 @@
+//! The flags for sinks, checkpoints and retention.
+
+use std::path::PathBuf;
+use std::time::Duration;
+
+use anyhow::{Context, ensure};
+use limen_trail::{Bucket, BucketUrl, HEARTBEAT};
+
+use super::Pipeline;
+use super::datadog::Datadog;
+
+/// S3 gets events a checkpoint at a time, so there the interval is also the lag.
+const INTERVAL_WITH_S3: Duration = Duration::from_secs(5);
+const INTERVAL: Duration = Duration::from_mins(1);
+const MIN_INTERVAL: Duration = Duration::from_millis(100);
+
+#[derive(clap::Args)]
+#[command(next_help_heading = "Audit export")]
+pub(crate) struct ExportArgs {
+    /// Where events and recordings go; AWS_REGION, AWS_ENDPOINT_URL_S3 and AWS's credentials apply
+    #[arg(long, env = "LIMEN_AUDIT_S3_URL", value_name = "s3://BUCKET/PREFIX")]
+    audit_s3_url: Option<BucketUrl>,
+    /// The log intake of your Datadog site, such as https://http-intake.logs.datadoghq.com
+    #[arg(long, env = "LIMEN_DATADOG_URL", value_name = "URL", requires = "datadog_api_key_file")]
+    datadog_url: Option<String>,
+    /// A file that holds the API key; it is read again for each request
+    #[arg(long, env = "LIMEN_DATADOG_API_KEY_FILE", value_name = "FILE", requires = "datadog_url")]
+    datadog_api_key_file: Option<PathBuf>,
+    /// How often new events are signed; from 100ms to 1h [default: 5s with S3, or else 1m]
+    #[arg(long, env = "LIMEN_AUDIT_CHECKPOINT_INTERVAL", value_name = "DURATION")]
+    audit_checkpoint_interval: Option<humantime::Duration>,
+    /// Remove older events that every sink has, and the local copies of older recordings that S3 has [default: never]
+    #[arg(long, env = "LIMEN_AUDIT_RETENTION", value_name = "DURATION")]
+    audit_retention: Option<humantime::Duration>,
+}
+
+impl ExportArgs {
+    pub(crate) async fn open(&self) -> anyhow::Result<Pipeline> {
+        let bucket = match self.audit_s3_url.clone() {
+            Some(url) => Some(Bucket::open(url).await.context("cannot use --audit-s3-url")?),
+            None => None,
+        };
+        let datadog = self.datadog_url.as_deref().zip(self.datadog_api_key_file.clone());
+        let datadog = datadog.map(|(url, key_file)| Datadog::new(url, key_file)).transpose()?;
+
+        let usual = if bucket.is_some() { INTERVAL_WITH_S3 } else { INTERVAL };
+        let checkpoint_interval = self.audit_checkpoint_interval.map_or(usual, Into::into);
+        ensure!(
+            (MIN_INTERVAL..=HEARTBEAT).contains(&checkpoint_interval),
+            "--audit-checkpoint-interval is `{}`, and must be from 100ms to 1h",
+            humantime::format_duration(checkpoint_interval)
+        );
+        let retention: Option<Duration> = self.audit_retention.map(Into::into);
+        if let Some(retention) = retention {
+            ensure!(
+                retention >= Duration::from_secs(1),
+                "--audit-retention must be 1s or more; to keep everything, leave it out"
+            );
+            ensure!(
+                bucket.is_some() || datadog.is_some(),
+                "--audit-retention would remove the only copy of the trail; pass --audit-s3-url or --datadog-url too"
+            );
+        }
+        Ok(Pipeline { bucket, datadog, checkpoint_interval, retention })
+    }
+}

@@ -1,0 +1,48 @@
+//! A run of events as one object: gzipped JSON lines, under a key that Athena can partition by day.
+
+use std::io::{self, Read, Write};
+
+use flate2::Compression;
+use flate2::read::MultiGzDecoder;
+use flate2::write::GzEncoder;
+use jiff::civil::Date;
+use serde::{Deserialize, Serialize};
+
+pub(crate) const FOLDER: &str = "events/";
+
+/// Far more than a control plane puts in one, and little enough to hold.
+const MAX_BYTES: u64 = 64 << 20;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct Batch {
+    pub first: i64,
+    pub last: i64,
+    /// In UTC, of the first event. No event in the batch is from a later one.
+    pub day: Date,
+}
+
+impl Batch {
+    pub fn key(&self) -> String {
+        format!("{FOLDER}dt={}/{:020}-{:020}.jsonl.gz", self.day, self.first, self.last)
+    }
+
+    pub(crate) fn from_key(key: &str) -> Option<Self> {
+        let (day, name) = key.strip_prefix(FOLDER)?.strip_prefix("dt=")?.split_once('/')?;
+        let (first, last) = name.strip_suffix(".jsonl.gz")?.split_once('-')?;
+        let batch = Self { first: first.parse().ok()?, last: last.parse().ok()?, day: day.parse().ok()? };
+        (batch.key() == key && batch.first > 0 && batch.last < i64::MAX).then_some(batch)
+    }
+
+    /// The lines in an object. Like Athena, it reads what was appended to one too.
+    pub fn unpack(object: &[u8]) -> Option<String> {
+        let mut text = String::new();
+        let read = MultiGzDecoder::new(object).take(MAX_BYTES).read_to_string(&mut text).ok()?;
+        ((read as u64) < MAX_BYTES).then_some(text)
+    }
+}
+
+pub fn gzip(text: &str) -> io::Result<Vec<u8>> {
+    let mut encoder = GzEncoder::new(Vec::new(), Compression::new(3));
+    encoder.write_all(text.as_bytes())?;
+    encoder.finish()
+}

@@ -1,0 +1,32 @@
+//! A recording's digest, which grows with it a segment at a time, and its place in a bucket.
+
+use limen_identity::Fingerprint;
+
+/// Covers the number and the SHA-256 of each segment that is not empty, in order.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct RecordingDigest(pub String);
+
+impl Default for RecordingDigest {
+    fn default() -> Self {
+        Self("0".repeat(64))
+    }
+}
+
+impl RecordingDigest {
+    pub fn add(&mut self, index: u64, segment: Fingerprint) {
+        self.0 = Fingerprint::of(format!("{} {index} {segment}", self.0).as_bytes()).to_string();
+    }
+}
+
+pub fn segment_key(session: &str, index: u64) -> String {
+    format!("{}{index:010}.zst", folder(session))
+}
+
+pub(crate) fn folder(session: &str) -> String {
+    format!("recordings/{session}/")
+}
+
+pub(crate) fn index_of(session: &str, key: &str) -> Option<u64> {
+    let index = key.strip_prefix(&folder(session))?.strip_suffix(".zst")?.parse().ok()?;
+    (segment_key(session, index) == key).then_some(index)
+}

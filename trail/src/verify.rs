@@ -1,0 +1,138 @@
+//! Checking an export with nothing but the bucket and the cluster's public key.
+
+use std::collections::{BTreeMap, HashMap};
+
+use anyhow::{Context, Result, bail, ensure};
+use limen_identity::Fingerprint;
+
+use crate::{Batch, Broken, Bucket, Chain, Checkpoint, Head, Line, PublicKeys, RecordingDigest, batch, recording};
+
+/// An export that is whole from `first` to `last`, the checkpoint with which it ends.
+#[derive(Debug)]
+pub struct Verified {
+    pub first: i64,
+    pub last: Checkpoint,
+    pub recordings: u64,
+}
+
+struct Walk<'a> {
+    bucket: &'a Bucket,
+    chain: Chain,
+    first: i64,
+    /// Whether the trail, or the caller, accounts for there being nothing before `first`.
+    begins_there: bool,
+    /// The hashes of the events that a later object may hold again.
+    recent: BTreeMap<i64, String>,
+    /// How far each recording that grew after its session's end has been read.
+    grown: HashMap<String, (u64, RecordingDigest)>,
+    recordings: u64,
+}
+
+/// With `from`, no object that ends before that event is read or missed.
+pub async fn verify(bucket: &Bucket, keys: PublicKeys, from: Option<i64>) -> Result<Verified> {
+    let url = bucket.url();
+    let stray =
+        |key: &str| format!("`{url}/{}` was not written by Limen, yet Athena would read it", key.escape_debug());
+    let listed = bucket.list(batch::FOLDER).await?;
+    let batches = listed.iter().map(|key| Batch::from_key(key).with_context(|| stray(key)));
+    let mut batches = batches.collect::<Result<Vec<_>>>()?;
+    batches.retain(|batch| batch.last >= from.unwrap_or(0));
+    batches.sort();
+    let oldest = batches.first().with_context(|| format!("`{url}` holds no events to check"))?;
+
+    let (first, mut start) = (oldest.first, Head::default());
+    if first > 1 {
+        let line = read(bucket, oldest).await?.lines().next().and_then(|text| serde_json::from_str::<Line>(text).ok());
+        start = Head { seq: first - 1, hash: line.map(|line| line.prev).unwrap_or_default() };
+    }
+    let (chain, begins_there) = (Chain::after(start, keys), first <= from.unwrap_or(1));
+    let mut walk =
+        Walk { bucket, chain, first, begins_there, recent: BTreeMap::new(), grown: HashMap::new(), recordings: 0 };
+    for batch in &batches {
+        walk.take(batch).await?;
+    }
+    if !walk.begins_there {
+        let how =
+            format!("is missing: the export begins at {first}; if older objects have expired, pass --from {first}");
+        bail!(Broken::at(from.unwrap_or(1), how));
+    }
+    match (walk.chain.signed(), walk.chain.head().seq) {
+        (Some(last), seq) if last.seq == seq => Ok(Verified { first, last, recordings: walk.recordings }),
+        (signed, seq) => bail!(
+            "events {} to {seq} are unsigned: no checkpoint follows them, so anyone could have written them. \
+             Those before them are whole. If the export is catching up, check again when it has",
+            signed.map_or(first, |signed| signed.seq + 1)
+        ),
+    }
+}
+
+async fn read(bucket: &Bucket, batch: &Batch) -> Result<String> {
+    let object = bucket.read(&batch.key()).await?.ok_or_else(|| Broken::at(batch.first, "is missing"))?;
+    let unreadable = || Broken::at(batch.first, format!("or one after it was altered: `{}` is damaged", batch.key()));
+    Ok(Batch::unpack(&object).ok_or_else(unreadable)?)
+}
+
+impl Walk<'_> {
+    async fn take(&mut self, batch: &Batch) -> Result<()> {
+        let next = self.chain.head().seq + 1;
+        ensure!(
+            batch.first <= next,
+            Broken::at(next, format!("is missing: the next object begins at {}", batch.first))
+        );
+        self.recent = self.recent.split_off(&batch.first);
+        let text = read(self.bucket, batch).await?;
+        let mut lines = text.split_terminator('\n');
+        for seq in batch.first..=batch.last {
+            let line = lines.next().ok_or_else(|| Broken::at(seq, "is missing"))?;
+            if let Some(hash) = self.recent.get(&seq) {
+                let same = *hash == Fingerprint::of(line.as_bytes()).to_string();
+                ensure!(same, Broken::at(seq, "was altered: two objects hold it, and they differ"));
+                continue;
+            }
+            let line = self.chain.follow(line).map_err(|broken| {
+                let removed = text.lines().count() as i64 <= batch.last - batch.first;
+                if removed && !text.contains(&format!(r#"{{"seq":{seq},"#)) {
+                    Broken::at(seq, "is missing")
+                } else {
+                    broken
+                }
+            })?;
+            let elsewhere = line.time.strftime("%F").to_string() != batch.day.to_string() && seq == batch.first;
+            ensure!(!elsewhere, Broken::at(seq, "is out of order: it is filed under another day than its own"));
+            self.recent.insert(seq, self.chain.head().hash.clone());
+            self.begins_there |= line.sink.as_deref() == Some("s3") && line.first_seq == Some(self.first);
+            self.check_recording(line).await?;
+        }
+        let padded = format!("is followed in `{}` by lines that do not belong there", batch.key());
+        ensure!(lines.next().is_none(), Broken::at(batch.last, padded));
+        Ok(())
+    }
+
+    async fn check_recording(&mut self, line: Line) -> Result<()> {
+        let (Some(session), Some(segments), Some(claimed)) =
+            (line.session, line.recording_segments, line.recording_digest)
+        else {
+            return Ok(());
+        };
+        let (read, mut digest) = self.grown.remove(&session).unwrap_or_default();
+        let keys = self.bucket.list(&recording::folder(&session)).await?;
+        for index in keys.iter().filter_map(|key| recording::index_of(&session, key)) {
+            if (read..segments).contains(&index)
+                && let Some(segment) = self.bucket.read(&recording::segment_key(&session, index)).await?
+            {
+                digest.add(index, Fingerprint::of(&segment));
+            }
+        }
+        let how = format!(
+            "does not match the recording of session {}: a segment is altered or missing",
+            session.escape_debug()
+        );
+        ensure!(digest.0 == claimed, Broken::at(line.seq, how));
+        if line.r#type == "session.end" {
+            self.recordings += 1;
+        } else {
+            self.grown.insert(session, (segments, digest));
+        }
+        Ok(())
+    }
+}
