@@ -10,7 +10,7 @@ use crate::figure::{Goal, median, race, report, size};
 use crate::haproxy::{Chain, Ends};
 
 const ROUNDS: usize = size(5, 1);
-const SECONDS: usize = size(5, 4);
+const SECONDS: usize = size(3, 4);
 const SCALE: usize = size(10, 1);
 const CLIENTS: [usize; 2] = [1, 8];
 

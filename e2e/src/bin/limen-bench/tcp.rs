@@ -9,8 +9,8 @@ use limen_e2e::{Cluster, Options, eventually};
 use crate::figure::{Goal, race, report, size};
 use crate::haproxy::{Chain, Ends};
 
-const COPIES: usize = size(7, 1);
-const COPY_MIB: usize = size(1024, 4);
+const COPIES: usize = size(5, 1);
+const COPY_MIB: usize = size(512, 4);
 const BLOCK: usize = 256 << 10;
 
 const UP: u8 = b'u';
