@@ -4,6 +4,7 @@ use std::fs;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
+use rustix::process::Signal;
 use serde_json::Value;
 use tempfile::TempDir;
 
@@ -34,6 +35,8 @@ pub fn allow(name: &str, who: &str) -> String {
 pub struct Options {
     /// The first release's `policy/test.toml`.
     pub policy: String,
+    /// More files of the first release, or replacements, by path.
+    pub files: Vec<(String, String)>,
     /// The keys of `[sessions]`.
     pub sessions: &'static str,
     /// More keys for the grant `workers`.
@@ -76,7 +79,7 @@ impl Cluster {
         let site = Site { control_port: free_port(), proxy_port: free_port(), environment: options.control_plane, dir };
         let sshd = Sshd::start(&site.path("sshd"), free_port(), options.sshd);
         let signer = keygen("ed25519", &site.path("signing-key"));
-        fs::create_dir_all(site.path("repo/policy")).unwrap();
+        fs::create_dir_all(site.path("repo")).unwrap();
         site.git(&["init", "-q", "-b", "main"]).ok();
         let settings = format!(
             "format = 1\ncluster = 'test'\n[sessions]\n{}\n[signing.keys]\nci = '{signer}'\n",
@@ -87,13 +90,16 @@ impl Cluster {
              [grant.workers]\nkind = 'worker'\njoin = 'token'\nlabels = {{ pool = 'main' }}\n{}\n",
             options.worker_grant
         );
-        site.commit(&[
+        let usual: [(&str, &str); _] = [
             ("limen.toml", &settings),
             ("policy/base.toml", BASE),
             ("policy/grants.toml", &grants),
             ("policy/web.toml", &sshd.resource("web", "main")),
             ("policy/test.toml", &options.policy),
-        ]);
+        ];
+        site.commit(&Vec::from_iter(
+            usual.into_iter().chain(options.files.iter().map(|(path, text)| (&**path, &**text))),
+        ));
         let first = site.path("first.release");
         site.in_repo(&["compile", "--first", "--out"]).arg(&first).ok();
         site.in_repo(&["sign"]).arg(&first).arg("--key").arg(site.path("signing-key")).ok();
@@ -130,6 +136,16 @@ impl Cluster {
         let worker = self.spawn(name, self.worker(name).args(["--join-token", &self.token(grant)]));
         self.awaits_worker(name);
         worker
+    }
+
+    /// Runs `worker` in place of the first worker, and waits until the proxy has its tunnels.
+    #[track_caller]
+    pub fn replace_worker(&mut self, worker: &mut Command) {
+        self.worker.stop(Signal::TERM);
+        let tunnels = |cluster: &Self| cluster.proxy.log().matches("tunnel open").count();
+        let before = tunnels(self);
+        self.worker = self.spawn("worker", worker);
+        eventually("the worker's tunnels", || (tunnels(self) >= before + 2).then_some(()));
     }
 
     /// Waits until the control plane has heard that a worker holds two tunnels.
@@ -252,7 +268,10 @@ impl Site {
     /// Writes pairs of path and text into the policy repository, and commits them.
     #[track_caller]
     pub fn commit(&self, files: &[(&str, &str)]) {
-        files.iter().for_each(|(path, text)| fs::write(self.path("repo").join(path), text).unwrap());
+        for (path, text) in files {
+            let path = self.path("repo").join(path);
+            fs::create_dir_all(path.parent().unwrap()).and_then(|()| fs::write(path, text)).unwrap();
+        }
         self.git(&["add", "-A"]).ok();
         self.git(&["commit", "-q", "--allow-empty", "-m", "Change policy"]).ok();
     }

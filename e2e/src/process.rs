@@ -29,6 +29,13 @@ pub fn program(name: impl AsRef<OsStr>) -> Command {
     command
 }
 
+/// `outer`, which is given `inner` as its last arguments and runs in its environment.
+pub fn around(mut outer: Command, inner: &Command) -> Command {
+    outer.envs(inner.get_envs().filter_map(|(name, value)| Some((name, value?))));
+    outer.arg(inner.get_program()).args(inner.get_args());
+    outer
+}
+
 /// Running a [`Command`] to its end.
 pub trait Run {
     fn feed(&mut self, input: &[u8]) -> Ran;

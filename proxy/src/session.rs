@@ -9,8 +9,9 @@ use limen_identity::{Name, Presented, random_id};
 use limen_schemas::wire::answer::Outcome;
 use limen_schemas::wire::{Answer, Cause, Open, Reason};
 use limen_snapshot::Kind;
-use limen_tunnel::stream::Stream;
+use limen_tunnel::stream::{Reader, Stream};
 use limen_tunnel::{Permit, Request, check_kind, distrusted, frame, identity_of};
+use tokio::sync::OwnedSemaphorePermit;
 use tokio::time::{Instant, timeout};
 
 use crate::Proxy;
@@ -108,9 +109,9 @@ async fn route(proxy: &Proxy, request: &Request, open: &Open) -> Result<(Permit,
     // A worker's labels are its grant's in the live policy, never its own claim.
     let carries = |grant: &str| snapshot.policy().grant(grant).is_some_and(|grant| permit.resource().carried_by(grant));
     let no_worker =
-        |state| Reason::new(Cause::NoWorker, format!("no worker that may carry `{}` {state}", request.resource));
-    let (mut refusal, mut answered) = (Refusal::Ours(no_worker("is connected")), Vec::new());
-    let deadline = Instant::now() + SEARCH_DEADLINE;
+        |cause, state: &str| Reason::new(cause, format!("no worker that may carry `{}` {state}", request.resource));
+    let (mut refusal, mut answered) = (Refusal::Ours(no_worker(Cause::NoWorker, "is connected")), Vec::new());
+    let (deadline, mut offered) = (Instant::now() + SEARCH_DEADLINE, false);
     for tunnel in proxy.registry.pick(MAX_ATTEMPTS, carries) {
         let (worker, now) = (&tunnel.worker, Timestamp::now());
         if Instant::now() >= deadline || answered.contains(&worker.id) || worker.expires() <= now {
@@ -119,7 +120,15 @@ async fn route(proxy: &Proxy, request: &Request, open: &Open) -> Result<(Permit,
         let mut through = request.clone();
         through.carriers.push((**worker).clone());
         let Ok(permit) = snapshot.admit(through, now) else { continue };
-        match offer(&tunnel, open).await {
+        let Some(place) = tunnel.take_place() else {
+            if !offered {
+                let state = format!("has room: a tunnel holds {} sessions; try again", tunnel.streams);
+                refusal = Refusal::Ours(no_worker(Cause::Busy, &state));
+            }
+            continue;
+        };
+        offered = true;
+        match offer(&tunnel, place, open).await {
             Ok(Ok(stream)) => return Ok((permit, stream)),
             // Every other worker would need the same control plane.
             Ok(Err(reason)) if reason.cause() == Cause::Unavailable => return Err(Refusal::Workers(reason)),
@@ -128,7 +137,9 @@ async fn route(proxy: &Proxy, request: &Request, open: &Open) -> Result<(Permit,
                 refusal = Refusal::Workers(reason);
             }
             Err(error) if answered.is_empty() => {
-                refusal = Refusal::Ours(no_worker("answered").with_detail(format_args!("{}: {error}", **worker)));
+                refusal = Refusal::Ours(
+                    no_worker(Cause::NoWorker, "answered").with_detail(format_args!("{}: {error}", **worker)),
+                );
             }
             Err(_) => {}
         }
@@ -136,14 +147,15 @@ async fn route(proxy: &Proxy, request: &Request, open: &Open) -> Result<(Permit,
     Err(refusal)
 }
 
-async fn offer(tunnel: &Tunnel, open: &Open) -> io::Result<Result<Stream, Reason>> {
+async fn offer(tunnel: &Tunnel, place: OwnedSemaphorePermit, open: &Open) -> io::Result<Result<Stream, Reason>> {
     let request = http::Request::post("https://worker/session").body(()).map_err(io::Error::other)?;
     let opening = async {
         let mut opener = tunnel.opener.clone().ready().await.map_err(io::Error::other)?;
         let (response, writer) = opener.send_request(request, false).map_err(io::Error::other)?;
         let mut writer = writer.into();
         frame::write(&mut writer, open).await?;
-        io::Result::Ok(Stream { reader: response.await.map_err(io::Error::other)?.into_body().into(), writer })
+        let reader = Reader::new(response.await.map_err(io::Error::other)?.into_body(), place);
+        io::Result::Ok(Stream { reader, writer })
     };
     let mut stream = timeout(STREAM_DEADLINE, opening).await??;
     match timeout(ANSWER_DEADLINE, frame::read::<Answer>(&mut stream.reader)).await??.outcome {

@@ -50,7 +50,7 @@ async fn hold(
     let registered = async {
         // A worker that already has a tunnel here hangs up at this point.
         stream::ping(&mut pings).await?;
-        let _place = proxy.registry.add(Tunnel { worker: worker.clone(), opener }).map_err(|why| {
+        let _place = proxy.registry.add(Tunnel::new(worker.clone(), opener)).map_err(|why| {
             tracing::warn!(worker = worker.name, reason = why, "rejected tunnel");
             anyhow!(why)
         })?;

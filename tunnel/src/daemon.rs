@@ -52,7 +52,7 @@ pub fn run(log: &LogArgs, daemon: impl AsyncFnOnce(CancellationToken) -> anyhow:
 }
 
 /// Each connection takes a descriptor, and the usual soft limit is 1,024.
-fn raise_file_limit() {
+pub fn raise_file_limit() {
     use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
     let maximum = getrlimit(Resource::Nofile).maximum;
     let _ = setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum });

@@ -8,6 +8,7 @@ mod kubernetes;
 mod local;
 mod postgres;
 mod recording;
+mod seats;
 mod secure;
 mod session;
 mod spool;
@@ -28,13 +29,14 @@ use limen_tunnel::daemon::{self, LogArgs};
 use limen_tunnel::dial::{Address, Route};
 use limen_tunnel::{Auditor, Member, MemberArgs, Vitals};
 use rustls::pki_types::ServerName;
-use tokio::sync::{SetOnce, watch};
+use tokio::sync::{Notify, SetOnce, watch};
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
 use crate::host_certificates::HostCertificates;
 use crate::kubernetes::Cluster;
 use crate::local::LocalPolicy;
+use crate::seats::Seats;
 use crate::spool::Spool;
 pub use crate::systemd::Invocation;
 
@@ -71,6 +73,9 @@ pub struct Args {
     /// Disk for recordings and events not yet shipped. When it is used up, sessions end
     #[arg(long, env = "LIMEN_SPOOL_MIB", value_name = "MIB", default_value_t = 1024)]
     spool_mib: u32,
+    /// Sessions at once, from 8 to 10,000. One user may have half
+    #[arg(long, env = "LIMEN_MAX_SESSIONS", value_name = "N", default_value_t = 4000, value_parser = clap::value_parser!(u32).range(8..=10_000))]
+    max_sessions: u32,
     #[command(flatten)]
     log: LogArgs,
 }
@@ -89,8 +94,10 @@ struct Worker {
     spool: Arc<Spool>,
     host_certificates: HostCertificates,
     postgres: postgres::Secrets,
-    /// The id of the proxy at the far end of each open tunnel.
-    tunnels: watch::Sender<Vec<String>>,
+    seats: Seats,
+    tunnels: watch::Sender<Vec<Arc<tunnels::Tunnel>>>,
+    /// Told when the tunnels to a proxy are nearly full.
+    crowded: Notify,
     sessions: TaskTracker,
     /// Why every session must end, once the worker is stopping.
     stopping: SetOnce<Reason>,
@@ -107,7 +114,9 @@ async fn run(args: Args, stop: CancellationToken) -> anyhow::Result<()> {
         auditor: Auditor::spawn(member.clone()),
         spool: Spool::open(spool_dir, u64::from(args.spool_mib) << 20, member.clone())?,
         host_certificates: HostCertificates::new(member.clone())?,
+        seats: Seats::new(args.max_sessions),
         tunnels: watch::Sender::default(),
+        crowded: Notify::new(),
         sessions: TaskTracker::new(),
         stopping: SetOnce::new(),
         member,

@@ -1,10 +1,10 @@
 //! Dialling a target: the address that local policy was shown is the address that is dialled.
 
-use std::net::SocketAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::time::Duration;
 
 use limen_schemas::wire::{Cause, Reason};
-use limen_snapshot::{Address, Resource, Target};
+use limen_snapshot::{Address, HostPattern, Policy, Resource, Target};
 use limen_tunnel::Permit;
 use tokio::net::{TcpStream, lookup_host};
 use tokio::time::timeout;
@@ -25,7 +25,12 @@ pub(crate) struct Dialled {
     pub(crate) address: SocketAddr,
 }
 
-pub(crate) async fn dial(worker: &Worker, permit: &Permit, local: &Rules) -> Result<(TcpStream, Dialled), Reason> {
+pub(crate) async fn dial(
+    worker: &Worker,
+    policy: &Policy,
+    permit: &Permit,
+    local: &Rules,
+) -> Result<(TcpStream, Dialled), Reason> {
     let target = address(worker, permit)?;
     let (host, failed) = (target.host.clone(), |why: &str| unreachable(why, &target));
     let resolved = match timeout(DEADLINE, lookup_host((host.clone(), target.port))).await {
@@ -35,7 +40,8 @@ pub(crate) async fn dial(worker: &Worker, permit: &Permit, local: &Rules) -> Res
     };
     let (mut permitted, mut failure) = (Vec::new(), failed("its name has no address"));
     for address in resolved {
-        match check_fleet(permit.resource(), &host, address).and_then(|()| local.check_target(&host, address)) {
+        let in_fleet = check_fleet(permit.resource(), policy.resources(), &host, address);
+        match in_fleet.and_then(|()| local.check_target(&host, address)) {
             Ok(()) => permitted.push(address),
             Err(rejection) => failure = rejection,
         }
@@ -66,13 +72,42 @@ fn address(worker: &Worker, permit: &Permit) -> Result<Address, Reason> {
 }
 
 /// In a fleet the user chose the host, and whoever answers for its name chose the address.
-fn check_fleet(resource: &Resource, host: &str, address: SocketAddr) -> Result<(), Reason> {
+fn check_fleet<'a>(
+    fleet: &Resource,
+    mut all: impl Iterator<Item = &'a Resource>,
+    host: &str,
+    address: SocketAddr,
+) -> Result<(), Reason> {
+    let Target::SshFleet { hosts, .. } = &fleet.target else { return Ok(()) };
+    let (name, ip) = (&fleet.name, address.ip());
+    if !hosts.iter().any(|pattern| pattern.covers(host, ip)) {
+        let message = format!("`{host}` is not one of the `hosts` of `{name}`");
+        return Err(Reason::new(Cause::NotAllowed, message).with_detail(format_args!("it resolves to {ip}")));
+    }
+    // The compiler compares addresses and ranges, but cannot know where a name will lead.
+    if !is_at(fleet, address)
+        && let Some(other) = all.find(|other| is_at(other, address))
+    {
+        let message = format!("`{host}` leads out of `{name}`, to the address of another resource");
+        return Err(
+            Reason::new(Cause::NotAllowed, message).with_detail(format_args!("`{}` is at {address}", other.name))
+        );
+    }
+    Ok(())
+}
+
+/// Whether an SSH resource has `at` as its address or in a range, with no name to resolve.
+fn is_at(resource: &Resource, at: SocketAddr) -> bool {
+    let ip = at.ip().to_canonical();
     match &resource.target {
-        Target::SshFleet { hosts, .. } if !hosts.iter().any(|pattern| pattern.covers(host, address.ip())) => {
-            let message = format!("`{host}` is not one of the `hosts` of `{}`", resource.name);
-            Err(Reason::new(Cause::NotAllowed, message).with_detail(format_args!("it resolves to {}", address.ip())))
+        Target::Ssh { address, .. } => {
+            address.port == at.port() && address.host.parse().is_ok_and(|own: IpAddr| own.to_canonical() == ip)
         }
-        _ => Ok(()),
+        Target::SshFleet { hosts, port, .. } => {
+            *port == at.port()
+                && hosts.iter().any(|it| matches!(it, HostPattern::Network(range) if range.contains(&ip)))
+        }
+        _ => false,
     }
 }
 
@@ -106,7 +141,11 @@ mod tests {
             ("any.example.com", "[::ffff:10.0.4.7]:22", true),
             ("10.0.4.7.example.com", "10.0.5.7:22", false),
         ] {
-            assert_eq!(check_fleet(&fleet, host, address.parse().unwrap()).is_ok(), covered, "{host} at {address}");
+            assert_eq!(
+                check_fleet(&fleet, [&fleet].into_iter(), host, address.parse().unwrap()).is_ok(),
+                covered,
+                "{host} at {address}"
+            );
         }
     }
 }

@@ -1,4 +1,4 @@
-//! Keeping tunnels open: two at least, and one to every live proxy.
+//! Keeping tunnels open: two at least, one to every live proxy, and more to a proxy whose sessions need the room.
 
 use std::io;
 use std::sync::Arc;
@@ -10,9 +10,10 @@ use limen_identity::{Certificate, Component, Name};
 use limen_schemas::wire::Answer;
 use limen_schemas::wire::answer::Outcome;
 use limen_tunnel::dial::TlsStream;
-use limen_tunnel::stream::{self, Stream};
+use limen_tunnel::stream::{self, Reader, Stream};
 use limen_tunnel::{Backoff, frame};
 use tokio::time::timeout;
+use tokio_util::task::TaskTracker;
 
 use crate::{Worker, session};
 
@@ -21,8 +22,14 @@ const GREETING_DEADLINE: Duration = Duration::from_secs(5);
 
 type Connection = h2::server::Connection<TlsStream, bytes::Bytes>;
 
+pub(crate) struct Tunnel {
+    /// The id of the proxy at the far end.
+    proxy: String,
+    streams: TaskTracker,
+}
+
 /// A tunnel's place in [`Worker::tunnels`], given up when dropped.
-struct Listed(Arc<Worker>, String);
+struct Listed(Arc<Worker>, Arc<Tunnel>);
 
 pub(crate) async fn maintain(worker: Arc<Worker>) {
     let (mut feed, mut open) = (worker.member.feed().clone(), worker.tunnels.subscribe());
@@ -32,6 +39,10 @@ pub(crate) async fn maintain(worker: Arc<Worker>) {
         while feed.latest().is_none() || !wants(&worker, None) {
             let lost = tokio::select! {
                 () = feed.tick() => false,
+                () = worker.crowded.notified() => {
+                    backoff.reset();
+                    false
+                }
                 _ = open.changed() => wants(&worker, None),
             };
             if lost {
@@ -43,9 +54,10 @@ pub(crate) async fn maintain(worker: Arc<Worker>) {
         match dial(&worker).await {
             Ok(Some((proxy, connection))) => {
                 tracing::info!(proxy = proxy.name, "tunnel open");
-                worker.tunnels.send_modify(|open| open.push(proxy.id.clone()));
+                let tunnel = Arc::new(Tunnel { proxy: proxy.id.clone(), streams: TaskTracker::new() });
+                worker.tunnels.send_modify(|open| open.push(tunnel.clone()));
                 open.mark_unchanged();
-                tokio::spawn(serve(Listed(worker.clone(), proxy.id.clone()), proxy, connection));
+                tokio::spawn(serve(Listed(worker.clone(), tunnel), proxy, connection));
                 continue;
             }
             Ok(None) => {}
@@ -60,10 +72,18 @@ fn wants(worker: &Worker, proxy: Option<&String>) -> bool {
     let open = worker.tunnels.borrow();
     let state = worker.member.feed().state();
     let candidates = proxy.map_or(state.proxies(), std::slice::from_ref);
-    open.len() < MIN_TUNNELS || candidates.iter().any(|proxy| !open.contains(proxy))
+    open.len() < MIN_TUNNELS || candidates.iter().any(|proxy| lacks_room(worker, &open, proxy))
 }
 
-/// A new tunnel, unless the balancer picked a proxy that already has one.
+/// Whether the tunnels to `proxy` have less than half of one to spare between them, and there may be another.
+fn lacks_room(worker: &Worker, open: &[Arc<Tunnel>], proxy: &str) -> bool {
+    let loads = open.iter().filter(|tunnel| tunnel.proxy == proxy).map(|tunnel| tunnel.streams.len());
+    let each = worker.seats.per_tunnel() as usize;
+    let spare: usize = loads.clone().map(|load| each.saturating_sub(load)).sum();
+    spare * 2 < each && loads.count() < worker.seats.max_tunnels()
+}
+
+/// A new tunnel, unless the balancer picked a proxy that has enough.
 async fn dial(worker: &Worker) -> anyhow::Result<Option<(Component, Connection)>> {
     let mut tls = worker.member.route().tls(&worker.member.tls(Protocol::Tunnel)?).await?;
     let shown =
@@ -75,7 +95,7 @@ async fn dial(worker: &Worker) -> anyhow::Result<Option<(Component, Connection)>
     }
     let greeting = async {
         match frame::read::<Answer>(&mut tls).await?.outcome {
-            Some(Outcome::Accepted(_)) => Ok(stream::acceptor().handshake(tls).await?),
+            Some(Outcome::Accepted(_)) => Ok(stream::acceptor(worker.seats.per_tunnel()).handshake(tls).await?),
             Some(Outcome::Refused(reason)) => bail!("the proxy refused: {reason}"),
             None => bail!("the proxy's answer is empty"),
         }
@@ -85,7 +105,7 @@ async fn dial(worker: &Worker) -> anyhow::Result<Option<(Component, Connection)>
 }
 
 async fn serve(listed: Listed, proxy: Component, mut connection: Connection) {
-    let worker = listed.0.clone();
+    let (worker, tunnel) = (listed.0.clone(), listed.1.clone());
     let Some(mut pings) = connection.ping_pong() else { return };
     let mut silent = std::pin::pin!(stream::until_silent(&mut pings));
     let mut cut_off = std::pin::pin!(worker.member.feed().clone().cut_off(&proxy));
@@ -96,8 +116,12 @@ async fn serve(listed: Listed, proxy: Component, mut connection: Connection) {
             accepted = connection.accept() => match accepted {
                 Some(Ok((request, mut respond))) => {
                     if let Ok(writer) = respond.send_response(http::Response::new(()), false) {
-                        let stream = Stream { reader: request.into_body().into(), writer: writer.into() };
+                        let reader = Reader::new(request.into_body(), tunnel.streams.token());
+                        let stream = Stream { reader, writer: writer.into() };
                         worker.sessions.spawn(session::serve(worker.clone(), proxy.clone(), stream));
+                    }
+                    if lacks_room(&worker, &worker.tunnels.borrow(), &proxy.id) {
+                        worker.crowded.notify_one();
                     }
                 }
                 Some(Err(error)) => break error.into(),
@@ -133,10 +157,6 @@ async fn retire(mut connection: Connection, silent: impl Future<Output = io::Err
 
 impl Drop for Listed {
     fn drop(&mut self) {
-        self.0.tunnels.send_modify(|open| {
-            if let Some(place) = open.iter().position(|proxy| *proxy == self.1) {
-                open.swap_remove(place);
-            }
-        });
+        self.0.tunnels.send_modify(|open| open.retain(|other| !Arc::ptr_eq(other, &self.1)));
     }
 }

@@ -25,6 +25,7 @@ use tokio::sync::SetOnce;
 use tokio::time::{sleep, timeout};
 
 pub(crate) use self::start::{SshStart, Start};
+use crate::seats::Seat;
 use crate::spool::Journal;
 use crate::target::{self, Dialled};
 use crate::{Worker, kubernetes, postgres, ssh, tcp};
@@ -60,7 +61,7 @@ pub(crate) async fn serve(worker: Arc<Worker>, proxy: Component, mut user: Strea
     let Some(request) = claimed(open, vec![proxy, worker.member.component().clone()]) else {
         return tracing::warn!(proxy = proxy_id, "rejected a malformed request");
     };
-    let (claim, target, dialled) = match admit(&worker, request.clone()).await {
+    let (_seat, claim, target, dialled) = match admit(&worker, request.clone()).await {
         Ok(admitted) => admitted,
         Err(reason) => {
             worker.auditor.denied(&request, &client_address, &reason).await;
@@ -71,6 +72,7 @@ pub(crate) async fn serve(worker: Arc<Worker>, proxy: Component, mut user: Strea
     // If the stream has failed, its next use says so.
     let _ = frame::answer(&mut user.writer, Outcome::Accepted(request.session)).await;
     let (journal, started, audited, revoked) = Default::default();
+    let worker = worker.clone();
     let session = Session { worker, claim, client_address, proxy_id, dialled, journal, started, audited, revoked };
     let reason = tokio::select! {
         reason = speak(&session, user, target) => reason,
@@ -89,7 +91,7 @@ fn claimed(open: Open, carriers: Vec<Component>) -> Option<Request> {
 }
 
 /// Decides and dials before answering the proxy, which tries another worker if this one cannot connect.
-async fn admit(worker: &Worker, request: Request) -> Result<(Permit, TcpStream, Dialled), Reason> {
+async fn admit(worker: &Worker, request: Request) -> Result<(Seat<'_>, Permit, TcpStream, Dialled), Reason> {
     if let Some(stopping) = worker.stopping.get() {
         return Err(stopping.clone());
     }
@@ -98,9 +100,11 @@ async fn admit(worker: &Worker, request: Request) -> Result<(Permit, TcpStream, 
     let local = worker.local.read()?;
     local.check_session(&snapshot, &permit)?;
     worker.spool.check_room()?;
+    let seat = worker.seats.take(&permit.request().user)?;
     let certified = worker.host_certificates.prepare(&permit);
-    let ((target, dialled), ()) = tokio::try_join!(target::dial(worker, &permit, &local), certified)?;
-    Ok((permit, target, dialled))
+    let ((target, dialled), ()) =
+        tokio::try_join!(target::dial(worker, snapshot.policy(), &permit, &local), certified)?;
+    Ok((seat, permit, target, dialled))
 }
 
 /// Each protocol's state is boxed, so that a session takes the memory of its own and not of the largest.

@@ -95,7 +95,7 @@ impl Worker {
     async fn hold_tunnel(&self) -> Option<()> {
         let mut tls = self.member.route().tls(&self.member.tls(Protocol::Tunnel).ok()?).await.ok()?;
         frame::read::<Answer>(&mut tls).await.ok()?;
-        let mut connection = stream::acceptor().handshake::<_, bytes::Bytes>(tls).await.ok()?;
+        let mut connection = stream::acceptor(stream::MAX_STREAMS).handshake::<_, bytes::Bytes>(tls).await.ok()?;
         self.tunnels.fetch_add(1, Ordering::Relaxed);
         while let Some(Ok(_refused_by_dropping)) = connection.accept().await {}
         self.tunnels.fetch_sub(1, Ordering::Relaxed);

@@ -2,12 +2,12 @@
 
 use std::fs;
 
-use limen_e2e::{Cluster, Options, Person, Run, Sshd, binary, certify_host, free_port, keygen, login};
+use limen_e2e::{Cluster, Options, Person, Run, Sshd, around, binary, certify_host, free_port, keygen, login, program};
 
 use super::with_option;
 
 /// The fleets `near` (127.0.0.0/29) and `far` (127.0.0.8/29). One sshd plays the hosts .1, .2, .3, .9 and .17, and has
-/// a certificate for `localhost` and for all of those but .3.
+/// a certificate for `localhost`, `*.batch.test` and all of those but .3.
 struct Fleets {
     hosts: Sshd,
     cluster: Cluster,
@@ -20,7 +20,8 @@ impl Fleets {
         let (port, key) = (free_port(), cluster.path("fleet-key"));
         keygen("ed25519", &key);
         let authority = keygen("ed25519", &cluster.path("ca"));
-        let certified = certify_host(&cluster.path("ca"), &key, "localhost,127.0.0.1,127.0.0.2,127.0.0.9,127.0.0.17");
+        let certified =
+            certify_host(&cluster.path("ca"), &key, "localhost,*.batch.test,127.0.0.1,127.0.0.2,127.0.0.9,127.0.0.17");
         let addresses = [2, 3, 9, 17].map(|host| format!("ListenAddress 127.0.0.{host}:{port}\n")).concat();
         let hosts = Sshd::start(&cluster.path("fleet"), port, &(certified + &addresses));
         hosts.trust(&cluster.admin(&["ca", "export", "ssh-user", "--grant", "workers"]).ok());
@@ -103,4 +104,32 @@ fn a_host_must_be_in_range_in_the_workers_scope_and_certified() {
     fleets.apply(&[("near", "127.0.0.0/29")], &keygen("ed25519", &cluster.path("other-ca")));
     alice.ssh("127.0.0.1.near", "true").fails_with("not a trusted authority");
     assert_eq!(hosts.logins(), 0);
+}
+
+#[test]
+fn a_suffix_takes_in_the_names_below_it_but_not_another_resources_address() {
+    let mut fleets = Fleets::start();
+    let Fleets { hosts, cluster, .. } = &mut fleets;
+    let names = "127.0.0.1 localhost\n127.0.0.17 a.batch.test a.other.test\n\
+                 127.0.0.9 ranged.batch.test\n127.0.0.3 single.batch.test\n";
+    fs::write(cluster.path("hosts"), names).unwrap();
+    // Only this worker sees those names.
+    let mut private = program("unshare");
+    private.args(["--map-root-user", "--mount", "sh", "-c", r#"mount --bind "$0" /etc/hosts && exec "$@""#]);
+    private.arg(cluster.path("hosts"));
+    cluster.replace_worker(&mut around(private, &cluster.worker("worker")));
+    cluster.commit(&[("policy/single.toml", &hosts.resource("single", "main").replace("127.0.0.1", "127.0.0.3"))]);
+
+    let reached = format!(" 127.0.0.17 {}\n", hosts.port);
+    let authority = fs::read_to_string(cluster.path("ca.pub")).unwrap();
+    fleets.apply(&[("batch", "*.batch.test"), ("far", "127.0.0.8/29")], authority.trim());
+    let Fleets { hosts, cluster, alice } = &fleets;
+    assert!(alice.ssh("a.batch.test.batch", "echo $SSH_CONNECTION").ok().ends_with(&reached));
+    alice.ssh("a.other.test.batch", "true").fails_with("is not one of the `hosts` of `batch`");
+    for (host, owner) in [("ranged.batch.test", "`far`"), ("single.batch.test", "`single`")] {
+        let told = alice.ssh(&format!("{host}.batch"), "true").fails_with("to the address of another resource");
+        let denied = cluster.event("session.denied", |denied| denied["host"] == host);
+        assert!(denied.to_string().contains(owner) && !told.contains(owner), "{denied}");
+    }
+    assert_eq!(hosts.logins(), 1);
 }

@@ -2,6 +2,7 @@
 
 mod breaches;
 mod carrying;
+mod crowding;
 mod endings;
 
 use std::io::{ErrorKind, Read, Write};

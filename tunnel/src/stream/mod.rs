@@ -1,6 +1,10 @@
 //! A tunnel: HTTP/2 with the roles reversed, so that the proxy opens a stream for each session down a connection that
 //! the worker dialled.
 
+mod backlog;
+#[cfg(test)]
+mod tests;
+
 use std::io::{self, IoSlice};
 use std::pin::Pin;
 use std::task::{Context, Poll, ready};
@@ -8,16 +12,18 @@ use std::time::Duration;
 
 use bytes::{Buf, Bytes};
 use h2::{Ping, PingPong, RecvStream, SendStream};
-use http::{HeaderMap, HeaderValue};
+use http::HeaderMap;
 use limen_schemas::wire::{Cause, Reason};
 use prost::Message;
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
+use tokio::sync::mpsc;
 use tokio::time::{sleep, timeout};
+use tokio_util::task::AbortOnDropHandle;
 
 /// The most that one frame carries, and so the best size for a copy buffer.
 pub const FRAME_BYTES: usize = 64 * 1024;
 
-/// Sessions on one tunnel. With [`STREAM_WINDOW`] it fits in [`CONNECTION_WINDOW`], so that readers who stall can
+/// Sessions on one tunnel, at most. With [`STREAM_WINDOW`] it fits in [`CONNECTION_WINDOW`], so that readers who stall can
 /// never use up the window that the others need.
 pub const MAX_STREAMS: u32 = 500;
 
@@ -26,6 +32,12 @@ const CONNECTION_WINDOW: u32 = STREAM_WINDOW * (MAX_STREAMS + 1);
 
 /// Kept small, so that a keystroke does not queue behind another session's bulk data.
 const SEND_BUFFER_BYTES: usize = 128 * 1024;
+
+/// Chunks that a reader can take without waiting for a task.
+const READY_CHUNKS: usize = 8;
+
+/// Streams that a proxy may give up on while a worker is too busy to look. h2's own 20 is meant for strangers.
+const WITHDRAWN_STREAMS: usize = 16 * MAX_STREAMS as usize;
 
 const PING_EVERY: Duration = Duration::from_secs(5);
 const PING_DEADLINE: Duration = Duration::from_secs(15);
@@ -43,15 +55,18 @@ pub fn opener() -> h2::client::Builder {
     builder.initial_window_size(STREAM_WINDOW).initial_connection_window_size(CONNECTION_WINDOW);
     builder.max_frame_size(FRAME_BYTES as u32).max_send_buffer_size(SEND_BUFFER_BYTES);
     builder.enable_push(false).max_header_list_size(MAX_HEADER_BYTES);
+    // A late frame for a stream that was cut counts as an error, and h2 adds those up over a connection's whole life.
+    builder.max_local_error_reset_streams(None);
     builder
 }
 
-/// The worker's end of a tunnel.
-pub fn acceptor() -> h2::server::Builder {
+/// The worker's end of a tunnel for so many `streams`.
+pub fn acceptor(streams: u32) -> h2::server::Builder {
     let mut builder = h2::server::Builder::new();
     builder.initial_window_size(STREAM_WINDOW).initial_connection_window_size(CONNECTION_WINDOW);
     builder.max_frame_size(FRAME_BYTES as u32).max_send_buffer_size(SEND_BUFFER_BYTES);
-    builder.max_concurrent_streams(MAX_STREAMS).max_header_list_size(MAX_HEADER_BYTES);
+    builder.max_concurrent_streams(streams.min(MAX_STREAMS)).max_header_list_size(MAX_HEADER_BYTES);
+    builder.max_local_error_reset_streams(None).max_pending_accept_reset_streams(WITHDRAWN_STREAMS);
     builder
 }
 
@@ -78,17 +93,15 @@ pub struct Stream {
 }
 
 pub struct Reader {
-    inner: RecvStream,
+    chunks: mpsc::Receiver<io::Result<Bytes>>,
     unread: Bytes,
+    /// Every later read fails too, so that none takes a broken stream for a finished one.
+    failed: Option<Reason>,
+    _collector: AbortOnDropHandle<()>,
+    _place: Box<dyn Send + Sync>,
 }
 
 pub struct Writer(SendStream<Bytes>);
-
-impl From<RecvStream> for Reader {
-    fn from(inner: RecvStream) -> Self {
-        Self { inner, unread: Bytes::new() }
-    }
-}
 
 impl From<SendStream<Bytes>> for Writer {
     fn from(inner: SendStream<Bytes>) -> Self {
@@ -97,6 +110,13 @@ impl From<SendStream<Bytes>> for Writer {
 }
 
 impl Reader {
+    /// `place` is the stream's share of its tunnel, and is held for as long as this.
+    pub fn new(stream: RecvStream, place: impl Send + Sync + 'static) -> Self {
+        let (sender, chunks) = mpsc::channel(READY_CHUNKS);
+        let collector = AbortOnDropHandle::new(tokio::spawn(backlog::collect(stream, sender)));
+        Self { chunks, unread: Bytes::new(), failed: None, _collector: collector, _place: Box::new(place) }
+    }
+
     /// The next bytes, uncopied; empty at the end. Safe to cancel.
     pub async fn chunk(&mut self) -> io::Result<Bytes> {
         std::future::poll_fn(|cx| self.poll_fill(cx)).await?;
@@ -104,26 +124,14 @@ impl Reader {
     }
 
     fn poll_fill(&mut self, cx: &mut Context) -> Poll<io::Result<()>> {
-        while self.unread.is_empty() {
-            match ready!(self.inner.poll_data(cx)) {
-                Some(Ok(data)) => {
-                    // Window is given back only as bytes are taken, so a reader that stalls stops the sender.
-                    self.inner.flow_control().release_capacity(data.len()).map_err(io::Error::other)?;
-                    self.unread = data;
-                }
-                Some(Err(error)) if !(error.is_reset() && error.reason() == Some(h2::Reason::NO_ERROR)) => {
-                    return Poll::Ready(Err(io::Error::other(error)));
-                }
-                Some(Err(_)) => break,
-                None => {
-                    let trailers = ready!(self.inner.poll_trailers(cx)).ok().flatten().unwrap_or_default();
-                    let decode = |text: &HeaderValue| Reason::decode(hex::decode(text).ok()?.as_slice()).ok();
-                    let reason = trailers.get(REASON).and_then(decode);
-                    return Poll::Ready(reason.map_or(Ok(()), |reason| Err(io::Error::other(reason))));
-                }
+        if self.unread.is_empty() {
+            match ready!(self.chunks.poll_recv(cx)) {
+                Some(Ok(chunk)) => self.unread = chunk,
+                Some(Err(error)) => self.failed = Some(interruption(&error)),
+                None => {}
             }
         }
-        Poll::Ready(Ok(()))
+        Poll::Ready(self.failed.clone().map_or(Ok(()), |reason| Err(io::Error::other(reason))))
     }
 }
 
