@@ -1,4 +1,4 @@
-# A Limen worker that serves the cluster it runs in. Before applying this, set the three values marked EDIT.
+# A Limen worker that serves the cluster it runs in. Before applying this, set the values marked EDIT.
 # It then waits for its join token:
 #   kubectl -n limen create secret generic limen-worker --from-file=token=FILE
 apiVersion: v1
@@ -21,11 +21,12 @@ kind: ClusterRole
 metadata:
   name: limen-worker
 rules:
-  # People are `limen:ADDRESS`, but RBAC has no patterns, so this covers the cluster's own users too. To put those
-  # out of a compromised worker's reach, list your people in `resourceNames`.
   - apiGroups: [""]
     resources: [users]
     verbs: [impersonate]
+    # EDIT: your people. RBAC has no patterns, and without this list the worker can be any of the cluster's own users,
+    # some of whom read every Secret.
+    resourceNames: ["limen:alice@example.com", "limen:bob@example.com"]
   - apiGroups: [""]
     resources: [groups]
     verbs: [impersonate]
@@ -87,6 +88,9 @@ spec:
               value: /var/lib/limen/worker
             - name: LIMEN_TOKEN_FILE
               value: /etc/limen/join/token
+            # Raise it together with the limit on memory.
+            - name: LIMEN_MAX_SESSIONS
+              value: "1000"
           securityContext:
             allowPrivilegeEscalation: false
             readOnlyRootFilesystem: true

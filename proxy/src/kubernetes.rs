@@ -57,7 +57,10 @@ pub(crate) async fn read_first(user: &mut (impl AsyncRead + Unpin)) -> io::Resul
 pub(crate) async fn serve(proxy: &Proxy, user: TlsStream, first: First, peer: SocketAddr) {
     let First { bytes, head } = first;
     let target = head.as_ref().map(|head| head.target.clone()).unwrap_or_default();
-    let opened = match head.and_then(|head| head.bearer()).inspect_err(|reason| session::log_stranger(reason, peer)) {
+    let opened = match head
+        .and_then(|head| head.bearer(Timestamp::now()))
+        .inspect_err(|reason| session::log_stranger(reason, peer))
+    {
         Ok(bearer) => {
             let open =
                 Open { resource: bearer.resource().to_owned(), kind: Kind::Kubernetes.to_string(), ..Open::default() };
@@ -71,9 +74,15 @@ pub(crate) async fn serve(proxy: &Proxy, user: TlsStream, first: First, peer: So
     }
 }
 
+/// The token that the proxy would take from the start of a connection.
+#[cfg(feature = "fuzzing")]
+pub async fn fuzz(mut user: impl AsyncRead + Unpin, now: Timestamp) -> Option<Bearer> {
+    read_first(&mut user).await.ok()?.head.ok()?.bearer(now).ok()
+}
+
 impl Head {
-    fn bearer(&self) -> Result<Bearer, Reason> {
-        let bearer = kubernetes::bearer(self.authorization.as_deref(), Timestamp::now())?;
+    fn bearer(&self, now: Timestamp) -> Result<Bearer, Reason> {
+        let bearer = kubernetes::bearer(self.authorization.as_deref(), now)?;
         kubernetes::api_target(&self.target, bearer.resource())?;
         Ok(bearer)
     }
@@ -96,7 +105,7 @@ fn parse(bytes: &[u8]) -> Result<Option<Head>, Reason> {
 }
 
 async fn refuse(mut user: TlsStream, reason: &Reason, target: &str) -> io::Result<u64> {
-    let (head, body) = kubernetes::refusal(reason, target).into_parts();
+    let (head, body) = kubernetes::refusal(reason, target, true).into_parts();
     let mut response = format!("HTTP/1.1 {}\r\n", head.status).into_bytes();
     for (name, value) in &head.headers {
         response.extend([name.as_str().as_bytes(), b": ", value.as_bytes(), b"\r\n"].concat());

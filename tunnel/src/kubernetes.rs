@@ -1,7 +1,7 @@
 //! What the proxy and the worker both know of kubectl: how a request names its user and its resource, and how to
 //! refuse one so that the person reads why.
 
-use http::header::{CONNECTION, CONTENT_LENGTH, CONTENT_TYPE, WARNING};
+use http::header::{CONNECTION, CONTENT_LENGTH, CONTENT_TYPE, RETRY_AFTER, WARNING};
 use http::{HeaderValue, Response, StatusCode};
 use jiff::Timestamp;
 use limen_identity::Bearer;
@@ -50,8 +50,8 @@ pub fn status(reason: &Reason) -> Value {
     })
 }
 
-/// The last response on a connection, to a request for `target`.
-pub fn refusal(reason: &Reason, target: &str) -> Response<String> {
+/// The last response on a connection, to a request for `target`. It is `repeatable` if it has changed nothing.
+pub fn refusal(reason: &Reason, target: &str, repeatable: bool) -> Response<String> {
     let body = status(reason).to_string();
     let length = HeaderValue::from(body.len());
     let mut response = Response::new(body);
@@ -60,6 +60,10 @@ pub fn refusal(reason: &Reason, target: &str) -> Response<String> {
     headers.insert(CONTENT_TYPE, HeaderValue::from_static("application/json"));
     headers.insert(CONTENT_LENGTH, length);
     headers.insert(CONNECTION, HeaderValue::from_static("close"));
+    // On this, client-go tries ten more times. For a fault that lasts, that would only keep the reason from the person.
+    if repeatable && matches!(reason.cause(), Cause::Interrupted | Cause::Shutdown | Cause::Busy) {
+        headers.insert(RETRY_AFTER, HeaderValue::from_static("1"));
+    }
     if is_discovery(target) {
         // There kubectl prints a warning, but not the `Status`.
         let text = format!("limen: {reason}").replace(['"', '\\'], "'");
@@ -106,7 +110,7 @@ mod tests {
     #[test]
     fn a_refusal_keeps_the_detail_back_and_its_text_out_of_the_head() {
         let reason = Reason::new(Cause::Locked, "say \"no\"\r\nx: y").with_detail("deny.secret-project");
-        let response = refusal(&reason, "/kubernetes/prod/api?timeout=32s");
+        let response = refusal(&reason, "/kubernetes/prod/api?timeout=32s", true);
         assert_eq!((response.status(), response.headers().get(WARNING)), (StatusCode::FORBIDDEN, None));
         assert!(response.body().contains(r#"say \"no\"\r\n"#) && !response.body().contains("secret"));
     }

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use http::header::{AUTHORIZATION, CONNECTION};
+use http::request::Parts;
 use http::{HeaderValue, Request, Response, StatusCode, Version};
 use http_body_util::Either;
 use hyper::body::Incoming;
@@ -35,6 +36,8 @@ pub(super) struct Exchange<'a> {
     /// The last `Authorization` that was verified, and when it runs out.
     proved: Option<(HeaderValue, Timestamp)>,
     requests: u32,
+    /// Whether the request in hand has so far changed nothing.
+    repeatable: bool,
     upgrade: Option<Upgrade<'a>>,
 }
 
@@ -48,7 +51,8 @@ pub(super) struct Upgrade<'a> {
 
 impl<'a> Exchange<'a> {
     pub(super) fn new(session: &'a Session, target: TcpStream, line: Arc<Line>) -> Self {
-        Self { session, line, upstream: Upstream::new(target), journal: None, proved: None, requests: 0, upgrade: None }
+        let upstream = Upstream::new(target);
+        Self { session, line, upstream, journal: None, proved: None, requests: 0, repeatable: true, upgrade: None }
     }
 
     pub(super) fn session(&self) -> &'a Session {
@@ -59,9 +63,10 @@ impl<'a> Exchange<'a> {
     pub(super) async fn answer(&mut self, request: Request<Incoming>) -> Answer {
         let uri = request.uri().clone();
         let target = uri.path_and_query().map_or("", |target| target.as_str());
+        (self.requests, self.repeatable) = (self.requests.wrapping_add(1), true);
         match self.audited(request, target).await {
             Ok(answer) => answer,
-            Err(reason) => refusal(&self.line.end(reason), target).map(Either::Right),
+            Err(reason) => refusal(&self.line.end(reason), target, self.repeatable).map(Either::Right),
         }
     }
 
@@ -73,10 +78,9 @@ impl<'a> Exchange<'a> {
     }
 
     async fn audited(&mut self, request: Request<Incoming>, target: &str) -> Result<Answer, Reason> {
-        let journal = self.authenticate(request.headers().get(AUTHORIZATION)).await?;
-        let target = api_target(target, &self.session.resource().name)?;
-        let asked = Asked::read(request.method(), target, headers::upgrade(request.headers())?.is_some())?;
-        self.requests = self.requests.wrapping_add(1);
+        let (head, body) = request.into_parts();
+        let (journal, target, asked) = self.read(&head, target).await.map_err(|reason| self.unread(&head, reason))?;
+        let request = Request::from_parts(head, body);
         let mut event = KubernetesRequest { request: self.requests, ..asked.event() };
         let line = self.line.clone();
         let outcome = tokio::select! {
@@ -91,6 +95,24 @@ impl<'a> Exchange<'a> {
         // What was read is withheld unless the reading is on record.
         journal.event(Kind::KubernetesRequest(event))?;
         outcome
+    }
+
+    async fn read<'t>(&mut self, head: &Parts, target: &'t str) -> Result<(&'a Journal, &'t str, Asked), Reason> {
+        let journal = self.authenticate(head.headers.get(AUTHORIZATION)).await?;
+        let target = api_target(target, &self.session.resource().name)?;
+        Ok((journal, target, Asked::read(&head.method, target, headers::upgrade(&head.headers)?.is_some())?))
+    }
+
+    /// Audits a request that was refused before it was understood, as it was sent. Its query can hold a secret.
+    fn unread(&self, head: &Parts, reason: Reason) -> Reason {
+        let event = KubernetesRequest {
+            request: self.requests,
+            verb: head.method.as_str().to_ascii_lowercase(),
+            path: head.uri.path().to_owned(),
+            reason: Some(reason.message.clone()),
+            ..KubernetesRequest::default()
+        };
+        self.journal.and_then(|journal| journal.event(Kind::KubernetesRequest(event)).err()).unwrap_or(reason)
     }
 
     /// The proxy saw only the first request, and its word is not taken even for that one.
@@ -134,11 +156,15 @@ impl<'a> Exchange<'a> {
         let mut outbound = Request::new(body);
         *outbound.method_mut() = sent.method;
         *outbound.headers_mut() = headers::outbound(&sent.headers, own)?;
+        if let Some((what, _)) = &stream {
+            what.narrow_offer(outbound.headers_mut())?;
+        }
         *outbound.uri_mut() = format!("{}{target}", cluster.base_path).try_into().map_err(|error| {
             Reason::new(Cause::ProtocolError, format!("the request's path cannot be passed on: {error}"))
         })?;
         if !asked.is_plain_read() {
             journal.event(Kind::KubernetesAttempt(event.clone()))?;
+            self.repeatable = false;
         }
         let mut response = self.upstream.send(session, cluster, outbound).await?;
         // Passed on, it would have kubectl blame the person's login.

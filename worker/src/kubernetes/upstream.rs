@@ -47,7 +47,8 @@ impl Upstream {
         let exchange = async {
             let response = self.ready(session, cluster).await?.send_request(request).await;
             response.map_err(|error| {
-                unreachable("the connection to the API server was lost").with_detail(format_args!("{error:?}"))
+                let lost = Reason::new(Cause::Interrupted, "the connection to the API server was lost");
+                lost.with_detail(format_args!("{:#}", anyhow::Error::from(error)))
             })
         };
         let silent = |_| unreachable(&format!("the API server did not answer within {} s", ANSWER_DEADLINE.as_secs()));

@@ -8,7 +8,7 @@ use limen_e2e::{Cluster, Person, Run, Signal, free_port};
 use limen_identity::{Authority, Bearer, Home, Login, TlsKey};
 
 use super::wire::{Client, Echo};
-use super::{ALICE, group, replace_worker, restart_worker, serving, token};
+use super::{ALICE, group, restart_worker, serving, token};
 
 fn start() -> (Echo, Cluster, Person, String) {
     let echo = Echo::start();
@@ -25,7 +25,7 @@ fn warm(person: &Person, token: &str) -> Client {
 }
 
 #[test]
-fn no_identity_of_the_clients_own_reaches_the_cluster_even_on_an_upgrade() {
+fn neither_an_identity_of_the_clients_own_nor_an_unrecorded_protocol_reaches_the_cluster() {
     let (echo, _cluster, alice, token) = start();
     let own = "Authorization: Bearer evil\r\nX-Remote-User: evil\r\nX-Remote-Group: evil\r\nCookie: evil\r\n\
                Connection: Impersonate-User\r\nSec-WebSocket-Protocol: base64url.bearer.authorization.k8s.io.evil\r\n";
@@ -43,6 +43,22 @@ fn no_identity_of_the_clients_own_reaches_the_cluster_even_on_an_upgrade() {
         }
     }
     assert_eq!(echo.requests(), 3);
+
+    // A program runs as soon as the cluster has its request, so what cannot be recorded is never offered.
+    for (upgrade, header) in [("websocket", "sec-websocket-protocol"), ("SPDY/3.1", "x-stream-protocol-version")] {
+        let offer = |program: &str, more: &str| {
+            let headers =
+                format!("Connection: Upgrade\r\nUpgrade: {upgrade}\r\n{header}: v4.base64.channel.k8s.io{more}\r\n");
+            Client::connect(&alice).get(&format!("/api/v1/namespaces/a/pods/p/{program}"), &token, &headers)
+        };
+        let before = echo.requests();
+        for (status, body) in [offer("exec", ""), offer("attach", ",")] {
+            assert!(status == 403 && body.contains("cannot be recorded"), "{body}");
+        }
+        assert_eq!(echo.requests(), before);
+        let (_, seen) = offer("exec", ", v4.channel.k8s.io");
+        assert!(seen.contains(&format!("{header}: v4.channel.k8s.io")) && !seen.contains("base64"), "{seen}");
+    }
 }
 
 #[test]
@@ -60,11 +76,11 @@ fn the_proxy_and_the_worker_each_refuse_a_bad_token() {
         (Bearer::sign(&strangers, &key, "k8s", now), "not issued for this purpose by this cluster"),
     ];
     for (token, why) in &bad {
-        Client::connect(&alice).is_refused(token.as_ref().unwrap(), 401, why);
-        warm(&alice, &good).is_refused(token.as_ref().unwrap(), 401, why);
+        Client::connect(&alice).gets_refused(token.as_ref().unwrap(), 401, why);
+        warm(&alice, &good).gets_refused(token.as_ref().unwrap(), 401, why);
     }
     let bobs = token(&cluster.person("bob@example.com", &[]), "k8s");
-    warm(&alice, &good).is_refused(&bobs, 401, "not what the proxy was asked for");
+    warm(&alice, &good).gets_refused(&bobs, 401, "not what the proxy was asked for");
     assert_eq!(echo.requests(), bad.len() + 1);
 }
 
@@ -113,6 +129,17 @@ fn a_head_that_is_too_large_or_malformed_ends_that_connection_only() {
     }
     assert_eq!((bystander.get("/api", &token, "").0, echo.requests()), (200, bad.len() + 2));
 
+    for (path, more, why) in [
+        ("/api/../refused", "", "a `.` or a `..`"),
+        ("/kubernetes/other/api", "", "not for `other`"),
+        ("/upgraded", "Upgrade: h2c\r\n", "only upgrades"),
+    ] {
+        warm(&alice, &token).get(&format!("{path}?key=s3cret"), &token, more);
+        let event = cluster.event("kubernetes.request", |it| it["path"] == path);
+        assert!(event["request"] == 2 && event["reason"].as_str().unwrap().contains(why), "{event}");
+    }
+    assert!(!cluster.admin(&["audit"]).ok().contains("s3cret"));
+
     let groups: Vec<_> = (0..1000).map(|number| format!("--idp-group=a-rather-long-name-for-team-{number}")).collect();
     let alice = cluster.person(ALICE, &groups.iter().map(String::as_str).collect::<Vec<_>>());
     warm(&alice, &super::token(&alice, "k8s"));
@@ -128,15 +155,21 @@ fn an_api_server_that_is_down_hangs_or_is_another_gives_an_error_that_says_so() 
         (impostor.port, "the API server's certificate is not one that the worker trusts"),
     ] {
         restart_worker(&mut cluster, &echo.kubeconfig(port));
-        Client::connect(&alice).is_refused(&token, 503, why);
+        Client::connect(&alice).gets_refused(&token, 503, why);
     }
     cluster.event("session.end", |it| it["cause"] == "target_untrusted");
     assert_eq!(impostor.requests(), 0);
 
     restart_worker(&mut cluster, &echo.kubeconfig(echo.port));
+    // A client is asked to try again only if that cannot make a change twice.
+    for (method, again) in [("GET", true), ("DELETE", false)] {
+        let head =
+            warm(&alice, &token).send(&format!("{method} /drop HTTP/1.1\r\nAuthorization: Bearer {token}\r\n\r\n"));
+        assert!(head.starts_with("HTTP/1.1 503") && head.contains("retry-after: 1") == again, "{head}");
+    }
     cluster.control_plane.stop(Signal::KILL);
-    Client::connect(&alice).is_refused(&token, 503, "control plane");
-    assert_eq!(echo.requests(), 0);
+    Client::connect(&alice).gets_refused(&token, 503, "control plane");
+    assert_eq!(echo.requests(), 4);
 }
 
 #[test]
@@ -165,7 +198,7 @@ fn a_change_that_cannot_be_put_on_record_is_not_sent() {
     let (echo, mut cluster, alice, token) = start();
     let mut worker = cluster.worker("worker");
     worker.args(["--spool-mib", "1", "--kubeconfig"]).arg(echo.kubeconfig(echo.port));
-    replace_worker(&mut cluster, &mut worker);
+    cluster.replace_worker(&mut worker);
     let mut client = warm(&alice, &token);
     cluster.control_plane.signal(Signal::STOP);
     // Sixteen events of this size leave no room for another.

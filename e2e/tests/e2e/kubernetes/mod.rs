@@ -6,9 +6,8 @@ mod requests;
 mod wire;
 
 use std::path::Path;
-use std::process::Command;
 
-use limen_e2e::{Cluster, Options, Person, Run, Signal};
+use limen_e2e::{Cluster, Options, Person, Run};
 
 const ALICE: &str = "alice@example.com";
 
@@ -31,15 +30,7 @@ fn serving(kubeconfig: &Path, groups: &[&str]) -> (Cluster, Person) {
 
 fn restart_worker(cluster: &mut Cluster, kubeconfig: &Path) {
     let mut worker = cluster.worker("worker");
-    replace_worker(cluster, worker.arg("--kubeconfig").arg(kubeconfig));
-}
-
-fn replace_worker(cluster: &mut Cluster, worker: &mut Command) {
-    cluster.worker.stop(Signal::TERM);
-    let tunnels = |cluster: &Cluster| cluster.proxy.log().matches("tunnel open").count();
-    let before = tunnels(cluster);
-    cluster.worker = cluster.spawn("worker", worker);
-    limen_e2e::eventually("the worker's tunnels", || (tunnels(cluster) >= before + 2).then_some(()));
+    cluster.replace_worker(worker.arg("--kubeconfig").arg(kubeconfig));
 }
 
 /// What the exec plugin gives kubectl.

@@ -52,6 +52,9 @@ fn kubectl_acts_as_the_person_with_their_groups_and_each_request_is_audited() {
     let groups = ["developers", "viewers", "system:authenticated"];
     assert_eq!(whoami(&alice), json!({ "username": "limen:alice@example.com", "groups": groups }));
 
+    let as_worker = ["get", "secrets", "--as", "system:kube-controller-manager"];
+    KUBERNETES.kubectl_with(&KUBERNETES.worker_kubeconfig(), &as_worker).fails_with("cannot impersonate");
+
     let large = "s3cret".repeat(30_000);
     let map = json!({ "apiVersion": "v1", "kind": "ConfigMap", "metadata": { "name": "app" }, "data": { "k": large } });
     kubectl(&alice, "apply -f -").feed(map.to_string().as_bytes()).ok();

@@ -15,7 +15,7 @@ use tempfile::TempDir;
 
 pub(super) struct Client(BufReader<StreamOwned<ClientConnection, TcpStream>>);
 
-/// Answers 200 with the head that it got. It closes after `/close`, and starts a log that never ends for `…/log`.
+/// Answers 200 with the head that it got. It closes after `/close` and at `/drop`, and starts a log that never ends for `…/log`.
 pub(super) struct Echo {
     pub(super) port: u16,
     heads: Arc<Mutex<Vec<String>>>,
@@ -58,7 +58,7 @@ impl Client {
 
     /// The request gets a `Status` with `code` and `why`, and the connection ends.
     #[track_caller]
-    pub(super) fn is_refused(mut self, token: &str, code: u16, why: &str) {
+    pub(super) fn gets_refused(mut self, token: &str, code: u16, why: &str) {
         let (status, body) = self.get("/kubernetes/k8s/api", token, "");
         let told: Value = serde_json::from_str(&body).unwrap_or_default();
         assert!(status == code && told["kind"] == "Status" && told["code"] == code && body.contains(why), "{body}");
@@ -121,6 +121,9 @@ impl Echo {
 fn echo(mut tls: BufReader<StreamOwned<ServerConnection, TcpStream>>, heads: &Mutex<Vec<String>>) {
     while let Some(head) = head(&mut tls) {
         heads.lock().unwrap().push(head.clone());
+        if head.contains(" /drop ") {
+            return;
+        }
         let closes = head.starts_with("GET /close");
         let rest = match (head.contains("/log "), if closes { "connection: close\r\n" } else { "" }) {
             (true, _) => "content-type: text/plain\r\ntransfer-encoding: chunked\r\n\r\n6\r\nfirst\n\r\n".to_owned(),

@@ -16,7 +16,7 @@ mod websocket;
 use std::fmt;
 
 use bytes::BytesMut;
-use http::header::{HeaderMap, SEC_WEBSOCKET_EXTENSIONS, SEC_WEBSOCKET_PROTOCOL, UPGRADE};
+use http::header::{HeaderMap, HeaderValue, SEC_WEBSOCKET_EXTENSIONS, SEC_WEBSOCKET_PROTOCOL, UPGRADE};
 use limen_schemas::wire::event::Kind;
 use limen_schemas::wire::{Cause, Reason};
 
@@ -28,6 +28,8 @@ use crate::recording::Recording;
 /// In all of these, the bytes of a stream travel as they are. To name none is to ask for the first.
 const CHANNEL_PROTOCOLS: [&str; 6] =
     ["", "channel.k8s.io", "v2.channel.k8s.io", "v3.channel.k8s.io", "v4.channel.k8s.io", "v5.channel.k8s.io"];
+
+const SPDY_PROTOCOL: &str = "x-stream-protocol-version";
 
 /// What the request that was upgraded asked for.
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -88,6 +90,25 @@ enum Violation {
     StreamType,
 }
 
+impl Use {
+    /// Leaves a program's request only the protocols that can be recorded: by the cluster's answer, it is running.
+    pub(crate) fn narrow_offer(&self, request_headers: &mut HeaderMap) -> Result<(), Reason> {
+        for name in [SEC_WEBSOCKET_PROTOCOL.as_str(), SPDY_PROTOCOL] {
+            let lists = request_headers.get_all(name).iter().map(|list| String::from_utf8_lossy(list.as_bytes()));
+            let offer = lists.collect::<Vec<_>>().join(",");
+            if *self == Self::Other || offer.is_empty() {
+                continue;
+            }
+            let known =
+                |offered: &str| CHANNEL_PROTOCOLS.into_iter().find(|it| !it.is_empty() && *it == offered.trim());
+            let kept: Vec<_> = offer.split(',').filter_map(known).collect();
+            let kept = HeaderValue::try_from(kept.join(", ")).ok().filter(|kept| !kept.is_empty());
+            request_headers.insert(name, kept.ok_or_else(|| unrecordable(&offer))?);
+        }
+        Ok(())
+    }
+}
+
 impl Tap {
     /// Goes by what the cluster agreed to, not by what the client offered.
     pub(crate) fn for_upgrade(what: Use, response_headers: &HeaderMap) -> Result<Self, Reason> {
@@ -96,7 +117,7 @@ impl Tap {
         };
         let upgrade = header(UPGRADE.as_str()).to_ascii_lowercase();
         let is_websocket = upgrade == "websocket";
-        let protocol = header(if is_websocket { SEC_WEBSOCKET_PROTOCOL.as_str() } else { "x-stream-protocol-version" });
+        let protocol = header(if is_websocket { SEC_WEBSOCKET_PROTOCOL.as_str() } else { SPDY_PROTOCOL });
         let mut recording = Recording::new(jiff::Timestamp::now().as_second().unsigned_abs());
         let follower: Box<dyn Follow> = match Program::start(what, &mut recording) {
             None if protocol.ends_with("portforward.k8s.io") => Box::new(Forward::new(is_websocket)),
@@ -157,7 +178,8 @@ impl fmt::Display for Side {
 }
 
 fn unrecordable(protocol: &str) -> Reason {
-    let protocol = protocol.escape_debug();
-    let message = format!("a session over `{protocol}` cannot be recorded; use `v5.channel.k8s.io`, as kubectl does");
+    let protocol = protocol.escape_debug().to_string();
+    let message =
+        format!("a session over `{protocol:.100}` cannot be recorded; use `v5.channel.k8s.io`, as kubectl does");
     Reason::new(Cause::Unsupported, message)
 }

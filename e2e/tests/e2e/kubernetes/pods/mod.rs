@@ -7,10 +7,10 @@ use std::fs;
 use std::process::Command;
 use std::sync::LazyLock;
 
-use limen_e2e::{Cluster, Kubernetes, Options, Person, Process, Run, Shell, program};
+use limen_e2e::{Cluster, Kubernetes, Options, Person, Process, Run, Shell, around, program};
 use serde_json::Value;
 
-use super::{RESOURCE, group, replace_worker};
+use super::{RESOURCE, group};
 
 static PODS: LazyLock<Kubernetes> = LazyLock::new(|| {
     let kubernetes = Kubernetes::with_pods();
@@ -44,7 +44,7 @@ impl Scene {
         let policy = RESOURCE.to_owned() + &group("developers");
         let (mut cluster, alice) = Cluster::with_alice(Options { policy, ..Options::default() });
         let mut worker = worker(&cluster);
-        replace_worker(&mut cluster, &mut worker);
+        cluster.replace_worker(&mut worker);
         fs::write(cluster.path("kubeconfig"), alice.limen(&["kubeconfig", "k8s", "--print"]).ok()).unwrap();
         Self { cluster, alice }
     }
@@ -77,13 +77,6 @@ impl Scene {
         let request = self.cluster.event("kubernetes.request", is_it);
         self.cluster.event("session.end", |end| end["session"] == request["session"])
     }
-}
-
-/// `outer`, which is given `inner` as its last arguments and runs in its environment.
-fn around(mut outer: Command, inner: &Command) -> Command {
-    outer.envs(inner.get_envs().filter_map(|(name, value)| Some((name, value?))));
-    outer.arg(inner.get_program()).args(inner.get_args());
-    outer
 }
 
 #[test]
