@@ -15,7 +15,7 @@ use limen_schemas::wire::{Cause, Reason};
 pub use inspect::{Batch, CANCEL, Inspector};
 pub use messages::{Head, Messages, message};
 pub use pgpass::password_for;
-pub use report::{fatal, field, notice};
+pub use report::{fatal, field, notice, sqlstate};
 pub use startup::{First, Startup, check_login};
 
 /// A server cuts a longer name to this, and so would take it for another.

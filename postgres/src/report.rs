@@ -1,14 +1,17 @@
 //! ErrorResponse and NoticeResponse, which every client knows how to show.
 
-use limen_schemas::wire::Cause;
+use limen_schemas::wire::{Cause, Reason};
 
 use crate::{message, string};
 
 /// Tells a client why its connection is refused or over.
-pub fn fatal(cause: Cause, text: &str) -> Vec<u8> {
-    let sqlstate = match cause {
+pub fn fatal(reason: &Reason, text: &str) -> Vec<u8> {
+    let sqlstate = match reason.cause() {
+        _ if is_sqlstate(&reason.sqlstate) => &reason.sqlstate,
         Cause::NotAllowed | Cause::Locked | Cause::LoginExpired | Cause::BadCredential | Cause::LocalPolicy => "28000",
         Cause::Killed | Cause::MaxDuration | Cause::PolicyChanged | Cause::Shutdown => "57P01",
+        // The one code on which `pg_isready` does not report a server that takes connections.
+        Cause::TargetUnreachable | Cause::NoWorker | Cause::Unavailable | Cause::Stale => "57P03",
         Cause::TargetRefused => "08004",
         Cause::ProtocolError => "08P01",
         Cause::Unsupported => "0A000",
@@ -28,6 +31,15 @@ pub fn field(mut body: &[u8], code: u8) -> Option<String> {
     Some(String::from_utf8_lossy(value).into_owned())
 }
 
+/// The code in a server's report, if it is well formed.
+pub fn sqlstate(body: &[u8]) -> Option<String> {
+    field(body, b'C').filter(|code| is_sqlstate(code))
+}
+
+fn is_sqlstate(code: &str) -> bool {
+    code.len() == 5 && code.bytes().all(|byte| byte.is_ascii_alphanumeric())
+}
+
 fn report(tag: u8, severity: &str, sqlstate: &str, text: &str) -> Vec<u8> {
     // A NUL would start another field, and psql hands the rest to a terminal.
     let text = text.replace(char::is_control, "\u{fffd}");
@@ -40,7 +52,8 @@ mod tests {
 
     #[test]
     fn a_reason_cannot_add_a_field() {
-        let body = &fatal(Cause::Locked, "no\0Hhint\x1b")[5..];
+        let reason = Reason { sqlstate: "1\0Hhi".into(), ..Reason::new(Cause::Locked, "") };
+        let body = &fatal(&reason, "no\0Hhint\x1b")[5..];
         assert_eq!(field(body, b'M').unwrap(), "limen: no\u{fffd}Hhint\u{fffd}");
         assert_eq!((field(body, b'C').as_deref(), field(body, b'H')), (Some("28000"), None));
     }

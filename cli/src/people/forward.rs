@@ -5,8 +5,8 @@ use std::net::Ipv4Addr;
 use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::{Context, bail, ensure};
-use limen_schemas::wire::{Reachable, ResourcesRequest};
+use anyhow::{bail, ensure};
+use limen_schemas::wire::{Cause, Reachable, Reason, ResourcesRequest};
 use limen_snapshot::{Kind, Selector};
 use limen_tunnel::daemon;
 use limen_tunnel::pump::{self, Broken};
@@ -47,6 +47,7 @@ pub(super) struct Forward {
 
 pub(super) fn run(args: &Args) -> anyhow::Result<()> {
     let forward = Arc::new(Forward::find(&args.target)?);
+    daemon::raise_file_limit();
     // A busy forward is bound by its system calls, and a second thread would only add wakeups.
     tokio::runtime::Builder::new_current_thread().enable_all().build()?.block_on(async {
         let (stop, listener) =
@@ -56,11 +57,12 @@ pub(super) fn run(args: &Args) -> anyhow::Result<()> {
         while let Some((client, peer)) = stop.run_until_cancelled(daemon::accept(&listener)).await {
             let (forward, place) = (forward.clone(), room.clone().try_acquire_owned());
             tokio::spawn(async move {
-                let served = async {
-                    let _place = place.ok().with_context(|| format!("{MAX_CONNECTIONS} connections are open"))?;
-                    forward.serve(client).await
+                let open = async {
+                    let full = || format!("the forward has {MAX_CONNECTIONS} connections, which is its limit");
+                    ensure!(place.is_ok(), Reason::new(Cause::Busy, full()));
+                    forward.open().await
                 };
-                if let Err(error) = served.await {
+                if let Err(error) = forward.serve(client, open).await {
                     output::error(&error.context(format!("connection from {peer}")));
                 }
             });
@@ -99,13 +101,17 @@ impl Forward {
         connection::secure(&login, self.kind, &self.resource, self.principal.as_deref()).await
     }
 
-    async fn serve(&self, mut client: TcpStream) -> anyhow::Result<()> {
+    async fn serve(
+        &self,
+        mut client: TcpStream,
+        open: impl Future<Output = anyhow::Result<Secure>>,
+    ) -> anyhow::Result<()> {
         if self.kind == Kind::Postgres {
-            return self.postgres.serve(client, self.open()).await;
+            return self.postgres.serve(client, open).await;
         }
         // Any end but a clean one, even this program's death, is a reset: the client must not take a part for the whole.
         client.set_zero_linger()?;
-        carry(self.open().await?, &mut client).await?;
+        carry(open.await?, &mut client).await?;
         Ok(set_socket_linger(&client, None)?)
     }
 }

@@ -8,7 +8,7 @@ use bytes::Buf;
 use jiff::Timestamp;
 use limen_identity::files::{self, FileError};
 use limen_outside::{Aws, Http};
-use limen_postgres::{Messages, Startup, field, message, notice, password_for};
+use limen_postgres::{Messages, Startup, message, notice, password_for};
 use limen_schemas::wire::{Cause, Reason};
 use limen_snapshot::Address;
 use postgres_protocol::authentication::sasl::{ChannelBinding, SCRAM_SHA_256, SCRAM_SHA_256_PLUS, ScramSha256};
@@ -16,7 +16,7 @@ use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::sync::OnceCell;
 use x509_parser::oid_registry as oid;
 
-use super::server::{Tls, broken, refused, untrusted};
+use super::server::{Tls, broken, reported, untrusted};
 
 const OK: u32 = 0;
 const CLEARTEXT: u32 = 3;
@@ -144,7 +144,7 @@ impl Connection {
             drop(self.messages.take());
             match head {
                 Some((b'R', body)) if let Ok(code) = (&body[..]).try_get_u32() => return Ok((code, body[4..].into())),
-                Some((b'E', body)) => return Err(refused(field(&body, b'M').unwrap_or_default())),
+                Some((b'E', body)) => return Err(reported(&body)),
                 Some((b'v', body)) => self.negotiated = body,
                 Some((b'N', _)) => {}
                 Some(_) => return Err(out_of_turn()),

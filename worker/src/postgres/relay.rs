@@ -5,13 +5,13 @@ use std::io;
 use std::sync::OnceLock;
 use std::sync::atomic::{AtomicBool, Ordering};
 
-use limen_postgres::{Inspector, Messages, field};
+use limen_postgres::{Inspector, Messages, sqlstate};
 use limen_schemas::wire::postgres_query::Action;
 use limen_schemas::wire::{Cause, PostgresQuery, Reason};
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, split};
 
 use super::login::Connection;
-use super::server::{Backend, Server, refused};
+use super::server::{Backend, Server, reported};
 use crate::secure::failure;
 use crate::session::Session;
 use crate::spool::Journal;
@@ -83,10 +83,10 @@ impl Relay<'_> {
                     b'K' => drop(self.backend.set(Backend { server: self.server.clone(), key: head.body.to_vec() })),
                     b'Z' => ready = true,
                     // A server looks the role and the database up only after it has accepted the proof.
-                    b'E' if !ready => return Err(refused(field(head.body, b'M').unwrap_or_default())),
+                    b'E' if !ready => return Err(reported(head.body)),
                     // Only the code: the message may quote a bound value.
                     b'E' => {
-                        let code = field(head.body, b'C').filter(|code| code.len() == 5).unwrap_or_default();
+                        let code = sqlstate(head.body).unwrap_or_default();
                         self.journal.queries(vec![entry(Action::Error, code)])?;
                     }
                     _ => {}

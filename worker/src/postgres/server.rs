@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use limen_identity::{TlsKey, pem_certificates};
-use limen_postgres::First;
+use limen_postgres::{First, field, sqlstate};
 use limen_schemas::wire::{Cause, Reason};
 use rustls::pki_types::{CertificateDer, ServerName};
 use rustls::{CertificateError, ClientConfig, RootCertStore};
@@ -118,6 +118,11 @@ pub(super) fn unreachable(why: impl Display) -> Reason {
     Reason::new(Cause::TargetUnreachable, format!("the worker cannot reach the server: {why}"))
 }
 
-pub(super) fn refused(why: impl Display) -> Reason {
+/// Keeps the code of the server's ErrorResponse, on which drivers and pools branch.
+pub(super) fn reported(error: &[u8]) -> Reason {
+    Reason { sqlstate: sqlstate(error).unwrap_or_default(), ..refused(field(error, b'M').unwrap_or_default()) }
+}
+
+fn refused(why: impl Display) -> Reason {
     Reason::new(Cause::TargetRefused, format!("the server refused the login: {why}"))
 }

@@ -43,9 +43,10 @@ impl Sessions {
     ) -> anyhow::Result<()> {
         let Err(error) = self.carry(&mut client, open).await else { return Ok(()) };
         if !error.is::<Untold>() {
-            let cause = error.downcast_ref().map_or(Cause::Interrupted, Reason::cause);
+            let lost = Reason::new(Cause::Interrupted, "");
+            let reason = error.downcast_ref().unwrap_or(&lost);
             let telling = async {
-                client.write_all(&fatal(cause, &format!("{error:#}"))).await?;
+                client.write_all(&fatal(reason, &format!("{error:#}"))).await?;
                 client.shutdown().await?;
                 // Closing with bytes unread would reset the connection, and the client could lose the error.
                 tokio::io::copy(&mut client, &mut tokio::io::sink()).await
@@ -62,7 +63,10 @@ impl Sessions {
     ) -> anyhow::Result<()> {
         let first = timeout(FIRST_DEADLINE, self.startup(client)).await.ok().context("no startup packet came")?;
         let Some(startup) = first? else { return Ok(()) };
-        let ((from_client, to_client), (from_worker, to_worker)) = (split(client), split(open.await?));
+        let worker = open.await.map_err(|error| {
+            if error.is::<Reason>() { error } else { Reason::new(Cause::Unavailable, format!("{error:#}")).into() }
+        })?;
+        let ((from_client, to_client), (from_worker, to_worker)) = (split(client), split(worker));
         let cancel = Arc::new(Notify::new());
         let ended = tokio::select! {
             biased;

@@ -62,6 +62,14 @@ fn a_server_that_cannot_be_trusted_or_reached_is_named_as_such() {
     scene.database.signal(Signal::CONT);
     scene.database.crash();
     scene.refused("app@db", "target_unreachable", "cannot reach the target");
+    let forward = scene.alice.forward("app@db");
+    let rejected = || {
+        let answer = Database::client("pg_isready", forward.port).arg("-t60").run();
+        assert!(answer.to_string().contains("rejecting connections"), "{answer}");
+    };
+    rejected();
+    scene.cluster.proxy.stop(Signal::KILL);
+    rejected();
 }
 
 #[test]

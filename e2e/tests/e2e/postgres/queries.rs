@@ -3,10 +3,10 @@
 use std::fs;
 use std::os::unix::fs::PermissionsExt;
 
-use limen_e2e::{Database, Process, Run, free_port};
+use limen_e2e::{Database, Process, Run, free_port, program};
 use serde_json::Value;
 
-use super::Scene;
+use super::{RULE, Scene};
 
 #[test]
 fn psql_works_as_it_does_directly_and_each_query_is_audited_without_secrets() {
@@ -86,7 +86,7 @@ fn pgbench_is_audited_in_every_mode_and_its_bound_values_are_not() {
 }
 
 #[test]
-fn copy_goes_both_ways_and_a_notification_reaches_a_listener() {
+fn copy_notifications_and_a_driver_that_is_not_libpq_work_as_they_do_directly() {
     let scene = Scene::new();
     let rows: String = (0..20_000).map(|number| format!("{number}\t{}\n", "row".repeat(number % 100))).collect();
     let script = [
@@ -105,4 +105,14 @@ fn copy_goes_both_ways_and_a_notification_reaches_a_listener() {
     listener.ask("listen orders");
     scene.ask("app@db", "notify orders, 'paid'");
     assert!(listener.until(b'A').contains("orders\0paid"));
+
+    scene.cluster.apply(&[("policy/db.toml", &(scene.database.resource("db") + RULE))]);
+    scene.database.sql("create database \"full\" connection limit 0");
+    // Debian's own, which has its packages.
+    let mut driver = program("/usr/bin/python3");
+    driver.args(["-c", include_str!("driver.py"), &forward.port.to_string()]);
+    assert_eq!(driver.ok(), "[2, 4]\n5050\nawake\n3D000\n53300\n");
+    let audited = scene.audited();
+    assert_eq!(audited.iter().filter(|it| it["action"] == "execute" && it["name"] == "doubled").count(), 2);
+    assert!(audited.iter().any(|it| it["action"] == "cancel"));
 }

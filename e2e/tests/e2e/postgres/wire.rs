@@ -4,8 +4,9 @@ use std::io::{Read, Write};
 use std::net::{Ipv4Addr, TcpStream};
 use std::time::Duration;
 
-use limen_e2e::Run;
+use limen_e2e::{Run, around, free_port, program};
 use limen_postgres::message;
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
 use super::Scene;
 
@@ -110,7 +111,7 @@ fn the_startup_packet_is_rebuilt_from_what_was_authorised() {
 }
 
 #[test]
-fn a_bad_message_ends_its_own_connection_only() {
+fn a_bad_message_or_one_client_too_many_ends_its_own_connection_only() {
     let scene = Scene::new();
     let forward = scene.alice.forward("app@db");
     let mut bystander = Client::ready(forward.port);
@@ -125,5 +126,15 @@ fn a_bad_message_ends_its_own_connection_only() {
         Client::ready(forward.port).send(&bytes).ends_with(why);
     }
     scene.cluster.event("session.end", |end| end["cause"] == "protocol_error");
+
+    let maximum = getrlimit(Resource::Nofile).maximum;
+    setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum }).unwrap();
+    let (port, mut limited) = (free_port(), program("sh"));
+    limited.args(["-c", r#"ulimit -Sn 256 && exec "$@""#, "sh"]);
+    let mut limited = around(limited, &scene.alice.limen(&["forward", "app@db", "--port", &port.to_string()]));
+    let mut full = scene.cluster.spawn("full", &mut limited);
+    full.logs("Forwarding");
+    let _silent: Vec<_> = (0..1024).map(|_| Client::connect(port)).collect();
+    Client::connect(port).first(V3, "database|shop||").ends_with("C53300\0Mlimen: the forward has 1024 connections");
     assert!(bystander.ask("select 6 * 7").contains("42"));
 }
