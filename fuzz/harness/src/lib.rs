@@ -4,6 +4,8 @@
 //! the honest work down to there, and the rest of the input takes over.
 #![expect(clippy::unwrap_used, reason = "a panic is how a fuzz target reports a finding")]
 
+mod frames;
+mod kubernetes_head;
 mod kubernetes_request;
 mod kubernetes_streams;
 mod postgres;
@@ -29,10 +31,18 @@ pub const WEBSOCKET: Target =
     Target { name: "websocket", run: kubernetes_streams::websocket, seeds: kubernetes_streams::websocket_seeds };
 pub const SPDY: Target = Target { name: "spdy", run: kubernetes_streams::spdy, seeds: kubernetes_streams::spdy_seeds };
 pub const POSTGRES: Target = Target { name: "postgres", run: postgres::read, seeds: postgres::seeds };
-pub const TARGETS: &[Target] = &[SSH_SERVER, SSH_CLIENT, RELEASE, KUBERNETES_REQUEST, WEBSOCKET, SPDY, POSTGRES];
+pub const KUBERNETES_HEAD: Target =
+    Target { name: "kubernetes_head", run: kubernetes_head::read, seeds: kubernetes_head::seeds };
+pub const FRAMES: Target = Target { name: "frames", run: frames::read, seeds: frames::seeds };
+pub const TARGETS: &[Target] =
+    &[FRAMES, KUBERNETES_HEAD, SSH_SERVER, SSH_CLIENT, RELEASE, KUBERNETES_REQUEST, WEBSOCKET, SPDY, POSTGRES];
 
 fn key(seed: u8) -> PrivateKey {
     Ed25519Keypair::from_seed(&[seed; 32]).into()
+}
+
+fn block_on<T>(future: impl Future<Output = T>) -> T {
+    tokio::runtime::Builder::new_current_thread().enable_time().build().unwrap().block_on(future)
 }
 
 fn at_depth(depth: u8, input: &[u8]) -> Vec<u8> {
@@ -96,6 +106,16 @@ mod tests {
     #[test]
     fn kubernetes_request() {
         short_run(KUBERNETES_REQUEST);
+    }
+
+    #[test]
+    fn kubernetes_head() {
+        short_run(KUBERNETES_HEAD);
+    }
+
+    #[test]
+    fn frames() {
+        short_run(FRAMES);
     }
 
     #[test]
