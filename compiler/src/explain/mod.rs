@@ -2,16 +2,20 @@
 //!
 //! Nothing here decides. The evaluator does, and this module lays the rules it went by beside the request.
 
+mod audience;
+mod catalog;
 mod chain;
 mod review;
 
 use std::collections::BTreeSet;
 
+pub use audience::Audience;
+pub use catalog::{Catalog, Selection};
 pub use chain::Chain;
 use chain::{Groups, Memberships};
 use jiff::Timestamp;
 use limen_snapshot::{Actor, Decision, Effect, Identity, Kind, Match, Policy, Resource, Rule, Selector, Subject};
-pub use review::{Entitlement, Review};
+pub use review::{Entitlement, Review, Verdict};
 use serde::{Serialize, Serializer};
 
 use crate::report::Report;

@@ -7,6 +7,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use jiff::Timestamp;
 use limen_snapshot::{Actor, Allowed, Decision, Effect, Identity, Kind, OWN_LOGIN, Policy, Resource, Rule, Subject};
 
+use super::catalog::offered;
 use super::chain::{Chain, Groups, Memberships};
 use crate::plan::people;
 
@@ -31,18 +32,33 @@ pub struct Entitlement<'a> {
     pub chain: Chain,
 }
 
+/// One request that an allow offers, and the rule that settles it: that allow, another, or a deny.
+#[derive(Debug)]
+pub struct Verdict<'a> {
+    /// `None` for a `tcp` resource.
+    pub principal: Option<&'a str>,
+    pub rule: &'a Rule,
+    /// How the person comes to be in the rule.
+    pub chain: Chain,
+}
+
 struct Reviewed<'a> {
     subject: Subject,
     actor: Actor<'a>,
     memberships: Memberships,
 }
 
+impl Verdict<'_> {
+    pub fn is_allowed(&self) -> bool {
+        self.rule.effect != Effect::Deny
+    }
+}
+
 impl<'a> Review<'a> {
     /// Of the subjects that a plan ranges over: those the policy names, and a stand-in for each sort of unnamed person.
     pub fn of_subjects(policy: &'a Policy, at: Timestamp) -> Self {
         let people::People { all, unnamed, .. } = people::of(policy, policy);
-        let people = all.into_iter().map(|person| (person.subject, person.identity)).collect();
-        Self { unnamed: Some(unnamed), ..Self::new(policy, people, at) }
+        Self::new(policy, all.into_iter().map(|person| (person.subject, person.identity)), Some(unnamed), at)
     }
 
     /// Of `known` people, with the addresses and bots that the policy names and that are not among them.
@@ -51,14 +67,19 @@ impl<'a> Review<'a> {
         let named = named.filter(|person| matches!(person.subject, Subject::Address(_) | Subject::Bot(_)));
         let mut people: BTreeMap<_, _> = named.map(|person| (person.subject, person.identity)).collect();
         people.extend(known.into_iter().map(by_name));
-        Self::new(policy, people, at)
+        Self::new(policy, people, None, at)
     }
 
     pub fn of_one(policy: &'a Policy, who: Identity, at: Timestamp) -> Self {
-        Self::new(policy, [by_name(who)].into(), at)
+        Self::new(policy, [by_name(who)], None, at)
     }
 
-    fn new(policy: &'a Policy, people: BTreeMap<Subject, Identity>, at: Timestamp) -> Self {
+    pub(super) fn new(
+        policy: &'a Policy,
+        people: impl IntoIterator<Item = (Subject, Identity)>,
+        unnamed: Option<String>,
+        at: Timestamp,
+    ) -> Self {
         let groups = Groups::new(policy);
         let resolve = |(subject, identity)| {
             let actor = policy.actor(&identity);
@@ -72,7 +93,7 @@ impl<'a> Review<'a> {
                 audiences.entry(&rule.name).or_insert((rule, Vec::new())).1.push(position);
             }
         }
-        Self { people, audiences: audiences.into_values().collect(), unnamed: None, at }
+        Self { people, audiences: audiences.into_values().collect(), unnamed, at }
     }
 
     /// Everything allowed on `resource`, by person and then by principal.
@@ -80,6 +101,25 @@ impl<'a> Review<'a> {
         let selecting = self.audiences.iter().filter(|(rule, _)| rule.selects(resource));
         let candidates: BTreeSet<usize> = selecting.flat_map(|(_, audience)| audience).copied().collect();
         candidates.into_iter().flat_map(move |position| self.entitlements(&self.people[position], resource))
+    }
+
+    /// For each person, all that their allows offer on `resource`, whether or not a deny then takes it away.
+    pub fn verdicts(&'a self, resource: &'a Resource) -> impl Iterator<Item = (&'a Subject, Vec<Verdict<'a>>)> {
+        self.people.iter().map(move |Reviewed { subject, actor, memberships }| {
+            let bearing = actor.rules().iter().filter(|rule| rule.in_force(self.at) && rule.selects(resource));
+            let allows = bearing.filter(|rule| rule.effect != Effect::Deny);
+            let principals: BTreeSet<_> = allows.flat_map(|allow| offered(allow, actor)).collect();
+            let verdict = |principal| {
+                let rule = actor.decide(resource, principal, self.at).rule()?;
+                let chain = memberships.chain_to(&rule.who).unwrap_or_default();
+                Some(Verdict { principal: self.shown(principal), rule, chain })
+            };
+            (subject, principals.into_iter().filter_map(verdict).collect())
+        })
+    }
+
+    fn shown(&self, principal: Option<&'a str>) -> Option<&'a str> {
+        principal.map(|name| if Some(name) == self.unnamed.as_deref() { OWN_LOGIN } else { name })
     }
 
     fn entitlements(
@@ -93,9 +133,8 @@ impl<'a> Review<'a> {
         };
         principals.into_iter().filter_map(move |principal| {
             let Decision::Allow(allowed) = person.actor.decide(resource, principal, self.at) else { return None };
-            let principal = principal.map(|name| if Some(name) == self.unnamed.as_deref() { OWN_LOGIN } else { name });
             let chain = person.memberships.chain_to(&allowed.rule.who).unwrap_or_default();
-            Some(Entitlement { who: &person.subject, resource, principal, allowed, chain })
+            Some(Entitlement { who: &person.subject, resource, principal: self.shown(principal), allowed, chain })
         })
     }
 }

@@ -22,7 +22,7 @@ use std::sync::Arc;
 pub(crate) use inventory::Draft;
 use limen_snapshot::{Policy, Rulebook};
 pub use value::instant;
-pub(crate) use value::public_key;
+pub(crate) use value::{Invalid, principal_of, public_key};
 
 use crate::compiled::Proofs;
 use crate::parse::{Section, Table, Tables};

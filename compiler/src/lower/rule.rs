@@ -143,14 +143,7 @@ impl<'a> Lower<'a> {
                     let guess = near_roles.get(name).map(|role| format!("did you mean `{role}`? ")).unwrap_or_default();
                     invalid("is not one of Limen's roles", &format!("{guess}the roles are {}", quoted(ROLES)))
                 }
-                Some(Kind::Kubernetes) if name.starts_with("system:") => {
-                    invalid("is one of Kubernetes' own groups", "bind the role you want to a group of your own")
-                }
-                // The server would cut it short, to a role that a `deny` may name.
-                Some(Kind::Postgres) if name.len() > 63 => {
-                    invalid("is too long for a PostgreSQL role", "a role is at most 63 bytes")
-                }
-                _ => value::principal(name),
+                _ => value::principal_of(kind, name),
             }
         })
     }

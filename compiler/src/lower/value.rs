@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use ipnet::IpNet;
 use jiff::Timestamp;
-use limen_snapshot::{Address, HostPattern, InvalidName};
+use limen_snapshot::{Address, HostPattern, InvalidName, Kind};
 use ssh_key::{Algorithm, PublicKey};
 
 use crate::report::{At, Problem};
@@ -22,7 +22,7 @@ pub struct Invalid {
 }
 
 impl Invalid {
-    pub(super) fn new(text: &str, problem: &str, help: impl Into<String>) -> Self {
+    pub(crate) fn new(text: &str, problem: &str, help: impl Into<String>) -> Self {
         Self { message: format!("`{text}` {problem}"), help: Some(help.into()) }
     }
 
@@ -177,6 +177,21 @@ pub(super) fn principal(text: &str) -> Result<String, Invalid> {
         }
         _ if text.len() > 255 => invalid("a principal is at most 255 bytes"),
         _ => Ok(text.to_owned()),
+    }
+}
+
+/// A principal that a resource of `kind` can take.
+pub(crate) fn principal_of(kind: Option<Kind>, text: &str) -> Result<String, Invalid> {
+    let invalid = |problem, help| Err(Invalid::new(text, problem, help));
+    match kind {
+        Some(Kind::Kubernetes) if text.starts_with("system:") => {
+            invalid("is one of Kubernetes' own groups", "bind the role you want to a group of your own")
+        }
+        // The server would cut it short, to a role that a `deny` may name.
+        Some(Kind::Postgres) if text.len() > 63 => {
+            invalid("is too long for a PostgreSQL role", "a role is at most 63 bytes")
+        }
+        _ => principal(text),
     }
 }
 

@@ -3,6 +3,7 @@
 mod access;
 mod fields;
 mod objects;
+pub mod outline;
 pub(crate) mod people;
 mod proof;
 mod summary;

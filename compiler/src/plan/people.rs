@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeSet, HashMap, HashSet};
 
+use foldhash::fast::RandomState;
 use limen_snapshot::{GrantKind, Identity, Policy, Subject};
 
 /// A subject, and an identity that has nothing but that subject, unless it is a known person's.
@@ -31,10 +32,10 @@ pub(crate) fn of(old: &Policy, new: &Policy) -> People {
     with_known(old, new, &[])
 }
 
-pub(super) fn with_known(old: &Policy, new: &Policy, known: &[Identity]) -> People {
+pub(crate) fn with_known(old: &Policy, new: &Policy, known: &[Identity]) -> People {
     let mut subjects = BTreeSet::from([Subject::Everyone]);
-    let mut taken: HashSet<&str> = HashSet::new();
-    let mut groups_of = HashMap::new();
+    let mut taken = HashSet::<&str, RandomState>::default();
+    let mut groups_of = HashMap::<_, _, RandomState>::default();
     for person in known {
         if let Identity::Person { address, idp_groups } = person {
             taken.extend(address.split('@'));
@@ -42,7 +43,9 @@ pub(super) fn with_known(old: &Policy, new: &Policy, known: &[Identity]) -> Peop
             groups_of.insert(address, idp_groups);
         }
     }
-    for book in [old.rulebook(), new.rulebook()] {
+    let mut books = vec![old.rulebook(), new.rulebook()];
+    books.dedup_by(|a, b| std::ptr::eq(*a, *b));
+    for book in books {
         let in_rules = book.rules.iter().flat_map(|rule| rule.who.iter().chain(&rule.except));
         for subject in book.groups.values().flatten().chain(in_rules) {
             if let Subject::Address(text) | Subject::Domain(text) = subject {

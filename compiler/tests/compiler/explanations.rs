@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use limen_compiler::explain::{Chain, Clause, Reading, Review, explain};
+use limen_compiler::explain::{Audience, Catalog, Chain, Clause, Reading, Review, explain};
 use limen_snapshot::{Identity, Policy};
 use proptest::prelude::*;
 use proptest::sample::subsequence;
@@ -182,6 +182,42 @@ proptest! {
                 asker.assert_real(&found.chain, &written(&model, &found.allowed.rule.name).who);
             }
         }
+    }
+
+    #[test]
+    fn a_catalog_finds_exactly_what_is_within_reach(model in model(), groups in idp_groups(), at in 2029..2035u32) {
+        let policy = model.compile().policy;
+        let catalog = Catalog::new(&policy);
+        for user in ADDRESSES.into_iter().chain(["bot:ci"]) {
+            let asker = Asker { model: &model, user, groups: if user == "bot:ci" { &[] } else { &groups }, at };
+            let reached = asker.rows(user).into_iter().map(|(_, name, ..)| name).filter(|name| name != "limen");
+            let found = catalog.within_reach(&policy.actor(&asker.identity()), year(at));
+            let found = BTreeSet::from_iter(found.resources(&policy).map(|resource| resource.name.clone()));
+            prop_assert_eq!(found, reached.collect::<BTreeSet<_>>());
+        }
+    }
+
+    #[test]
+    fn an_audience_leaves_out_nobody_whom_a_live_who_lists(
+        model in model(), known in subsequence(ADDRESSES.to_vec(), 0..=5), groups in idp_groups(), at in 2029..2035u32,
+    ) {
+        let policy = model.compile().policy;
+        let known = Vec::from_iter(known.iter().map(|user| Asker { model: &model, user, groups: &groups, at }.identity()));
+        let mut rows = Vec::new();
+        for resource in policy.resources() {
+            let review = Audience::new(&policy, resource, &known, year(at)).review(0, usize::MAX);
+            for (who, verdicts) in review.verdicts(resource) {
+                let allowed = verdicts.iter().filter(|it| it.is_allowed());
+                rows.extend(allowed.map(|it| {
+                    (who.to_string(), resource.name.clone(), it.principal.map(String::from), it.rule.name.clone())
+                }));
+            }
+        }
+        let (stand_ins, people): (Vec<Row>, Vec<Row>) =
+            rows.into_iter().partition(|(who, ..)| who.starts_with('*') || who.starts_with("idp:"));
+        prop_assert_eq!(sorted(people), listed(&policy, &Review::of_people(&policy, known, year(at))));
+        let offline = listed(&policy, &Review::of_subjects(&policy, year(at)));
+        prop_assert!(stand_ins.iter().all(|row| offline.contains(row)));
     }
 
     #[test]

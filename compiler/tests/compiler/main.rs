@@ -10,6 +10,7 @@ mod model;
 mod optional;
 mod plans;
 mod proofs;
+mod proposals;
 mod releases;
 mod sides;
 mod slips;

@@ -3,12 +3,10 @@
 //! A [`Report`] holds the facts, and is the JSON. For people it becomes an [`outline`], which [`render`] writes out
 //! for a terminal or as Markdown.
 
-mod access;
 mod live;
 mod outline;
 mod render;
 mod report;
-mod tables;
 #[cfg(test)]
 mod tests;
 

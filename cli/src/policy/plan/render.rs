@@ -3,9 +3,8 @@
 use std::io::{self, Write};
 
 use anstyle::{AnsiColor, Style};
+use limen_compiler::plan::outline::{Detail, Entry, Outline, Section, Sign, number};
 use limen_compiler::printable;
-
-use super::outline::{Entry, Outline, Section, Sign, number};
 
 const HEADING: Style = Style::new().bold();
 const NO_CHANGES: &str = "No changes.";
@@ -138,7 +137,7 @@ fn lines(Entry { sign, head, details }: &Entry) -> Vec<String> {
         Sign::Edit => '~',
         Sign::Alert => '!',
     };
-    let width = details.iter().map(|(label, _)| label.len() + 1).max().unwrap_or(0).clamp(4, MAX_LABEL_WIDTH);
-    let details = details.iter().map(|(label, text)| format!("    {label:width$} {text}"));
+    let width = details.iter().map(|detail| detail.label.len() + 1).max().unwrap_or(0).clamp(4, MAX_LABEL_WIDTH);
+    let details = details.iter().map(|Detail { label, text, .. }| format!("    {label:width$} {text}"));
     [format!("{sign} {head}")].into_iter().chain(details).map(|line| printable(&line)).collect()
 }

@@ -1,14 +1,13 @@
 //! All that a plan found, and its JSON.
 
 use jiff::Timestamp;
-use limen_compiler::Error;
+use limen_compiler::plan::outline::{count, list};
 use limen_compiler::plan::{Access, Direction, Object, Plan, Side};
 use limen_compiler::prove::Witness;
 use limen_snapshot::{Identity, Policy, Resource};
 use serde::{Serialize, Serializer};
 
 use super::live::{Impact, Usage};
-use super::outline::{count, list};
 
 /// The version of the JSON's shape.
 const FORMAT: u32 = 1;
@@ -40,28 +39,13 @@ impl Report {
         }
         warnings.extend(usage.and_then(Usage::caveat));
         let impact = usage.map(|usage| usage.impact(old, new, at));
-        // A proof that is too hard must not stand between an operator and a revocation.
-        warnings.extend(plan.unproved.map(|why| Error::Widening(why).to_string()));
-        if plan.cut_short {
-            warnings.push("too many rules changed to look for an example of each widening; read the rules".to_owned());
-        }
         Self { plan, impact, warnings }
-    }
-
-    /// How many triples of person, resource and principal go that way.
-    pub(super) fn permissions(&self, direction: Direction) -> usize {
-        let blocks = self.plan.access.iter().filter(|block| block.change == direction);
-        blocks.map(|block| block.who.len() * block.resources.len() * block.principals.len()).sum()
-    }
-
-    pub(super) fn objects(&self, sensitive: bool) -> Vec<&Object> {
-        self.plan.objects.iter().filter(|object| object.sensitive == sensitive).collect()
     }
 
     /// What `--no-new-access` objects to.
     pub(super) fn new_access(&self) -> Vec<String> {
-        let gained = self.permissions(Direction::Gain);
-        let sensitive: Vec<_> = self.objects(true).iter().map(|object| &object.name).collect();
+        let gained = self.plan.permissions(Direction::Gain);
+        let sensitive: Vec<_> = self.plan.changed(true).iter().map(|object| &object.name).collect();
         let found = [
             (gained > 0).then(|| format!("{} gained", count(gained, "permission"))),
             self.plan.widens.is_some().then(|| "the rules widen".to_owned()),
@@ -87,10 +71,11 @@ impl Serialize for Report {
             objects: &'a [Object],
             #[serde(flatten)]
             impact: &'a Impact,
-            warnings: &'a [String],
+            warnings: Vec<String>,
         }
         let (Self { plan, impact, warnings }, offline) = (self, Impact::default());
         let impact = impact.as_ref().unwrap_or(&offline);
+        let warnings = warnings.iter().cloned().chain(plan.caveats()).collect();
         Json { format: FORMAT, access: &plan.access, widens: &plan.widens, objects: &plan.objects, impact, warnings }
             .serialize(serializer)
     }

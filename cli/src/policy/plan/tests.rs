@@ -124,7 +124,8 @@ fn usage() -> Usage {
         "rae" | "ren" => vec!["Research".to_owned()],
         _ => Vec::new(),
     };
-    let person = |user| Person { address: format!("{user}@example.com"), idp_groups: groups(user), ..Person::default() };
+    let person =
+        |user| Person { address: format!("{user}@example.com"), idp_groups: groups(user), ..Person::default() };
     let worker = |name: &str, grant: &str| ComponentInfo {
         id: name.into(),
         name: name.into(),

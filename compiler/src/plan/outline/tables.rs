@@ -5,9 +5,8 @@ mod tests;
 
 use std::collections::{HashMap, HashSet};
 
-use limen_compiler::plan::{Edit, Field, Object};
-
-use super::outline::{Entry, Sign, count, list};
+use super::{Entry, Sign, count, list};
+use crate::plan::{Edit, Field, Object};
 
 /// More resources than this, changed in the same keys, are shown as one.
 const APART: usize = 5;

@@ -2,11 +2,11 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use limen_compiler::plan::{Access, Because, Direction, NO_PRINCIPAL, Plan, Summary};
-use limen_compiler::prove::Witness;
-use limen_snapshot::OWN_LOGIN;
+use limen_snapshot::{OWN_LOGIN, Rule};
 
-use super::outline::{Entry, Sign, count, list, number};
+use super::{Entry, Sign, count, list, number};
+use crate::plan::{Access, Because, Cause, Direction, NO_PRINCIPAL, Plan, Summary};
+use crate::prove::Witness;
 
 /// Up to this many resources need no description but their names.
 const FEW: usize = 3;
@@ -52,7 +52,10 @@ pub(super) fn example(plan: &Plan, witness: &Witness) -> Entry {
     let [_, new] = plan.policies();
     let entry = Entry::new(Sign::Plus, witness.story());
     match new.rulebook().rules.iter().find(|rule| rule.name == witness.rule) {
-        Some(rule) => entry.with("see", format!("{}:{}", rule.file, rule.line)),
+        Some(Rule { name, file, line, .. }) => {
+            let cause = Cause { name: name.clone(), file: file.clone(), line: *line, before: false };
+            entry.citing("see", format!("{file}:{line}"), cause)
+        }
         None => entry,
     }
 }
@@ -69,8 +72,8 @@ fn describe(plan: &Plan, block: &Access, who: &str) -> Entry {
         entry = entry.with("as", block.principals.join(", "));
     }
     for rule in &block.rules {
-        entry =
-            entry.with(if rule.before { "was" } else { "by" }, format!("{} ({}:{})", rule.name, rule.file, rule.line));
+        let text = format!("{} ({}:{})", rule.name, rule.file, rule.line);
+        entry = entry.citing(if rule.before { "was" } else { "by" }, text, rule.clone());
     }
     let causes = causes(&summary.because);
     entry = causes.iter().take(CAUSES).fold(entry, |entry, cause| entry.with("why", cause));

@@ -9,7 +9,7 @@ fn object(change: Edit, name: &str, sensitive: bool, key: &str, old: &[&str], ne
 
 fn lines(objects: &[Object]) -> Vec<String> {
     let line = |Entry { head, details, .. }| {
-        details.iter().fold(head, |line: String, (key, text)| format!("{line}; {key} {text}"))
+        details.iter().fold(head, |line: String, it| format!("{line}; {} {}", it.label, it.text))
     };
     entries(&objects.iter().collect::<Vec<_>>()).into_iter().map(line).collect()
 }

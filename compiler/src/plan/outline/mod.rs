@@ -1,0 +1,175 @@
+//! A plan in words, most important first, and not yet fit for any medium.
+
+mod access;
+mod tables;
+
+use limen_snapshot::Resource;
+
+use super::{Cause, Direction, Object, Plan};
+use crate::Error;
+use crate::prove::Witness;
+
+/// The most names in one list.
+const NAMED: usize = 8;
+/// The most entries in a section that is not sensitive.
+const ENTRIES: usize = 200;
+/// The most examples of widening under one heading.
+const EXAMPLES: usize = 20;
+
+/// Only entries may hold text that came from a policy or a cluster.
+pub struct Outline {
+    pub sections: Vec<Section>,
+    /// `None` if nothing changes.
+    pub totals: Option<String>,
+}
+
+pub struct Section {
+    pub title: String,
+    pub entries: Vec<Entry>,
+    /// How many more there are.
+    pub omitted: usize,
+}
+
+pub struct Entry {
+    pub sign: Sign,
+    pub head: String,
+    pub details: Vec<Detail>,
+}
+
+pub struct Detail {
+    pub label: String,
+    pub text: String,
+    /// The rule that `text` points to.
+    pub rule: Option<Cause>,
+}
+
+#[derive(Clone, Copy)]
+pub enum Sign {
+    Plus,
+    Minus,
+    Edit,
+    Alert,
+}
+
+/// What a caller knows besides the two policies.
+#[derive(Default)]
+pub struct Findings {
+    pub warnings: Vec<String>,
+    /// They come after the access, and before the tables.
+    pub sections: Vec<Section>,
+    /// One more clause of the totals.
+    pub totals: Option<String>,
+}
+
+impl Plan {
+    pub fn outline(&self, findings: Findings) -> Outline {
+        let blocks = access::merged(&self.access);
+        let (roles, others): (Vec<_>, Vec<_>) = blocks
+            .iter()
+            .partition(|block| block.resources.binary_search_by_key(&Resource::LIMEN, String::as_str).is_ok());
+        let warnings = findings.warnings.into_iter().chain(self.caveats());
+
+        let mut sections = vec![
+            Section::whole("Warnings", warnings.map(|warning| Entry::new(Sign::Alert, warning))),
+            Section::whole("Sensitive changes", tables::entries(&self.changed(true))),
+            Section::whole("Limen roles", roles.into_iter().map(|block| access::role_entry(self, block))),
+        ];
+        let [latent, in_groups, example] = widening(self);
+        let access = Section::first("Access", others.into_iter().map(|block| access::entry(self, block)));
+        sections.extend([latent, in_groups, access, example]);
+        sections.extend(findings.sections);
+        sections.push(Section::first("Tables", tables::entries(&self.changed(false)).into_iter()));
+        sections.retain(|section| !section.entries.is_empty());
+        Outline { sections, totals: (!self.is_empty()).then(|| totals(self, findings.totals)) }
+    }
+
+    /// What the plan may have missed. A proof that is too hard must not stand between an operator and a revocation.
+    pub fn caveats(&self) -> impl Iterator<Item = String> {
+        let cut_short = "too many rules changed to look for an example of each widening; read the rules";
+        let unproved = self.unproved.map(|why| Error::Widening(why).to_string());
+        unproved.into_iter().chain(self.cut_short.then(|| cut_short.to_owned()))
+    }
+
+    /// How many triples of person, resource and principal go that way.
+    pub fn permissions(&self, direction: Direction) -> usize {
+        let blocks = self.access.iter().filter(|block| block.change == direction);
+        blocks.map(|block| block.who.len() * block.resources.len() * block.principals.len()).sum()
+    }
+
+    pub fn changed(&self, sensitive: bool) -> Vec<&Object> {
+        self.objects.iter().filter(|object| object.sensitive == sensitive).collect()
+    }
+}
+
+fn widening(plan: &Plan) -> [Section; 3] {
+    let (latent, now): (Vec<_>, Vec<_>) = plan.unseen.iter().partition(|witness| witness.is_latent());
+    let (in_groups, mut others): (Vec<_>, Vec<_>) = now.into_iter().partition(|it| !it.idp_groups.is_empty());
+    others.extend(plan.widens.iter().filter(|witness| !plan.unseen.contains(witness)));
+    let section = |title, witnesses: Vec<&Witness>| {
+        let shown = witnesses.iter().take(EXAMPLES).map(|witness| access::example(plan, witness));
+        let more = witnesses.get(EXAMPLES..).filter(|rest| !rest.is_empty()).map(|rest| {
+            let rules: Vec<_> = rest.iter().map(|witness| &witness.rule).collect();
+            Entry::new(Sign::Plus, format!("and {} more, through {}", number(rest.len()), list(&rules)))
+        });
+        Section::whole(title, shown.chain(more))
+    };
+    [
+        section("The rules widen, though no host or person hits that yet", latent),
+        section("The rules widen for people in these groups", in_groups),
+        section("An example of what is newly possible", others),
+    ]
+}
+
+fn totals(plan: &Plan, more: Option<String>) -> String {
+    let gained = count(plan.permissions(Direction::Gain), "permission");
+    let lost = number(plan.permissions(Direction::Lose));
+    let (tables, sensitive) = (count(plan.objects.len(), "table"), number(plan.changed(true).len()));
+    let mut totals = format!("{gained} gained, {lost} lost; {tables} changed, {sensitive} sensitive");
+    if plan.widens.is_some() {
+        totals += "; the rules widen";
+    }
+    totals.extend(more.map(|clause| format!("; {clause}")));
+    totals + "."
+}
+
+impl Section {
+    pub fn whole(title: &str, entries: impl IntoIterator<Item = Entry>) -> Self {
+        Self { title: title.to_owned(), entries: entries.into_iter().collect(), omitted: 0 }
+    }
+
+    pub fn first(title: &str, entries: impl ExactSizeIterator<Item = Entry>) -> Self {
+        Self { omitted: entries.len().saturating_sub(ENTRIES), ..Self::whole(title, entries.take(ENTRIES)) }
+    }
+}
+
+impl Entry {
+    pub fn new(sign: Sign, head: impl Into<String>) -> Self {
+        Self { sign, head: head.into(), details: Vec::new() }
+    }
+
+    pub fn with(mut self, label: &str, text: impl Into<String>) -> Self {
+        self.details.push(Detail { label: label.to_owned(), text: text.into(), rule: None });
+        self
+    }
+
+    fn citing(mut self, label: &str, text: String, rule: Cause) -> Self {
+        self.details.push(Detail { label: label.to_owned(), text, rule: Some(rule) });
+        self
+    }
+}
+
+/// `a, b, c`, or the first few `and 4,997 more`.
+pub fn list(names: &[impl AsRef<str>]) -> String {
+    let shown = if names.len() > NAMED { NAMED / 2 } else { names.len() };
+    let text = names[..shown].iter().map(AsRef::as_ref).collect::<Vec<_>>().join(", ");
+    if shown < names.len() { format!("{text} and {} more", number(names.len() - shown)) } else { text }
+}
+
+/// `1 rule`, `2,000 rules`.
+pub fn count(n: usize, noun: &str) -> String {
+    format!("{} {noun}{}", number(n), if n == 1 { "" } else { "s" })
+}
+
+pub fn number(n: usize) -> String {
+    if n < 1000 { n.to_string() } else { format!("{},{:03}", number(n / 1000), n % 1000) }
+}
