@@ -1,11 +1,12 @@
 //! Who has logged in, what is running and what was used: all that a live plan needs besides the release.
 
 use limen_schemas::wire::{Person, RecentUse, RecentUsesRequest, RunningSession};
+use limen_snapshot::Identity;
 use limen_tunnel::Request;
 
 use crate::api::{Call, Sink};
 use crate::cluster::Change;
-use crate::store::sql;
+use crate::store::{Db, sql};
 use crate::{Result, internal};
 
 const PAGE: u64 = 512;
@@ -41,6 +42,17 @@ pub(crate) async fn people(call: Call, sink: Sink<Person>) -> Result<()> {
             sink.send(Person { address, idp_groups: groups(&idp_groups)?, last_login_ms, issuer, subject }).await?;
         }
     }
+}
+
+/// Everyone who has logged in, with the groups of their last login.
+pub(crate) async fn identities(db: &mut Db) -> Result<Vec<Identity>> {
+    // As one text, since the driver takes longer over a row than a page does over a person.
+    let select = sql!("SELECT string_agg(address || ' ' || idp_groups, $1) FROM people", "\n");
+    let text = db.one::<(Option<String>,)>(select).await?.and_then(|(text,)| text).unwrap_or_default();
+    let person = |(address, column): (&str, &str)| {
+        Ok(Identity::Person { address: address.to_owned(), idp_groups: groups(column)? })
+    };
+    text.lines().filter_map(|line| line.split_once(' ')).map(person).collect()
 }
 
 pub(crate) async fn running(call: Call, sink: Sink<RunningSession>) -> Result<()> {

@@ -9,19 +9,29 @@ use crate::api::{Call, Sink};
 use crate::store::sql;
 use crate::{Result, internal};
 
+const PAGE: usize = 32;
+
 /// Newest first.
 pub(crate) async fn list(call: Call, limit: u32, sink: Sink<ReleaseInfo>) -> Result<()> {
-    let mut release = Stored::read(&call, call.live.manifest().serial).await?;
-    for _ in 0..limit {
-        let serial = release.head.manifest().serial;
-        if serial == 1 {
-            return sink.send(release.describe(&release.head)).await;
+    let live = call.live.manifest().serial;
+    let unwanted = live.saturating_sub(limit.into());
+    for newest in (unwanted + 1..=live).rev().step_by(PAGE) {
+        for release in page(&call, newest, (newest - unwanted).min(PAGE as u64)).await? {
+            sink.send(release).await?;
         }
-        let previous = Stored::read(&call, serial - 1).await?;
-        sink.send(release.describe(&previous.head)).await?;
-        release = previous;
     }
     Ok(())
+}
+
+/// Up to `count` releases, going back from `newest`.
+pub(crate) async fn page(call: &Call, newest: u64, count: u64) -> Result<Vec<ReleaseInfo>> {
+    let (mut release, mut page) = (Stored::read(call, newest).await?, Vec::new());
+    for serial in (newest.saturating_sub(count) + 1..=newest).rev() {
+        let previous = Stored::read(call, (serial - 1).max(1)).await?;
+        page.push(release.describe(&previous.head));
+        release = previous;
+    }
+    Ok(page)
 }
 
 struct Stored {

@@ -13,8 +13,8 @@ use ssh_key::HashAlg;
 use tokio::task::spawn_blocking;
 use tonic::{Code, Status};
 
-use super::Change;
 use super::root::Root;
+use super::{Change, Cluster};
 use crate::api::Call;
 use crate::audit::{Event, Source};
 use crate::store::{Db, sql};
@@ -116,23 +116,48 @@ pub(super) async fn store(db: &mut Db, head: &Head, parts: &[Part], live: Option
 
 /// The release that `root` names, reached by following signatures from `held`, or else from the first.
 pub(super) async fn load(db: &mut Db, first: &str, root: &Root, held: Option<Arc<Release>>) -> Result<Arc<Release>> {
-    let mut head = match &held {
+    let start = match &held {
         Some(held) => held.head().clone(),
-        None => {
-            let signed = manifests(db, 0, 1).await?.pop().unwrap_or_default();
-            Head::pinned(signed, first.parse().map_err(altered)?).map_err(altered)?
-        }
+        None => first_head(db, first).await?,
     };
-    while head.manifest().serial < root.serial {
-        let page = manifests(db, head.manifest().serial, root.serial).await?;
-        if page.is_empty() {
-            return Err(altered(format!("release {} is missing", head.manifest().serial + 1)));
-        }
-        head = page.into_iter().try_fold(head, |head, signed| head.advance(signed)).map_err(altered)?;
-    }
+    let head = follow(db, start, root.serial).await?;
     if head.digest().to_string() != root.release {
         return Err(altered(format!("release {} is not the one that was published", root.serial)));
     }
+    open(db, head, held).await
+}
+
+/// The release before `serial`, and that one, checked as closely as the live one was.
+pub(crate) async fn with_predecessor(cluster: &Cluster, serial: u64) -> Result<[Arc<Release>; 2]> {
+    let (live, db) = (cluster.live().release.clone(), &mut cluster.read().await?);
+    let first = first_head(db, &cluster.first_release).await?;
+    let old = follow(db, first, serial.saturating_sub(1)).await?;
+    let new = follow(db, old.clone(), serial).await?;
+    if follow(db, new.clone(), live.head().manifest().serial).await?.digest() != live.head().digest() {
+        return Err(altered(format!("release {serial} does not lead to the live one")));
+    }
+    let new = open(db, new, Some(live)).await?;
+    Ok([open(db, old, Some(new.clone())).await?, new])
+}
+
+async fn first_head(db: &mut Db, digest: &str) -> Result<Head> {
+    let signed = manifests(db, 0, 1).await?.pop().unwrap_or_default();
+    Head::pinned(signed, digest.parse().map_err(altered)?).map_err(altered)
+}
+
+async fn follow(db: &mut Db, mut head: Head, serial: u64) -> Result<Head> {
+    while head.manifest().serial < serial {
+        let page = manifests(db, head.manifest().serial, serial).await?;
+        if page.is_empty() {
+            return Err(altered(format!("release {} is missing", head.manifest().serial + 1)));
+        }
+        let advance = move || page.into_iter().try_fold(head, |head, signed| head.advance(signed));
+        head = spawn_blocking(advance).await.map_err(internal)?.map_err(altered)?;
+    }
+    Ok(head)
+}
+
+async fn open(db: &mut Db, head: Head, held: Option<Arc<Release>>) -> Result<Arc<Release>> {
     let mut parts = Vec::new();
     for digest in head.parts(Scope::All) {
         if !held.as_ref().is_some_and(|held| held.holds(&digest)) {

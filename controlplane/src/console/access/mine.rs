@@ -1,0 +1,85 @@
+//! What the visitor can reach, with the command to run and the rule that allows it.
+
+use jiff::Timestamp;
+use limen_compiler::explain::{Review, Verdict};
+use limen_snapshot::{Kind, Resource, Target};
+use serde::Serialize;
+use serde_json::json;
+
+use super::search::{Label, Search};
+use super::{Why, capped};
+use crate::Result;
+use crate::console::{Reply, Visit};
+use crate::fleet::Workers;
+
+#[derive(Serialize)]
+struct Row<'a> {
+    name: &'a str,
+    kind: Kind,
+    labels: Vec<Label>,
+    workers: u32,
+    /// What may stand for `HOST` in a fleet's command.
+    hosts: Vec<String>,
+    /// The allowed ones first.
+    ways: Vec<Way<'a>>,
+    more: usize,
+}
+
+#[derive(Serialize)]
+struct Way<'a> {
+    #[serde(flatten)]
+    why: Why<'a>,
+    command: String,
+}
+
+pub(in crate::console) async fn mine(visit: Visit) -> Result<Reply> {
+    let (call, pages, now) = (&visit.call, &visit.services.policy_pages, Timestamp::now());
+    let (search, user, policy) = (Search::of(&visit)?, call.user()?, call.live.policy());
+    let catalog = pages.catalogs.of(&call.live.release).await?;
+    let workers = Workers::up(&mut call.cluster.read().await?, policy, now).await?;
+
+    let mut found = catalog.within_reach(&policy.actor(user), now);
+    let reaches_any = found.count() > 0;
+    found.narrow(&search.run(&catalog));
+    let (paging, review) = (search.paging(found.count()), Review::of_one(policy, user.clone(), now));
+    let mut rows = Vec::new();
+    for resource in found.resources(policy).skip(paging.start).take(paging.count) {
+        let Some((who, verdicts)) = review.verdicts(resource).next() else { continue };
+        let (verdicts, more) = capped(&verdicts);
+        // Nobody sees a resource on the catalog's word alone.
+        if !verdicts.first().is_some_and(|verdict| verdict.is_allowed()) {
+            continue;
+        }
+        let way = |it: &Verdict<'_>| command(resource, it.principal.unwrap_or_default());
+        rows.push(Row {
+            name: &resource.name,
+            kind: resource.kind(),
+            labels: search.labels(&resource.labels),
+            workers: workers.carrying(resource),
+            hosts: match &resource.target {
+                Target::SshFleet { hosts, .. } => hosts.iter().map(ToString::to_string).collect(),
+                _ => Vec::new(),
+            },
+            ways: verdicts.iter().map(|it| Way { why: Why::new(&visit, who, it), command: way(it) }).collect(),
+            more,
+        });
+    }
+    Ok(Reply::page(
+        "access.html",
+        json!({ "search": search, "paging": paging, "rows": rows, "reaches_any": reaches_any }),
+    ))
+}
+
+fn command(Resource { name, target, .. }: &Resource, principal: &str) -> String {
+    // A principal may hold `;` or `$`, and this is pasted into a shell.
+    let plain = principal.chars().all(|c| c.is_ascii_alphanumeric() || "._-".contains(c));
+    let principal = if plain { principal.to_owned() } else { format!("'{}'", principal.replace('\'', r"'\''")) };
+    match target {
+        Target::Ssh { .. } => format!("limen ssh {principal}@{name}"),
+        Target::SshFleet { .. } => format!("limen ssh {principal}@HOST.{name}"),
+        Target::Kubernetes => format!("limen kubeconfig {name}"),
+        Target::Postgres { .. } => format!("limen psql {principal}@{name}"),
+        Target::Tcp { .. } => format!("limen forward {name}"),
+        Target::Limen => "limen status".to_owned(),
+    }
+}

@@ -1,0 +1,101 @@
+//! Each release's plan against the one before. One may take seconds, so it is made once, aside, and kept.
+//!
+//! They are kept in memory only: in the database, an edit could make a release look harmless.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+use std::time::Duration;
+
+use jiff::Timestamp;
+use limen_compiler::plan::Plan;
+use limen_compiler::plan::outline::{Findings, Outline};
+use tokio::sync::{Mutex, mpsc, watch};
+use tokio::task::spawn_blocking;
+use tokio::time::timeout;
+use tonic::Status;
+
+use crate::cluster::{Cluster, releases};
+use crate::{Result, internal};
+
+const KEPT: usize = 64;
+const QUEUE: usize = 8;
+/// Long enough for a small plan, and short enough that the page is still quick.
+const PATIENCE: Duration = Duration::from_millis(30);
+/// What bounds the size of a kept plan, and of its page.
+const ENTRIES: usize = 200;
+const DETAILS: usize = 40;
+const LINE_BYTES: usize = 2_000;
+
+type Outcome = Option<Result<Arc<Outline>>>;
+
+pub(in crate::console) struct Plans {
+    /// By serial, the one last asked for first.
+    kept: Mutex<VecDeque<(u64, watch::Receiver<Outcome>)>>,
+    queue: mpsc::Sender<(u64, Timestamp, watch::Sender<Outcome>)>,
+}
+
+impl Plans {
+    pub(in crate::console) fn spawn(cluster: Arc<Cluster>) -> Self {
+        let (queue, mut asked) = mpsc::channel::<(_, _, watch::Sender<_>)>(QUEUE);
+        tokio::spawn(async move {
+            while let Some((serial, at, outcome)) = asked.recv().await {
+                outcome.send_replace(Some(make(&cluster, serial, at).await));
+            }
+        });
+        Self { kept: Mutex::default(), queue }
+    }
+
+    /// The plan of release `serial`, as of when it was published. `None` while it is being made.
+    pub(super) async fn of(&self, serial: u64, published: Timestamp) -> Result<Option<Arc<Outline>>> {
+        let mut outcome = self.ask(serial, published).await?;
+        let _ = timeout(PATIENCE, outcome.wait_for(Option::is_some)).await;
+        let outcome = outcome.borrow().clone().transpose();
+        if outcome.is_err() {
+            self.kept.lock().await.retain(|(kept, _)| *kept != serial);
+        }
+        outcome
+    }
+
+    async fn ask(&self, serial: u64, at: Timestamp) -> Result<watch::Receiver<Outcome>> {
+        let mut kept = self.kept.lock().await;
+        let outcome = match kept.iter().position(|(kept, _)| *kept == serial).and_then(|nth| kept.remove(nth)) {
+            Some((_, outcome)) => outcome,
+            None => {
+                let (sender, outcome) = watch::channel(None);
+                let busy = |_| Status::resource_exhausted("too many plans are being made; try again in a minute");
+                self.queue.try_send((serial, at, sender)).map_err(busy)?;
+                outcome
+            }
+        };
+        kept.push_front((serial, outcome.clone()));
+        kept.truncate(KEPT);
+        Ok(outcome)
+    }
+}
+
+async fn make(cluster: &Cluster, serial: u64, at: Timestamp) -> Result<Arc<Outline>> {
+    let [old, new] = releases::with_predecessor(cluster, serial).await?;
+    // One thread, since the planner would take every core from the sessions that are starting.
+    let pool = rayon::ThreadPoolBuilder::new().num_threads(1).build().map_err(internal)?;
+    let plan = move || pool.install(move || Plan::new(&*old, &*new, at).outline(Findings::default()));
+    spawn_blocking(move || Arc::new(shortened(plan()))).await.map_err(internal)
+}
+
+fn shortened(mut outline: Outline) -> Outline {
+    for section in &mut outline.sections {
+        section.omitted += section.entries.len().saturating_sub(ENTRIES);
+        section.entries.truncate(ENTRIES);
+        section.entries.shrink_to_fit();
+        for entry in &mut section.entries {
+            if entry.details.len() > DETAILS {
+                entry.head += &format!(" [{} lines cut]", entry.details.len() - DETAILS);
+                entry.details.truncate(DETAILS);
+            }
+            let lines = entry.details.iter_mut().map(|detail| &mut detail.text).chain([&mut entry.head]);
+            for line in lines.filter(|line| line.len() > LINE_BYTES) {
+                *line = format!("{} [cut]", &line[..line.floor_char_boundary(LINE_BYTES)]);
+            }
+        }
+    }
+    outline
+}
