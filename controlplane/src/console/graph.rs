@@ -14,8 +14,8 @@ const ROWS: usize = 10;
 const BOX_HEIGHT: usize = 44;
 const PITCH: usize = 54;
 const HEADING: usize = 28;
-const GAP: usize = 56;
-const COLUMNS: [(&str, usize); 4] = [("People", 230), ("Groups", 190), ("Rules", 210), ("Resource", 160)];
+const GAP: usize = 72;
+const COLUMNS: [(&str, usize); 4] = [("People", 230), ("Groups", 180), ("Rules", 200), ("Resource", 150)];
 /// In the stylesheet's fixed-width type.
 const PIXELS_IN_TEN_LETTERS: usize = 76;
 const PADDING: usize = 12;
