@@ -3,12 +3,16 @@
 
 #![expect(clippy::unwrap_used, reason = "a benchmark that cannot run should stop")]
 
+mod audit;
+mod console;
 mod figure;
 mod haproxy;
 mod kubernetes;
+mod player;
 mod policy;
 mod postgres;
 mod rotation;
+mod shipper;
 mod ssh;
 mod swarm;
 mod tcp;
@@ -26,6 +30,9 @@ fn main() {
         ("kubernetes", kubernetes::measure),
         ("rotation", rotation::measure),
         ("policy", policy::measure),
+        ("audit", audit::measure),
+        ("console", console::measure),
+        ("player", player::measure),
     ] {
         if parts.is_empty() || parts.iter().any(|wanted| wanted == part) {
             measure();

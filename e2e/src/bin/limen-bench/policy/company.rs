@@ -19,29 +19,29 @@ const SERVICES: [&str; 8] = ["api", "web", "jobs", "queue", "cache", "search", "
 /// Paths and their text.
 pub(super) type Files = BTreeMap<String, String>;
 
-pub(super) struct Company {
-    pub(super) files: Files,
-    pub(super) people: Vec<Person>,
-    pub(super) resources: Vec<Resource>,
+pub(crate) struct Company {
+    pub(crate) files: Files,
+    pub(crate) people: Vec<Person>,
+    pub(crate) resources: Vec<Resource>,
     rng: Rng,
 }
 
-pub(super) struct Person {
-    pub(super) address: String,
+pub(crate) struct Person {
+    pub(crate) address: String,
     pub(super) team: usize,
-    pub(super) idp_groups: Vec<String>,
+    pub(crate) idp_groups: Vec<String>,
 }
 
-pub(super) struct Resource {
-    pub(super) name: String,
-    pub(super) kind: &'static str,
+pub(crate) struct Resource {
+    pub(crate) name: String,
+    pub(crate) kind: &'static str,
     pub(super) team: usize,
     pub(super) env: &'static str,
-    pub(super) tier: &'static str,
+    pub(crate) tier: &'static str,
 }
 
 impl Company {
-    pub(super) fn new(teams: usize) -> Self {
+    pub(crate) fn new(teams: usize) -> Self {
         let mut company = Self { files: Files::new(), people: vec![], resources: vec![], rng: Rng::with_seed(1) };
         (0..teams).for_each(|team| company.team(team));
         (0..teams / DEPARTMENT_TEAMS).for_each(|department| company.department(department));

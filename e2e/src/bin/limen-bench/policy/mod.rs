@@ -5,7 +5,7 @@ mod commands;
 mod company;
 mod decisions;
 
-use company::Company;
+pub(crate) use company::Company;
 
 /// That is 100,000 resources, 10,000 people and 2,000 rules.
 const TEAMS: usize = 200;
