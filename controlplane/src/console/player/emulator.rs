@@ -1,0 +1,101 @@
+//! A terminal that no recording can make large, or keep busy for long with one step.
+
+use std::ops::RangeInclusive;
+
+use avt::ansi::{Function, ParserState};
+use avt::{Parser, ScreenKind, Terminal};
+
+use super::cast::{Action, Millis, Size, Step};
+use super::tape::Place;
+use crate::{Result, internal};
+
+pub(super) const COLUMNS: RangeInclusive<u64> = 16..=512;
+pub(super) const ROWS: RangeInclusive<u64> = 2..=200;
+
+/// A recording, shown up to some step.
+pub(super) struct Emulator {
+    pub(super) terminal: Terminal,
+    /// Apart from the terminal's own, so that each function can be looked at before it runs.
+    parser: Parser,
+    /// Of the next step.
+    pub(super) place: Place,
+    /// The time of the latest step. It never goes back, whatever the steps claim.
+    pub(super) clock: Millis,
+    /// Whether anything so far was unreadable.
+    pub(super) damaged: bool,
+}
+
+/// An emulator, small enough to keep many of.
+pub(super) struct Keyframe {
+    pub(super) place: Place,
+    pub(super) clock: Millis,
+    damaged: bool,
+    size: (usize, usize),
+    /// What draws it on a new terminal.
+    pub(super) dump: String,
+}
+
+impl Emulator {
+    /// At the start, keeping `history` rows above the screen.
+    pub(super) fn new(history: usize) -> Result<Self> {
+        let terminal = Terminal::with_scrollback(80, 24, Some(history)).map_err(internal)?;
+        Ok(Self { terminal, parser: Parser::new(), place: Place::default(), clock: 0, damaged: false })
+    }
+
+    pub(super) fn restore(&Keyframe { place, clock, damaged, size, ref dump }: &Keyframe) -> Result<Self> {
+        let mut terminal = Terminal::new(size.0, size.1).map_err(internal)?;
+        terminal.feed(dump.as_str());
+        Ok(Self { terminal, parser: Parser::new(), place, clock, damaged })
+    }
+
+    /// There is none in the middle of an escape sequence.
+    pub(super) fn keyframe(&self) -> Option<Keyframe> {
+        let Self { place, clock, damaged, ref terminal, ref parser } = *self;
+        (parser.state == ParserState::Ground).then(|| Keyframe {
+            place,
+            clock,
+            damaged,
+            size: terminal.size(),
+            dump: terminal.dump(),
+        })
+    }
+
+    /// Takes the next step. `watch` sees each function of its output, and the terminal just before it runs.
+    pub(super) fn take(&mut self, step: &Step, mut watch: impl FnMut(&Terminal, &Function<'_>)) {
+        self.place.step += 1;
+        self.clock = self.clock.max(step.at);
+        match &step.action {
+            Action::Output(text) => {
+                // One at a time, since rows that scroll away are only freed between calls.
+                for function in self.parser.feed(text) {
+                    let function = tamed(function, &self.terminal);
+                    watch(&self.terminal, &function);
+                    self.terminal.execute(function);
+                }
+            }
+            Action::Resize(Size { width, height }) => self.terminal.resize(fit(*width, COLUMNS), fit(*height, ROWS)),
+            // An unfinished sequence must not swallow the next channel's output.
+            Action::Marker => self.parser = Parser::new(),
+            Action::Damage => self.damaged = true,
+        }
+    }
+}
+
+fn tamed<'a>(function: Function<'a>, terminal: &Terminal) -> Function<'a> {
+    match function {
+        // Eight bytes can ask for 65,535 characters. Real programs repeat within a row.
+        Function::Rep(count) => Function::Rep(count.min(*COLUMNS.end() as u16)),
+        // Output without a terminal has no carriage returns. Only full-screen programs mean a bare line feed.
+        Function::Lf if terminal.active_screen_kind() == ScreenKind::Primary => Function::Nel,
+        function => function,
+    }
+}
+
+fn fit(claimed: u64, range: RangeInclusive<u64>) -> usize {
+    claimed.clamp(*range.start(), *range.end()) as usize
+}
+
+/// A browser would obey these, and show text in another order than the terminal did.
+pub(super) fn visible(c: char) -> char {
+    if matches!(c, '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}') { char::REPLACEMENT_CHARACTER } else { c }
+}

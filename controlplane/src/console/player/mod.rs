@@ -1,0 +1,158 @@
+//! A session's page, and the player on it.
+//!
+//! The terminal is emulated here, and the browser is sent only rows of text. `cast` reads a segment, `tape` walks
+//! the segments, `emulator` shows them, and `playback` and `search` watch it. `viewings` bounds what all that may cost.
+
+mod cast;
+mod emulator;
+mod frame;
+mod playback;
+mod search;
+mod tape;
+#[cfg(test)]
+mod tests;
+mod timeline;
+mod viewings;
+
+use std::str::FromStr;
+
+use jiff::Timestamp;
+use limen_tunnel::is_session_id;
+use serde::Serialize;
+use serde_json::{Value, json};
+use tonic::Status;
+
+use self::cast::Millis;
+use self::playback::Stretch;
+use self::search::{MAX_WANTED_CHARS, Search};
+use self::tape::Tape;
+use self::viewings::State;
+pub(crate) use self::viewings::Viewings;
+use super::{Reply, Visit};
+use crate::sessions::{Recordings, Session};
+use crate::store::{Db, sql};
+use crate::{Result, quoted};
+
+/// How a session stands.
+#[derive(Serialize)]
+struct Standing {
+    running: bool,
+    length: Millis,
+    cause: Option<String>,
+    kill_reason: Option<String>,
+}
+
+pub(super) async fn page(mut visit: Visit) -> Result<Reply> {
+    let (session, standing) = find(&mut visit).await?;
+    let mut db = visit.call.cluster.read().await?;
+    let start = event(&mut db, &session, "type = 'session.start' ORDER BY seq").await?;
+    let end = match standing.running {
+        true => json!({}),
+        false => event(&mut db, &session, "type = 'session.end' ORDER BY seq DESC").await?,
+    };
+    let timeline = timeline::page(&mut db, &session, number(&visit, "after")?).await?;
+    let context = json!({
+        "id": session.id, "user": session.user, "resource": session.resource, "principal": session.principal,
+        "started": session.started.as_millisecond(), "standing": standing, "start": start, "end": end,
+        "playable": session.recorded_bytes > 0 || (standing.running && start["kind"] == "ssh"),
+        "timeline": timeline, "longest_search": MAX_WANTED_CHARS,
+    });
+    Ok(Reply::page("session.html", context))
+}
+
+/// The screen at the time `from`, and a stretch of what followed.
+pub(super) async fn frames(mut visit: Visit) -> Result<Reply> {
+    #[derive(Serialize)]
+    struct Answer {
+        #[serde(flatten)]
+        stretch: Stretch,
+        running: bool,
+        length: Millis,
+    }
+    let ((session, Standing { running, length, .. }), from) = (find(&mut visit).await?, number(&visit, "from")?);
+    view(visit, session, move |state, tape| {
+        Ok(Answer { stretch: state.playback.stretch(tape, from)?, running, length })
+    })
+    .await
+}
+
+/// The lines that held `text`, a `page` at a time from 0.
+pub(super) async fn search(mut visit: Visit) -> Result<Reply> {
+    let ((session, _), page) = (find(&mut visit).await?, number::<u64>(&visit, "page")?);
+    let text = visit.query("text").filter(|text| text.chars().count() <= MAX_WANTED_CHARS).map(str::to_owned);
+    let text =
+        text.ok_or_else(|| Status::invalid_argument(format!("search for 1 to {MAX_WANTED_CHARS} characters")))?;
+    let job = move |state: &mut State, tape: &mut Tape<'_>| {
+        let mut search = match state.search.take() {
+            _ if page == 0 => Search::new(&text)?,
+            Some((sought, next, search)) if sought == text && next == page => search,
+            _ => return Err(Status::failed_precondition("this search has been forgotten; start it again")),
+        };
+        let found = search.page(tape)?;
+        state.search = found.more.then_some((text, page + 1, search));
+        Ok(found)
+    };
+    view(visit, session, job).await
+}
+
+pub(super) async fn download(mut visit: Visit) -> Result<Reply> {
+    let (id, services) = (visit.param("id").to_owned(), visit.services.clone());
+    let slot = services.viewings.download()?;
+    let session = Recordings::admit(&mut visit.call, &id).await?;
+    let name = format!("attachment; filename=\"{}.cast\"", session.id);
+    let damaged = || Status::data_loss("the recording is damaged");
+    let lines = visit.call.stream(|_, sink| async move {
+        let (_slot, mut read) = (slot, 0);
+        for index in 0..session.segments {
+            let frames = services.recordings.segment(&session, index).await?;
+            read += frames.len() as u64;
+            let lines = services.viewings.in_turn(move || cast::inflate(&frames)).await?.ok_or_else(damaged)?;
+            for chunk in lines.chunks(64 << 10) {
+                sink.send(chunk.to_vec()).await?;
+            }
+        }
+        if read == session.recorded_bytes { Ok(()) } else { Err(damaged()) }
+    });
+    Ok(Reply::stream("application/x-asciicast", lines.into_inner()).with("content-disposition", name))
+}
+
+/// The session in the path, if the visitor is its user or an auditor.
+async fn find(visit: &mut Visit) -> Result<(Session, Standing)> {
+    let prefix = visit.param("id").to_owned();
+    let session = Recordings::find(&mut visit.call, &prefix).await?;
+    let select = sql!("SELECT ended_ms, end_cause, kill_reason, segments FROM sessions WHERE id = $1", &session.id);
+    let row: Option<(Option<i64>, _, _, i64)> = visit.call.cluster.read().await?.one(select).await?;
+    let (ended, cause, kill_reason, segments) = row.unwrap_or_default();
+    let until = ended.and_then(|ended| Timestamp::from_millisecond(ended).ok()).unwrap_or_else(Timestamp::now);
+    // If it ended between the two reads, a player must come back for the last segment.
+    let running = ended.is_none() || segments.cast_unsigned() > session.segments;
+    let standing = Standing { running, length: timeline::since(session.started, until), cause, kill_reason };
+    Ok((session, standing))
+}
+
+/// The first of the session's events that `which` selects. Retention may have left none.
+async fn event(db: &mut Db, session: &Session, which: &'static str) -> Result<Value> {
+    let select = sql!("SELECT line FROM audit WHERE session = $1 AND ", &session.id).then(which).then(" LIMIT 1");
+    let found: Option<(String,)> = db.one(select).await?;
+    Ok(found.and_then(|(line,)| serde_json::from_str(&line).ok()).unwrap_or_else(|| json!({})))
+}
+
+/// Answers with what `job` makes of the recording, as part of the viewing that the query names.
+async fn view<T: Serialize>(
+    mut visit: Visit,
+    session: Session,
+    job: impl FnOnce(&mut State, &mut Tape<'_>) -> Result<T> + Send + 'static,
+) -> Result<Reply> {
+    let id = visit.query("viewing").filter(|id| is_session_id(id)).map(str::to_owned);
+    let id = id.ok_or_else(|| Status::invalid_argument("`viewing` must be 32 hex digits"))?;
+    let services = visit.services.clone();
+    let viewing = services.viewings.join(&mut visit.call, &session, &id).await?;
+    let encoded = move |state: &mut State, tape: &mut Tape<'_>| Reply::json(job(state, tape)?);
+    services.viewings.work(&viewing, services.recordings.clone(), session, encoded).await
+}
+
+/// Zero, if the query lacks it.
+fn number<T: FromStr + Default>(visit: &Visit, name: &str) -> Result<T> {
+    let Some(text) = visit.query(name) else { return Ok(T::default()) };
+    text.parse().map_err(|_| Status::invalid_argument(format!("`{name}` must be a whole number, not {}", quoted(text))))
+}

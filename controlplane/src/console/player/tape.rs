@@ -1,0 +1,86 @@
+//! Reading a recording's steps in order, for as long as one request may.
+
+use std::time::Instant;
+
+use prost::bytes::Bytes;
+
+use super::cast::{self, Step};
+use crate::Result;
+
+/// Where a step is in a recording.
+#[derive(Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) struct Place {
+    pub(super) segment: u64,
+    pub(super) step: usize,
+    /// How much the segments before it hold.
+    bytes: u64,
+}
+
+/// How much of a recording the database knows of.
+#[derive(Clone, Copy)]
+pub(super) struct Stored {
+    pub(super) segments: u64,
+    pub(super) bytes: u64,
+}
+
+struct Loaded {
+    segment: u64,
+    bytes: u64,
+    steps: Vec<Step>,
+}
+
+pub(super) struct Tape<'a> {
+    stored: Stored,
+    read: &'a dyn Fn(u64) -> Result<Bytes>,
+    loaded: Option<Loaded>,
+    deadline: Instant,
+    /// Where this request first looked. It always gets past there, or a slow disk would keep it there for ever.
+    began: Option<Place>,
+}
+
+pub(super) enum Next<'a> {
+    Step(&'a Step),
+    /// Nothing more has been stored.
+    End,
+    OutOfTime,
+}
+
+impl<'a> Tape<'a> {
+    pub(super) fn new(stored: Stored, read: &'a dyn Fn(u64) -> Result<Bytes>, deadline: Instant) -> Self {
+        Self { stored, read, loaded: None, deadline, began: None }
+    }
+
+    /// The step at `place`, which moves on to the next segment if its own has no more.
+    pub(super) fn at(&mut self, place: &mut Place) -> Result<Next<'_>> {
+        let began = *self.began.get_or_insert(*place);
+        loop {
+            if place.segment >= self.stored.segments {
+                return Ok(Next::End);
+            }
+            if *place != began && Instant::now() >= self.deadline {
+                return Ok(Next::OutOfTime);
+            }
+            let Loaded { bytes, steps, .. } = self.load(place.segment)?;
+            if place.step < steps.len() {
+                return Ok(Next::Step(&self.load(place.segment)?.steps[place.step]));
+            }
+            *place = Place { segment: place.segment + 1, step: 0, bytes: place.bytes + bytes };
+        }
+    }
+
+    /// Whether `place` is the end, and was reached without some of what was stored.
+    pub(super) fn fell_short(&self, place: Place) -> bool {
+        place.segment == self.stored.segments && place.bytes != self.stored.bytes
+    }
+
+    fn load(&mut self, segment: u64) -> Result<&Loaded> {
+        let loaded = match self.loaded.take() {
+            Some(loaded) if loaded.segment == segment => loaded,
+            _ => {
+                let frames = (self.read)(segment)?;
+                Loaded { segment, bytes: frames.len() as u64, steps: cast::steps(&frames) }
+            }
+        };
+        Ok(self.loaded.insert(loaded))
+    }
+}
