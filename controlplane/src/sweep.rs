@@ -10,19 +10,22 @@ use tonic::Code;
 
 use crate::cluster::Cluster;
 use crate::fleet::shared::members;
-use crate::{Result, sessions};
+use crate::{Result, fleet, sessions};
 
 const INTERVAL: Duration = Duration::from_secs(1);
+
+/// One sweep in this many also forgets components.
+const FORGET_EVERY: usize = 60;
 
 /// A longer gap between good sweeps means that this process, or the database, was away.
 const MAX_GAP: Duration = Duration::from_secs(5);
 
 pub(crate) async fn run(cluster: Arc<Cluster>) {
     let mut uptime = Uptime::new(Instant::now());
-    loop {
+    for round in (0..FORGET_EVERY).cycle() {
         tokio::time::sleep(INTERVAL).await;
         // The store has logged why it is unavailable.
-        if let Err(status) = sweep(&cluster, &mut uptime).await
+        if let Err(status) = sweep(&cluster, &mut uptime, round == 0).await
             && status.code() != Code::Unavailable
         {
             tracing::error!(error = status.message(), "cannot use the database");
@@ -30,12 +33,13 @@ pub(crate) async fn run(cluster: Arc<Cluster>) {
     }
 }
 
-async fn sweep(cluster: &Cluster, uptime: &mut Uptime) -> Result<()> {
+async fn sweep(cluster: &Cluster, uptime: &mut Uptime, forget: bool) -> Result<()> {
     let mut change = cluster.begin().await?;
     // No worker could renew a lease during an outage on this side, so each first gets the time to reconnect.
     let reaped = uptime.mark(Instant::now()) >= FRESH && sessions::reap(&mut change).await?;
     let lapsed = members::sweep(&mut change).await?;
-    if change.restate_if_outdated().await? || lapsed || reaped {
+    let forgot = forget && fleet::forget(&mut change).await?;
+    if change.restate_if_outdated().await? || forgot || lapsed || reaped {
         change.commit().await?;
     }
     Ok(())

@@ -2,13 +2,14 @@
 
 use std::net::IpAddr;
 use std::path::Path;
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use bytes::{Bytes, BytesMut};
 use http::{Request, Response};
 use reqwest::redirect::Policy;
-use reqwest::{Certificate, Client, Url};
+use reqwest::{Certificate, Client, ClientBuilder, Url};
 
 /// Sends requests, and follows no redirect: one would carry a credential to a host that nobody configured.
 ///
@@ -16,8 +17,8 @@ use reqwest::{Certificate, Client, Url};
 /// their connections.
 #[derive(Clone, Debug)]
 pub struct Http {
-    /// Honours `HTTPS_PROXY` and `NO_PROXY`.
-    secure: Client,
+    /// Honours `HTTPS_PROXY` and `NO_PROXY`. It needs roots, which a host that never uses it may lack.
+    secure: Arc<OnceLock<Client>>,
     plain: Client,
     /// Where plain HTTP may go, besides loopback.
     pub(crate) on_link: &'static [IpAddr],
@@ -26,12 +27,11 @@ pub struct Http {
 }
 
 impl Http {
-    /// Trusts the system's roots, and the certificates in `ca_file`.
+    /// Trusts the system's roots, and the certificates in `ca_file`. Without that, nothing is read until it is needed.
     pub fn new(ca_file: Option<&Path>) -> Result<Self> {
-        let builder = || Client::builder().redirect(Policy::none()).user_agent("limen");
-        let cas = ca_file.map(read_cas).transpose()?.unwrap_or_default();
+        let with_cas = |file| secure().tls_certs_merge(read_cas(file)?).build().context("cannot set up HTTPS");
         Ok(Self {
-            secure: builder().https_only(true).tls_certs_merge(cas).build().context("cannot set up HTTPS")?,
+            secure: Arc::new(ca_file.map(with_cas).transpose()?.map(OnceLock::from).unwrap_or_default()),
             plain: builder().no_proxy().tls_certs_only([]).build().context("cannot set up HTTP")?,
             on_link: &[],
             deadline: Duration::from_secs(10),
@@ -53,7 +53,7 @@ impl Http {
     pub async fn send(&self, request: Request<Bytes>) -> Result<Response<Bytes>> {
         let request = reqwest::Request::try_from(request).map_err(|_| anyhow!("a request's URL is not absolute"))?;
         let origin = request.url().origin().ascii_serialization();
-        let client = self.client_for(request.url())?;
+        let client = if self.needs_tls(request.url())? { self.secure()? } else { &self.plain };
         let late = |_| anyhow!("`{origin}` did not answer within {:?}", self.deadline);
         let exchanged = tokio::time::timeout(self.deadline, self.exchange(client, request)).await.map_err(late)?;
         exchanged.with_context(|| format!("a request to `{origin}` failed"))
@@ -61,17 +61,25 @@ impl Http {
 
     /// Fails if `url` would be refused, so that a bad setting is reported at the start and not at its first use.
     pub fn check(&self, url: &str) -> Result<()> {
-        self.client_for(&url.parse().context("expected a URL such as `https://example.com`")?).map(drop)
+        self.needs_tls(&url.parse().context("expected a URL such as `https://example.com`")?).map(drop)
     }
 
-    fn client_for(&self, url: &Url) -> Result<&Client> {
+    fn needs_tls(&self, url: &Url) -> Result<bool> {
         let host = url.host_str().unwrap_or_default();
         let near = |ip: IpAddr| ip.is_loopback() || self.on_link.contains(&ip);
         match url.scheme() {
-            "https" => Ok(&self.secure),
-            "http" if host == "localhost" || host.trim_matches(['[', ']']).parse().is_ok_and(near) => Ok(&self.plain),
+            "https" => Ok(true),
+            "http" if host == "localhost" || host.trim_matches(['[', ']']).parse().is_ok_and(near) => Ok(false),
             scheme => bail!("`{scheme}://{host}` is neither encrypted nor on loopback; use `https://`"),
         }
+    }
+
+    fn secure(&self) -> Result<&Client> {
+        if let Some(client) = self.secure.get() {
+            return Ok(client);
+        }
+        let client = secure().build().context("cannot set up HTTPS; install the system's `ca-certificates`")?;
+        Ok(self.secure.get_or_init(|| client))
     }
 
     async fn exchange(&self, client: &Client, request: reqwest::Request) -> Result<Response<Bytes>> {
@@ -83,6 +91,14 @@ impl Http {
         }
         Ok(Response::from(reply).map(|_| body.freeze()))
     }
+}
+
+fn builder() -> ClientBuilder {
+    Client::builder().redirect(Policy::none()).user_agent("limen")
+}
+
+fn secure() -> ClientBuilder {
+    builder().https_only(true)
 }
 
 fn read_cas(file: &Path) -> Result<Vec<Certificate>> {

@@ -53,6 +53,15 @@ pub async fn within<T>(deadline: Duration, answer: impl Future<Output = Result<T
 /// itself never uses it.
 pub(crate) const UNTRUSTED: Code = Code::OutOfRange;
 
+/// Whether the control plane considered the call and turned it down. After any other failure, trying again may work.
+pub fn is_refusal(status: &Status) -> bool {
+    use Code::{FailedPrecondition, InvalidArgument, NotFound, PermissionDenied, Unauthenticated, Unimplemented};
+    matches!(
+        status.code(),
+        FailedPrecondition | InvalidArgument | NotFound | PermissionDenied | Unauthenticated | Unimplemented
+    )
+}
+
 /// A failed call, for a log: `Unavailable: cannot reach ...`.
 pub fn describe(status: &Status) -> String {
     format!("{:?}: {}", status.code(), status.message())

@@ -12,8 +12,8 @@ use limen_schemas::wire::join_request::Proof;
 use limen_schemas::wire::{ComponentKind, JoinReply, JoinRequest, RenewRequest};
 use limen_snapshot::Head;
 use rustls::pki_types::CertificateDer;
+use tonic::Status;
 use tonic::transport::Channel;
-use tonic::{Code, Status};
 
 use crate::backoff::Backoff;
 use crate::control::{self, UNTRUSTED};
@@ -194,21 +194,10 @@ impl Means<'_> {
 
 /// Calls until the control plane gives an answer that trying again would not change.
 async fn retry<T, F: Future<Output = Result<T, Status>>>(what: &str, call: impl Fn() -> F) -> Result<T, Status> {
-    use Code::{FailedPrecondition, InvalidArgument, PermissionDenied, Unauthenticated, Unimplemented};
     let mut backoff = Backoff::up_to(Duration::from_secs(10));
     loop {
         match call().await {
-            Err(status)
-                if ![
-                    FailedPrecondition,
-                    InvalidArgument,
-                    PermissionDenied,
-                    Unauthenticated,
-                    Unimplemented,
-                    UNTRUSTED,
-                ]
-                .contains(&status.code()) =>
-            {
+            Err(status) if !control::is_refusal(&status) && status.code() != UNTRUSTED => {
                 tracing::warn!(error = control::describe(&status), "{what} failed; retrying");
                 backoff.wait().await;
             }

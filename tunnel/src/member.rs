@@ -63,14 +63,17 @@ impl Member {
             enroller.join_first().await?;
         }
         let Kept { mut certificate, state, head } = enroller.keep.load(&enroller.key)?;
-        let component = match &certificate.name {
-            Name::Component(component) if component.role == role => component.clone(),
+        let named_in = |certificate: &Certificate| match &certificate.name {
+            Name::Component(component) if component.role == role => Ok(component.clone()),
             other => {
                 bail!("`{}` belongs to {other}; give this {role} its own --data-dir", enroller.args.data_dir.display())
             }
         };
+        let mut component = named_in(&certificate)?;
         if certificate.expires <= Timestamp::now() {
             certificate = enroller.replace(&certificate, state.roots()).await?;
+            // One that was away for long enough has been forgotten, and now has another id.
+            component = named_in(&certificate)?;
         }
         enroller.wallet.open();
         let tls = tls::client(Protocol::Control, state.roots(), certificate.der.clone(), &enroller.key)?;
@@ -132,6 +135,9 @@ impl Member {
                 tokio::time::sleep(CALENDAR_CHECK.min(left)).await;
             }
             match self.enroller.replace(&current, self.feed.state().roots()).await {
+                Ok(renewed) if renewed.name != current.name => {
+                    return anyhow!("{} was away for so long that it joined afresh; start it again", self.component);
+                }
                 Ok(renewed) => {
                     self.certificate.send_replace(renewed);
                     self.reconnect();

@@ -100,7 +100,9 @@ async fn answer(tcp: TcpStream, state_field: String) -> Option<String> {
         match request.uri().query().filter(|_| request.uri().path() == "/callback") {
             Some(brought) if !brought.split('&').any(|field| field == state_field) => {
                 *response.status_mut() = StatusCode::BAD_REQUEST;
-                response.body_mut().push_str("This page is from another login. Use the address that your terminal shows.");
+                response
+                    .body_mut()
+                    .push_str("This page is from another login. Use the address that your terminal shows.");
             }
             Some(brought) => {
                 query.get_or_init(|| brought.to_owned());

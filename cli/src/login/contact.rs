@@ -43,7 +43,7 @@ impl<'a> Contact<'a> {
     /// With the cluster at `--proxy`, or else the one `named`, or else the chosen one.
     pub(super) fn make(home: &'a Home, given: &Whereabouts, named: Option<&str>) -> anyhow::Result<Self> {
         let (proxy, known) = given.locate(home, named)?;
-        let roots = match (given.ca_pin, &given.ca_file, known) {
+        let mut roots = match (given.ca_pin, &given.ca_file, known) {
             (Some(pin), ..) => Roots::Pin(pin),
             (_, Some(file), _) => {
                 roots(&files::read_text(file)?).with_context(|| format!("in `{}`", file.display()))?
@@ -55,9 +55,11 @@ impl<'a> Contact<'a> {
         if let Some(named) = named {
             ensure!(named == cluster, "the cluster at {proxy} is `{cluster}`, not `{named}`");
         }
-        // A cluster chooses its own name, and must not take another's place by it.
+        // A cluster chooses its own name, and must not take another's place by it. Each connection may reach another
+        // server, so all from here on must prove the known CA.
         if let Ok(namesake) = home.profile(&cluster) {
-            name_at(&proxy, &self::roots(&namesake.cluster_cas)?).with_context(|| {
+            roots = self::roots(&namesake.cluster_cas)?;
+            name_at(&proxy, &roots).with_context(|| {
                 format!(
                     "you know another cluster named `{cluster}`; to replace it, run `limen logout {cluster} --forget`"
                 )

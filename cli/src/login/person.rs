@@ -51,9 +51,10 @@ pub(super) fn log_in(contact: &Contact, manner: &Manner) -> anyhow::Result<()> {
         Some(browser) => {
             let callback = Callback::listen(&ports)?;
             let flow = Flow::begin(contact, callback.port()?, false)?;
+            let Some(Way::State(state)) = &flow.begun.way else { bail!("the control plane began no browser login") };
             eprintln!("Log in with your browser. If none opens, go to:\n\n  {}\n", safe(&flow.begun.url));
             browser.open(&flow.begun.url);
-            let query = callback.receive(flow.lasts())?;
+            let query = callback.receive(state, flow.lasts())?;
             (flow, query)
         }
         None => {

@@ -24,7 +24,7 @@ impl sign_on_server::SignOn for Services {
         let (call, request) = Call::open(request)?;
         match login::begin(self.provider()?, &call, &request).await {
             Ok(reply) => Ok(Response::new(reply)),
-            Err(refusal) => Err(refusal.record(&call.cluster, call.peer.address).await),
+            Err(refusal) => Err(refusal.record(&call.cluster, &call.peer).await),
         }
     }
 
@@ -32,7 +32,7 @@ impl sign_on_server::SignOn for Services {
         let (call, request) = Call::open(request)?;
         match login::finish(self.provider()?, &call, &request).await {
             Ok(reply) => Ok(Response::new(reply)),
-            Err(refusal) => Err(refusal.record(&call.cluster, call.peer.address).await),
+            Err(refusal) => Err(refusal.record(&call.cluster, &call.peer).await),
         }
     }
 }

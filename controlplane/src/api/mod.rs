@@ -33,7 +33,7 @@ pub(crate) use self::permissions::Need;
 pub(crate) use self::throttle::Throttle;
 use crate::audit::{Event, Source};
 use crate::cluster::Cluster;
-use crate::console::{Console, PolicyPages};
+use crate::console::{Console, PolicyPages, Viewings};
 use crate::fleet::{Enroller, Followers};
 use crate::login::Provider;
 use crate::quoted;

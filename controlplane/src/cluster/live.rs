@@ -64,7 +64,7 @@ impl Live {
             trust: Some(keys.trust.clone()),
         });
         let state = Arc::new(State::pinned(signed).map_err(internal)?);
-        let fleets = Fleet::load_all(db, sealer).await?;
+        let fleets = Fleet::load_all(db, sealer, root.fleet_seq).await?;
         Ok(Arc::new(Self { snapshot: Snapshot { state, release }, keys, fleets, runtime }))
     }
 

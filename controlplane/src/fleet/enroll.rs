@@ -2,15 +2,16 @@
 
 use std::time::Duration;
 
-use limen_identity::{Certificate, Component, Fingerprint, Name, Role, TrustError, random_id};
+use limen_identity::{Certificate, Component, Fingerprint, Name, Presented, Role, TrustError, Verified, random_id};
 use limen_schemas::wire::join_request::Proof;
 use limen_schemas::wire::{Anchor, Attestation, ComponentKind, JoinReply, JoinRequest, RenewReply};
 use limen_snapshot::Join;
+use limen_tunnel::control::is_refusal;
 use tonic::{Code, Status};
 
 use super::join::{Offer, Redeemed, Refusal, Ticket};
 use super::shared::members;
-use super::{Record, SELECT, dns_names};
+use super::{Record, SELECT, dns_names, words};
 use crate::api::Call;
 use crate::audit::{Event, Source};
 use crate::cluster::{Change, Live};
@@ -18,7 +19,8 @@ use crate::store::{Turns, sql};
 use crate::workload::Attestor;
 use crate::{Result, quoted};
 
-/// Anyone may ask to join, and a revoked key to renew, so only this many queue for the database ahead of a lock or a session.
+/// Anyone may ask to join, and a revoked key to renew, so only this many of each queue for the database ahead
+/// of a lock or a session.
 const JOINS_AT_ONCE: usize = 2;
 
 const START_AFRESH: &str = "remove `identity` from its data folder, and join again with a new token";
@@ -31,7 +33,9 @@ pub(crate) struct JoinSettings {
 
 pub(crate) struct Enroller {
     settings: JoinSettings,
-    turns: Turns,
+    joins: Turns,
+    /// Apart, so that strangers cannot keep a member from renewing.
+    renewals: Turns,
 }
 
 /// A request that is well formed, from the holder of its key.
@@ -44,7 +48,7 @@ struct Joiner<'a> {
 
 impl Enroller {
     pub(crate) fn new(settings: JoinSettings) -> Self {
-        Self { settings, turns: Turns::new(JOINS_AT_ONCE) }
+        Self { settings, joins: Turns::new(JOINS_AT_ONCE), renewals: Turns::new(JOINS_AT_ONCE) }
     }
 
     pub(crate) async fn join(&self, attestor: &Attestor, call: &Call, request: &JoinRequest) -> Result<JoinReply> {
@@ -52,7 +56,7 @@ impl Enroller {
             Ok(reply) => return Ok(reply),
             Err(refusal) => refusal,
         };
-        if is_final(&told) || told.code() == Code::AlreadyExists || truth.is_some() {
+        if is_refusal(&told) || told.code() == Code::AlreadyExists || truth.is_some() {
             let event = Event::new("enroll.refused")
                 .with("name", &request.name[..request.name.floor_char_boundary(256)])
                 .with("kind", request.kind().to_string())
@@ -66,7 +70,7 @@ impl Enroller {
     async fn admit(&self, attestor: &Attestor, call: &Call, request: &JoinRequest) -> Result<JoinReply, Refusal> {
         let joiner = Joiner::new(call, request)?;
         let offer = Offer::new(attestor, call, joiner.role, request.proof.as_ref()).await?;
-        let _turn = self.turns.take().await?;
+        let _turn = self.joins.take().await?;
         let mut change = call.begin().await?;
         let live = change.live.clone();
         let by_key = sql!(SELECT).when("WHERE key_hash = ?", Some(Fingerprint::of(joiner.key).to_string()));
@@ -77,7 +81,7 @@ impl Enroller {
         };
         let rejoined = known.is_some();
         let component = joiner.identity(known, &ticket)?;
-        let names = self.names(&joiner, &ticket)?;
+        let names = self.joining_names(&live, &joiner, &ticket)?;
         let certificate = self.certify(&mut change, &component, &names, joiner.key).await?;
         ticket.spend(&mut change, &component).await?;
         let mut event = call.peer.note(Event::new(format!("{}.enroll", component.role)).about(&component));
@@ -98,35 +102,43 @@ impl Enroller {
         Ok(reply(&live, certificate.der.to_vec()))
     }
 
-    /// The DNS names for the joiner's certificate.
-    fn names(&self, joiner: &Joiner<'_>, ticket: &Ticket) -> Result<Vec<String>> {
-        let lists = [&ticket.dns_names, &self.settings.proxy_dns_names];
-        let allowed = |name| joiner.role == Role::Proxy && lists.iter().any(|list| list.contains(name));
-        if let Some(name) = joiner.dns_names.iter().find(|name| !allowed(name)) {
+    fn joining_names(&self, live: &Live, joiner: &Joiner<'_>, ticket: &Ticket) -> Result<Vec<String>> {
+        let allowed = self.allowed_names(live, &ticket.grant, ticket.dns_names.clone());
+        let is_allowed = |name| joiner.role == Role::Proxy && allowed.iter().any(|list| list.contains(name));
+        if let Some(name) = joiner.dns_names.iter().find(|name| !is_allowed(name)) {
             return Err(Status::permission_denied(format!("DNS name {name} is not allowed by this join token")));
         }
-        match [&joiner.dns_names].into_iter().chain(lists).find(|list| !list.is_empty()) {
-            _ if joiner.role == Role::Worker => Ok(Vec::new()),
-            Some(names) => Ok(names.clone()),
-            None => Err(Status::failed_precondition(
-                "a proxy needs a DNS name; create its token with --dns-name, or start the control plane with --proxy-dns-name",
-            )),
+        if joiner.role == Role::Worker { Ok(Vec::new()) } else { choose_names(&joiner.dns_names, allowed) }
+    }
+
+    /// A name that git or the control plane's flags no longer allow goes at the next renewal.
+    async fn renewed_names(&self, change: &mut Change<'_>, record: &Record) -> Result<Vec<String>> {
+        let Component { role, id, grant, .. } = &record.component;
+        if *role == Role::Worker {
+            return Ok(Vec::new());
         }
+        let spent = change.db.all::<(String,)>(sql!("SELECT dns_names FROM tokens WHERE used_by = $1", id)).await?;
+        let shared = change.live.fleets.get(grant).map(|fleet| fleet.info().dns_names).unwrap_or_default();
+        let of_tokens = spent.iter().flat_map(|(names,)| words(names)).chain(shared).collect();
+        choose_names(&record.dns_names, self.allowed_names(&change.live, grant, of_tokens))
+    }
+
+    /// The names of a proxy's token that its grant still allows, and those that any proxy may have.
+    fn allowed_names(&self, live: &Live, grant: &str, mut of_token: Vec<String>) -> [Vec<String>; 2] {
+        if let Some(Join::Token { dns_names, .. }) = live.policy().grant(grant).map(|grant| &grant.join) {
+            of_token.retain(|name| dns_names.is_empty() || dns_names.contains(name));
+        }
+        [of_token, self.settings.proxy_dns_names.clone()]
     }
 
     pub(crate) async fn renew(&self, call: &Call) -> Result<RenewReply> {
-        let (trust, presented, now) = (call.live.state.trust(), &call.peer.presented, jiff::Timestamp::now());
-        let verified = match trust.component(presented, now) {
-            // Only a certificate that this cluster signed is ever called expired.
-            Err(TrustError::Expired(at)) => trust.component(presented, at - Duration::from_secs(1)),
-            other => other,
-        };
-        let verified = verified.map_err(|error| Status::unauthenticated(error.to_string()))?;
-        let _turn = self.turns.take().await?;
+        let verified =
+            renewer(&call.live, &call.peer.presented).map_err(|error| Status::unauthenticated(error.to_string()))?;
+        let _turn = self.renewals.take().await?;
         let outcome = self.extend(call, &verified, verified.expires()).await;
-        if let Some(refusal) = outcome.as_ref().err().filter(|status| is_final(status)) {
+        if let Some(refusal) = outcome.as_ref().err().filter(|status| is_refusal(status)) {
             let event = Event::new("renew.refused").about(&verified).with("reason", refusal.message());
-            call.cluster.refuse(Source::Stranger, event).await;
+            call.cluster.refuse(Source::Stranger, call.peer.note(event)).await;
         }
         outcome
     }
@@ -149,7 +161,8 @@ impl Enroller {
             return Err(Status::unauthenticated(message));
         }
         let key = call.peer.presented.public_key().unwrap_or_default();
-        let certificate = self.certify(&mut change, component, &record.dns_names, &key).await?;
+        let names = self.renewed_names(&mut change, &record).await?;
+        let certificate = self.certify(&mut change, component, &names, &key).await?;
         let event = Event::new("component.renew").about(component).with("in_grace", change.now >= expires);
         change.audit(event.with("expires", certificate.expires.to_string()));
         change.commit().await?;
@@ -163,16 +176,8 @@ impl Enroller {
         names: &[String],
         key: &[u8],
     ) -> Result<Certificate> {
-        // A name that git has since taken from the grant goes at the next renewal.
-        let mut names = names.to_vec();
-        if let Some(Join::Token { dns_names, .. }) =
-            change.live.policy().grant(&component.grant).map(|grant| &grant.join)
-            && !dns_names.is_empty()
-        {
-            names.retain(|name| dns_names.contains(name) || self.settings.proxy_dns_names.contains(name));
-        }
         let (ca, name) = (&change.live.keys.cluster.signer, Name::Component(component.clone()));
-        let certificate = ca.issue(&change.cluster.name, &name, &names, key, change.now, self.settings.ttl);
+        let certificate = ca.issue(&change.cluster.name, &name, names, key, change.now, self.settings.ttl);
         let certificate = certificate.map_err(|error| Status::invalid_argument(error.to_string()))?;
         // A revocation stays in the state until `expires_ms`, so a shorter certificate must not bring that forward.
         let upsert = "INSERT INTO components (id, name, kind, grant_name, key_hash, dns_names, certificate, expires_ms)
@@ -183,6 +188,16 @@ impl Enroller {
         let (names, der) = (names.join(" "), certificate.der.to_vec());
         change.db.run(sql!(upsert, id, name, role.to_string(), grant, key, names, der, certificate.expires)).await?;
         Ok(certificate)
+    }
+}
+
+/// The component whose certificate is `presented`, even if that has expired.
+pub(crate) fn renewer(live: &Live, presented: &Presented) -> Result<Verified<Component>, TrustError> {
+    let trust = live.state.trust();
+    match trust.component(presented, jiff::Timestamp::now()) {
+        // Only a certificate that this cluster signed is ever called expired.
+        Err(TrustError::Expired(at)) => trust.component(presented, at - Duration::from_secs(1)),
+        other => other,
     }
 }
 
@@ -227,6 +242,16 @@ impl<'a> Joiner<'a> {
     }
 }
 
+/// Those of `wanted` that are allowed, or else the first list that has any.
+fn choose_names(wanted: &[String], allowed: [Vec<String>; 2]) -> Result<Vec<String>> {
+    let kept = wanted.iter().filter(|name| allowed.iter().any(|list| list.contains(name))).cloned().collect();
+    [kept].into_iter().chain(allowed).find(|names| !names.is_empty()).ok_or_else(|| {
+        Status::failed_precondition(
+            "a proxy needs a DNS name; create its token with --dns-name, or start the control plane with --proxy-dns-name",
+        )
+    })
+}
+
 fn claimed_grant(request: &JoinRequest) -> Option<&str> {
     let Some(Proof::Workload(Attestation { grant, .. })) = &request.proof else { return None };
     Some(&grant[..grant.floor_char_boundary(256)])
@@ -236,12 +261,4 @@ fn reply(live: &Live, certificate: Vec<u8>) -> JoinReply {
     let anchor =
         Anchor { state: Some(live.state.signed().clone()), manifest: Some(live.release.head().signed().clone()) };
     JoinReply { certificate: certificate.into(), anchor: Some(anchor) }
-}
-
-/// Whether it is a refusal, rather than a failure that the caller will try again after.
-fn is_final(status: &Status) -> bool {
-    matches!(
-        status.code(),
-        Code::PermissionDenied | Code::InvalidArgument | Code::FailedPrecondition | Code::Unauthenticated
-    )
 }

@@ -25,10 +25,7 @@ impl Account {
     /// Refuses someone who is locked, or is not who the address belongs to. A first login binds the two.
     pub(crate) async fn admit(&self, change: &mut Change<'_>) -> Result<()> {
         let Self { issuer, subject, address, .. } = self;
-        if let Some(reason) = people::lock_on(change, address).await? {
-            let colon = if reason.is_empty() { "" } else { ": " };
-            return Err(Status::permission_denied(format!("{address} is locked{colon}{reason}")));
-        }
+        people::check_unlocked(change, address).await?;
         let select =
             "SELECT address, issuer, subject FROM accounts WHERE address = $1 OR (issuer = $2 AND subject = $3)";
         let (why, bound) =

@@ -14,6 +14,7 @@ use tonic::Status;
 
 use super::accounts::Account;
 use super::provider::{CodeSecrets, Progress, Provider};
+use crate::api::Peer;
 use crate::audit::{Event, Source};
 use crate::cluster::Cluster;
 use crate::store::sql;
@@ -71,15 +72,15 @@ impl Provider {
                 .map_err(internal)?;
         let claims = match secrets {
             _ if expires <= Timestamp::now() => return Err(again("this login took too long").into()),
-            Secrets::Code(secrets) => {
-                spend(cluster, sealed, expires).await?;
-                self.redeem(self.code_in(query, &secrets.state)?, secrets).await?
-            }
+            Secrets::Code(secrets) => self.redeem(self.code_in(query, &secrets.state)?, secrets).await?,
             Secrets::Device(code) => match self.poll_device(&code).await? {
                 Progress::Waiting { slow_down } => return Ok(Progress::Waiting { slow_down }),
-                Progress::Done(claims) => spend(cluster, sealed, expires).await.map(|()| claims)?,
+                Progress::Done(claims) => claims,
             },
         };
+        // Only now: a stranger, whom the provider does not vouch for, must not get at the cluster's write lock.
+        let _turn = self.turns.take().await?;
+        spend(cluster, sealed, expires).await?;
         self.rules.account(&claims).map(Progress::Done).map_err(|why| {
             let [subject, address] = ["sub", "email"].map(|name| Some(claims.get(name)?.as_str()?.to_owned()));
             Refusal {
@@ -134,11 +135,10 @@ impl Refusal {
     }
 
     /// Audits the refusal, and returns what the caller is told.
-    pub(crate) async fn record(self, cluster: &Cluster, peer: impl ToString) -> Status {
+    pub(crate) async fn record(self, cluster: &Cluster, peer: &Peer) -> Status {
         let source = if self.subject.is_some() { Source::Known } else { Source::Stranger };
         let event = Event::new("login.refused").with("user", self.address).with("subject", self.subject);
-        let event = event.with("reason", self.status.message()).with("peer", peer.to_string());
-        cluster.refuse(source, event).await;
+        cluster.refuse(source, peer.note(event.with("reason", self.status.message()))).await;
         self.status
     }
 }

@@ -19,19 +19,27 @@ use openidconnect::{
 };
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
-use tonic::Status;
+use tonic::{Code, Status};
 
 use super::claims::Claims;
 use super::client::{Client, Metadata, OtherClaims, Tokens, Transport};
 use super::settings::{ClaimRules, SignOnArgs};
+use crate::store::Turns;
 use crate::{Result, internal, quoted};
 
 /// How long the provider's endpoints are remembered. Its keys never are.
 const REDISCOVER: Duration = Duration::from_mins(5);
 
+/// For the provider's outage. Not `Unavailable`, which a client words as the control plane's own.
+const UNAVAILABLE: Code = Code::FailedPrecondition;
+
+/// How many logins queue for the database ahead of a lock or a session.
+const LOGINS_AT_ONCE: usize = 4;
+
 pub(crate) struct Provider {
     pub(super) issuer: IssuerUrl,
     pub(super) rules: ClaimRules,
+    pub(super) turns: Turns,
     id: ClientId,
     secret: Option<ClientSecret>,
     scopes: Vec<String>,
@@ -74,6 +82,7 @@ impl Provider {
         Ok(Some(Self {
             issuer: IssuerUrl::new(issuer.clone())?,
             rules: args.claims.clone(),
+            turns: Turns::new(LOGINS_AT_ONCE),
             id: ClientId::new(id.clone()),
             secret: args.oidc_client_secret_file.as_deref().map(read_secret).transpose()?,
             scopes: scopes.map(str::to_owned).collect(),
@@ -121,9 +130,21 @@ impl Provider {
 
     /// Asks once. The client does the waiting, so that any control plane can take its next call.
     pub(super) async fn poll_device(&self, code: &str) -> Result<Progress<Claims>> {
-        let metadata = self.metadata().await?;
         let form = [("grant_type", "urn:ietf:params:oauth:grant-type:device_code"), ("device_code", code)];
-        match self.post(metadata.token_endpoint().ok_or_else(unreadable)?, &form).await? {
+        let asking = async {
+            let metadata = self.metadata().await?;
+            let answer = self.post(metadata.token_endpoint().ok_or_else(unreadable)?, &form).await?;
+            Ok::<_, Status>((metadata, answer))
+        };
+        let (metadata, answer) = match asking.await {
+            // The code is still good, so the next poll may work.
+            Err(outage) if outage.code() == UNAVAILABLE => {
+                tracing::warn!(error = outage.message(), "a device login is waiting");
+                return Ok(Progress::Waiting { slow_down: true });
+            }
+            asked => asked?,
+        };
+        match answer {
             Ok(tokens) => self.verify(&metadata, &tokens, None).await.map(Progress::Done),
             Err(error) if error == "authorization_pending" => Ok(Progress::Waiting { slow_down: false }),
             Err(error) if error == "slow_down" => Ok(Progress::Waiting { slow_down: true }),
@@ -216,9 +237,8 @@ fn refused(code: &str) -> Status {
     Status::permission_denied(format!("the identity provider refused the code with {}; {next}", quoted(code)))
 }
 
-/// Not `Unavailable`, which a client words as the control plane's own outage.
 fn unavailable(error: impl Error + Send + Sync + 'static) -> Status {
-    Status::failed_precondition(format!("cannot use the identity provider: {}", told(error)))
+    Status::new(UNAVAILABLE, format!("cannot use the identity provider: {}", told(error)))
 }
 
 fn unreadable() -> Status {

@@ -146,6 +146,7 @@ CREATE TABLE console_logins (
     -- 1 once its user has been locked.
     locked BIGINT NOT NULL DEFAULT 0
 );
+CREATE INDEX console_logins_by_user ON console_logins (user_name);
 CREATE INDEX console_logins_by_expiry ON console_logins (expires_ms);
 
 CREATE TABLE locks (

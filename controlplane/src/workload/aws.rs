@@ -6,17 +6,19 @@ use anyhow::{Context, ensure};
 use http::header::{AUTHORIZATION, HeaderValue};
 use jiff::Timestamp;
 use limen_identity::{Fingerprint, random_id};
-use limen_outside::{AwsService, Http};
+use limen_outside::{Aws, AwsService, Http};
 use limen_schemas::wire::{AwsChallenge, AwsSignature};
 use limen_tunnel::workload::{BINDING_HEADER, caller_identity};
 use serde::Deserialize;
 use serde_json::Map;
+use tokio::sync::OnceCell;
+use tonic::Status;
 
 use super::{Proof, audiences, outage, told, withheld};
 use crate::api::Call;
 use crate::fleet::join::Refusal;
-use crate::quoted;
 use crate::store::Turns;
+use crate::{Result, quoted};
 
 const CHALLENGE_LIFE: Duration = Duration::from_mins(2);
 const CALLS_AT_ONCE: usize = 64;
@@ -24,8 +26,9 @@ const MAX_REPLY_BYTES: usize = 16 << 10;
 
 pub(super) struct Sts {
     http: Http,
-    endpoint: String,
     region: String,
+    /// Found at first use, so that AWS's variables cannot stop a cluster that has no `aws-iam` grant.
+    service: OnceCell<AwsService>,
     turns: Turns,
 }
 
@@ -51,17 +54,23 @@ struct Details {
 }
 
 impl Sts {
-    pub(super) fn new(http: Http, service: &AwsService) -> Self {
-        let (endpoint, region) = (service.endpoint().to_owned(), service.region().to_owned());
-        Self { http: http.with_max_reply_bytes(MAX_REPLY_BYTES), endpoint, region, turns: Turns::new(CALLS_AT_ONCE) }
+    pub(super) fn new(http: Http, region: &str) -> Self {
+        let http = http.with_max_reply_bytes(MAX_REPLY_BYTES);
+        Self { http, region: region.to_owned(), service: OnceCell::new(), turns: Turns::new(CALLS_AT_ONCE) }
+    }
+
+    async fn endpoint(&self) -> Result<&str> {
+        let find = || async { Aws::from_env(self.http.clone()).service("sts", Some(&self.region)).await };
+        let unusable = |error| Status::failed_precondition(format!("the control plane cannot ask AWS: {error:#}"));
+        Ok(self.service.get_or_try_init(find).await.map_err(unusable)?.endpoint())
     }
 
     /// It carries its own tag, so a stranger who asks for one makes nothing be stored.
-    pub(super) fn challenge(&self, call: &Call, grant: &str, key: &[u8]) -> AwsChallenge {
+    pub(super) async fn challenge(&self, call: &Call, grant: &str, key: &[u8]) -> Result<AwsChallenge> {
         let (expires, nonce) = ((Timestamp::now() + CHALLENGE_LIFE).as_second().to_string(), random_id::<16>());
         let tag = call.cluster.sealer.tag(&["challenge", grant, &hex::encode(key), &expires, &nonce]);
         let challenge = format!("{expires}.{nonce}.{}", hex::encode(tag));
-        AwsChallenge { challenge, endpoint: self.endpoint.clone(), region: self.region.clone() }
+        Ok(AwsChallenge { challenge, endpoint: self.endpoint().await?.to_owned(), region: self.region.clone() })
     }
 
     pub(super) async fn verify(
@@ -79,7 +88,8 @@ impl Sts {
         if !audiences(call).contains(&signed.audience) {
             return Err(told("the request to AWS was signed for another cluster"));
         }
-        let request = self.request(grant, key, signed).map_err(|error| told(format!("{error:#}")))?;
+        let request = Self::request(self.endpoint().await?, grant, key, signed);
+        let request = request.map_err(|error| told(format!("{error:#}")))?;
         let _turn = self.turns.take().await?;
         let reply = self.http.send(request).await.map_err(|error| outage("AWS", format!("{error:#}")))?;
         let Reply { get_caller_identity_result: Details { arn, .. }, error: Details { code, .. } } =
@@ -95,7 +105,7 @@ impl Sts {
 
     /// The host, the method, the body and the binding are ours. The caller gives only the signature over them.
     fn request(
-        &self,
+        endpoint: &str,
         grant: &str,
         key: &[u8],
         signed: &AwsSignature,
@@ -103,7 +113,7 @@ impl Sts {
         let AwsSignature { challenge, audience, authorization, date, session_token } = signed;
         ensure!(!session_token.is_empty(), "those are an IAM user's credentials; only an assumed role's can join");
         ensure!(covers_binding(authorization), "the signature does not cover the challenge, or is malformed");
-        let mut request = caller_identity(&self.endpoint, audience, grant, key, challenge)?;
+        let mut request = caller_identity(endpoint, audience, grant, key, challenge)?;
         let body = Fingerprint::of(request.body()).to_string();
         let headers = [
             (AUTHORIZATION.as_str(), authorization),

@@ -42,14 +42,7 @@ async fn admit(attestor: &Attestor, call: &Call, request: &BotLoginRequest) -> R
     let _turn = attestor.logins.take().await?;
     let mut change = call.begin().await?;
     attested.spend(&mut change).await?;
-    if people::lock_on(&mut change, &bot.to_string()).await?.is_some() {
-        return Err(told(format!("{bot} is locked")));
-    }
-    // Void logins are known by their expiry, so this one must outlast them.
-    let void = change.db.one::<(i64,)>(sql!("SELECT void_through_ms FROM bots WHERE grant_name = $1", &grant.name));
-    let void_for = void.await?.unwrap_or_default().0.saturating_sub(change.now.as_millisecond());
-    let shortest = Duration::from_millis(void_for.try_into().unwrap_or(0)) + Duration::from_secs(1);
-    let ttl = LOGIN_TTL.min(change.live.policy().sessions().login_ttl).max(shortest);
+    let ttl = ttl(&mut change, &grant.name).await?;
     let issued = people::certify(&mut change, bot.clone(), &keys, ttl).await?;
     let upsert = "INSERT INTO bots VALUES ($1, $2, 0) ON CONFLICT (grant_name) DO UPDATE
          SET logins_expire_ms = $2 WHERE bots.logins_expire_ms < $2";
@@ -60,6 +53,21 @@ async fn admit(attestor: &Attestor, call: &Call, request: &BotLoginRequest) -> R
     let credentials = issued.credentials(&change.live)?;
     change.commit().await?;
     Ok(credentials)
+}
+
+/// Void logins are known by their expiry, so a new one must outlast them: but no row may stretch it past its limit.
+async fn ttl(change: &mut Change<'_>, grant: &str) -> Result<Duration, Refusal> {
+    let void = change.db.one::<(i64,)>(sql!("SELECT void_through_ms FROM bots WHERE grant_name = $1", grant));
+    let void_for = void.await?.unwrap_or_default().0.saturating_sub(change.now.as_millisecond());
+    let shortest = Duration::from_millis(void_for.try_into().unwrap_or(0)) + Duration::from_secs(1);
+    let usual = LOGIN_TTL.min(change.live.policy().sessions().login_ttl);
+    match shortest.checked_sub(usual + people::LEEWAY) {
+        None => Ok(usual.max(shortest)),
+        Some(wait) => Err(told(format!(
+            "bot:{grant} has void logins that a new one cannot yet outlast; try again in {} s",
+            wait.as_secs() + 1
+        ))),
+    }
 }
 
 /// A login names only its grant, so without this one from before a change would get all that the new grant's do.

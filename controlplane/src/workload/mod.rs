@@ -9,7 +9,7 @@ mod jwt;
 
 use jiff::Timestamp;
 use limen_identity::Fingerprint;
-use limen_outside::{Aws, Http};
+use limen_outside::Http;
 use limen_schemas::wire::attestation::Evidence;
 use limen_schemas::wire::{Attestation, ChallengeReply};
 use limen_snapshot::{Grant, GrantKind, Join};
@@ -54,26 +54,25 @@ struct Proof {
 }
 
 impl Attestor {
-    pub(crate) async fn new(sts_region: &str) -> anyhow::Result<Self> {
+    pub(crate) fn new(sts_region: &str) -> anyhow::Result<Self> {
         let http = Http::new(None)?.with_deadline(issuers::REQUEST_DEADLINE);
-        let service = Aws::from_env(http.clone()).service("sts", Some(sts_region)).await?;
         Ok(Self {
             issuers: Issuers::new(http.clone()),
-            sts: Sts::new(http, &service),
+            sts: Sts::new(http, sts_region),
             logins: Turns::new(LOGINS_AT_ONCE),
         })
     }
 
     /// Says which proof a grant takes.
     pub(crate) async fn challenge(&self, call: &Call, grant: &str) -> Result<ChallengeReply> {
-        let answer = || match call.live.policy().grant(grant).map(|grant| &grant.join) {
+        let answer = async || match call.live.policy().grant(grant).map(|grant| &grant.join) {
             Some(Join::Oidc { .. }) => Ok(ChallengeReply { aws: None }),
             Some(Join::AwsIam { .. }) => {
-                Ok(ChallengeReply { aws: Some(self.sts.challenge(call, grant, &key_of(call)?)) })
+                Ok(ChallengeReply { aws: Some(self.sts.challenge(call, grant, &key_of(call)?).await?) })
             }
             _ => Err(no_grant(grant)),
         };
-        let answer = answer();
+        let answer = answer().await;
         if let Err(refusal) = &answer {
             let event = Event::new("call.refused").with("method", "Workloads/Challenge");
             call.cluster.refuse(Source::Stranger, call.peer.note(event.with("reason", refusal.message()))).await;

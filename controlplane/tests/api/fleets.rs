@@ -9,7 +9,7 @@ use tokio::task::JoinSet;
 use tonic::Code::{AlreadyExists, FailedPrecondition, InvalidArgument, NotFound, PermissionDenied, Unavailable};
 use tonic::Status;
 
-use crate::client::Client;
+use crate::client::{Client, collect};
 use crate::plane::{POLICY, Plane, assert_refused, eventually};
 
 on_both_databases!(
@@ -31,6 +31,8 @@ minters = ['minter@example.com']
 max_members = 3
 ";
 
+const LONG_UNSEEN: &str = "UPDATE components SET seen_ms = seen_ms - 60000";
+
 async fn with_fleet(plane: Plane) -> (Plane, String) {
     let mut plane = plane.serving(&[]).await;
     plane.apply(&format!("{POLICY}{FLEET}")).await;
@@ -51,6 +53,11 @@ async fn rotate(client: &Client, request: RotateTokenRequest) -> Result<Rotation
 
 fn token_of(rotation: Rotation) -> String {
     rotation.token.unwrap().token
+}
+
+async fn listed(plane: &Plane) -> Vec<ComponentInfo> {
+    let request = ComponentsRequest { with_revoked: true };
+    eventually(async || collect(plane.owner().admin().components(request).await).await.ok()).await
 }
 
 fn holding(token: &str) -> Report {
@@ -107,23 +114,28 @@ async fn racers_fill_a_fleet_exactly(plane: Plane) {
     assert_eq!(winners.len(), 3);
     // Neither a retry nor a lost data folder needs another place.
     racers[winners[0]].attempt(&token).await.unwrap();
+    plane.database.edit(LONG_UNSEEN).await;
     plane.joiner(Worker, &format!("racer-{}", winners[1])).attempt(&token).await.unwrap();
 }
 
 async fn a_name_passes_only_from_an_absent_member_of_the_same_fleet(plane: Plane) {
-    let (plane, token) = with_fleet(plane).await;
+    let (mut plane, token) = with_fleet(plane).await;
     plane.enroll("blue", "theirs").await;
     assert_refused(plane.joiner(Worker, "theirs").attempt(&token).await, PermissionDenied, "of another grant");
 
     let (first, second) = (plane.joiner(Worker, "host"), plane.joiner(Worker, "host"));
     let member = first.join(&token).await.unwrap();
+    assert_refused(second.attempt(&token).await, AlreadyExists, "or was moments ago");
     let mut following = member.follow().await;
     following.report(holding(&token)).await;
     assert_refused(second.attempt(&token).await, AlreadyExists, "is connected with another key");
-    assert_eq!(plane.audited("enroll.refused", "name").await, ["theirs", "host"]);
+    assert_eq!(plane.audited("enroll.refused", "name").await, ["theirs", "host", "host"]);
 
     drop(following);
-    let successor = eventually(async || second.join(&token).await.ok()).await;
+    eventually(async || listed(&plane).await.iter().all(|it| !it.connected).then_some(())).await;
+    assert_refused(second.attempt(&token).await, AlreadyExists, "or was moments ago");
+    plane.database.edit(LONG_UNSEEN).await;
+    let successor = second.join(&token).await.unwrap();
     assert_eq!(plane.audited("component.replace", "replaced_by").await, [&*successor.id]);
     assert_refused(member.follow().await.end().await, PermissionDenied, "was revoked");
     assert_refused(first.attempt(&token).await, PermissionDenied, "was revoked");
@@ -133,6 +145,13 @@ async fn a_name_passes_only_from_an_absent_member_of_the_same_fleet(plane: Plane
     assert_refused(third.attempt(&token).await, PermissionDenied, "needs a token made since");
     assert_refused(second.attempt(&later).await, PermissionDenied, "was revoked");
     third.attempt(&later).await.unwrap();
+
+    // Those that are long gone are forgotten, unless an admin revoked them.
+    plane.database.edit("UPDATE components SET expires_ms = expires_ms - 2000000000 WHERE name = 'theirs'").await;
+    plane.database.edit("UPDATE components SET expires_ms = 0 WHERE name = 'host'").await;
+    plane.start(&[]).await.unwrap();
+    let left = eventually(async || Some(listed(&plane).await).filter(|left| left.len() < 4)).await;
+    assert_eq!(left.iter().map(|it| (&*it.name, it.revoked)).collect::<Vec<_>>(), [("host", true), ("theirs", false)]);
 }
 
 async fn racing_retries_make_one_rotation(plane: Plane) {
@@ -209,7 +228,18 @@ async fn an_expired_token_cuts_off_and_only_a_lapse_can_be_undone(plane: Plane) 
 }
 
 async fn an_edited_row_is_no_token(plane: Plane) {
-    let (mut plane, token) = with_fleet(plane).await;
+    let (mut plane, leaked) = with_fleet(plane).await;
+    plane.apply(&[POLICY, FLEET, &FLEET.replace("grant.fleet", "grant.other")].concat()).await;
+    let token = plane.token("other").await;
+    plane.database.edit("CREATE TABLE earlier AS SELECT * FROM fleet_tokens WHERE grant_name = 'fleet'").await;
+    plane.owner().admin().revoke_token(RevokeTokenRequest { name: "fleet".into() }).await.unwrap();
+    let put_back =
+        "DELETE FROM fleet_tokens WHERE grant_name = 'fleet'; INSERT INTO fleet_tokens SELECT * FROM earlier";
+    plane.database.edit(put_back).await;
+    plane.start(&[]).await.unwrap();
+    assert_refused(plane.joiner(Worker, "thief").attempt(&leaked).await, PermissionDenied, INVALID_TOKEN);
+    plane.joiner(Worker, "bystander").attempt(&token).await.unwrap();
+
     plane.database.edit(r#"UPDATE fleet_tokens SET terms = REPLACE(terms, '"until_ms":', '"until_ms":9')"#).await;
     plane.start(&[]).await.unwrap();
     assert_refused(plane.joiner(Worker, "host").attempt(&token).await, PermissionDenied, INVALID_TOKEN);

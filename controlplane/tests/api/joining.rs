@@ -102,7 +102,8 @@ async fn a_proxy_gets_only_the_names_that_it_is_allowed(plane: Plane) {
 
     let token = plane.token("edge").await;
     plane.start(&["--proxy-dns-name", "Flag.example.com"]).await.unwrap();
-    assert_eq!(names(&plane.joiner(Proxy, "p").attempt(&nameless).await.unwrap().certificate), [false, false, true]);
+    let flagged = plane.joiner(Proxy, "p").join(&nameless).await.unwrap();
+    assert_eq!(names(&flagged.certificate.der), [false, false, true]);
     let mut joiner = plane.joiner(Proxy, "p");
     joiner.request.dns_names = vec!["other.example.com".into()];
     assert_refused(
@@ -118,7 +119,17 @@ async fn a_proxy_gets_only_the_names_that_it_is_allowed(plane: Plane) {
 
     plane.apply(&POLICY.replace("\"edge.example.com\", ", "")).await;
     let renewed = proxy.client.enrollment().renew(RenewRequest {}).await.unwrap().into_inner().certificate;
-    assert_eq!(names(&renewed), [false, false, false]);
+    assert_eq!(names(&renewed), [false, false, true]);
+
+    let renew = async || {
+        let answered = |outcome: &Result<_, tonic::Status>| !outcome.as_ref().is_err_and(|it| it.code() == Unavailable);
+        let renew = async || limen_tunnel::control::call(flagged.client.enrollment().renew(RenewRequest {})).await;
+        eventually(async || Some(renew().await).filter(answered)).await
+    };
+    plane.start(&[]).await.unwrap();
+    assert_refused(renew().await, FailedPrecondition, "a proxy needs a DNS name");
+    plane.start(&["--proxy-dns-name", "other.example.com"]).await.unwrap();
+    assert_eq!(names(&renew().await.unwrap().certificate), [false, true, false]);
 }
 
 async fn a_static_token_needs_a_static_grant_of_its_kind(plane: Plane) {
@@ -150,13 +161,22 @@ async fn a_known_key_stays_the_same_component(plane: Plane) {
     );
 
     let twin = plane.enroll("blue", "before").await;
+    // Renewals are counted by component, apart from the calls of its address.
+    let mut client = first.client.enrollment();
+    while client.renew(RenewRequest {}).await.is_ok() {}
+    assert_eq!(plane.audited("call.refused", "method").await, ["Enrollment/Renew"]);
+    assert!(plane.events("component.renew").await.len() < 1000);
+    twin.client.enrollment().renew(RenewRequest {}).await.unwrap();
+
     let revoke = async |component: &str| {
         plane.owner().admin().revoke(RevokeRequest { component: component.into(), ..Default::default() }).await
     };
     assert_refused(revoke("before").await, FailedPrecondition, &twin.id);
     revoke(&first.id).await.unwrap();
     assert_refused(joiner.join(&plane.token("blue").await).await, PermissionDenied, "was revoked; remove `identity`");
-    assert_refused(first.client.enrollment().renew(RenewRequest {}).await, PermissionDenied, "was revoked");
+    let counted = |status: &tonic::Status| status.code() != tonic::Code::ResourceExhausted;
+    let refusal = eventually(async || client.renew(RenewRequest {}).await.err().filter(counted)).await;
+    assert_refused(Err::<(), _>(refusal), PermissionDenied, "was revoked");
     let standing = collect(plane.owner().admin().components(ComponentsRequest::default()).await).await.unwrap();
     assert_eq!(standing.iter().map(|component| &component.id).collect::<Vec<_>>(), [&twin.id]);
 }

@@ -16,6 +16,7 @@ use tempfile::TempDir;
 use tokio::process::{Child, Command};
 use tonic::{Code, Status};
 
+use crate::catalogue::assert_documented;
 use crate::client::{Client, Member, collect};
 use crate::database::{Backend, Database};
 
@@ -27,6 +28,7 @@ pub(crate) struct Plane {
     pub(crate) root: TempDir,
     pub(crate) database: Database,
     pub(crate) address: String,
+    pub(crate) env: Vec<(&'static str, String)>,
     pub(crate) signers: [PrivateKey; 2],
     pub(crate) first: Bundle,
     /// The live release.
@@ -46,6 +48,8 @@ impl Plane {
             root,
             database,
             address: String::new(),
+            // So that no checkpoint turns up among the events that a test counts.
+            env: vec![("LIMEN_AUDIT_CHECKPOINT_INTERVAL", "1h".into())],
             signers,
             head: head_of(&first),
             first,
@@ -94,7 +98,10 @@ impl Plane {
 
     fn command(&self, args: &[&str]) -> Command {
         let mut command = Command::new(env!("CARGO_BIN_EXE_limen-control-plane"));
-        command.current_dir(self.root.path()).env_clear().kill_on_drop(true);
+        command.current_dir(self.root.path()).env_clear().envs(self.env.clone()).kill_on_drop(true);
+        // As in a slim image, and on a host where AWS's variable is meant for something else.
+        command.envs([("SSL_CERT_FILE", "/dev/null"), ("SSL_CERT_DIR", "/nonexistent")]);
+        command.env("AWS_ENDPOINT_URL_STS", "ftp://localhost:1");
         command.envs(self.database.url.iter().map(|url| ("LIMEN_DATABASE_URL", url)));
         command.args(args).args(["--data-dir", "data"]);
         command
@@ -152,7 +159,7 @@ impl Plane {
 
     pub(crate) async fn trail(&self, filter: AuditTrailRequest) -> Vec<Value> {
         let lines = collect(self.owner().admin().audit_trail(filter).await).await.unwrap();
-        lines.iter().map(|line| serde_json::from_str(&line.json).unwrap()).collect()
+        lines.iter().map(|line| serde_json::from_str(&line.json).unwrap()).inspect(assert_documented).collect()
     }
 
     pub(crate) async fn events(&self, kind: &str) -> Vec<Value> {

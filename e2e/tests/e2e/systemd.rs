@@ -1,7 +1,7 @@
 //! `limen-worker daemon`. systemd's own tools read the unit, and a script stands in for `systemctl`.
 
 use std::fs;
-use std::os::unix::fs::{MetadataExt, PermissionsExt, chown};
+use std::os::unix::fs::{MetadataExt, PermissionsExt, chown, symlink};
 use std::path::PathBuf;
 use std::process::Command;
 
@@ -129,6 +129,15 @@ fn the_unit_runs_a_worker_with_odd_paths_and_never_holds_its_token() {
     assert!(host.calls().ends_with(", restart"));
     assert_eq!(fs::read_to_string(&kept).unwrap(), "another\n");
 
+    // The worker can write this folder, and so could point its token at one that it cannot.
+    host.write("elsewhere/file", "");
+    fs::remove_file(&kept).unwrap();
+    symlink(host.path("elsewhere/file"), &kept).unwrap();
+    for flags in [&["--join-token", "a third"][..], &[]] {
+        enable().args(flags).fails_with("is a link in a folder that the worker can write");
+    }
+    assert_eq!(fs::read_to_string(host.unit()).unwrap(), unit);
+
     for calls in ["disable --now, daemon-reload", ""] {
         host.daemon("disable").ok();
         assert_eq!(host.calls(), calls);
@@ -165,7 +174,14 @@ fn the_sandbox_lets_the_worker_write_its_token_and_what_the_local_policy_allows(
 fn what_cannot_become_a_safe_unit_is_refused_and_changes_nothing() {
     let host = Host::new();
     host.write("relative.toml", "allowed_paths = ['tls']");
+    host.write("real/token", "secret");
+    host.write("nested.toml", &format!("allowed_paths = ['{0}/real', '{0}/real/link']", host.0.path().display()));
+    symlink(host.path("units"), host.path("real/link")).unwrap();
+    symlink(host.path("real/token"), host.path("units/token")).unwrap();
     for (flags, why) in [
+        (["--token-file", "units/token"], "units/token` is a link"),
+        (["--local-policy", "nested.toml"], "real/link` is a link"),
+        (["--data-dir", "/etc/sudoers.d"], "would be able to write all of `/etc/sudoers.d`"),
         (["--data-dir", "a\nExecStart=x"], "has a control character"),
         (["--name", "a\nUser=x"], "cannot use --name"),
         (["--data-dir", "/etc"], "would be able to write all of `/etc`"),

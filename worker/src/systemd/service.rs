@@ -15,8 +15,24 @@ use crate::Args;
 use crate::local::LocalPolicy;
 
 /// A worker that could write a folder above one of these could take over the host.
-const VITAL: [&str; 6] =
-    ["/etc/systemd/system", "/usr/bin", "/usr/local/bin", "/var/lib/dpkg", "/run/systemd", "/root/.ssh"];
+const VITAL: &[&str] = &[
+    "/boot",
+    "/etc/cron.d",
+    "/etc/default",
+    "/etc/pam.d",
+    "/etc/profile.d",
+    "/etc/ssh/sshd_config.d",
+    "/etc/sudoers.d",
+    "/etc/systemd/system",
+    "/root/.ssh",
+    "/run/systemd",
+    "/usr/bin",
+    "/usr/lib/systemd/system",
+    "/usr/local/bin",
+    "/usr/sbin",
+    "/var/lib/dpkg",
+    "/var/spool/cron",
+];
 
 /// Every path is absolute.
 #[derive(Default)]
@@ -33,6 +49,8 @@ pub(super) struct Service {
     pub(super) job_paths: Vec<PathBuf>,
     pub(super) job_commands: bool,
     pub(super) token: Option<GivenToken>,
+    /// The paths that the writable ones were resolved from.
+    pub(super) sources: Vec<PathBuf>,
 }
 
 /// A token that came as text, and so needs a file: anyone can read a unit or a command line.
@@ -54,6 +72,7 @@ impl Service {
             data_dir,
             job_paths: rules.allowed_paths.iter().map(|path| resolve(path)).collect::<Result<_>>()?,
             job_commands: !rules.allowed_commands.is_empty(),
+            sources: [absolute(&args.member.data_dir)?].into_iter().chain(rules.allowed_paths.clone()).collect(),
             ..Self::default()
         };
         for flag in Args::command().get_arguments() {
@@ -119,12 +138,14 @@ impl Service {
 
     /// A rotation renames a new file over the old, which takes the whole folder.
     fn use_token_file(&mut self, path: PathBuf) -> Result<()> {
-        let real = resolve(&path)?;
+        let (folder, name) = path.parent().zip(path.file_name()).context("it is not a file")?;
+        let real = resolve(folder)?.join(name);
         if real.metadata().is_ok_and(|file| file.uid() != self.user) {
             eprintln!("warning: user {} does not own `{}`, so a rotation may not be saved", self.user, real.display());
         }
         self.token_dir = real.parent().map(Path::to_owned);
         self.flags.push(("token-file".into(), real.into()));
+        self.sources.push(path);
         Ok(())
     }
 
@@ -143,6 +164,15 @@ impl Service {
     }
 
     fn check(&self) -> Result<()> {
+        // By planting such a link, a worker would choose what it may write after the next `enable`.
+        for link in self.sources.iter().flat_map(|path| path.ancestors()).filter(|path| path.is_symlink()) {
+            let folder = resolve(link.parent().unwrap_or(link))?;
+            ensure!(
+                !self.writable().any(|writable| folder.starts_with(writable)),
+                "`{}` is a link in a folder that the worker can write; if you made it, name its target instead",
+                link.display()
+            );
+        }
         for (folder, what) in [(Some(&self.data_dir), "its data"), (self.token_dir.as_ref(), "the token file")] {
             let Some(folder) = folder else { continue };
             let shown = folder.display();

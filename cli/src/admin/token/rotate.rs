@@ -6,8 +6,8 @@ use std::time::Duration;
 use anyhow::{anyhow, bail};
 use limen_schemas::wire::rotated_member::Outcome;
 use limen_schemas::wire::{ConfirmRotationRequest, RotateTokenRequest, RotatedMember, Rotation, StatusRequest};
+use limen_tunnel::control::is_refusal;
 use serde_json::{Value, json};
-use tonic::Code;
 
 use crate::cluster::Cluster;
 use crate::output::{self, Format};
@@ -33,13 +33,11 @@ pub(super) fn run(cluster: &Cluster, request: RotateTokenRequest, format: Format
 }
 
 fn ask(cluster: &Cluster, request: RotateTokenRequest) -> anyhow::Result<Rotation> {
-    use Code::{FailedPrecondition, InvalidArgument, NotFound, PermissionDenied, Unauthenticated, Unimplemented};
     // If the control plane cannot be reached at all, nothing is in doubt.
     cluster.call(cluster.access().status(StatusRequest {}))?;
-    let refusals = [FailedPrecondition, InvalidArgument, NotFound, PermissionDenied, Unauthenticated, Unimplemented];
     let answer = async {
         match cluster.admin().rotate_token(request).await {
-            Err(status) if !refusals.contains(&status.code()) => Err(status),
+            Err(status) if !is_refusal(&status) => Err(status),
             settled => Ok(settled),
         }
     };

@@ -22,8 +22,8 @@ pub(in crate::fleet) async fn admit(change: &mut Change<'_>, joiner: &Component,
     if returning.await?.is_none_or(|(number,)| number == 0) {
         take_name(change, joiner, token, &ours, &theirs).await?;
     }
-    let update = "UPDATE components SET token_number = $2, revoked_ms = NULL, lapsed = 0 WHERE id = $1";
-    change.db.run(sql!(update, &joiner.id, token.number)).await?;
+    let update = "UPDATE components SET token_number = $2, revoked_ms = NULL, lapsed = 0, seen_ms = $3 WHERE id = $1";
+    change.db.run(sql!(update, &joiner.id, token.number, change.now)).await?;
     if change.live.state.is_revoked(&joiner.id) {
         change.restate();
     }
@@ -52,10 +52,10 @@ async fn take_name(
             joiner.name
         )));
     }
-    // The joiner tries again: a host that lost power still looks connected for a few seconds.
-    if before.iter().any(|it| it.connected) {
+    // The joiner tries again: only time tells a host that is gone from one that is reconnecting.
+    if before.iter().any(|it| it.recent) {
         return Err(Status::already_exists(format!(
-            "{joiner} is connected with another key; if that is another host, give this one its own --name"
+            "{joiner} is connected with another key, or was moments ago; if that is another host, give this one its own --name"
         )));
     }
     for Record { component, .. } in before {

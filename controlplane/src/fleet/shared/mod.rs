@@ -75,13 +75,13 @@ impl Life {
 }
 
 impl Fleet {
-    pub(crate) async fn load_all(db: &mut Db, sealer: &Sealer) -> Result<Fleets> {
-        Self::select(db, sealer, sql!(SELECT)).await
+    pub(crate) async fn load_all(db: &mut Db, sealer: &Sealer, seq: u64) -> Result<Fleets> {
+        Self::select(db, sealer, seq, sql!(SELECT)).await
     }
 
     async fn load(change: &mut Change<'_>, name: &str) -> Result<Option<Self>> {
         let select = sql!(SELECT).when("WHERE grant_name = ?", Some(name));
-        Ok(Self::select(&mut change.db, &change.cluster.sealer, select).await?.remove(name))
+        Ok(Self::select(&mut change.db, &change.cluster.sealer, change.fleet_seq, select).await?.remove(name))
     }
 
     async fn named(change: &mut Change<'_>, name: &str) -> Result<Self> {
@@ -91,9 +91,9 @@ impl Fleet {
     }
 
     /// A row that the control plane did not write as it stands is no token.
-    async fn select(db: &mut Db, sealer: &Sealer, select: Statement) -> Result<Fleets> {
+    async fn select(db: &mut Db, sealer: &Sealer, seq: u64, select: Statement) -> Result<Fleets> {
         let open = |(name, terms, sealed): (String, String, Vec<u8>)| {
-            let Some(secrets) = sealer.unseal(&[FLEET, &name, &terms], &sealed) else {
+            let Some(secrets) = sealer.unseal(&[FLEET, &name, &terms, &seq.to_string()], &sealed) else {
                 tracing::error!(grant = name, "a fleet token was altered in the database; create another");
                 return None;
             };
@@ -104,11 +104,24 @@ impl Fleet {
         Ok(db.all(select).await?.into_iter().filter_map(open).collect())
     }
 
+    /// Seals every fleet's row to a new number, so that an earlier row cannot be put back to revive its token.
     async fn save(&self, change: &mut Change<'_>) -> Result<()> {
+        let mut others = Self::load_all(&mut change.db, &change.cluster.sealer, change.fleet_seq).await?;
+        others.remove(&self.name);
+        change.fleet_seq += 1;
+        for fleet in others.values() {
+            change.db.prolong();
+            fleet.write(change).await?;
+        }
+        self.write(change).await
+    }
+
+    async fn write(&self, change: &mut Change<'_>) -> Result<()> {
         let terms = serde_json::to_string(&self.terms).map_err(internal)?;
         let old = self.old_token.as_ref().map_or("", JoinToken::reveal);
         let secrets = Zeroizing::new([self.token.reveal(), old].join("\n"));
-        let sealed = change.cluster.sealer.seal(&[FLEET, &self.name, &terms], secrets.as_bytes())?;
+        let seq = change.fleet_seq.to_string();
+        let sealed = change.cluster.sealer.seal(&[FLEET, &self.name, &terms, &seq], secrets.as_bytes())?;
         let upsert = "INSERT INTO fleet_tokens (grant_name, terms, sealed) VALUES ($1, $2, $3)
              ON CONFLICT (grant_name) DO UPDATE SET terms = $2, sealed = $3";
         change.db.run(sql!(upsert, &self.name, terms, sealed)).await.map(drop)

@@ -16,7 +16,7 @@ fn lasts(cluster: &Cluster, component: &str, seconds: u32) -> bool {
 fn control_plane_with_short_certificates(cluster: &Cluster) -> Process {
     let mut command = cluster.control_plane();
     command.args(["--component-ttl", SHORT, "--listen", &format!("127.0.0.1:{}", cluster.control_port)]);
-    let mut process = cluster.spawn("control-plane", &mut command);
+    let mut process = cluster.spawn("control-plane", command.args(["--proxy-dns-name", "localhost"]));
     process.logs("listening");
     process
 }

@@ -66,7 +66,8 @@ impl Mock {
     }
 
     /// From now on, `token`, `userinfo` and `redirect` in `script` replace fields of those, null removing one, and
-    /// `signer` may be `none`, `stranger` or `secret`. With nothing replaced, it is Alice who logs in.
+    /// `signer` may be `none`, `stranger` or `secret`. With nothing replaced, it is Alice who logs in. With `replays`,
+    /// a code works again; with `hiccup`, the next request for tokens fails.
     pub(super) fn follow(&self, script: Value) {
         self.state.lock().unwrap().script = script;
     }
@@ -88,7 +89,9 @@ async fn answer(state: Arc<Mutex<State>>, request: Request<Incoming>) -> Result<
         "/authorize" => {
             return Ok(reply.status(302).header("location", state.authorize(&form)).body("".into()).unwrap());
         }
-        "/token" => state.redeem(&form["code"]),
+        "/device" => (200, state.authorize_device()),
+        "/token" if state.script["hiccup"].take() == true => (503, json!({})),
+        "/token" => state.redeem(form.get("device_code").unwrap_or_else(|| &form["code"])),
         "/userinfo" => (200, state.edit("userinfo", json!({ "sub": "1" }))),
         _ => (404, json!({})),
     };
@@ -101,6 +104,7 @@ impl State {
         json!({
             "issuer": self.issuer, "authorization_endpoint": at("authorize"), "token_endpoint": at("token"),
             "jwks_uri": at("keys"), "userinfo_endpoint": at("userinfo"), "response_types_supported": ["code"],
+            "device_authorization_endpoint": at("device"),
             "subject_types_supported": ["public"], "id_token_signing_alg_values_supported": ["ES256", "HS256", "none"],
         })
     }
@@ -121,8 +125,15 @@ impl State {
         )
     }
 
+    fn authorize_device(&mut self) -> Value {
+        let code = format!("{SECRET}-{}", self.codes.len());
+        self.codes.push(Some(String::new()));
+        json!({ "device_code": code, "user_code": "ABCD", "verification_uri": self.issuer, "expires_in": 600, "interval": 1 })
+    }
+
     fn redeem(&mut self, code: &str) -> (u16, Value) {
-        let Some(nonce) = self.codes[code[SECRET.len() + 1..].parse::<usize>().unwrap()].take() else {
+        let nonce = &mut self.codes[code[SECRET.len() + 1..].parse::<usize>().unwrap()];
+        let Some(nonce) = (if self.script["replays"] == true { nonce.clone() } else { nonce.take() }) else {
             return (400, json!({ "error": "invalid_grant", "error_description": format!("{code} is spent") }));
         };
         let now = Timestamp::now().as_second();

@@ -1,11 +1,27 @@
 //! First contact, logging out, and having several clusters.
 
-use std::fs;
+use std::net::{TcpListener, TcpStream};
+use std::{fs, io, thread};
 
 use limen_e2e::{Process, Run, binary, free_port};
 use serde_json::json;
 
 use super::{first_contact, login, mocked, newcomer};
+
+/// A port whose connections go to each of `ports` in turn.
+fn relay(ports: [u16; 3]) -> u16 {
+    let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+    let own = listener.local_addr().unwrap().port();
+    thread::spawn(move || {
+        for port in ports {
+            let (client, server) = (listener.accept().unwrap().0, TcpStream::connect(("127.0.0.1", port)).unwrap());
+            for (mut from, mut to) in [(client.try_clone().unwrap(), server.try_clone().unwrap()), (server, client)] {
+                thread::spawn(move || io::copy(&mut from, &mut to));
+            }
+        }
+    });
+    own
+}
 
 #[test]
 fn a_cluster_is_known_by_its_ca_and_remembered_through_a_logout() {
@@ -36,6 +52,10 @@ fn a_cluster_is_known_by_its_ca_and_remembered_through_a_logout() {
 
     let namesake = super::cluster(Vec::new());
     login(&person).args(first_contact(&namesake)).fails_with("you know another cluster named `test`");
+    // Even if the connection that checks for that is led to the known one.
+    let switching = relay([namesake.proxy_port, cluster.proxy_port, namesake.proxy_port]);
+    let flags = [&format!("--proxy=localhost:{switching}"), &first_contact(&namesake)[1]];
+    assert!(!login(&person).args(flags).fails_with("cannot trust localhost").contains("you know another"));
     person.limen(&["logout", "test", "--forget"]).ok();
     login(&person).args(first_contact(&namesake)).fails_with("this cluster has no single sign-on");
     login(&person).args([&proxy, "--ca-pin", pin]).ok();

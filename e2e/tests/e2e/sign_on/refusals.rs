@@ -1,6 +1,6 @@
 //! Each way for a login to be refused.
 
-use limen_e2e::{Cluster, Run, program};
+use limen_e2e::{Cluster, Postgres, Process, Run, eventually, free_port, program};
 use limen_identity::tls::{self, Protocol, Roots};
 use limen_identity::{TlsKey, files, generate_ssh_key, pem_certificates};
 use limen_schemas::wire::sign_on_client::SignOnClient;
@@ -20,6 +20,7 @@ fn groups(count: usize) -> Value {
 fn last_refusal(cluster: &Cluster, reason: &str) -> Value {
     let event = cluster.events("login.refused").pop().unwrap();
     assert!(event["reason"].as_str().unwrap().contains(reason), "{event}");
+    assert_eq!(event["client_address"], "127.0.0.1");
     event
 }
 
@@ -38,7 +39,6 @@ fn whatever_the_provider_gets_wrong_is_refused_and_audited_without_a_secret() {
         (json!({ "signer": "none" }), "No signature found"),
         (json!({ "signer": "stranger" }), "Signature verification failed"),
         (json!({ "signer": "secret" }), "symmetric signatures are disallowed"),
-        (json!({ "redirect": { "state": "other" } }), "the `state` of another login"),
         (json!({ "redirect": { "iss": "https://other.example.com" } }), "came back from another issuer"),
         (json!({ "redirect": { "code": format!("{SECRET}-0") } }), "refused the code with `invalid_grant`"),
         (
@@ -67,6 +67,24 @@ fn whatever_the_provider_gets_wrong_is_refused_and_audited_without_a_secret() {
     mock.follow(json!({ "token": { "groups": groups(100) }, "userinfo": { "groups": groups(101) } }));
     login(&person).args(first_contact(&cluster)).ok();
     assert_eq!(person.limen(&["status", "--format", "json"]).json()["idp_groups"].as_array().unwrap().len(), 101);
+    assert_eq!(cluster.event("user.login", |event| event["subject"] == "1")["client_address"], "127.0.0.1");
+
+    // Neither a stray page nor a provider's hiccup ends a login.
+    mock.follow(json!({}));
+    let (port, mut command) = (free_port().to_string(), login(&person));
+    command.env("BROWSER", "true").args(["--callback-port", &port]);
+    let mut waiting = Process::start(&mut command, &cluster.path("login.log"));
+    let url = eventually("a URL", || Some(waiting.log().split_once(":\n\n  ")?.1.split_once('\n')?.0.to_owned()));
+    for query in ["x", "state=stale&code=stale"] {
+        let stray = format!("http://127.0.0.1:{port}/callback?{query}");
+        assert!(program("curl").args(["-si", &stray]).ok().starts_with("HTTP/1.1 400"));
+    }
+    program("curl").args(["-sL", &url]).ok();
+    assert!(waiting.exit().success());
+    mock.follow(json!({ "hiccup": true }));
+    login(&person).arg("--no-browser").ok();
+    assert!(cluster.control_plane.log().contains("it answered 503"));
+
     for text in [cluster.admin(&["audit"]).ok(), cluster.control_plane.log(), cluster.proxy.log()] {
         assert!(!text.contains(SECRET) && !text.contains("eyJ"), "{text}");
     }
@@ -74,8 +92,12 @@ fn whatever_the_provider_gets_wrong_is_refused_and_audited_without_a_secret() {
 
 #[test]
 fn an_address_stays_with_its_first_account_until_an_admin_releases_it() {
-    let mock = Mock::start();
-    let settings = [("LIMEN_OIDC_GROUPS_CLAIM", "roles".into()), ("LIMEN_OIDC_GROUPS_OPTIONAL", "true".into())];
+    let (mock, postgres) = (Mock::start(), Postgres::start());
+    let settings = [
+        ("LIMEN_OIDC_GROUPS_CLAIM", "roles".into()),
+        ("LIMEN_OIDC_GROUPS_OPTIONAL", "true".into()),
+        ("LIMEN_DATABASE_URL", postgres.url()),
+    ];
     let cluster = cluster([mock.variables(), settings.into()].concat());
     let person = newcomer(&cluster.path("home"));
     let listed = || cluster.admin(&["users", "--format", "json"]).json()[1].take();
@@ -107,7 +129,8 @@ fn an_address_stays_with_its_first_account_until_an_admin_releases_it() {
 
 #[test]
 fn a_login_is_finished_once_by_the_keys_that_began_it_even_after_a_restart() {
-    let (_mock, mut cluster) = mocked();
+    let (mock, mut cluster) = mocked();
+    mock.follow(json!({ "replays": true }));
     let runtime = tokio::runtime::Runtime::new().unwrap();
     let _inside = runtime.enter();
     let cas = pem_certificates(&files::read_text(&cluster.path("control-plane/cluster-ca.pem")).unwrap()).unwrap();
@@ -122,10 +145,11 @@ fn a_login_is_finished_once_by_the_keys_that_began_it_even_after_a_restart() {
     let begun = runtime.block_on(client(&tls).begin(request)).unwrap().into_inner();
     let redirect = program("curl").args(["-s", "--write-out", "%{redirect_url}", &begun.url]).ok();
     let query = redirect.strip_prefix("http://127.0.0.1:8351/callback?").unwrap();
-    let finish = |tls: &TlsKey, ssh: &str| {
+    let finish_with = |tls: &TlsKey, ssh: &str, query: &str| {
         let request = FinishLoginRequest { ssh_public_key: ssh.into(), flow: begun.flow.clone(), query: query.into() };
         runtime.block_on(client(tls).finish(request)).map(|reply| reply.into_inner().credentials.unwrap())
     };
+    let finish = |tls: &TlsKey, ssh: &str| finish_with(tls, ssh, query);
     let restart = |cluster: &mut Cluster| {
         cluster.control_plane.stop(limen_e2e::Signal::KILL);
         cluster.control_plane = cluster.start_control_plane();
@@ -134,6 +158,9 @@ fn a_login_is_finished_once_by_the_keys_that_began_it_even_after_a_restart() {
     for (tls, ssh) in [(&other_tls, &ssh), (&tls, &other_ssh)] {
         assert!(finish(tls, ssh).unwrap_err().message().contains("not begun by the caller"));
     }
+    // What the provider has not vouched for spends nothing.
+    finish_with(&tls, &ssh, &query.replace("state=", "state=other")).unwrap_err();
+    last_refusal(&cluster, "the `state` of another login");
     restart(&mut cluster);
     finish(&tls, &ssh).unwrap();
     restart(&mut cluster);
