@@ -66,8 +66,8 @@ fn many_connections_are_each_a_session_on_a_port_that_only_this_machine_can_reac
     assert_eq!(local_addresses.collect::<Vec<_>>(), ["0100007F"]);
     it.alice.limen(&["forward", "cache", "--port", &it.forward.port.to_string()]).fails_with("--port");
 
-    let mut clients: Vec<_> = (0..MANY).map(|_| connect(&it.forward)).collect();
-    let targets: Vec<_> = (0..MANY).map(|_| it.accept()).collect();
+    // Started in turn, since a burst would test how fast this machine stores their starts.
+    let (mut clients, targets): (Vec<_>, Vec<_>) = (0..MANY).map(|_| it.greeted()).unzip();
     for (number, client) in clients.iter_mut().enumerate() {
         write!(client, "{number}").and_then(|()| client.shutdown(Shutdown::Write)).unwrap();
     }
