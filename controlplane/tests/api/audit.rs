@@ -73,7 +73,7 @@ async fn each_edit_to_the_trail_is_caught(plane: Plane) {
     plane.database.edit("CREATE TABLE pristine AS SELECT * FROM audit").await;
     for (edit, finding) in [
         ("UPDATE audit SET line = replace(line, 'blue', 'grey') WHERE seq = 3", "event 3 was altered"),
-        (&rewrite(3), "event 4 does not follow"),
+        (&rewrite(3), "event 3 was altered, unless the next was"),
         (&rewrite(5), "event 5 is not the event that was written last"),
         ("DELETE FROM audit WHERE seq = 3", "event 3 is missing"),
         ("DELETE FROM audit WHERE seq > 3", "event 4 is missing: the trail was cut short"),

@@ -4,14 +4,14 @@
 macro_rules! on_both_databases {
     ($($test:ident),* $(,)?) => {
         mod sqlite {
-            $(#[tokio::test]
+            $(#[tokio::test(flavor = "multi_thread", worker_threads = 1)]
             async fn $test() {
                 super::$test(crate::plane::Plane::new(crate::database::Backend::Sqlite).await).await;
             })*
         }
 
         mod postgres {
-            $(#[tokio::test]
+            $(#[tokio::test(flavor = "multi_thread", worker_threads = 1)]
             async fn $test() {
                 super::$test(crate::plane::Plane::new(crate::database::Backend::Postgres).await).await;
             })*
@@ -20,8 +20,11 @@ macro_rules! on_both_databases {
 }
 
 mod audit;
+mod catalogue;
 mod client;
+mod console;
 mod database;
+mod export;
 mod fleets;
 mod following;
 mod joining;

@@ -28,15 +28,15 @@ on_both_databases!(
 
 const ALICE: &str = "alice@example.com";
 
-struct Scene {
-    plane: Plane,
+pub(crate) struct Scene {
+    pub(crate) plane: Plane,
     alice: Client,
-    worker: Member,
-    proxy: Member,
+    pub(crate) worker: Member,
+    pub(crate) proxy: Member,
 }
 
 impl Scene {
-    async fn new(plane: Plane) -> Self {
+    pub(crate) async fn new(plane: Plane) -> Self {
         let plane = plane.serving(&[]).await;
         let (worker, proxy) = (plane.enroll("blue", "w").await, plane.enroll("edge", "p").await);
         Self { alice: plane.log_in(ALICE, &[]).await, worker, proxy, plane }
@@ -58,13 +58,13 @@ impl Scene {
         Ok(self.worker.client.sessions().start(request).await?.into_inner().outcome.unwrap())
     }
 
-    async fn session(&self) -> String {
+    pub(crate) async fn session(&self) -> String {
         let request = self.request();
         assert!(matches!(self.start(request.clone()).await, Ok(Outcome::Ssh(_))));
         request.session
     }
 
-    async fn ship(&self, segment: Segment) -> Result<(), Status> {
+    pub(crate) async fn ship(&self, segment: Segment) -> Result<(), Status> {
         self.worker.client.sessions().ship(segment).await.map(drop)
     }
 
@@ -93,20 +93,20 @@ fn new_key() -> String {
     generate_ssh_key().public_key().to_string()
 }
 
-fn segment(session: &str, index: u64, events: Vec<Event>, text: &str) -> Segment {
+pub(crate) fn segment(session: &str, index: u64, events: Vec<Event>, text: &str) -> Segment {
     let recording = if text.is_empty() { Vec::new() } else { zstd::encode_all(text.as_bytes(), 0).unwrap() };
     Segment { session: session.into(), index, events, recording: recording.into() }
 }
 
-fn exec(command: &str) -> Event {
+pub(crate) fn exec(command: &str) -> Event {
     event(Kind::SshExec(SshStart { command: Some(command.into()), ..Default::default() }))
 }
 
-fn end(cause: Cause) -> Event {
+pub(crate) fn end(cause: Cause) -> Event {
     event(Kind::SessionEnd(SessionEnd { reason: Some(Reason::new(cause, "it ended")), bytes_in: 1, bytes_out: 2 }))
 }
 
-async fn play(client: &Client, session: &str) -> Result<String, Status> {
+pub(crate) async fn play(client: &Client, session: &str) -> Result<String, Status> {
     let chunks = collect(client.admin().recording(RecordingRequest { session: session.into() }).await).await?;
     let frames: Vec<u8> = chunks.into_iter().flat_map(|chunk| chunk.zstd).collect();
     Ok(String::from_utf8(zstd::decode_all(&frames[..]).unwrap()).unwrap())
@@ -268,7 +268,7 @@ async fn revoking_a_worker_ends_its_sessions_and_keeps_the_trail_whole(plane: Pl
     scene.plane.owner().admin().revoke(RevokeRequest { component: "w".into(), ..Default::default() }).await.unwrap();
     assert_refused(scene.start(scene.request()).await, PermissionDenied, "was revoked");
     scene.ship(segment(&id, 0, vec![exec("ls"), end(Cause::Closed)], "last words")).await.unwrap();
-    assert_eq!(scene.story(&id).await, ["session.start", "session.end", "ssh.exec"]);
+    assert_eq!(scene.story(&id).await, ["session.start", "session.end", "ssh.exec", "recording.extend"]);
     assert_eq!(scene.ends().await, ["component_revoked"]);
     assert_eq!(play(&scene.alice, &id).await.unwrap(), "last words");
     scene.plane.database.edit("UPDATE components SET revoked_ms = revoked_ms - 60000").await;
@@ -298,7 +298,7 @@ async fn a_lease_is_renewed_only_by_its_worker_and_outlasts_our_own_outage() {
         assert_eq!(scene.ends().await, ["active", "interrupted"]);
         assert!(!scene.kill(&lost).await.unwrap());
         scene.ship(segment(&lost, 0, vec![end(Cause::Interrupted)], "spooled")).await.unwrap();
-        assert_eq!(scene.story(&lost).await, ["session.start", "session.kill", "session.end"]);
+        assert_eq!(scene.story(&lost).await, ["session.start", "session.kill", "session.end", "recording.extend"]);
     };
     tokio::join!(story(Backend::Sqlite), story(Backend::Postgres));
 }
