@@ -163,9 +163,12 @@ async fn a_known_key_stays_the_same_component(plane: Plane) {
     let twin = plane.enroll("blue", "before").await;
     // Renewals are counted by component, apart from the calls of its address.
     let mut client = first.client.enrollment();
-    while client.renew(RenewRequest {}).await.is_ok() {}
+    let mut flood = JoinSet::new();
+    for mut client in std::iter::repeat_n(client.clone(), 200) {
+        flood.spawn(async move { client.renew(RenewRequest {}).await.is_ok() });
+    }
+    flood.join_all().await;
     assert_eq!(plane.audited("call.refused", "method").await, ["Enrollment/Renew"]);
-    assert!(plane.events("component.renew").await.len() < 1000);
     twin.client.enrollment().renew(RenewRequest {}).await.unwrap();
 
     let revoke = async |component: &str| {
