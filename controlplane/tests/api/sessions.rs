@@ -7,6 +7,7 @@ use limen_schemas::wire::*;
 use limen_tunnel::event;
 use serde_json::json;
 use ssh_key::{Certificate, HashAlg, PublicKey};
+use tokio::task::JoinSet;
 use tonic::Code::{DataLoss, FailedPrecondition, InvalidArgument, NotFound, PermissionDenied, Unavailable};
 use tonic::Status;
 
@@ -17,6 +18,7 @@ use crate::plane::{POLICY, Plane, assert_refused, eventually};
 on_both_databases!(
     a_start_is_on_record_before_its_credential_exists,
     each_refused_start_has_its_cause,
+    in_a_crowd_of_starts_each_gets_its_own_answer,
     a_worker_gets_no_credential_for_a_database_that_is_not_listed,
     segments_are_stored_once_and_in_order,
     a_recording_is_for_auditors_and_its_own_user,
@@ -226,6 +228,32 @@ async fn segments_are_stored_once_and_in_order(plane: Plane) {
     assert_eq!(play(scene.plane.owner(), &id).await.unwrap(), "one two");
     std::fs::remove_file(scene.plane.path(&format!("data/recordings/{id}/0000000000.zst"))).unwrap();
     assert_refused(play(scene.plane.owner(), &id).await, DataLoss, "the recording is damaged");
+}
+
+async fn in_a_crowd_of_starts_each_gets_its_own_answer(plane: Plane) {
+    let scene = Scene::new(plane).await;
+    let (twice, mut crowd) = (scene.request(), JoinSet::new());
+    let user_certificate = scene.plane.ssh_certificate(ALICE);
+    let keyless = start_request::Protocol::Ssh(SshLogin { user_certificate, public_key: "junk".into() });
+    for number in 0..16 {
+        let request = match number % 4 {
+            0 => twice.clone(),
+            1 => StartRequest { protocol: Some(keyless.clone()), ..scene.request() },
+            _ => scene.request(),
+        };
+        let mut sessions = scene.worker.client.sessions();
+        crowd.spawn(async move {
+            match sessions.start(request).await.map(|reply| reply.into_inner().outcome.unwrap()) {
+                Ok(Outcome::Refused(reason)) => reason.cause().to_string(),
+                Ok(_) => "started".into(),
+                Err(status) => format!("{:?}", status.code()),
+            }
+        });
+    }
+    let answers = crowd.join_all().await;
+    let count = |answer| answers.iter().filter(|given| *given == answer).count();
+    assert_eq!(["started", "protocol_error", "InvalidArgument"].map(count), [9, 3, 4], "{answers:?}");
+    assert_eq!((scene.plane.events("session.start").await.len(), scene.ends().await.len()), (9, 9));
 }
 
 async fn a_recording_is_for_auditors_and_its_own_user(plane: Plane) {
