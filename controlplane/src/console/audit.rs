@@ -76,7 +76,7 @@ fn describe(time: i64, line: &str) -> Value {
     let summary: Vec<_> = telling.filter(|(_, text)| !text.is_empty()).take(IN_SUMMARY).collect();
     let fields: Vec<_> = event.iter().map(|(name, value)| (name, text(value, FIELD_CHARS))).collect();
     json!({
-        "time": time, "type": event.get("type"), "user": event.get("user"), "by": event.get("by"),
+        "time": time, "type": event.get("type").unwrap_or(&json!("unreadable")), "user": event.get("user"), "by": event.get("by"),
         "session": event.get("session"), "summary": summary, "fields": fields,
     })
 }

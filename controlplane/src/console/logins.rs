@@ -18,6 +18,9 @@ pub(super) const COOKIE: &str = "__Host-limen";
 
 pub(super) const TICKET_LIFETIME: Duration = Duration::from_mins(1);
 
+/// So that nobody can make more than a lock could end in time.
+const MAX_PER_PERSON: u64 = 32;
+
 #[derive(Deserialize, Serialize)]
 pub(super) struct Login {
     pub(super) address: String,
@@ -59,6 +62,9 @@ impl Login {
             Purpose::Ticket => change.now + TICKET_LIFETIME,
         };
         change.db.run(sql!("DELETE FROM console_logins WHERE expires_ms < $1", change.now)).await?;
+        let trim = "DELETE FROM console_logins WHERE user_name = $1
+             AND id NOT IN (SELECT id FROM console_logins WHERE user_name = $1 ORDER BY expires_ms DESC LIMIT $2)";
+        change.db.run(sql!(trim, &self.address, MAX_PER_PERSON - 1)).await?;
         let insert = "INSERT INTO console_logins (id, user_name, expires_ms, sealed) VALUES ($1, $2, $3, $4)";
         change.db.run(sql!(insert, key.id(), &self.address, until, sealed)).await?;
         // So that a lock stays in the state for as long as this login could be used.

@@ -18,9 +18,7 @@ use crate::{Result, internal};
 static TEMPLATES: LazyLock<Environment> = LazyLock::new(|| {
     let mut templates = Environment::new();
     templates.set_auto_escape_callback(|_| AutoEscape::Html);
-    templates.set_loader(|wanted| {
-        Ok(files::TEMPLATES.iter().find(|(name, _)| *name == wanted).map(|(_, text)| (*text).into()))
-    });
+    templates.set_loader(|wanted| Ok(files::TEMPLATES.iter().find(|(name, _)| *name == wanted).map(|(_, text)| *text)));
     templates.add_function("asset", files::address);
     templates
         .add_filter("urlencode", |text: &str| form_urlencoded::byte_serialize(text.as_bytes()).collect::<String>());

@@ -27,6 +27,8 @@ fn callers_of(method: &str) -> &'static str {
             "stranger impostor worker proxy revoked locked nobody minter admin auditor deployer planner responder"
         }
         ("Enrollment", "Renew") | ("Component", _) => "worker proxy",
+        ("Console", "Serve") => "proxy",
+        ("Console", "Invite") => USERS,
         ("Sessions", "Ship") => "worker revoked",
         ("Sessions", _) => "worker",
         ("Access", _) | ("Admin", "Recording") => USERS,

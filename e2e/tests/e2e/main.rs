@@ -3,6 +3,7 @@
 #![cfg(test)]
 
 mod commands;
+mod console;
 mod dev;
 mod fleet_tokens;
 mod joining;

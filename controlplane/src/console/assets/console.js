@@ -34,4 +34,3 @@ async function watch() {
 }
 
 if (here) setTimeout(watch, CHECK_MS);
-document.querySelector(".side [aria-current]")?.scrollIntoView({ block: "nearest", inline: "center" });

@@ -1,0 +1,74 @@
+//! What keeps other sites, stale links and old cookies out.
+
+use std::fs;
+
+use limen_e2e::{Cluster, Options, Page, Run, Signal, Web, eventually, program};
+
+use super::staff;
+
+#[test]
+fn only_the_consoles_own_forms_and_live_logins_get_through() {
+    let mut cluster = Cluster::start(Options { policy: staff(), ..Options::default() });
+    let (stranger, responder) = (Web::stranger(&cluster), cluster.person("responder@example.com", &[]));
+    assert_eq!(stranger.get("/console").header("location"), Some("/console/"));
+    stranger.get("/console/audit").says(401, "limen console");
+    stranger.get("/console/sign-in").says(409, "has no single sign-on");
+    stranger.get("/console/assets/..%2fmod.rs").says(404, "has no page");
+
+    // The link opens in BROWSER, works once, and not from another site's page.
+    let jar = cluster.path("jar");
+    let link = responder.limen(&["console"]).env("BROWSER", format!("curl -sk -D {}", jar.display())).ok();
+    let head = eventually("the browser", || fs::read_to_string(&jar).ok().filter(|head| head.ends_with("\r\n\r\n")));
+    assert!(head.contains("set-cookie: __Host-limen=") && head.contains("; Path=/; Secure; HttpOnly; SameSite=Lax"));
+    let target = |link: &str| link.trim().strip_prefix(&stranger.origin).unwrap().to_owned();
+    stranger.get(&target(&link)).says(403, "was used or has expired");
+    let link = target(&responder.limen(&["console", "--no-browser"]).ok());
+    Page::of(stranger.curl(&link).args(["-H", "Sec-Fetch-Site: cross-site"])).says(403, "came from another page");
+    let cookie = format!("__Host-limen={}", link.split_once('=').unwrap().1);
+    Web { cookie, ..stranger.clone() }.get("/console/locks").says(401, "Sign in");
+
+    let (web, other) = (Web::enter(&responder), Web::enter(&responder));
+    let page = web.get("/console/locks");
+    let policy = page.says(200, "Nobody is locked").header("content-security-policy").unwrap();
+    assert!(
+        policy.starts_with("default-src 'none'; script-src 'self'; style-src 'self';") && !policy.contains("unsafe")
+    );
+    assert_eq!(
+        [page.header("x-frame-options"), page.header("x-content-type-options")],
+        [Some("DENY"), Some("nosniff")]
+    );
+    let mut twice = program("curl");
+    let logo = format!("{}/console/assets/logo.svg", web.origin);
+    assert!(twice.args(["-sk", "-w", "%{num_connects} connects", &logo, &logo]).ok().ends_with("0 connects"));
+
+    let (ours, token) = (&*web.origin, web.form_token());
+    for (origin, token) in [(ours, ""), (ours, &other.form_token()), ("https://localhost", &token), ("", &token)] {
+        let form = format!("user=bob@example.com&reason=forged&csrf={token}");
+        Page::of(web.curl("/console/lock").args(["-H", &format!("Origin: {origin}"), "-d", &form]))
+            .says(403, "did not come from the console");
+    }
+    web.get("/console/lock?user=bob@example.com&reason=forged").says(404, "has no page");
+    web.post("/console/lock", &[("user", "bob@example.com"), ("reason", " ")]).says(400, "<code>reason</code>");
+    web.post("/console/lock", &[("user", "bob@example.com"), ("reason", &"x".repeat(20_000))]).says(413, "16 KiB");
+    assert_eq!(cluster.events("user.lock").len(), 0);
+
+    // A copy of the cookie is no use after signing out, or after a lock, even one that was lifted.
+    other.post("/console/sign-out", &[]).says(303, "");
+    other.get("/console/locks").says(401, "You were signed out");
+    cluster.admin(&["lock", "responder@example.com", "--reason", "laptop stolen"]).ok();
+    web.get("/console/locks").says(403, "is locked: laptop stolen");
+    cluster.admin(&["unlock", "responder@example.com"]).ok();
+    web.get("/console/locks").says(401, "Sign in");
+    stranger.get(&link).says(403, "was used or has expired");
+
+    // It lasts no longer than the login that asked for it, and a role goes with its rule.
+    let (brief, web) = (Web::enter(&cluster.person("brief@example.com", &["--ttl", "8s"])), Web::enter(&responder));
+    cluster.apply(&[("policy/test.toml", "")]);
+    web.get("/console/locks").says(403, "lacks the Limen role");
+    eventually("the login to end", || (brief.get("/console/my-sessions").status == 401).then_some(()));
+
+    cluster.control_plane.stop(Signal::KILL);
+    web.get("/console/my-sessions").says(503, "the control plane did not answer");
+    cluster.control_plane = cluster.start_control_plane();
+    web.get("/console/my-sessions").says(200, "No sessions yet");
+}
