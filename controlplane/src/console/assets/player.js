@@ -156,28 +156,27 @@ async function seek(time) {
   [queue, feed, clock] = [[], "seeking", Math.max(0, Math.min(time, length))];
   show();
   try {
-    let reply = await stretch(time >= length ? END : Math.floor(clock), signal);
+    let isLive = time >= length;
+    let reply = await stretch(isLive ? END : Math.floor(clock), signal);
     [queue, feed] = [reply.frames, "buffering"];
-    for (let isLive = false; ; ) {
+    for (;;) {
       if (!reply.more) feed = running && playing && isLive ? "live" : "complete";
       advance(0);
       const needsMore = () => reply.more && reply.until - clock < AHEAD * Number(speed.value);
       const isOut = () => playing && !queue.length && (reply.more || running);
       while (!isOut() && !(needsMore() && queue.length < 200)) {
+        isLive &&= playing;
         await sleep(50);
         signal.throwIfAborted();
       }
-      if (reply.more) {
-        reply = await stretch(reply.until, signal);
-        queue.push(...reply.frames);
-        continue;
-      }
-      [feed, isLive] = ["live", true];
-      await sleep(POLL);
-      reply = await stretch(END, signal);
-      // Paused meanwhile: the frame waits, as any other would.
-      queue = reply.frames;
-      if (playing) clock = length;
+      const hadAll = !reply.more;
+      if (hadAll) await sleep(POLL);
+      reply = await stretch(isLive ? END : reply.until, signal);
+      queue.push(...reply.frames);
+      // Nothing new has come since the last was played, so the viewer has caught up.
+      isLive ||= hadAll && !reply.more && reply.frames.length === 1;
+      if (isLive && playing) clock = length;
+      feed = "buffering";
     }
   } catch (error) {
     if (signal.aborted) return;

@@ -51,11 +51,14 @@ pub(super) async fn page(mut visit: Visit) -> Result<Reply> {
         false => event(&mut db, &session, "type = 'session.end' ORDER BY seq DESC").await?,
     };
     let timeline = timeline::page(&mut db, &session, number(&visit, "after")?).await?;
+    let place = serde_json::from_value::<(String, String, u32)>(json!([start["commit"], start["file"], start["line"]]));
+    let repository = &visit.services.policy_pages.repository;
+    let rule_url = place.ok().and_then(|(commit, file, line)| repository.line(&commit, &file, line));
     let context = json!({
         "id": session.id, "user": session.user, "resource": session.resource, "principal": session.principal,
         "started": session.started.as_millisecond(), "standing": standing, "start": start, "end": end,
         "playable": session.recorded_bytes > 0 || (standing.running && start["kind"] == "ssh"),
-        "timeline": timeline, "longest_search": MAX_WANTED_CHARS,
+        "rule_url": rule_url, "timeline": timeline, "longest_search": MAX_WANTED_CHARS,
     });
     Ok(Reply::page("session.html", context))
 }
