@@ -9,9 +9,6 @@ use limen_schemas::wire::{RecordingChunk, RecordingRequest};
 use super::screen::Screen;
 use crate::cluster::{Cluster, LONG_DEADLINE};
 
-/// A longer pause in the session is cut to this.
-const LONGEST_PAUSE: f64 = 2.0;
-
 /// The worker writes no line near this long.
 const MAX_LINE_BYTES: u64 = 16 << 20;
 
@@ -21,9 +18,12 @@ pub(crate) struct Args {
     session: String,
     #[arg(long, value_enum, default_value_t)]
     format: Format,
-    /// Times as fast as it happened
-    #[arg(long, default_value_t = 1, value_parser = clap::value_parser!(u16).range(1..))]
-    speed: u16,
+    /// Times as fast as it happened, such as 0.5 or 4
+    #[arg(long, default_value_t = 1.0, value_parser = speed)]
+    speed: f64,
+    /// Cut longer pauses to this
+    #[arg(long, value_name = "SECONDS", default_value_t = 2)]
+    idle_limit: u16,
 }
 
 #[derive(Clone, Copy, Default, PartialEq, clap::ValueEnum)]
@@ -45,11 +45,15 @@ pub(super) fn run(args: Args) -> anyhow::Result<()> {
     let mut cast = BufReader::new(zstd::Decoder::with_buffer(compressed)?);
     match args.format {
         Format::Asciicast => Ok(io::copy(&mut cast, &mut io::stdout().lock()).map(drop)?),
-        Format::Human => replay(cast, args.speed),
+        Format::Human => replay(cast, args.speed, args.idle_limit.into()),
     }
 }
 
-fn replay(mut cast: impl BufRead, speed: u16) -> anyhow::Result<()> {
+fn speed(text: &str) -> Result<f64, &'static str> {
+    text.parse().ok().filter(|speed| (0.01..=1000.0).contains(speed)).ok_or("give a number from 0.01 to 1000")
+}
+
+fn replay(mut cast: impl BufRead, speed: f64, idle_limit: f64) -> anyhow::Result<()> {
     let mut out = io::stdout().lock();
     let live = out.is_terminal();
     let (mut screen, mut clock, mut line) = (Screen::new(live), 0.0, Vec::new());
@@ -60,7 +64,7 @@ fn replay(mut cast: impl BufRead, speed: u16) -> anyhow::Result<()> {
         line.clear();
         if live {
             out.flush()?;
-            std::thread::sleep(Duration::from_secs_f64((at - clock).clamp(0.0, LONGEST_PAUSE)) / u32::from(speed));
+            std::thread::sleep(Duration::from_secs_f64((at - clock).clamp(0.0, idle_limit) / speed));
             clock = at;
         }
         match kind {
