@@ -45,9 +45,8 @@ impl History {
         let before = visit.query("after").map(|key| self.key(key).ok_or_else(unreadable)).transpose()?;
 
         let keys = || sql!("SELECT ").then(major).then(", CAST(").then(minor).then(" AS TEXT) FROM ");
-        let sorted = |select: Statement| {
-            select.then(" ORDER BY ").then(major).then(" DESC, ").then("t.").then(minor).then(" DESC")
-        };
+        let sorted =
+            |select: Statement| select.then(" ORDER BY t.").then(major).then(" DESC, t.").then(minor).then(" DESC");
         let stretch = |select: Statement| {
             let mut select = narrow(select.then(self.table).then(" t WHERE 1 = 1"), leading);
             if by_time {

@@ -37,7 +37,9 @@ fn a_browser_signs_in_at_the_provider_and_a_lock_closes_its_open_page() {
     elsewhere.get(&callback).says(303, "");
     elsewhere.get(&callback).says(403, "log in again");
 
+    browser.devtools("Network.clearBrowserCookies", json!({}));
     browser.go(&at("/console/sign-in?next=//other.example.com/console/"));
+    provider.log_in(&browser, "alice");
     assert_eq!((browser.text(".me b"), browser.url()), ("alice@example.com".into(), at("/console/")));
 
     cluster.admin(&["lock", "alice@example.com", "--reason", "laptop <b>stolen</b>"]).ok();
