@@ -111,7 +111,9 @@ impl Caller {
         let (mut offers, mut answers) = (self.script().offer.subscribe(), 0);
         loop {
             let state = Some(offers.borrow_and_update().state.clone());
-            to.send(Ok(Update { answers, state, token: None, time_ms: Timestamp::now().as_millisecond() })).await.ok()?;
+            to.send(Ok(Update { answers, state, token: None, time_ms: Timestamp::now().as_millisecond() }))
+                .await
+                .ok()?;
             answers = tokio::select! {
                 _ = offers.changed() => 0,
                 report = reports.message() => {
