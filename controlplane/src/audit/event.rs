@@ -29,7 +29,8 @@ pub(crate) struct Event {
 
 impl Event {
     pub(crate) fn new(kind: impl Into<String>) -> Self {
-        Self { id: random_id::<16>(), time: Timestamp::now(), kind: kind.into(), reported: false, fields: Map::new() }
+        let time = Timestamp::now();
+        Self { id: own_id(time), time, kind: kind.into(), reported: false, fields: Map::new() }
     }
 
     /// What `reporter` says happened, which cannot have been before `earliest`.
@@ -65,8 +66,7 @@ impl Event {
             Kind::KubernetesForward(fields) => Self::of("kubernetes.forward", fields)?,
         };
         // Each reporter has ids of its own, or one could suppress another's event by storing its id first.
-        let mut id = Fingerprint::of(format!("{} {}", reporter.id, event.id).as_bytes()).to_string();
-        id.truncate(32);
+        let id = id_at(event.time_ms, Fingerprint::of(format!("{} {}", reporter.id, event.id).as_bytes()));
         let claimed = Timestamp::from_millisecond(event.time_ms).unwrap_or(described.time);
         let time = claimed.max(earliest).min(described.time);
         Ok(Self { id, time, reported: true, ..described }
@@ -111,7 +111,7 @@ impl Event {
 
     /// For an event that must be stored even if its reporter has used the id before.
     pub(crate) fn with_own_id(self) -> Self {
-        Self { id: random_id::<16>(), reported: false, ..self }
+        Self { id: own_id(self.time), reported: false, ..self }
     }
 
     pub(crate) fn time(&self) -> Timestamp {
@@ -133,6 +133,15 @@ impl Event {
         line.insert("prev".into(), previous.into());
         escape_controls(&Value::Object(line).to_string())
     }
+}
+
+fn own_id(time: Timestamp) -> String {
+    id_at(time.as_millisecond(), random_id::<10>())
+}
+
+/// 32 hex digits that begin with the time, so that a commit writes to a few pages of their index and not to one each.
+fn id_at(time_ms: i64, unique: impl ToString) -> String {
+    format!("{:012x}{:.20}", time_ms & 0xffff_ffff_ffff, unique.to_string())
 }
 
 /// JSON leaves these as they are, and terminals act on them: they can move the cursor or reverse a command's text.

@@ -37,10 +37,11 @@ pub(crate) async fn stream(cluster: &Cluster, filter: AuditTrailRequest, sink: S
 }
 
 async fn page(cluster: &Cluster, filter: &AuditTrailRequest, after: i64, until: i64) -> Result<Vec<(i64, String)>> {
+    // `+ 0` and `|| ''` keep a planner from the console's indexes, with which each page would sort every match.
     let select = sql!("SELECT seq, line FROM audit WHERE seq > $1 AND seq <= $2", after, until)
-        .when(" AND time_ms >= ?", filter.since_ms)
-        .when(" AND (user_name = ? OR by_name = ?)", filter.user.as_deref().map(str::to_ascii_lowercase))
-        .when(" AND type = ?", filter.r#type.as_ref())
+        .when(" AND time_ms + 0 >= ?", filter.since_ms)
+        .when(" AND (user_name || '' = ? OR by_name || '' = ?)", filter.user.as_deref().map(str::to_ascii_lowercase))
+        .when(" AND type || '' = ?", filter.r#type.as_ref())
         .when(" AND session = ?", filter.session.as_ref())
         .when(" ORDER BY seq LIMIT ?", Some(PAGE as u64));
     cluster.read().await?.all(select).await

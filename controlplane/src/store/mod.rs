@@ -29,7 +29,13 @@ const READERS: u32 = 8;
 /// How many rows one statement writes or names.
 pub(crate) const BATCH: usize = 128;
 
-const SQLITE_SETTINGS: &str = "PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL";
+/// A cache of 8 MiB holds all that a full transaction touches.
+const SQLITE_SETTINGS: &str = "
+    PRAGMA journal_mode = WAL;
+    PRAGMA synchronous = FULL;
+    PRAGMA cache_size = -8192;
+    PRAGMA temp_store = MEMORY;
+    PRAGMA wal_autocheckpoint = 4096";
 
 /// The timeouts keep a process that hangs while it holds the root row from stopping all the others.
 const POSTGRES_SETTINGS: &str = "
