@@ -133,9 +133,14 @@ impl Mark {
     }
 }
 
+/// Whether `c` changes the direction of the text around it, or breaks a line without being a control character.
+pub fn reorders(c: char) -> bool {
+    matches!(c, '\u{61c}' | '\u{200e}' | '\u{200f}' | '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}')
+}
+
 /// Whether `c` shows as nothing, or as an ordinary space that it is not.
 pub(crate) fn is_invisible(c: char) -> bool {
-    let is_format = matches!(c, '\u{ad}' | '\u{200b}'..='\u{200f}' | '\u{202a}'..='\u{202e}' | '\u{2060}'..='\u{2069}');
+    let is_format = reorders(c) || matches!(c, '\u{ad}' | '\u{200b}'..='\u{200d}' | '\u{2060}'..='\u{2065}');
     let is_blank = c.is_whitespace() || c.is_control() || is_format || c == '\u{feff}';
     is_blank && c != ' ' && c != '\t'
 }

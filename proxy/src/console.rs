@@ -3,18 +3,19 @@
 use std::io;
 use std::net::IpAddr;
 use std::pin::Pin;
+use std::sync::{Mutex, PoisonError};
 use std::task::{Context, Poll};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use bytes::Bytes;
 use http::{Request, Response, StatusCode};
-use http_body_util::{BodyExt, Limited};
+use http_body_util::{BodyExt, Either, Full, Limited};
 use hyper::body::{Body, Frame, Incoming};
 use limen_identity::tls::Protocol;
 use limen_schemas::wire::console_client::ConsoleClient;
 use limen_schemas::wire::{WebReply, WebRequest};
 use limen_tunnel::{Member, control};
-use tokio::sync::OnceCell;
+use tokio::sync::SetOnce;
 use tokio::time::timeout;
 use tonic::codegen::tokio_stream::Stream;
 use tonic::transport::Channel;
@@ -29,25 +30,52 @@ const FORM_DEADLINE: Duration = Duration::from_secs(10);
 /// For the start of an answer, which may wait for an identity provider.
 const ANSWER_DEADLINE: Duration = Duration::from_secs(30);
 
+/// Answers 200 to a cookie that is signed in.
+const STANDING: &str = "/console/standing";
+
+/// Strangers cost the control plane one handshake this often at most, and get the proxy's latest certificate.
+const SHARED_FOR: Duration = Duration::from_secs(1);
+const MAX_SHARED_REPLY_BYTES: usize = 256 << 10;
+
+/// The connection to the control plane for all browsers that are not known to be signed in.
+#[derive(Default)]
+pub(crate) struct Shared(Mutex<Option<(Instant, Channel)>>);
+
 /// One connection of a browser.
 pub(crate) struct Passage<'a> {
     member: &'a Member,
+    shared: &'a Shared,
     client: IpAddr,
-    /// Its own, so that a browser that stops reading uses up nobody else's window, least of all the snapshot's.
-    channel: OnceCell<Channel>,
+    /// Once it has signed in. If it then stops reading it uses up nobody else's window, least of all the snapshot's.
+    own: SetOnce<Channel>,
 }
 
 pub(crate) struct Chunks(Streaming<WebReply>);
 
+type Answer = Response<Either<Full<Bytes>, Chunks>>;
+
+impl Shared {
+    fn channel(&self, member: &Member) -> Result<Channel, Status> {
+        let mut latest = self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        let current = match latest.take() {
+            Some((dialled, channel)) if dialled.elapsed() < SHARED_FOR => (dialled, channel),
+            _ => (Instant::now(), dial(member)?),
+        };
+        Ok(latest.insert(current).1.clone())
+    }
+}
+
 impl<'a> Passage<'a> {
-    pub(crate) fn new(member: &'a Member, client: IpAddr) -> Self {
-        Self { member, client, channel: OnceCell::new() }
+    pub(crate) fn new(member: &'a Member, shared: &'a Shared, client: IpAddr) -> Self {
+        Self { member, shared, client, own: SetOnce::new() }
     }
 
-    pub(crate) async fn pass(
-        &self,
-        request: Request<Incoming>,
-    ) -> Result<Response<Chunks>, (StatusCode, &'static str)> {
+    /// Waits until the control plane has vouched for the browser.
+    pub(crate) async fn signed_in(&self) {
+        self.own.wait().await;
+    }
+
+    pub(crate) async fn pass(&self, request: Request<Incoming>) -> Result<Answer, (StatusCode, &'static str)> {
         let (head, body) = request.into_parts();
         let body = match timeout(FORM_DEADLINE, Limited::new(body, MAX_FORM_BYTES).collect()).await {
             Ok(Ok(body)) => body.to_bytes(),
@@ -72,18 +100,44 @@ impl<'a> Passage<'a> {
         })
     }
 
-    async fn ask(&self, request: WebRequest) -> Result<Response<Chunks>, Status> {
-        let dial = async || {
-            let tls = self.member.tls(Protocol::Control).map_err(|error| Status::internal(error.to_string()))?;
-            Ok::<_, Status>(control::channel(self.member.route().clone(), tls))
-        };
-        let channel = self.channel.get_or_try_init(dial).await?.clone();
-        let mut replies = ConsoleClient::new(channel).serve(request).await?.into_inner();
-        let first = replies.message().await?.ok_or_else(|| Status::internal("the answer is empty"))?;
-        let head = Response::builder().status(u16::try_from(first.status).unwrap_or_default());
-        let head = first.headers.into_iter().fold(head, |head, header| head.header(header.name, header.value));
-        head.body(Chunks(replies)).map_err(|error| Status::internal(error.to_string()))
+    async fn ask(&self, request: WebRequest) -> Result<Answer, Status> {
+        if self.own.get().is_none() && request.headers.contains_key("cookie") {
+            let standing = WebRequest { method: "GET".into(), target: STANDING.into(), ..request.clone() };
+            if self.ask_as_stranger(standing).await?.status() == StatusCode::OK {
+                let _ = self.own.set(dial(self.member)?);
+            }
+        }
+        match self.own.get() {
+            Some(channel) => Ok(serve(channel.clone(), request).await?.map(Either::Right)),
+            None => self.ask_as_stranger(request).await,
+        }
     }
+
+    /// Takes the whole answer at once, so that a browser that stops reading holds none of the shared window.
+    async fn ask_as_stranger(&self, request: WebRequest) -> Result<Answer, Status> {
+        let (head, Chunks(mut replies)) = serve(self.shared.channel(self.member)?, request).await?.into_parts();
+        let mut body = Vec::new();
+        while let Some(reply) = replies.message().await? {
+            body.extend_from_slice(&reply.body);
+            if body.len() > MAX_SHARED_REPLY_BYTES {
+                return Err(Status::internal("the answer to a stranger is too long"));
+            }
+        }
+        Ok(Response::from_parts(head, Either::Left(Full::from(body))))
+    }
+}
+
+fn dial(member: &Member) -> Result<Channel, Status> {
+    let tls = member.tls(Protocol::Control).map_err(|error| Status::internal(error.to_string()))?;
+    Ok(control::channel(member.route().clone(), tls))
+}
+
+async fn serve(channel: Channel, request: WebRequest) -> Result<Response<Chunks>, Status> {
+    let mut replies = ConsoleClient::new(channel).serve(request).await?.into_inner();
+    let first = replies.message().await?.ok_or_else(|| Status::internal("the answer is empty"))?;
+    let head = Response::builder().status(u16::try_from(first.status).unwrap_or_default());
+    let head = first.headers.into_iter().fold(head, |head, header| head.header(header.name, header.value));
+    head.body(Chunks(replies)).map_err(|error| Status::internal(error.to_string()))
 }
 
 impl Body for Chunks {

@@ -23,7 +23,7 @@ use limen_identity::Role;
 use limen_schemas::wire::{Cause, Reason};
 use limen_tunnel::daemon::{self, LogArgs};
 use limen_tunnel::dial::{Address, Route};
-use limen_tunnel::{Auditor, Lobby, Member, MemberArgs, Vitals};
+use limen_tunnel::{Auditor, Member, MemberArgs, Vitals};
 use tokio::sync::SetOnce;
 use tokio::time::timeout;
 use tokio_util::sync::CancellationToken;
@@ -78,7 +78,7 @@ struct Proxy {
     member: Arc<Member>,
     auditor: Auditor,
     registry: Registry,
-    browsers: Lobby,
+    browsers: web::Browsers,
     port: u16,
     sessions: TaskTracker,
     /// Why every session must end, once the proxy is stopping.
@@ -96,7 +96,7 @@ async fn run(args: Args, stop: CancellationToken) -> anyhow::Result<()> {
     let proxy = Arc::new(Proxy {
         auditor: Auditor::spawn(member.clone()),
         registry: Registry::default(),
-        browsers: web::lobby(),
+        browsers: web::Browsers::default(),
         port: address.port(),
         sessions: TaskTracker::new(),
         stopping: SetOnce::new(),

@@ -3,6 +3,7 @@
 use std::convert::Infallible;
 use std::net::SocketAddr;
 use std::path::Path;
+use std::pin::pin;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -23,12 +24,12 @@ use rustls::pki_types::PrivateKeyDer;
 use rustls::pki_types::pem::PemObject;
 
 use crate::Proxy;
-use crate::console::Passage;
+use crate::console::{Passage, Shared};
 use crate::port::TlsStream;
 
 const CONSOLE: &str = "/console/";
 
-/// With this many open, the oldest makes room for a new one.
+/// With this many of a kind open, the oldest makes room for a new one.
 const MAX_CONNECTIONS: usize = 1024;
 
 /// Of a connection, which may be following a session.
@@ -46,22 +47,41 @@ pub(crate) fn load_certificate(chain: &Path, key: &Path) -> anyhow::Result<Arc<S
     tls::web_server(certificates, private).context("--tls-key is not the key of --tls-cert")
 }
 
-pub(crate) fn lobby() -> Lobby {
-    Lobby::new(MAX_CONNECTIONS, LIFETIME)
+/// Connections start as strangers' and move on once signed in, where a flood of strangers cannot evict them.
+pub(crate) struct Browsers {
+    strangers: Lobby,
+    signed_in: Lobby,
+    shared: Shared,
+}
+
+impl Default for Browsers {
+    fn default() -> Self {
+        let lobby = || Lobby::new(MAX_CONNECTIONS, LIFETIME);
+        Self { strangers: lobby(), signed_in: lobby(), shared: Shared::default() }
+    }
 }
 
 pub(crate) async fn serve(proxy: &Proxy, tls: TlsStream, peer: SocketAddr) {
-    let passage = Passage::new(&proxy.member, peer.ip());
+    let passage = Passage::new(&proxy.member, &proxy.browsers.shared, peer.ip());
     let service = service_fn(|request: Request<Incoming>| async {
         let response = match request.uri().path().starts_with(CONSOLE) {
             true => passage.pass(request).await.map_err(|(status, text)| plain(status, text)),
             false => Err(respond(proxy, &request)),
         };
-        Ok::<_, Infallible>(response.map_or_else(|own| own.map(Either::Left), |page| page.map(Either::Right)))
+        Ok::<_, Infallible>(response.unwrap_or_else(|own| own.map(Either::Left)))
     });
     let mut http = http1::Builder::new();
     http.timer(TokioTimer::new()).header_read_timeout(IDLE).max_buf_size(MAX_HEAD_BYTES);
-    proxy.browsers.run(http.serve_connection(TokioIo::new(tls), service)).await;
+    let mut serving = pin!(http.serve_connection(TokioIo::new(tls), service));
+    let signs_in = async {
+        tokio::select! {
+            _ = &mut serving => false,
+            () = passage.signed_in() => true,
+        }
+    };
+    if proxy.browsers.strangers.run(signs_in).await == Some(true) {
+        proxy.browsers.signed_in.run(serving).await;
+    }
 }
 
 fn respond<B>(proxy: &Proxy, request: &Request<B>) -> Response<Full<Bytes>> {

@@ -46,6 +46,8 @@ pub(crate) struct Call {
     need: Need,
     caller: Caller,
     expires: Timestamp,
+    /// The id of the proxy that passed this on for a browser.
+    passed_by: Option<String>,
 }
 
 #[derive(Clone)]
@@ -80,7 +82,7 @@ impl Call {
         let mut identified = identify(&known, &peer.presented, need)?;
         if need == Need::Proxy {
             let (caller, expires) = identified;
-            return Ok(Self { cluster, live: known, peer, need, caller, expires });
+            return Ok(Self { cluster, live: known, peer, need, caller, expires, passed_by: None });
         }
         let live = cluster.confirm().await?;
         if live.keys.trust != known.keys.trust {
@@ -90,13 +92,14 @@ impl Call {
         if let Caller::Component { component, revoked_at } = &mut caller {
             *revoked_at = fleet::Record::of(&mut cluster.read().await?, component).await?.revoked_at;
         }
-        Ok(Self { cluster, live, peer, need, caller, expires })
+        Ok(Self { cluster, live, peer, need, caller, expires, passed_by: None })
     }
 
     /// What this proxy passes on for a browser at `client` that has not signed in.
     pub(crate) fn stranger(&self, client: Option<IpAddr>) -> Self {
         let peer = Peer { client, ..self.peer.clone() };
-        Self { peer, need: Need::Proof, caller: Caller::Stranger, expires: Timestamp::MAX, ..self.clone() }
+        let passed_by = self.component().ok().map(|proxy| proxy.id.clone());
+        Self { peer, passed_by, need: Need::Proof, caller: Caller::Stranger, expires: Timestamp::MAX, ..self.clone() }
     }
 
     /// The same for one that has, as `user`. Neither the proxy nor the person may have been cut off.
@@ -168,8 +171,9 @@ impl Call {
 
     /// Starts a change, unless the caller lost the right while waiting for it.
     pub(crate) async fn begin(&self) -> Result<Change<'_>> {
-        let change = self.cluster.begin().await?;
+        let mut change = self.cluster.begin().await?;
         self.check(&change.live)?;
+        change.console = self.passed_by.clone().map(|proxy| (proxy, self.peer.client));
         Ok(change)
     }
 

@@ -54,22 +54,22 @@ const METHODS: &[(&str, Need)] = &[
     ("Admin/People", Role(&["planner", "deployer", "auditor", "admin"])),
     ("Admin/RunningSessions", Role(&["planner", "deployer"])),
     ("Admin/RecentUses", Role(&["planner", "deployer"])),
-    ("Admin/Releases", Role(&["planner", "deployer", "auditor", "admin"])),
+    ("Admin/Releases", Need::READ_RELEASES),
     ("Admin/Unbind", Role(&["admin"])),
     ("Admin/CreateToken", Minter),
-    ("Admin/Tokens", Role(&["admin"])),
+    ("Admin/Tokens", Need::READ_TOKENS),
     ("Admin/RevokeToken", Role(&["admin"])),
     ("Admin/RotateToken", Role(&["admin"])),
     ("Admin/ConfirmRotation", Role(&["admin"])),
     ("Admin/RevealToken", Role(&["admin"])),
-    ("Admin/Components", Role(&["admin", "responder", "planner", "deployer"])),
-    ("Admin/Revoke", Role(&["responder"])),
-    ("Admin/ListSessions", Role(&["auditor", "responder"])),
-    ("Admin/KillSession", Role(&["responder"])),
-    ("Admin/LockUser", Role(&["responder"])),
-    ("Admin/UnlockUser", Role(&["responder"])),
-    ("Admin/Locks", Role(&["auditor", "responder"])),
-    ("Admin/AuditTrail", Role(&["auditor"])),
+    ("Admin/Components", Need::READ_COMPONENTS),
+    ("Admin/Revoke", Need::RESPOND),
+    ("Admin/ListSessions", Need::READ_SESSIONS),
+    ("Admin/KillSession", Need::RESPOND),
+    ("Admin/LockUser", Need::RESPOND),
+    ("Admin/UnlockUser", Need::RESPOND),
+    ("Admin/Locks", Need::READ_LOCKS),
+    ("Admin/AuditTrail", Need::READ_AUDIT),
     ("Admin/VerifyAudit", Role(&["auditor"])),
     // Anyone may watch their own session. For another's, the method asks for `auditor`.
     ("Admin/Recording", Login),
@@ -81,6 +81,17 @@ const METHODS: &[(&str, Need)] = &[
 pub(super) fn lookup(path: &str) -> Option<(&'static str, Need)> {
     let name = path.strip_prefix("/limen.v1.")?;
     METHODS.iter().copied().find(|(method, _)| *method == name)
+}
+
+/// What both a method and a route of the console need.
+impl Need {
+    pub(crate) const READ_RELEASES: Self = Role(&["planner", "deployer", "auditor", "admin"]);
+    pub(crate) const READ_TOKENS: Self = Role(&["admin"]);
+    pub(crate) const READ_COMPONENTS: Self = Role(&["admin", "responder", "planner", "deployer"]);
+    pub(crate) const READ_SESSIONS: Self = Role(&["auditor", "responder"]);
+    pub(crate) const READ_LOCKS: Self = Role(&["auditor", "responder"]);
+    pub(crate) const READ_AUDIT: Self = Role(&["auditor"]);
+    pub(crate) const RESPOND: Self = Role(&["responder"]);
 }
 
 impl Need {

@@ -147,11 +147,10 @@ fn id_at(time_ms: i64, unique: impl ToString) -> String {
 /// JSON leaves these as they are, and terminals act on them: they can move the cursor or reverse a command's text.
 fn escape_controls(json: &str) -> String {
     json.chars().fold(String::with_capacity(json.len()), |mut line, c| {
-        match c {
-            '\u{7f}'..='\u{9f}' | '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}' => {
-                line.push_str(&format!("\\u{:04x}", u32::from(c)));
-            }
-            _ => line.push(c),
+        if c.is_control() || limen_compiler::reorders(c) {
+            line.push_str(&format!("\\u{:04x}", u32::from(c)));
+        } else {
+            line.push(c);
         }
         line
     })

@@ -1,5 +1,6 @@
 //! The one way to write to the database.
 
+use std::net::IpAddr;
 use std::sync::Arc;
 
 use jiff::Timestamp;
@@ -22,6 +23,8 @@ pub(crate) struct Change<'a> {
     pub(crate) cluster: &'a Cluster,
     /// What fleet tokens are sealed to. Whoever raises it must seal them all again.
     pub(crate) fleet_seq: u64,
+    /// The id of the proxy whose word it is that a browser asked for this change, and the browser's address.
+    pub(crate) console: Option<(String, Option<IpAddr>)>,
     root: Root,
     outbox: Outbox,
     events: Vec<Event>,
@@ -32,11 +35,27 @@ pub(crate) struct Change<'a> {
 impl<'a> Change<'a> {
     pub(super) fn new(cluster: &'a Cluster, db: Db, root: Root, live: Arc<Live>) -> Self {
         let (fleet_seq, outbox) = (root.fleet_seq, root.outbox.clone());
-        Self { db, live, now: Timestamp::now(), cluster, fleet_seq, root, outbox, events: Vec::new(), next: None }
+        Self {
+            db,
+            live,
+            now: Timestamp::now(),
+            cluster,
+            fleet_seq,
+            console: None,
+            root,
+            outbox,
+            events: Vec::new(),
+            next: None,
+        }
     }
 
     pub(crate) fn audit(&mut self, event: Event) {
-        self.events.push(event);
+        self.events.push(match &self.console {
+            Some((proxy, client)) => {
+                event.with("console_proxy", &**proxy).with("console_client", client.map(|ip| ip.to_string()))
+            }
+            None => event,
+        });
     }
 
     /// The event that this change's first will follow.

@@ -43,6 +43,8 @@ const ASSETS: &[(&str, &str)] = files! { "assets":
     "player.js",
 };
 
+pub(super) const ASSETS_PATH: &str = "/console/assets/";
+
 static VERSION: LazyLock<String> = LazyLock::new(|| {
     let all: String = ASSETS.iter().map(|(_, text)| *text).collect();
     Fingerprint::of(all.as_bytes()).to_string().chars().take(12).collect()
@@ -50,7 +52,7 @@ static VERSION: LazyLock<String> = LazyLock::new(|| {
 
 /// An address that changes with the assets, so that a browser may keep what it finds there.
 pub(super) fn address(name: &str) -> String {
-    format!("/console/assets/{name}?v={}", *VERSION)
+    format!("{ASSETS_PATH}{name}?v={}", *VERSION)
 }
 
 pub(super) async fn asset(visit: Visit) -> Result<Reply> {

@@ -106,7 +106,10 @@ impl Console {
     /// So far the request has cost the database nothing.
     async fn stranger(&self, proxy: &Call, asked: &Asked, need: Need) -> Result<Call> {
         let call = proxy.stranger(asked.client);
-        self.throttle.pass(&call.cluster, &call.peer, "Console/Serve").await?;
+        // A flood must not keep from anyone the script that closes their page at a lock.
+        if !(asked.path.starts_with(files::ASSETS_PATH) && Key::shown(&call.cluster, asked).is_some()) {
+            self.throttle.pass(&call.cluster, &call.peer, "Console/Serve").await?;
+        }
         if need == Need::Proof { Ok(call) } else { Err(Status::unauthenticated("")) }
     }
 }

@@ -105,7 +105,8 @@ fn span(ms: i64) -> String {
 fn visible(text: String) -> String {
     let hides = |c: char| {
         (c.is_control() && !matches!(c, '\n' | '\t'))
-            || matches!(c, '\u{200b}'..='\u{200f}' | '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}')
+            || matches!(c, '\u{200b}'..='\u{200d}')
+            || limen_compiler::reorders(c)
     };
     text.chars().fold(String::new(), |mut shown, c| {
         if hides(c) {

@@ -100,7 +100,8 @@ impl Reply {
         self
     }
 
-    /// `Lax`, since the provider sends the browser back from another site. No `GET` changes anything by a login.
+    /// `Lax`, since the provider sends the browser back from another site. So a `GET` that leaves a trace
+    /// by a login must call `Asked::check_site`.
     pub(super) fn with_cookie(mut self, name: &str, value: &str, seconds: i64) -> Self {
         self.cookies.push(format!("{name}={value}; Max-Age={seconds}; Path=/; Secure; HttpOnly; SameSite=Lax"));
         self

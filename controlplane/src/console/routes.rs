@@ -24,22 +24,22 @@ routes! {
     GET "/console/ask", Login, access::ask;
     GET "/console/resources", Role(&["auditor"]), access::resources;
     GET "/console/resources/{name}", Role(&["auditor"]), access::resource;
-    GET "/console/releases", Role(&["auditor", "planner", "deployer", "admin"]), releases::releases;
+    GET "/console/releases", Need::READ_RELEASES, releases::releases;
     GET "/console/releases/{serial}", Role(&["auditor", "planner", "deployer"]), releases::release;
     GET "/console/my-sessions", Login, sessions::mine;
-    GET "/console/sessions", Role(&["auditor", "responder"]), sessions::all;
+    GET "/console/sessions", Need::READ_SESSIONS, sessions::all;
     GET "/console/sessions/{id}", Login, player::page;
     GET "/console/sessions/{id}/frames", Login, player::frames;
     GET "/console/sessions/{id}/search", Login, player::search;
     GET "/console/sessions/{id}/cast", Login, player::download;
-    GET "/console/audit", Role(&["auditor"]), audit::events;
-    GET "/console/locks", Role(&["auditor", "responder"]), actions::locks;
-    POST "/console/kill", Role(&["responder"]), actions::kill;
-    POST "/console/lock", Role(&["responder"]), actions::lock;
-    POST "/console/unlock", Role(&["responder"]), actions::unlock;
-    POST "/console/revoke", Role(&["responder"]), actions::revoke;
-    GET "/console/components", Role(&["admin", "responder", "planner", "deployer"]), fleet::components;
-    GET "/console/tokens", Role(&["admin"]), fleet::tokens;
+    GET "/console/audit", Need::READ_AUDIT, audit::events;
+    GET "/console/locks", Need::READ_LOCKS, actions::locks;
+    POST "/console/kill", Need::RESPOND, actions::kill;
+    POST "/console/lock", Need::RESPOND, actions::lock;
+    POST "/console/unlock", Need::RESPOND, actions::unlock;
+    POST "/console/revoke", Need::RESPOND, actions::revoke;
+    GET "/console/components", Need::READ_COMPONENTS, fleet::components;
+    GET "/console/tokens", Need::READ_TOKENS, fleet::tokens;
 }
 
 const NO_ROUTE: Route = Route { method: "GET", path: "", need: Login, handler: |visit| Box::pin(no_such_page(visit)) };

@@ -81,6 +81,14 @@ impl Asked {
         }
         Err(Status::permission_denied("this form did not come from the console; reload the page and try again"))
     }
+
+    /// For a `GET` that is audited. A link on another site carries the cookie, and must not read in anyone's name.
+    pub(super) fn check_site(&self) -> Result<()> {
+        match self.header("sec-fetch-site") {
+            None | Some("same-origin" | "none") => Ok(()),
+            Some(_) => Err(Status::permission_denied("this link came from another site; use the session's page")),
+        }
+    }
 }
 
 fn fields(encoded: &[u8]) -> Fields {

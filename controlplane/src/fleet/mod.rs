@@ -179,6 +179,10 @@ async fn cut_off(change: &mut Change<'_>, component: &Component, by: &str, reaso
         .db
         .run(sql!("UPDATE components SET revoked_ms = $2, lapsed = 0 WHERE id = $1", &component.id, change.now))
         .await?;
+    if component.role == Role::Proxy {
+        // It may have kept any cookie or ticket that it saw, and those work through every proxy.
+        change.db.run(sql!("UPDATE console_logins SET locked = 1")).await?;
+    }
     change.audit(Event::new("component.revoke").with("by", by).about(component).with("reason", reason));
     change.restate();
     let why = Reason::new(Cause::ComponentRevoked, format!("{component} was revoked")).with_detail(reason);

@@ -143,7 +143,7 @@ CREATE TABLE console_logins (
     expires_ms BIGINT NOT NULL,
     -- Who it is and until when. It opens only beside `id`.
     sealed BYTEA NOT NULL,
-    -- 1 once its user has been locked.
+    -- 1 once its user has been locked, or a proxy revoked.
     locked BIGINT NOT NULL DEFAULT 0
 );
 CREATE INDEX console_logins_by_user ON console_logins (user_name);
@@ -176,7 +176,9 @@ CREATE TABLE sessions (
     recorded_bytes BIGINT NOT NULL DEFAULT 0,
     recording_digest TEXT NOT NULL DEFAULT '',
     -- A MAC of the id and of the three columns before it.
-    recording_tag TEXT NOT NULL DEFAULT ''
+    recording_tag TEXT NOT NULL DEFAULT '',
+    -- A MAC of `id`, `user_name`, `resource`, `principal`, `worker` and `started_ms`.
+    tag TEXT NOT NULL DEFAULT ''
 );
 CREATE INDEX sessions_by_start ON sessions (started_ms, id);
 CREATE INDEX sessions_of_user ON sessions (user_name, started_ms, id);
@@ -186,7 +188,7 @@ CREATE INDEX sessions_active ON sessions (worker) WHERE ended_ms IS NULL;
 CREATE INDEX sessions_running ON sessions (id) WHERE ended_ms IS NULL;
 CREATE INDEX sessions_killed ON sessions (id) WHERE ended_ms IS NULL AND kill_reason IS NOT NULL;
 
--- The segments of recordings, but for empty ones. `place` is 0 on disk, 1 there and in S3, 2 only in S3, 3 lost.
+-- The segments of recordings, but for empty ones. `place` is 0 on disk, 1 there and in S3, 2 only in S3, 3 set aside.
 CREATE TABLE segments (
     session TEXT NOT NULL,
     number BIGINT NOT NULL,

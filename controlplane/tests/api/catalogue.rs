@@ -12,7 +12,19 @@ const MANUAL: &str = include_str!("../../../docs/audit.md");
 const PROTO: &str = include_str!("../../../schemas/proto/event.proto");
 
 /// Any event may have these.
-const COMMON: [&str; 9] = ["seq", "id", "time", "type", "prev", "truncated", "reporter", "reporter_id", "skipped"];
+const COMMON: [&str; 11] = [
+    "seq",
+    "id",
+    "time",
+    "type",
+    "prev",
+    "truncated",
+    "reporter",
+    "reporter_id",
+    "skipped",
+    "console_proxy",
+    "console_client",
+];
 
 /// What the manual's shorthands stand for.
 const SESSION: [&str; 4] = ["session", "user", "resource", "as"];

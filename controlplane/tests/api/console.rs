@@ -74,6 +74,13 @@ async fn pages_go_only_to_proxies_in_good_standing(plane: Plane) {
     let refusal = browser.get("/console/audit").await.map_or_else(|status| status.message().into(), |page| page.2);
     assert!(refusal.contains("was revoked"), "{refusal}");
 
+    // What that proxy may have kept is no use through another.
+    assert_eq!(second.get("/console/audit").await.unwrap().0, 401);
+    assert_eq!(second.get(&links[38].target).await.unwrap().0, 403);
+    let link = ConsoleClient::new(plane.owner().0.clone()).invite(InviteRequest {}).await.unwrap().into_inner();
+    let second = Browser { cookie: second.get(&link.target).await.unwrap().1, ..second };
+    assert_eq!(second.get("/console/audit").await.unwrap().0, 200);
+
     plane.database.edit("UPDATE console_logins SET sealed = (SELECT tag FROM cluster)").await;
     assert_eq!(second.get("/console/audit").await.unwrap().0, 401);
 }
@@ -91,6 +98,9 @@ async fn a_flood_without_a_login_is_throttled_and_a_login_is_not() {
             flood.spawn(async move { stranger.get("/console/assets/logo.svg").await.unwrap().0 });
         }
         statuses.extend(flood.join_all().await.into_iter().max());
+    }
+    for _ in 0..50 {
+        assert_eq!(browser.get("/console/assets/console.js").await.unwrap().0, 200);
     }
     assert_eq!(browser.get("/console/locks").await.unwrap().0, 200);
 }

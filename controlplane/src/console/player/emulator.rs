@@ -97,5 +97,5 @@ fn fit(claimed: u64, range: RangeInclusive<u64>) -> usize {
 
 /// A browser would obey these, and show text in another order than the terminal did.
 pub(super) fn visible(c: char) -> char {
-    if matches!(c, '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}') { char::REPLACEMENT_CHARACTER } else { c }
+    if limen_compiler::reorders(c) { char::REPLACEMENT_CHARACTER } else { c }
 }

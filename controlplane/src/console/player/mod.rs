@@ -8,6 +8,7 @@ mod emulator;
 mod frame;
 mod playback;
 mod search;
+mod shares;
 mod tape;
 #[cfg(test)]
 mod tests;
@@ -15,11 +16,13 @@ mod timeline;
 mod viewings;
 
 use std::str::FromStr;
+use std::time::Duration;
 
 use jiff::Timestamp;
 use limen_tunnel::is_session_id;
 use serde::Serialize;
 use serde_json::{Value, json};
+use tokio::time::timeout;
 use tonic::Status;
 
 use self::cast::Millis;
@@ -32,6 +35,9 @@ use super::{Reply, Visit};
 use crate::sessions::{Recordings, Session};
 use crate::store::{Db, sql};
 use crate::{Result, quoted};
+
+/// A download whose reader takes nothing for this long is cut off.
+const STALL: Duration = Duration::from_secs(30);
 
 /// How a session stands.
 #[derive(Serialize)]
@@ -99,8 +105,9 @@ pub(super) async fn search(mut visit: Visit) -> Result<Reply> {
 }
 
 pub(super) async fn download(mut visit: Visit) -> Result<Reply> {
+    visit.asked.check_site()?;
     let (id, services) = (visit.param("id").to_owned(), visit.services.clone());
-    let slot = services.viewings.download()?;
+    let slot = services.viewings.downloads.take(&visit.call.by())?;
     let session = Recordings::admit(&mut visit.call, &id).await?;
     let name = format!("attachment; filename=\"{}.cast\"", session.id);
     let damaged = || Status::data_loss("the recording is damaged");
@@ -111,7 +118,8 @@ pub(super) async fn download(mut visit: Visit) -> Result<Reply> {
             read += frames.len() as u64;
             let lines = services.viewings.in_turn(move || cast::inflate(&frames)).await?.ok_or_else(damaged)?;
             for chunk in lines.chunks(64 << 10) {
-                sink.send(chunk.to_vec()).await?;
+                let sent = timeout(STALL, sink.send(chunk.to_vec())).await;
+                sent.map_err(|_| Status::deadline_exceeded("the download stalled"))??;
             }
         }
         if read == session.recorded_bytes { Ok(()) } else { Err(damaged()) }
@@ -146,6 +154,7 @@ async fn view<T: Serialize>(
     session: Session,
     job: impl FnOnce(&mut State, &mut Tape<'_>) -> Result<T> + Send + 'static,
 ) -> Result<Reply> {
+    visit.asked.check_site()?;
     let id = visit.query("viewing").filter(|id| is_session_id(id)).map(str::to_owned);
     let id = id.ok_or_else(|| Status::invalid_argument("`viewing` must be 32 hex digits"))?;
     let services = visit.services.clone();

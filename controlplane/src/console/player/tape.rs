@@ -76,8 +76,13 @@ impl<'a> Tape<'a> {
     fn load(&mut self, segment: u64) -> Result<&Loaded> {
         let loaded = match self.loaded.take() {
             Some(loaded) if loaded.segment == segment => loaded,
-            _ => {
+            before => {
+                let asked = Instant::now();
                 let frames = (self.read)(segment)?;
+                // Or with a slow bucket each request would fetch a whole segment, to take one step of it.
+                if before.is_none() {
+                    self.deadline += asked.elapsed();
+                }
                 Loaded { segment, bytes: frames.len() as u64, steps: cast::steps(&frames) }
             }
         };

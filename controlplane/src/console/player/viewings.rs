@@ -3,6 +3,7 @@
 //! A viewing grants nothing: every request is checked afresh. One that has been forgotten, or that another control
 //! plane began, is audited again.
 
+use std::cell::Cell;
 use std::collections::VecDeque;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
@@ -11,10 +12,10 @@ use tokio::runtime::Handle;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use tokio::task::spawn_blocking;
 use tokio::time::timeout;
-use tonic::Status;
 
 use super::playback::Playback;
 use super::search::Search;
+use super::shares::{Shares, busy};
 use super::tape::{Stored, Tape};
 use crate::api::Call;
 use crate::sessions::{Recordings, Session};
@@ -24,6 +25,7 @@ const MAX_VIEWINGS: usize = 32;
 /// So that nobody can push out everybody else's.
 const MAX_EACH: usize = 4;
 const MAX_DOWNLOADS: usize = 16;
+const MAX_DOWNLOADS_EACH: usize = 2;
 /// A player that is left open is audited this often.
 const LIFETIME: Duration = Duration::from_hours(1);
 
@@ -36,7 +38,10 @@ pub(crate) struct Viewings {
     /// The one used longest ago is first.
     open: Mutex<VecDeque<Arc<Viewing>>>,
     turns: Arc<Semaphore>,
-    downloads: Arc<Semaphore>,
+    /// Each holds a thread, even after its viewing has been forgotten.
+    requests: Shares,
+    /// Each holds a segment in memory.
+    pub(super) downloads: Shares,
 }
 
 pub(super) struct Viewing {
@@ -59,7 +64,8 @@ impl Default for Viewings {
         Self {
             open: Mutex::default(),
             turns: Semaphore::new(AT_ONCE).into(),
-            downloads: Semaphore::new(MAX_DOWNLOADS).into(),
+            requests: Shares::new(MAX_VIEWINGS, MAX_EACH),
+            downloads: Shares::new(MAX_DOWNLOADS, MAX_DOWNLOADS_EACH),
         }
     }
 }
@@ -99,19 +105,27 @@ impl Viewings {
         session: Session,
         job: impl FnOnce(&mut State, &mut Tape<'_>) -> Result<T> + Send + 'static,
     ) -> Result<T> {
-        let mut state = timeout(PATIENCE, viewing.state.clone().lock_owned()).await.map_err(busy)?;
-        let runtime = Handle::current();
-        self.in_turn(move || {
-            let read = |index| runtime.block_on(recordings.segment(&session, index));
+        let share = self.requests.take(&viewing.by)?;
+        let mut state = timeout(PATIENCE, viewing.state.clone().lock_owned()).await.map_err(|_| busy())?;
+        let (runtime, turns, turn) = (Handle::current(), self.turns.clone(), self.turn().await?);
+        let run = move || {
+            let (_share, turn) = (share, Cell::new(Some(turn)));
+            let read = |index| -> Result<_> {
+                // A turn is for computing. While this request waits for a bucket, others have it.
+                turn.set(None);
+                let segment = runtime.block_on(recordings.segment(&session, index))?;
+                turn.set(Some(runtime.block_on(turns.clone().acquire_owned()).map_err(internal)?));
+                Ok(segment)
+            };
             let stored = Stored { segments: session.segments, bytes: session.recorded_bytes };
             job(&mut state, &mut Tape::new(stored, &read, Instant::now() + WORK))
-        })
-        .await?
+        };
+        spawn_blocking(run).await.map_err(internal)?
     }
 
     /// Runs `job` off the async threads. It keeps its turn until it is done, even if the caller has gone.
     pub(super) async fn in_turn<T: Send + 'static>(&self, job: impl FnOnce() -> T + Send + 'static) -> Result<T> {
-        let turn = timeout(PATIENCE, self.turns.clone().acquire_owned()).await.map_err(busy)?.map_err(internal)?;
+        let turn = self.turn().await?;
         let run = move || {
             let _turn = turn;
             job()
@@ -119,16 +133,11 @@ impl Viewings {
         spawn_blocking(run).await.map_err(internal)
     }
 
-    /// Leave for one download, which holds a segment in memory for as long as its reader likes.
-    pub(super) fn download(&self) -> Result<OwnedSemaphorePermit> {
-        self.downloads.clone().try_acquire_owned().map_err(busy)
+    async fn turn(&self) -> Result<OwnedSemaphorePermit> {
+        timeout(PATIENCE, self.turns.clone().acquire_owned()).await.map_err(|_| busy())?.map_err(internal)
     }
 
     fn open(&self) -> MutexGuard<'_, VecDeque<Arc<Viewing>>> {
         self.open.lock().unwrap_or_else(PoisonError::into_inner)
     }
-}
-
-fn busy<E>(_: E) -> Status {
-    Status::resource_exhausted("too many recordings are being read; try again shortly")
 }

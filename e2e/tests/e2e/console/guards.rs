@@ -41,6 +41,13 @@ fn only_the_consoles_own_forms_and_live_logins_get_through() {
     let logo = format!("{}/console/assets/logo.svg", web.origin);
     assert!(twice.args(["-sk", "-w", "%{num_connects} connects", &logo, &logo]).ok().ends_with("0 connects"));
 
+    // Strangers share a connection to the control plane, whatever cookie they make up. Each refusal names its port.
+    let mut forger = Web { cookie: "__Host-limen=made.up".into(), ..stranger.clone() }.curl("/console/enter");
+    let before = cluster.events("login.refused").len();
+    forger.args(["-H", "Connection: close"]).args(vec![format!("{}/console/enter", web.origin); 7]).ok();
+    let refusals = cluster.events("login.refused").split_off(before);
+    assert!(refusals.windows(2).any(|pair| pair[0]["peer"] == pair[1]["peer"]), "{refusals:?}");
+
     let (ours, token) = (&*web.origin, web.form_token());
     for (origin, token) in [(ours, ""), (ours, &other.form_token()), ("https://localhost", &token), ("", &token)] {
         let form = format!("user=bob@example.com&reason=forged&csrf={token}");
@@ -51,6 +58,11 @@ fn only_the_consoles_own_forms_and_live_logins_get_through() {
     web.post("/console/lock", &[("user", "bob@example.com"), ("reason", " ")]).says(400, "<code>reason</code>");
     web.post("/console/lock", &[("user", "bob@example.com"), ("reason", &"x".repeat(20_000))]).says(413, "16 KiB");
     assert_eq!(cluster.events("user.lock").len(), 0);
+
+    // What would reorder a reason is spelled out, on a page and on a terminal.
+    web.post("/console/lock", &[("user", "bob@example.com"), ("reason", "a\u{61c}b\u{200f}c")]).says(303, "");
+    assert!(!web.get("/console/locks").says(200, "61c").body.contains(['\u{61c}', '\u{200f}']));
+    assert!(cluster.admin(&["audit", "--type", "user.lock"]).ok().contains(r"a\u061cb\u200fc"));
 
     // A copy of the cookie is no use after signing out, or after a lock, even one that was lifted.
     other.post("/console/sign-out", &[]).says(303, "");

@@ -73,8 +73,18 @@ fn a_responder_kills_locks_and_revokes_and_what_people_typed_stays_text() {
     let acts =
         [("session.kill", MARKUP), ("user.lock", MARKUP), ("user.unlock", "found it"), ("component.revoke", "rebuilt")];
     for (kind, reason) in acts {
-        cluster.event(kind, |event| event["by"] == ADMIN && event["reason"] == reason);
+        let event = cluster.event(kind, |event| event["by"] == ADMIN && event["reason"] == reason);
+        assert_eq!(event["console_proxy"], cluster.event("proxy.enroll", |_| true)["component"]);
+        assert_eq!(event["console_client"], "127.0.0.1");
     }
+
+    // Markup in a stored name stays text too.
+    Web::enter(&cluster.person("carol@example.com", &["--idp-group", MARKUP]));
+    open("audit?type=console.login&user=carol@example.com");
+    browser.click("summary");
+    browser.shows("<img src=x id=injected>");
+    assert_eq!(browser.run("return document.querySelectorAll('#injected').length"), 0);
+
     open("audit?type=ssh.exec&user=alice@example.com");
     browser.click("summary");
     shows_as_text(&browser);

@@ -2,7 +2,7 @@
 
 use std::fs;
 
-use limen_e2e::{Browser, Cluster, Options, Person, Run, Web, allow, eventually, program};
+use limen_e2e::{Browser, Cluster, Options, Page, Person, Run, Web, allow, eventually, program};
 use serde_json::{Value, json};
 
 use super::staff;
@@ -92,11 +92,15 @@ fn a_recording_is_for_its_user_and_auditors_and_plays_in_asciinema() {
 
     let page = web.get(&path);
     page.says(200, "<b>allow.alice</b>").says(200, "&lt;img src=x").says(200, ">Exit<");
+    for target in [frames.clone(), format!("{path}/cast"), format!("{path}/search?viewing={:032}&text=x", 1)] {
+        Page::of(web.curl(&target).args(["-H", "Sec-Fetch-Site: cross-site"])).says(403, "from another site");
+    }
     assert!(!page.body.contains(MARKUP) && cluster.events("recording.read").is_empty());
     let stretch: Value = serde_json::from_str(&web.get(&frames).body).unwrap();
     assert_eq!(stretch["frames"][0]["rows"][0][1][0], json!(["bold", 4, null, null, "bold"]));
     web.get(&frames).says(200, "bold");
     assert_eq!(cluster.events("recording.read").len(), 1);
+    assert!(cluster.events("recording.read")[0]["console_proxy"].is_string());
 
     // Knowing a viewing's id neither admits nor spares the audit.
     Web::enter(&cluster.person("responder@example.com", &[])).get(&frames).says(403, "auditor");
