@@ -34,7 +34,7 @@ pub struct Line {
     pub prev: String,
     pub recording_segments: Option<u64>,
     pub recording_digest: Option<String>,
-    pub(crate) sink: Option<String>,
+    pub(crate) url: Option<String>,
     pub(crate) first_seq: Option<i64>,
     signature: Option<String>,
 }

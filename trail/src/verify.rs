@@ -3,6 +3,7 @@
 use std::collections::{BTreeMap, HashMap};
 
 use anyhow::{Context, Result, bail, ensure};
+use jiff::tz::TimeZone;
 use limen_identity::Fingerprint;
 
 use crate::{Batch, Broken, Bucket, Chain, Checkpoint, Head, Line, PublicKeys, RecordingDigest, batch, recording};
@@ -25,6 +26,8 @@ struct Walk<'a> {
     recent: BTreeMap<i64, String>,
     /// How far each recording that grew after its session's end has been read.
     grown: HashMap<String, (u64, RecordingDigest)>,
+    /// For each session that has ended, a key in its folder that no event so far vouches for.
+    unvouched: BTreeMap<String, String>,
     recordings: u64,
 }
 
@@ -46,8 +49,16 @@ pub async fn verify(bucket: &Bucket, keys: PublicKeys, from: Option<i64>) -> Res
         start = Head { seq: first - 1, hash: line.map(|line| line.prev).unwrap_or_default() };
     }
     let (chain, begins_there) = (Chain::after(start, keys), first <= from.unwrap_or(1));
-    let mut walk =
-        Walk { bucket, chain, first, begins_there, recent: BTreeMap::new(), grown: HashMap::new(), recordings: 0 };
+    let mut walk = Walk {
+        bucket,
+        chain,
+        first,
+        begins_there,
+        recent: BTreeMap::new(),
+        grown: HashMap::new(),
+        unvouched: BTreeMap::new(),
+        recordings: 0,
+    };
     for batch in &batches {
         walk.take(batch).await?;
     }
@@ -55,6 +66,13 @@ pub async fn verify(bucket: &Bucket, keys: PublicKeys, from: Option<i64>) -> Res
         let how =
             format!("is missing: the export begins at {first}; if older objects have expired, pass --from {first}");
         bail!(Broken::at(from.unwrap_or(1), how));
+    }
+    if let Some(key) = walk.unvouched.values().next() {
+        bail!(
+            "no event vouches for `{url}/{}`, which is in the recording of a session that has ended. \
+             If the export is catching up, check again when it has",
+            key.escape_debug()
+        );
     }
     match (walk.chain.signed(), walk.chain.head().seq) {
         (Some(last), seq) if last.seq == seq => Ok(Verified { first, last, recordings: walk.recordings }),
@@ -97,10 +115,11 @@ impl Walk<'_> {
                     broken
                 }
             })?;
-            let elsewhere = line.time.strftime("%F").to_string() != batch.day.to_string() && seq == batch.first;
+            let day = TimeZone::UTC.to_datetime(line.time).date();
+            let elsewhere = day > batch.day || (day < batch.day && seq == batch.first);
             ensure!(!elsewhere, Broken::at(seq, "is out of order: it is filed under another day than its own"));
             self.recent.insert(seq, self.chain.head().hash.clone());
-            self.begins_there |= line.sink.as_deref() == Some("s3") && line.first_seq == Some(self.first);
+            self.begins_there |= line.first_seq == Some(self.first) && line.url == Some(self.bucket.url().to_string());
             self.check_recording(line).await?;
         }
         let padded = format!("is followed in `{}` by lines that do not belong there", batch.key());
@@ -109,13 +128,16 @@ impl Walk<'_> {
     }
 
     async fn check_recording(&mut self, line: Line) -> Result<()> {
-        let (Some(session), Some(segments), Some(claimed)) =
-            (line.session, line.recording_segments, line.recording_digest)
-        else {
-            return Ok(());
+        let is_end = line.r#type == "session.end";
+        let Some(session) = line.session.filter(|_| is_end || line.recording_digest.is_some()) else { return Ok(()) };
+        let (keys, segments) =
+            (self.bucket.list(&recording::folder(&session)).await?, line.recording_segments.unwrap_or(0));
+        match keys.iter().find(|key| recording::index_of(&session, key).is_none_or(|index| index >= segments)) {
+            Some(key) => self.unvouched.insert(session.clone(), key.clone()),
+            None => self.unvouched.remove(&session),
         };
+        let Some(claimed) = line.recording_digest else { return Ok(()) };
         let (read, mut digest) = self.grown.remove(&session).unwrap_or_default();
-        let keys = self.bucket.list(&recording::folder(&session)).await?;
         for index in keys.iter().filter_map(|key| recording::index_of(&session, key)) {
             if (read..segments).contains(&index)
                 && let Some(segment) = self.bucket.read(&recording::segment_key(&session, index)).await?
@@ -128,7 +150,7 @@ impl Walk<'_> {
             session.escape_debug()
         );
         ensure!(digest.0 == claimed, Broken::at(line.seq, how));
-        if line.r#type == "session.end" {
+        if is_end {
             self.recordings += 1;
         } else {
             self.grown.insert(session, (segments, digest));

@@ -187,7 +187,9 @@ impl admin_server::Admin for Services {
     async fn audit_trail(&self, request: Request<AuditTrailRequest>) -> Result<Response<Stream<AuditLine>>> {
         let (call, mut filter) = Call::open(request)?;
         if let Some(prefix) = filter.session.as_mut().filter(|session| !is_session_id(session)) {
-            *prefix = sessions::Session::by_prefix(&mut call.cluster.read().await?, prefix, None).await?.id;
+            *prefix = sessions::Session::by_prefix(&mut call.cluster.read().await?, &call.cluster.sealer, prefix, None)
+                .await?
+                .id;
         }
         Ok(call.stream(|call, sink| async move { audit::stream(&call.cluster, filter, sink).await }))
     }

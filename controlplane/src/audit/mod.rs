@@ -6,14 +6,16 @@ mod event;
 mod outbox;
 mod queries;
 mod read;
+mod reader;
 mod refusals;
 mod verify;
 
 pub(crate) use self::chain::append;
 pub(crate) use self::checkpoint::sign;
 pub(crate) use self::event::Event;
-pub(crate) use self::outbox::{Cursor, Limit, Outbox, Stored};
+pub(crate) use self::outbox::{Cursor, Outbox};
 pub(crate) use self::read::stream;
+pub(crate) use self::reader::{Limit, Reader, Stored};
 pub(crate) use self::refusals::{Refusals, Source};
 pub(crate) use self::verify::{rows, verify};
 

@@ -14,11 +14,14 @@ use crate::store::sql;
 const WINDOW: i64 = 20_000;
 const PAGE: usize = 256;
 
+/// How much of the index of times one query looks at, for the same reason.
+const RECENT: i64 = 500_000;
+
 /// Events that another process stores come with no notice.
 const POLL: Duration = Duration::from_secs(1);
 
 pub(crate) async fn stream(cluster: &Cluster, filter: AuditTrailRequest, sink: Sink<AuditLine>) -> Result<()> {
-    let (mut appended, mut after) = (cluster.watch_audit(), 0);
+    let (mut appended, mut after) = (cluster.watch_audit(), start(cluster, filter.since_ms).await?);
     loop {
         let last = cluster.audit_head().await?.seq;
         while after < last {
@@ -34,6 +37,18 @@ pub(crate) async fn stream(cluster: &Cluster, filter: AuditTrailRequest, sink: S
         }
         let _ = timeout(POLL, appended.changed()).await;
     }
+}
+
+/// No event up to this one is wanted. Times are not in order, since components report some late.
+async fn start(cluster: &Cluster, since_ms: Option<i64>) -> Result<i64> {
+    let (head, outbox) = cluster.outbox().await?;
+    let Some(since_ms) = since_ms else { return Ok(outbox.pruned.seq) };
+    let select = "SELECT COUNT(*), COALESCE(MIN(seq) - 1, $2)
+         FROM (SELECT seq FROM audit WHERE time_ms >= $1 ORDER BY time_ms LIMIT $3) AS recent";
+    Ok(match cluster.read().await?.one::<(i64, i64)>(sql!(select, since_ms, head.seq, RECENT)).await? {
+        Some((count, before)) if count < RECENT => before.min(head.seq).max(outbox.pruned.seq),
+        _ => outbox.pruned.seq,
+    })
 }
 
 async fn page(cluster: &Cluster, filter: &AuditTrailRequest, after: i64, until: i64) -> Result<Vec<(i64, String)>> {

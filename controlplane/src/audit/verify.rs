@@ -1,6 +1,6 @@
 //! Checking the trail in the database, and the recordings that it vouches for.
 
-use std::collections::HashSet;
+use std::collections::{HashMap, HashSet};
 
 use limen_schemas::wire::VerifyAuditReply;
 use limen_trail::{Broken, Chain, Head, Line};
@@ -18,13 +18,14 @@ type Columns = (i64, String, i64, String, Option<String>, Option<String>, Option
 pub(crate) async fn verify(cluster: &Cluster, recordings: &Recordings) -> Result<VerifyAuditReply> {
     let (last, mut outbox) = cluster.outbox().await?;
     let mut chain = cluster.chain_after(outbox.pruned.clone());
-    let (mut checked, mut grown) = (0, HashSet::new());
+    let (mut checked, mut grown, mut unended) = (0, HashSet::new(), HashMap::new());
     while chain.head().seq < last.seq {
         let rows = rows(cluster, chain.head().seq, last.seq).await?;
         (_, outbox) = cluster.outbox().await?;
         if outbox.pruned.seq > chain.head().seq {
             // Retention overtook this walk, and checked what it removed.
             chain = cluster.chain_after(outbox.pruned.clone());
+            unended.clear();
             continue;
         }
         if rows.is_empty() {
@@ -33,6 +34,11 @@ pub(crate) async fn verify(cluster: &Cluster, recordings: &Recordings) -> Result
         }
         for row in rows {
             let line = row.check(&mut chain)?;
+            match (&*line.r#type, &line.session) {
+                ("session.start", Some(session)) => _ = unended.insert(session.clone(), line.seq),
+                ("session.end", Some(session)) => _ = unended.remove(session),
+                _ => {}
+            }
             let (Some(session), Some(segments), Some(digest)) =
                 (line.session, line.recording_segments, line.recording_digest)
             else {
@@ -60,6 +66,7 @@ pub(crate) async fn verify(cluster: &Cluster, recordings: &Recordings) -> Result
     if let Some((seq,)) = cluster.read().await?.one::<(i64,)>(sql!(outside, outbox.pruned.seq)).await? {
         return Err(broken(seq, "was not written by the control plane"));
     }
+    check_running(cluster, unended, last.seq).await?;
     Ok(VerifyAuditReply {
         events: chain.head().seq.cast_unsigned(),
         head: chain.head().hash.clone(),
@@ -68,6 +75,20 @@ pub(crate) async fn verify(cluster: &Cluster, recordings: &Recordings) -> Result
         recordings: checked,
         exported: outbox.sinks.into_iter().map(|(url, cursor)| (url, cursor.sent.cast_unsigned())).collect(),
     })
+}
+
+/// Editing or deleting a session's row would keep its end, and so its recording's digest, out of the chain.
+async fn check_running(cluster: &Cluster, starts: HashMap<String, i64>, as_of: i64) -> Result<()> {
+    let select = "SELECT id FROM sessions WHERE id = $1 AND ended_ms IS NULL
+         UNION ALL SELECT id FROM audit WHERE session = $1 AND seq > $2 AND type = 'session.end' LIMIT 1";
+    let mut starts = Vec::from_iter(starts);
+    starts.sort_by_key(|(_, seq)| *seq);
+    for (session, seq) in starts {
+        if cluster.read().await?.one::<(String,)>(sql!(select, &session, as_of)).await?.is_none() {
+            return Err(broken(seq, format!("starts session {session}, which is not running and has no end")));
+        }
+    }
+    Ok(())
 }
 
 /// The first of the events after `after` and up to `until`.
@@ -84,6 +105,15 @@ impl Cluster {
 }
 
 impl Row {
+    pub(super) fn text(&self) -> &str {
+        &self.0.7
+    }
+
+    /// What it claims to be the hash of the event before.
+    pub(super) fn prev(&self) -> Option<String> {
+        serde_json::from_str::<Line>(self.text()).ok().map(|line| line.prev)
+    }
+
     /// Takes this as the next event of `chain`.
     pub(crate) fn check(self, chain: &mut Chain) -> Result<Line> {
         let (seq, id, time_ms, kind, user, by, session, text, hash) = self.0;
@@ -105,6 +135,6 @@ impl Row {
     }
 }
 
-fn broken(seq: i64, how: impl Into<String>) -> Status {
+pub(super) fn broken(seq: i64, how: impl Into<String>) -> Status {
     Status::data_loss(Broken::at(seq, how).to_string())
 }

@@ -43,7 +43,9 @@ const FIELD_CHARS: usize = 2000;
 pub(super) async fn events(visit: Visit) -> Result<Reply> {
     let mut db = visit.call.cluster.read().await?;
     let session = match visit.query("session") {
-        Some(prefix) if !is_session_id(prefix) => Some(Session::by_prefix(&mut db, prefix, None).await?.id),
+        Some(prefix) if !is_session_id(prefix) => {
+            Some(Session::by_prefix(&mut db, &visit.call.cluster.sealer, prefix, None).await?.id)
+        }
         whole => whole.map(str::to_owned),
     };
     let history = if session.is_some() { OF_SESSION } else { EVENTS };

@@ -13,7 +13,7 @@ use serde_json::json;
 use tokio::task::spawn_blocking;
 
 use super::Sink;
-use crate::audit::{Cursor, Limit, Stored};
+use crate::audit::{Cursor, Limit, Reader, Stored};
 use crate::cluster::Cluster;
 use crate::plainly;
 
@@ -31,6 +31,7 @@ pub(super) struct Datadog {
     http: Http,
     url: String,
     key_file: PathBuf,
+    reader: Reader,
     /// Halved by each 413, and doubled by each success.
     events_at_once: usize,
 }
@@ -55,7 +56,7 @@ impl Datadog {
             "--datadog-url must have no password or query; the key goes in --datadog-api-key-file"
         );
         read_key(&key_file)?;
-        Ok(Self { http, url, key_file, events_at_once: REQUEST.events })
+        Ok(Self { http, url, key_file, reader: Reader::default(), events_at_once: REQUEST.events })
     }
 
     /// Says whether the intake took them, as against finding them too large.
@@ -96,17 +97,18 @@ impl Sink for Datadog {
             return Ok(false);
         }
         let limit = Limit { events: self.events_at_once, ..REQUEST };
-        let page = cluster.page(cursor.sent, head.seq, limit).await.map_err(plainly)?;
-        let entries = |max_bytes| page.events.iter().map(move |event| entry(&cluster.name, event, max_bytes));
+        let page = self.reader.page(cluster, &head, cursor.sent, head.seq, limit).await.map_err(plainly)?;
+        let entries = |max_bytes| page.iter().map(move |event| entry(&cluster.name, event, max_bytes));
         if !self.post(entries(MAX_EVENT_BYTES)).await? {
-            if page.events.len() > 1 {
-                self.events_at_once = page.events.len() / 2;
+            if page.len() > 1 {
+                self.events_at_once = page.len() / 2;
                 return Ok(true);
             }
             ensure!(self.post(entries(0)).await?, "Datadog answered 413 even to the outline of one event");
         }
         self.events_at_once = REQUEST.events.min(self.events_at_once * 2);
-        cluster.move_cursor(&self.url, cursor, Cursor { sent: page.through, ..cursor }).await.map_err(plainly)?;
+        let sent = cursor.sent + page.len() as i64;
+        cluster.move_cursor(&self.url, cursor, Cursor { sent, ..cursor }).await.map_err(plainly)?;
         Ok(true)
     }
 }
@@ -147,7 +149,11 @@ mod tests {
     #[test]
     fn an_event_that_datadog_would_cut_or_reject_is_sent_in_outline() {
         let sent = |line: String| {
-            let entry = entry("acme", &Stored { seq: 7, time: jiff::Timestamp::UNIX_EPOCH, line }, MAX_EVENT_BYTES);
+            let entry = entry(
+                "acme",
+                &Stored { seq: 7, time: jiff::Timestamp::UNIX_EPOCH, line, recording: None },
+                MAX_EVENT_BYTES,
+            );
             assert!(entry.len() < 1_000_000);
             let event = serde_json::from_str::<Value>(&entry).unwrap()["limen"].take();
             json!([event["seq"], event["id"], event["truncated"]])

@@ -6,9 +6,9 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use jiff::Timestamp;
 use limen_tunnel::metrics::{Page, Source};
 
-use crate::audit::Limit;
 use crate::cluster::Cluster;
 use crate::sessions::Recordings;
+use crate::store::sql;
 use crate::{Result, plainly};
 
 pub(crate) struct Lag {
@@ -40,9 +40,11 @@ impl Lag {
         }
         page.gauge("limen_audit_sink_lag_seconds", "The age of the first event that the sink does not have yet.");
         for sink in &self.sinks {
-            let first =
-                self.cluster.page(outbox.cursor(&sink.url)?.sent, head.seq, Limit { events: 1, bytes: 0 }).await?;
-            let age = first.events.first().map(|event| Timestamp::now().duration_since(event.time).as_secs_f64());
+            let select =
+                sql!("SELECT time_ms FROM audit WHERE seq > $1 ORDER BY seq LIMIT 1", outbox.cursor(&sink.url)?.sent);
+            let first = self.cluster.read().await?.one::<(i64,)>(select).await?;
+            let first = first.and_then(|(time_ms,)| Timestamp::from_millisecond(time_ms).ok());
+            let age = first.map(|time| Timestamp::now().duration_since(time).as_secs_f64());
             page.sample(&[("sink", sink.kind)], format_args!("{:.3}", age.unwrap_or(0.0).max(0.0)));
         }
         page.counter("limen_audit_sink_failures_total", "This process's attempts to reach the sink that failed.");

@@ -11,7 +11,7 @@ mod settings;
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use limen_trail::{Bucket, HEARTBEAT};
 use limen_tunnel::Backoff;
@@ -19,9 +19,9 @@ use tokio::time::sleep;
 
 use self::datadog::Datadog;
 use self::lag::{Lag, Watched};
-use self::s3::S3;
+use self::s3::{S3, Segments};
 pub(crate) use self::settings::ExportArgs;
-use crate::audit::{self, Cursor, Event, HOST};
+use crate::audit::{self, Cursor, Event, HOST, Reader};
 use crate::cluster::Cluster;
 use crate::sessions::Recordings;
 use crate::{Result, plainly};
@@ -43,7 +43,7 @@ trait Sink: Send + 'static {
     /// Names its cursor, and holds no secret.
     fn url(&self) -> String;
 
-    /// Sends one batch, and then moves its cursor. Says whether there was one.
+    /// Sends one batch, and then moves its cursor. Says whether to go on at once.
     fn send(&mut self, cluster: &Cluster) -> impl Future<Output = anyhow::Result<bool>> + Send;
 }
 
@@ -53,11 +53,12 @@ impl Pipeline {
         let (_, outbox) = cluster.outbox().await?;
         let mut sinks = Vec::new();
         if let Some(bucket) = self.bucket {
-            let s3 = S3 { bucket, recordings: recordings.clone() };
-            if !outbox.sinks.contains_key(&s3.url()) {
-                recordings.export_afresh().await?;
-            }
-            sinks.push(spawn(cluster, s3).await?);
+            recordings.export_to(&bucket).await?;
+            let events = S3 { bucket: bucket.clone(), recordings: recordings.clone(), reader: Reader::default() };
+            let watched = spawn(cluster, events).await?;
+            let segments = Segments { bucket, recordings: recordings.clone(), retry_at: Instant::now() };
+            keep_sending(cluster.clone(), segments, watched.failures.clone());
+            sinks.push(watched);
         }
         if let Some(datadog) = self.datadog {
             sinks.push(spawn(cluster, datadog).await?);
@@ -84,10 +85,14 @@ impl Pipeline {
     }
 }
 
-async fn spawn<S: Sink>(cluster: &Arc<Cluster>, mut sink: S) -> Result<Watched> {
+async fn spawn<S: Sink>(cluster: &Arc<Cluster>, sink: S) -> Result<Watched> {
     let (url, failures) = (sink.url(), Arc::new(AtomicU64::new(0)));
     add(cluster, S::KIND, &url).await?;
-    let (cluster, watched) = (cluster.clone(), Watched { kind: S::KIND, url, failures: failures.clone() });
+    keep_sending(cluster.clone(), sink, failures.clone());
+    Ok(Watched { kind: S::KIND, url, failures })
+}
+
+fn keep_sending<S: Sink>(cluster: Arc<Cluster>, mut sink: S, failures: Arc<AtomicU64>) {
     tokio::spawn(async move {
         let (mut backoff, mut failing) = (Backoff::up_to(MAX_BACKOFF), false);
         loop {
@@ -110,7 +115,6 @@ async fn spawn<S: Sink>(cluster: &Arc<Cluster>, mut sink: S) -> Result<Watched> 
             }
         }
     });
-    Ok(watched)
 }
 
 /// A new sink gets all that the database still has, and the trail says where that begins.

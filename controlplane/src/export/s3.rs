@@ -1,21 +1,31 @@
 //! The S3 sink. Each object is written once, so its bounds are committed before it is sent.
 
-use jiff::Timestamp;
+use std::time::{Duration, Instant};
+
 use jiff::tz::TimeZone;
 use limen_trail::{Batch, Bucket, gzip};
 use tokio::task::spawn_blocking;
 
 use super::Sink;
-use crate::audit::{Cursor, Limit};
+use crate::audit::{Cursor, Limit, Reader, Stored};
 use crate::cluster::Cluster;
+use crate::plainly;
 use crate::sessions::Recordings;
-use crate::{Result, plainly};
 
 const OBJECT: Limit = Limit { events: 4096, bytes: 16 << 20 };
+const RETRY_ASIDE: Duration = Duration::from_mins(10);
 
 pub(super) struct S3 {
     pub(super) bucket: Bucket,
     pub(super) recordings: Recordings,
+    pub(super) reader: Reader,
+}
+
+/// Recordings go apart from events, which would otherwise wait behind every running session's output.
+pub(super) struct Segments {
+    pub(super) bucket: Bucket,
+    pub(super) recordings: Recordings,
+    pub(super) retry_at: Instant,
 }
 
 impl Sink for S3 {
@@ -26,34 +36,54 @@ impl Sink for S3 {
     }
 
     async fn send(&mut self, cluster: &Cluster) -> anyhow::Result<bool> {
-        let url = self.url();
-        let cursor = next(cluster, &url).await.map_err(plainly)?;
-        // Before the batch, so that the bucket has every recording that its events vouch for.
-        self.recordings.export(&self.bucket).await?;
-        let Some(batch) = cursor.sending else { return Ok(false) };
-        let page = cluster.page(cursor.sent, batch.last, OBJECT).await.map_err(plainly)?;
-        let text: String = page.events.iter().flat_map(|event| [&*event.line, "\n"]).collect();
+        let (url, (head, outbox)) = (self.url(), cluster.outbox().await.map_err(plainly)?);
+        let cursor = outbox.cursor(&url).map_err(plainly)?;
+        // A batch never goes past the last checkpoint, so an export that has caught up is signed to its end.
+        let until = cursor.sending.map_or(outbox.signed_seq, |batch| batch.last);
+        if cursor.sent >= until {
+            return Ok(false);
+        }
+        let mut page = self.reader.page(cluster, &head, cursor.sent, until, OBJECT).await.map_err(plainly)?;
+        let Some(batch) = cursor.sending.or_else(|| bounds(&page)) else { return Ok(false) };
+        page.retain(|event| event.seq <= batch.last);
+        let fixed = Cursor { sending: Some(batch), ..cursor };
+        if fixed != cursor && !cluster.move_cursor(&url, cursor, fixed).await.map_err(plainly)? {
+            return Ok(false);
+        }
+        // The bucket is to have every recording that its events vouch for.
+        let sessions: Vec<_> = page.iter().filter_map(|event| event.recording.as_deref()).collect();
+        if self.recordings.any_queued(&sessions).await.map_err(plainly)? {
+            return Ok(false);
+        }
+        let text: String = page.iter().flat_map(|event| [&*event.line, "\n"]).collect();
         let (object, text) = spawn_blocking(|| (gzip(&text), text)).await?;
         // Not the compressed bytes, which another version may have written differently.
         let same = |there: &[u8]| Batch::unpack(there).is_some_and(|there| there == text);
         self.bucket.create(&batch.key(), object?.into(), same).await?;
-        cluster.move_cursor(&url, cursor, Cursor { sent: batch.last, sending: None }).await.map_err(plainly)?;
+        cluster.move_cursor(&url, fixed, Cursor { sent: batch.last, sending: None }).await.map_err(plainly)?;
         Ok(true)
     }
 }
 
-/// The cursor, with a batch to send if there is one. A batch never goes past the last checkpoint, so an export that
-/// has caught up is signed to its end.
-async fn next(cluster: &Cluster, url: &str) -> Result<Cursor> {
-    let (_, outbox) = cluster.outbox().await?;
-    let cursor = outbox.cursor(url)?;
-    if cursor.sending.is_some() || cursor.sent >= outbox.signed_seq {
-        return Ok(cursor);
+impl Sink for Segments {
+    const KIND: &str = S3::KIND;
+
+    fn url(&self) -> String {
+        self.bucket.url().to_string()
     }
-    let page = cluster.page(cursor.sent, outbox.signed_seq, OBJECT).await?;
-    let day_of = |time| TimeZone::UTC.to_datetime(time).date();
-    let day = day_of(page.events.first().map_or_else(Timestamp::now, |event| event.time));
-    let last = page.events.iter().find(|event| day_of(event.time) > day).map_or(page.through, |event| event.seq - 1);
-    let fixed = Cursor { sending: Some(Batch { first: cursor.sent + 1, last, day }), ..cursor };
-    Ok(if cluster.move_cursor(url, cursor, fixed).await? { fixed } else { cursor })
+
+    async fn send(&mut self, _: &Cluster) -> anyhow::Result<bool> {
+        if self.retry_at <= Instant::now() {
+            self.recordings.retry_those_aside().await.map_err(plainly)?;
+            self.retry_at = Instant::now() + RETRY_ASIDE;
+        }
+        self.recordings.export(&self.bucket).await
+    }
+}
+
+/// As much of `page` as comes before an event of a later day.
+fn bounds(page: &[Stored]) -> Option<Batch> {
+    let day_of = |event: &Stored| TimeZone::UTC.to_datetime(event.time).date();
+    let (first, day) = page.first().map(|event| (event.seq, day_of(event)))?;
+    Some(Batch { first, last: page.iter().take_while(|event| day_of(event) <= day).last()?.seq, day })
 }

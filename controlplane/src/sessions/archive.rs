@@ -1,19 +1,22 @@
 //! Copying recordings to S3, a segment at a time while their sessions run, and removing local copies that are old.
 
-use anyhow::bail;
+use anyhow::{Context, bail};
 use jiff::Timestamp;
 use limen_identity::files::FileError;
 use limen_trail::{Bucket, segment_key};
 use tokio::task::JoinSet;
+use tonic::Status;
 
 use super::Recordings;
-use super::recordings::Segment;
+use super::recordings::{Row, Segment};
 use crate::audit::Event;
 use crate::cluster::Change;
-use crate::store::{BATCH, sql};
+use crate::store::{BATCH, Statement, sql};
 use crate::{Result, plainly};
 
-const UPLOADS_AT_ONCE: usize = 16;
+const UPLOADS_AT_ONCE: usize = 64;
+const UPLOADS_A_ROUND: usize = 1024;
+const ROWS_AT_ONCE: u64 = 4096;
 
 /// Where a segment is: the `place` of its row. That is only a hint, since nothing is removed on its word.
 #[derive(Clone, Copy)]
@@ -21,36 +24,77 @@ enum Place {
     Disk = 0,
     Both = 1,
     Bucket = 2,
-    Lost = 3,
+    /// It could not be sent, through no fault of the bucket's. No event waits for it.
+    Aside = 3,
 }
 
+/// A segment's session and number, and where it now is.
+type Moved = (String, i64, Place);
+
 impl Recordings {
-    /// Uploads every segment that was stored before now.
-    pub(crate) async fn export(&self, bucket: &Bucket) -> anyhow::Result<()> {
-        let began = Timestamp::now();
-        while let segments = self.oldest(Place::Disk, began, UPLOADS_AT_ONCE).await.map_err(plainly)?
-            && !segments.is_empty()
-        {
-            let uploads = segments.into_iter().map(|segment| self.clone().upload(bucket.clone(), segment));
-            let (mut moved, mut outcome) = (Vec::new(), Ok(()));
-            for uploaded in uploads.collect::<JoinSet<_>>().join_all().await {
-                outcome = outcome.and(uploaded.map(|uploaded| moved.push(uploaded)));
+    /// Uploads the oldest of the segments that the bucket lacks. Says whether there may be more.
+    pub(crate) async fn export(&self, bucket: &Bucket) -> anyhow::Result<bool> {
+        let select = oldest(Place::Disk, Timestamp::MAX, UPLOADS_A_ROUND);
+        let rows: Vec<Row> = async { self.cluster.read().await?.all(select).await }.await.map_err(plainly)?;
+        let (more, mut rows) = (rows.len() == UPLOADS_A_ROUND, rows.into_iter());
+        let (mut uploads, mut moved, mut outcome) = (JoinSet::new(), Vec::new(), anyhow::Ok(more));
+        loop {
+            while outcome.is_ok()
+                && uploads.len() < UPLOADS_AT_ONCE
+                && let Some(row) = rows.next()
+            {
+                uploads.spawn(self.clone().upload(bucket.clone(), row));
             }
-            if !moved.is_empty() {
-                async { note(self.cluster.begin().await?, &moved).await }.await.map_err(plainly)?;
+            let Some(uploaded) = uploads.join_next().await else { break };
+            match uploaded? {
+                Ok(segment) => moved.push(segment),
+                Err(error) => outcome = Err(error),
             }
-            outcome?;
         }
-        Ok(())
+        if !moved.is_empty() {
+            async { note(self.cluster.begin().await?, bucket, &moved).await }.await.map_err(plainly)?;
+        }
+        outcome
     }
 
-    /// For a bucket that is new: whatever is still on disk is to be sent there.
-    pub(crate) async fn export_afresh(&self) -> Result<()> {
+    /// Whether a segment of one of `sessions` is waiting its turn to be uploaded.
+    pub(crate) async fn any_queued(&self, sessions: &[&str]) -> Result<bool> {
+        for some in sessions.chunks(BATCH) {
+            let select = sql!("SELECT number FROM segments WHERE place = 0 AND session IN ").list(some.to_vec());
+            if self.cluster.read().await?.one::<(i64,)>(select.then(" LIMIT 1")).await?.is_some() {
+                return Ok(true);
+            }
+        }
+        Ok(false)
+    }
+
+    /// Makes `bucket` the one that places refer to. If another was, whatever is still on disk is to be sent again.
+    pub(crate) async fn export_to(&self, bucket: &Bucket) -> Result<()> {
+        let url = Some(bucket.url().to_string());
+        let mut change = self.cluster.begin().await?;
+        if change.outbox().recordings == url {
+            return Ok(());
+        }
+        // Meanwhile no process may note a place, and after a crash the next starts over.
+        change.outbox().recordings = None;
+        change.commit().await?;
+        self.requeue(Place::Both).await?;
+        let mut change = self.cluster.begin().await?;
+        change.outbox().recordings = url;
+        change.commit().await
+    }
+
+    /// A volume may have been mounted since, or a file put back.
+    pub(crate) async fn retry_those_aside(&self) -> Result<()> {
+        self.requeue(Place::Aside).await
+    }
+
+    async fn requeue(&self, from: Place) -> Result<()> {
         let update = "UPDATE segments SET place = 0
-             WHERE (session, number) IN (SELECT session, number FROM segments WHERE place IN (1, 3) LIMIT 4096)";
+             WHERE (session, number) IN (SELECT session, number FROM segments WHERE place = $1 LIMIT $2)";
         loop {
             let mut change = self.cluster.begin().await?;
-            if change.db.run(sql!(update)).await? == 0 {
+            if change.db.run(sql!(update, from as i64, ROWS_AT_ONCE)).await? == 0 {
                 return Ok(());
             }
             change.commit().await?;
@@ -69,27 +113,28 @@ impl Recordings {
     /// Removes the local copies from before `cutoff`, each only when the bucket has just shown its own.
     pub(crate) async fn prune(&self, cutoff: Timestamp) -> anyhow::Result<()> {
         let Some(bucket) = &self.bucket else { return Ok(()) };
-        while let segments = self.oldest(Place::Both, cutoff, BATCH).await.map_err(plainly)?
+        while let segments = self.select(oldest(Place::Both, cutoff, BATCH)).await.map_err(plainly)?
             && !segments.is_empty()
         {
             let (mut moved, mut paths, mut bytes) = (Vec::new(), Vec::new(), 0);
             for segment in segments {
                 let key = segment_key(&segment.session, segment.index);
-                match bucket.read(&key).await? {
-                    None => moved.push((segment, Place::Disk)),
+                let place = match bucket.read(&key).await? {
+                    None => Place::Disk,
                     Some(copy) if segment.is(&copy) => {
                         bytes += copy.len();
                         paths.push(self.path(&segment.session, segment.index));
-                        moved.push((segment, Place::Bucket));
+                        Place::Bucket
                     }
                     Some(_) => bail!("`{}/{key}` is not the segment that was recorded", bucket.url()),
-                }
+                };
+                moved.push((segment.session, segment.index.cast_signed(), place));
             }
             let mut change = self.cluster.begin().await.map_err(plainly)?;
             if !paths.is_empty() {
                 change.audit(Event::new("recording.prune").with("segments", paths.len()).with("bytes", bytes));
             }
-            note(change, &moved).await.map_err(plainly)?;
+            note(change, bucket, &moved).await.map_err(plainly)?;
             for path in paths {
                 match tokio::fs::remove_file(&path).await.map_err(FileError::at("remove", &path)) {
                     Err(error) if !error.is_not_found() => return Err(error.into()),
@@ -100,30 +145,58 @@ impl Recordings {
         Ok(())
     }
 
-    async fn upload(self, bucket: Bucket, segment: Segment) -> anyhow::Result<(Segment, Place)> {
-        let key = segment_key(&segment.session, segment.index);
-        if let Some(frames) = self.on_disk(&segment).await.map_err(plainly)? {
-            bucket.create(&key, frames, |there| segment.is(there)).await?;
-            return Ok((segment, Place::Both));
-        }
-        if bucket.read(&key).await?.is_some_and(|there| segment.is(&there)) {
-            return Ok((segment, Place::Bucket));
-        }
-        // Waiting would not bring it back, and would hold up every later event.
-        tracing::error!(key, "a segment of a recording was lost or altered before it was exported");
-        Ok((segment, Place::Lost))
+    /// Fails only if the bucket does. One segment's own trouble must not hold up the rest, or any event.
+    async fn upload(self, bucket: Bucket, row: Row) -> anyhow::Result<Moved> {
+        let (session, number) = (row.0.clone(), row.1);
+        let place = match Segment::parse(row) {
+            Some(segment) => self.put(&bucket, &segment).await?,
+            None => Err("its row was altered"),
+        };
+        let place = place.unwrap_or_else(|cause| {
+            tracing::error!(?session, number, cause, "a segment of a recording cannot be exported, and is set aside");
+            Place::Aside
+        });
+        Ok((session, number, place))
     }
 
-    async fn oldest(&self, place: Place, until: Timestamp, count: usize) -> Result<Vec<Segment>> {
-        let select = "place = $1 AND stored_ms <= $2 ORDER BY stored_ms LIMIT $3";
-        self.select(sql!(Segment::SELECT, place as i64, until, count as u64).then(select)).await
+    async fn put(
+        &self,
+        bucket: &Bucket,
+        segment: &Segment,
+    ) -> anyhow::Result<std::result::Result<Place, &'static str>> {
+        let key = segment_key(&segment.session, segment.index);
+        let Ok(Some(frames)) = self.on_disk(segment).await else {
+            let there = bucket.read(&key).await?.filter(|there| segment.is(there));
+            return Ok(there.map(|_| Place::Bucket).ok_or("its file is missing, unreadable or altered"));
+        };
+        let mut same = true;
+        let compare = |there: &[u8]| {
+            same = segment.is(there);
+            same
+        };
+        match bucket.create(&key, frames, compare).await {
+            Err(_) if !same => Ok(Err("its key exists with other contents")),
+            created => created.map(|()| Ok(Place::Both)).context("cannot export a recording"),
+        }
     }
 }
 
-async fn note(mut change: Change<'_>, moved: &[(Segment, Place)]) -> Result<()> {
-    for (segment, place) in moved {
+fn oldest(place: Place, until: Timestamp, count: usize) -> Statement {
+    sql!(Segment::SELECT, place as i64, until, count as u64)
+        .then("place = $1 AND stored_ms <= $2 ORDER BY stored_ms LIMIT $3")
+}
+
+async fn note(mut change: Change<'_>, bucket: &Bucket, moved: &[Moved]) -> Result<()> {
+    if change.outbox().recordings != Some(bucket.url().to_string()) {
+        let message = "another control plane has since started with another bucket; give all the same --audit-s3-url";
+        return Err(Status::failed_precondition(message));
+    }
+    for (session, number, place) in moved {
         let update = "UPDATE segments SET place = $3 WHERE session = $1 AND number = $2";
-        change.db.run(sql!(update, &segment.session, segment.index, *place as i64)).await?;
+        // Another process may have found the file that this one could not.
+        let unless_sent = if matches!(place, Place::Aside) { " AND place = 0" } else { "" };
+        change.db.run(sql!(update, session, *number, *place as i64).then(unless_sent)).await?;
+        change.db.prolong();
     }
     change.commit().await
 }

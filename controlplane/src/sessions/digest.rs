@@ -3,13 +3,11 @@
 use limen_identity::Fingerprint;
 use limen_trail::RecordingDigest;
 
+use super::ALTERED;
 use crate::Result;
 use crate::audit::Event;
 use crate::cluster::Sealer;
 use crate::store::{Db, sql};
-
-/// What a digest becomes when its row is edited. No recording has it, or any that grows from it.
-const ALTERED: &str = "altered";
 
 #[derive(Default)]
 pub(super) struct Recorded {
@@ -27,8 +25,7 @@ pub(super) struct Filed {
 
 impl Recorded {
     pub(super) async fn of(db: &mut Db, sealer: &Sealer, session: &str) -> Result<Self> {
-        let select = "SELECT segments, recorded_bytes, recording_digest, recording_tag FROM sessions
-             WHERE id = $1 AND segments <> 0";
+        let select = "SELECT segments, recorded_bytes, recording_digest, recording_tag FROM sessions WHERE id = $1";
         let Some((segments, bytes, digest, tag)) = db.one::<(i64, i64, String, String)>(sql!(select, session)).await?
         else {
             return Ok(Self::default());

@@ -19,16 +19,19 @@ pub(crate) use self::ship::{Shipment, ship};
 pub(crate) use self::start::Start;
 use crate::api::{Call, Sink};
 use crate::audit::Event;
-use crate::cluster::Change;
-use crate::store::{BATCH, Db, Statement, sql};
+use crate::cluster::{Change, Sealer};
+use crate::store::{BATCH, Db, Statement, sql, storable};
 use crate::{Result, people, quoted};
 
 const MIN_PREFIX: usize = 8;
 const PAGE: u64 = 512;
 
 const SELECT: &str =
-    "SELECT id, user_name, resource, principal, worker, started_ms, segments, recorded_bytes FROM sessions WHERE ";
-type Row = (String, String, String, Option<String>, String, i64, i64, i64);
+    "SELECT id, user_name, resource, principal, worker, started_ms, segments, recorded_bytes, tag FROM sessions WHERE ";
+type Row = (String, String, String, Option<String>, String, i64, i64, i64, String);
+
+/// What stands for a session's user, resource or digest once its row is edited. No address, bot or recording has it.
+const ALTERED: &str = "altered";
 
 /// A session that started.
 pub(crate) struct Session {
@@ -45,12 +48,12 @@ pub(crate) struct Session {
 }
 
 impl Session {
-    async fn by_id(db: &mut Db, id: &str) -> Result<Option<Self>> {
-        Ok(Self::select(db, sql!(SELECT).when("id = ?", Some(id))).await?.pop())
+    async fn by_id(db: &mut Db, sealer: &Sealer, id: &str) -> Result<Option<Self>> {
+        Ok(Self::select(db, sealer, sql!(SELECT).when("id = ?", Some(id))).await?.pop())
     }
 
     /// The one session, of `user` if given, whose id starts with `prefix`.
-    pub(crate) async fn by_prefix(db: &mut Db, prefix: &str, user: Option<&str>) -> Result<Self> {
+    pub(crate) async fn by_prefix(db: &mut Db, sealer: &Sealer, prefix: &str, user: Option<&str>) -> Result<Self> {
         let (lowest, highest) = (format!("{prefix:0<32}"), format!("{prefix:f<32}"));
         if prefix.len() < MIN_PREFIX || !is_session_id(&lowest) {
             let message =
@@ -58,7 +61,7 @@ impl Session {
             return Err(Status::invalid_argument(message));
         }
         let select = sql!(SELECT, lowest, highest).then("id BETWEEN $1 AND $2").when(" AND user_name = ?", user);
-        let mut found = Self::select(db, select.then(" LIMIT 2")).await?;
+        let mut found = Self::select(db, sealer, select.then(" LIMIT 2")).await?;
         match found.pop() {
             None => Err(Status::not_found(format!("there is no session `{prefix}`; see `limen admin sessions`"))),
             Some(session) if found.is_empty() => Ok(session),
@@ -68,13 +71,26 @@ impl Session {
         }
     }
 
-    async fn select(db: &mut Db, statement: Statement) -> Result<Vec<Self>> {
-        let session = |(id, user, resource, principal, worker, started_ms, segments, bytes): Row| {
+    /// An edited row is nobody's. It can still be recorded, killed and ended, or an edit would be a way to stop those.
+    async fn select(db: &mut Db, sealer: &Sealer, statement: Statement) -> Result<Vec<Self>> {
+        let session = |(id, user, resource, principal, worker, started_ms, segments, bytes, tag): Row| {
             let started = Timestamp::from_millisecond(started_ms).unwrap_or_default();
             let (segments, recorded_bytes) = (segments.cast_unsigned(), bytes.cast_unsigned());
-            Self { id, user, resource, principal, worker, started, segments, recorded_bytes }
+            let found = Self { id, user, resource, principal, worker, started, segments, recorded_bytes };
+            if sealer.made(&hex::decode(tag).unwrap_or_default(), &found.facts().each_ref().map(String::as_str)) {
+                found
+            } else {
+                Self { user: ALTERED.into(), resource: ALTERED.into(), principal: None, ..found }
+            }
         };
         Ok(db.all(statement).await?.into_iter().map(session).filter(|session| is_session_id(&session.id)).collect())
+    }
+
+    /// What the row's MAC covers.
+    fn facts(&self) -> [String; 7] {
+        let principal = self.principal.as_ref().map(|name| format!("as {name}")).unwrap_or_default();
+        let started = self.started.as_millisecond().to_string();
+        ["session", &*self.id, &*self.user, &*self.resource, &*principal, &*self.worker, &*started].map(storable)
     }
 
     /// Says whose an event is. That is never taken from whoever reported it.
@@ -100,7 +116,7 @@ impl Session {
 /// Has every component end a session. Says whether that is news.
 pub(crate) async fn kill(mut change: Change<'_>, kill: &Kill, by: &str) -> Result<bool> {
     let reason = people::reason(&kill.reason)?;
-    let session = Session::by_prefix(&mut change.db, &kill.session, None).await?;
+    let session = Session::by_prefix(&mut change.db, &change.cluster.sealer, &kill.session, None).await?;
     let update = "UPDATE sessions SET kill_reason = $2 WHERE id = $1 AND kill_reason IS NULL AND ended_ms IS NULL";
     if change.db.run(sql!(update, &session.id, reason)).await? == 0 {
         return Ok(false);
@@ -142,7 +158,7 @@ pub(crate) async fn end_all(change: &mut Change<'_>, worker: &str, reason: &Reas
 }
 
 async fn end_each(change: &mut Change<'_>, select: Statement, reason: &Reason) -> Result<bool> {
-    let sessions = Session::select(&mut change.db, select).await?;
+    let sessions = Session::select(&mut change.db, &change.cluster.sealer, select).await?;
     for session in &sessions {
         change.db.prolong();
         session.end(change, reason.cause(), Event::new("session.end").because(reason)).await?;

@@ -38,6 +38,8 @@ pub(super) struct Segment {
     sha256: Fingerprint,
 }
 
+pub(super) type Row = (String, i64, String);
+
 impl Recordings {
     pub(crate) fn open(dir: PathBuf, cluster: Arc<Cluster>, bucket: Option<Bucket>) -> Result<Self, FileError> {
         files::create_dir(&dir).map(|()| Self { dir, cluster, bucket })
@@ -69,7 +71,8 @@ impl Recordings {
     pub(crate) async fn find(call: &mut Call, prefix: &str) -> Result<Session> {
         let (by, auditor) = (call.by(), require_role(&call.live, call.user()?, &["auditor"]));
         let only_of = auditor.is_err().then_some(by.as_str());
-        let session = match (Session::by_prefix(&mut call.cluster.read().await?, prefix, only_of).await, auditor) {
+        let found = Session::by_prefix(&mut call.cluster.read().await?, &call.cluster.sealer, prefix, only_of).await;
+        let session = match (found, auditor) {
             // Whether somebody else has such a session is not theirs to know.
             (Err(status), Err(refusal)) if status.code() == Code::NotFound => return Err(refusal),
             (found, _) => found?,
@@ -144,12 +147,8 @@ impl Recordings {
     }
 
     pub(super) async fn select(&self, statement: Statement) -> Result<Vec<Segment>> {
-        let segment = |(session, index, sha256): (String, i64, String)| {
-            let sha256 = sha256.parse().ok().filter(|_| is_session_id(&session))?;
-            Some(Segment { session, index: index.try_into().ok()?, sha256 })
-        };
         let rows = self.cluster.read().await?.all(statement).await?;
-        rows.into_iter().map(segment).collect::<Option<_>>().ok_or_else(|| damaged("its rows were altered"))
+        rows.into_iter().map(Segment::parse).collect::<Option<_>>().ok_or_else(|| damaged("its rows were altered"))
     }
 
     /// Nothing if the file is missing or altered.
@@ -183,6 +182,11 @@ impl Recordings {
 
 impl Segment {
     pub(super) const SELECT: &str = "SELECT session, number, sha256 FROM segments WHERE ";
+
+    pub(super) fn parse((session, index, sha256): Row) -> Option<Self> {
+        let sha256 = sha256.parse().ok().filter(|_| is_session_id(&session))?;
+        Some(Self { session, index: index.try_into().ok()?, sha256 })
+    }
 
     pub(super) fn is(&self, frames: &[u8]) -> bool {
         Fingerprint::of(frames) == self.sha256

@@ -36,7 +36,8 @@ pub(crate) async fn ship(
     if events.len() > MAX_EVENTS {
         return Err(Status::invalid_argument(format!("a segment may hold {MAX_EVENTS} events at most")));
     }
-    let session = Session::by_id(&mut call.cluster.read().await?, &id).await?.filter(|found| found.worker == worker.id);
+    let session = Session::by_id(&mut call.cluster.read().await?, &call.cluster.sealer, &id).await?;
+    let session = session.filter(|found| found.worker == worker.id);
     let session = session.ok_or_else(|| Status::not_found(format!("session {id} never started on {worker}")))?;
     if index < session.segments {
         return Ok(());

@@ -9,7 +9,8 @@ use limen_snapshot::{Identity, Kind, Target};
 use limen_tunnel::{Permit, Request, check_kind, distrusted, identity_of};
 use tonic::Status;
 
-use super::{check_id, credential, lease};
+use super::digest::Recorded;
+use super::{Session, check_id, credential, lease};
 use crate::api::{Call, Write};
 use crate::audit::Event;
 use crate::cluster::{Change, Live};
@@ -137,12 +138,34 @@ async fn open(change: &mut Change<'_>, permit: &Permit, worker: &Component, prox
         Identity::Person { idp_groups, .. } => idp_groups,
         Identity::Bot { .. } => &[],
     })?;
-    let (user, principal) = (user.to_string(), principal.clone());
-    let (features, lease) = (permit.features().names().collect::<Vec<_>>().join(" "), lease(change));
-    let insert = "INSERT INTO sessions
-             (id, user_name, idp_groups, resource, principal, features, worker, proxy, started_ms, lease_ms)
-         VALUES ($1, $2, $3, $4, $5, $6, $7, $8, $9, $10) ON CONFLICT DO NOTHING";
-    let insert =
-        sql!(insert, session, user, groups, resource, principal, features, &worker.id, &proxy.id, change.now, lease);
+    let session = Session {
+        id: session.clone(),
+        user: user.to_string(),
+        resource: resource.clone(),
+        principal: principal.clone(),
+        worker: worker.id.clone(),
+        started: change.now,
+        segments: 0,
+        recorded_bytes: 0,
+    };
+    let (sealer, recorded) = (&change.cluster.sealer, Recorded::default());
+    let insert = sql!(
+        "INSERT INTO sessions (id, user_name, idp_groups, resource, principal, features, worker, proxy, started_ms,
+             lease_ms, recording_digest, recording_tag, tag)
+         VALUES ($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11, $12, $13) ON CONFLICT DO NOTHING",
+        &session.id,
+        &session.user,
+        groups,
+        &session.resource,
+        session.principal.clone(),
+        permit.features().names().collect::<Vec<_>>().join(" "),
+        &session.worker,
+        &proxy.id,
+        session.started,
+        lease(change),
+        &recorded.digest.0,
+        recorded.tag(sealer, &session.id),
+        hex::encode(sealer.tag(&session.facts().each_ref().map(String::as_str))),
+    );
     Ok(change.db.run(insert).await? == 1)
 }

@@ -31,6 +31,7 @@ async fn a_control_plane_killed_in_the_middle_of_a_batch_loses_and_overwrites_no
         export.has_lost_nothing().await;
     }
     assert!(export.datadog.events().len() > export.in_s3().len(), "Datadog was sent nothing twice");
+    export.has_every_segment().await;
     let objects = export.minio.list(&export.folder);
     assert_eq!(objects.iter().filter(|path| path.contains(&session)).count(), 1);
     for path in [&objects[0], objects.last().unwrap()] {

@@ -91,6 +91,10 @@ impl Export {
         }
     }
 
+    async fn has_every_segment(&self) {
+        eventually(async || (self.metric("limen_recording_lag_segments").await == 0.0).then_some(())).await;
+    }
+
     /// The lines of every version of every object, in the order of their keys.
     fn objects(&self) -> Vec<(String, Vec<String>)> {
         let lines = |path: &str| gunzip(&self.minio.get(path)).lines().map(str::to_owned).collect();

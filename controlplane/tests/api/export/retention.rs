@@ -3,8 +3,8 @@
 use limen_schemas::wire::{AuditTrailRequest, Cause};
 use tonic::Code::{DataLoss, Unavailable};
 
-use super::Export;
 use super::servers::Fault;
+use super::{Export, assert_finds};
 use crate::plane::{Plane, assert_fails, assert_refused, eventually};
 use crate::sessions::{end, play, segment};
 
@@ -66,4 +66,17 @@ async fn retention_waits_for_every_sink_and_leaves_a_trail_that_verifies(plane: 
     export.restart(&["DATADOG"], &["--audit-s3-url", "s3://plain"]).await;
     export.caught_up(&["s3"]).await;
     assert!(export.verify("plain", &[]).ok().contains(&format!("Events {first} to ")));
+    // That excuses no other bucket.
+    for path in export.minio.list("plain/events/") {
+        export.minio.put(&path.replacen("plain/", "plain/copy/", 1), &export.minio.get(&path));
+    }
+    assert_finds(&export.verify("plain/copy", &[]), "event 1 is missing");
+
+    // Back at the first bucket, it gets what was recorded meanwhile.
+    let session = export.scene.session().await;
+    export.scene.ship(segment(&session, 0, vec![end(Cause::Closed)], "in both")).await.unwrap();
+    export.caught_up(&["s3"]).await;
+    export.restart(&["DATADOG"], &[]).await;
+    export.caught_up(&["s3"]).await;
+    assert!(export.verify(&export.folder, &[]).ok().contains("with 2 recordings"));
 }

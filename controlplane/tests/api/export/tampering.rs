@@ -4,7 +4,8 @@ use std::fs;
 
 use limen_e2e::{Run, program};
 use limen_identity::Fingerprint;
-use limen_schemas::wire::{Cause, RevokeRequest};
+use limen_schemas::wire::event::Kind;
+use limen_schemas::wire::{AuditRequest, AuditTrailRequest, Cause, Event, RevokeRequest, SessionDenied};
 use limen_trail::gzip;
 use serde_json::Value;
 use tonic::Code::DataLoss;
@@ -12,10 +13,13 @@ use tonic::Code::DataLoss;
 use super::servers::Fault;
 use super::{Export, assert_finds};
 use crate::database::Backend;
-use crate::plane::{Plane, assert_refused};
-use crate::sessions::{Scene, end, play, segment};
+use crate::plane::{Plane, assert_refused, eventually};
+use crate::sessions::{Scene, end, exec, play, segment};
 
-on_both_databases!(the_chain_covers_every_recording_however_its_session_ended);
+on_both_databases!(
+    the_chain_covers_every_recording_however_its_session_ended,
+    no_edit_to_the_database_reaches_a_sink_or_changes_whose_a_session_is
+);
 
 type Objects = Vec<Vec<String>>;
 
@@ -108,7 +112,7 @@ async fn each_edit_to_an_export_is_named_with_only_the_bucket_and_the_key() {
 }
 
 async fn the_chain_covers_every_recording_however_its_session_ended(plane: Plane) {
-    let export = Export::new(plane, "plain").await;
+    let mut export = Export::new(plane, "plain").await;
     let scene @ Scene { plane, .. } = &export.scene;
     let (closed, cut) = (scene.session().await, scene.session().await);
     scene.ship(segment(&closed, 0, vec![], "one ")).await.unwrap();
@@ -154,16 +158,19 @@ async fn the_chain_covers_every_recording_however_its_session_ended(plane: Plane
         export.verify_database().await.unwrap();
     }
 
-    // A segment that is lost before it is sent holds nothing up, and is missed.
+    // A segment that cannot be read holds nothing up, and is missed.
+    export.caught_up(&["s3"]).await;
     export.s3.set(Fault::Slow);
-    plane.token("blue").await;
+    scene.ship(segment(&cut, 2, vec![], "ahead in the queue")).await.unwrap();
     export.s3.awaits_a_victim().await;
     scene.ship(segment(&lost, 0, vec![], "gone")).await.unwrap();
     let file = plane.path(&format!("data/recordings/{lost}/0000000000.zst"));
     fs::rename(&file, plane.path("aside")).unwrap();
+    fs::create_dir(&file).unwrap();
     export.s3.set(Fault::None);
     export.caught_up(&["s3"]).await;
     assert_finds(&export.verify(&export.folder, &[]), &format!("the recording of session {lost}"));
+    fs::remove_dir(&file).unwrap();
     fs::rename(plane.path("aside"), file).unwrap();
     export.verify_database().await.unwrap();
 
@@ -171,4 +178,76 @@ async fn the_chain_covers_every_recording_however_its_session_ended(plane: Plane
     scene.ship(segment(&edited, 0, vec![], "one ")).await.unwrap();
     plane.database.edit(&format!("UPDATE sessions SET recorded_bytes = 1 WHERE id = '{edited}'")).await;
     assert_refused(export.verify_database().await, DataLoss, &format!("the recording of session {edited}"));
+
+    // The segment that was put back is sent after all.
+    export.scene.plane.start(&[]).await.unwrap();
+    eventually(async || export.verify(&export.folder, &[]).status.success().then_some(())).await;
+
+    for name in ["0000009999.zst", "notes"] {
+        let object = format!("{}/recordings/{closed}/{name}", export.folder);
+        export.minio.put(&object, &forged);
+        assert_finds(&export.verify(&export.folder, &[]), &format!("no event vouches for `s3://{object}`"));
+        export.minio.delete(&object);
+    }
+}
+
+async fn no_edit_to_the_database_reaches_a_sink_or_changes_whose_a_session_is(plane: Plane) {
+    let mut export = Export::new(plane, "plain").await;
+    export.caught_up(&["s3", "datadog"]).await;
+    export.restart(&["S3_URL", "DATADOG", "INTERVAL"], &["--audit-checkpoint-interval", "1h"]).await;
+    export.emit(3).await;
+    let plane = &export.scene.plane;
+    let last = export.verify_database().await.unwrap().events;
+    plane.database.edit("CREATE TABLE pristine AS SELECT * FROM audit").await;
+    let restore = |seq| {
+        format!("DELETE FROM audit WHERE seq = {seq}; INSERT INTO audit SELECT * FROM pristine WHERE seq = {seq};")
+    };
+    let select = sqlx::query_scalar("SELECT line FROM audit ORDER BY seq DESC LIMIT 1");
+    let line: String = select.fetch_one(&mut plane.database.connect().await).await.unwrap();
+    let line = line.replace("bob", "eve");
+    let hash = Fingerprint::of(line.as_bytes());
+    let forge = format!("UPDATE audit SET line = '{line}', hash = '{hash}', user_name = 'eve' WHERE seq = {last}");
+    plane.database.edit(&format!("{forge}; DELETE FROM audit WHERE seq = {}", last - 1)).await;
+    export.restart(&["INTERVAL"], &["--audit-checkpoint-interval", "1h"]).await;
+    export.logs(&format!("event {} is missing", last - 1)).await;
+    export.scene.plane.database.edit(&restore(last - 1)).await;
+    export.logs(&format!("up to {last}, was altered")).await;
+    export.restart(&[], &[]).await;
+    eventually(async || (export.metric("limen_audit_sink_failures_total{sink=\"s3\"}").await > 0.0).then_some(()))
+        .await;
+    let scene @ Scene { plane, .. } = &export.scene;
+    plane.database.edit(&restore(last)).await;
+    export.has_lost_nothing().await;
+    assert!(export.in_s3().iter().chain(&export.datadog.events()).all(|event| event["user"] != "eve"));
+
+    // Today's events cannot be filed behind one that was reported a day late.
+    let late = Event { time_ms: 0, ..limen_tunnel::event(Kind::SessionDenied(SessionDenied::default())) };
+    scene.proxy.client.component().audit(AuditRequest { events: vec![late] }).await.unwrap();
+    export.caught_up(&["s3"]).await;
+    let objects = export.objects();
+    let ((path, yesterday), (_, today)) = (&objects[0], objects.last().unwrap());
+    let seq = field(&yesterday[0], "seq").as_i64().unwrap();
+    let merged = format!("{}/{seq:020}-{:020}.jsonl.gz", path.rsplit_once('/').unwrap().0, seq + 1);
+    export.minio.put(&merged, &gzip(&format!("{}\n{}\n", yesterday[0], today[0])).unwrap());
+    assert_finds(&export.verify(&export.folder, &[]), &format!("event {} is out of order: it is filed", seq + 1));
+    let since_ms =
+        Some(field(&today[0], "time").as_str().unwrap().parse::<jiff::Timestamp>().unwrap().as_millisecond());
+    let recent = plane.trail(AuditTrailRequest { since_ms, ..Default::default() }).await;
+    assert_eq!(recent.last().unwrap()["seq"], seq + 1);
+
+    let session = scene.session().await;
+    let edit = async |set: &str| plane.database.edit(&format!("UPDATE sessions SET {set}")).await;
+    let owner = plane.audited("session.start", "user").await.pop().unwrap();
+    scene.ship(segment(&session, 0, vec![exec("ls")], "secret")).await.unwrap();
+    edit("user_name = 'eve@example.com'").await;
+    scene.ship(segment(&session, 1, vec![exec("ls")], "")).await.unwrap();
+    assert_eq!(plane.audited("ssh.exec", "user").await, [owner, "altered".into()]);
+    play(plane.owner(), &session).await.unwrap();
+    assert_eq!(plane.audited("recording.read", "user").await, ["altered"]);
+
+    edit("ended_ms = 1").await;
+    assert_refused(export.verify_database().await, DataLoss, "is not running and has no end");
+    edit("ended_ms = NULL, segments = 0").await;
+    plane.owner().admin().revoke(RevokeRequest { component: "w".into(), ..Default::default() }).await.unwrap();
+    assert_refused(export.verify_database().await, DataLoss, &format!("the recording of session {session}"));
 }
