@@ -1,8 +1,10 @@
 //! Carrying a session's bytes between a user and a worker for as long as its permit holds.
 
 use std::convert::Infallible;
+use std::future::poll_fn;
 use std::ops::ControlFlow::{Break, Continue};
-use std::pin::pin;
+use std::pin::{Pin, pin};
+use std::task::{Context, Poll};
 use std::time::Duration;
 
 use bytes::{Buf, Bytes, BytesMut};
@@ -12,6 +14,7 @@ use limen_tunnel::stream::{FRAME_BYTES, Reader, Stream, Writer, interruption};
 use limen_tunnel::{Permit, frame};
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 use tokio::time::timeout;
+use tokio_util::io::poll_read_buf;
 
 use crate::Proxy;
 use crate::port::TlsStream;
@@ -122,9 +125,24 @@ async fn upload(user: &mut (impl AsyncRead + Unpin), worker: &mut Writer) -> Inf
         if buffer.capacity() < FRAME_BYTES / 4 {
             buffer.reserve(FRAME_BYTES);
         }
-        if !matches!(user.read_buf(&mut buffer).await, Ok(1..)) || worker.send(buffer.split().freeze()).await.is_err() {
+        let more = poll_fn(|cx| gather(cx, user, &mut buffer)).await;
+        if worker.send(buffer.split().freeze()).await.is_err() || !more {
             let _ = worker.shutdown().await;
             return std::future::pending().await;
         }
     }
+}
+
+/// Takes all that has come, since TLS yields a record at a time and a frame costs the same whatever its size. Says
+/// whether more may follow.
+fn gather(cx: &mut Context, user: &mut (impl AsyncRead + Unpin), buffer: &mut BytesMut) -> Poll<bool> {
+    while buffer.len() < buffer.capacity() {
+        match poll_read_buf(Pin::new(&mut *user), cx, buffer) {
+            Poll::Ready(Ok(1..)) => {}
+            Poll::Ready(_) => return Poll::Ready(false),
+            Poll::Pending if buffer.is_empty() => return Poll::Pending,
+            Poll::Pending => break,
+        }
+    }
+    Poll::Ready(true)
 }

@@ -4,19 +4,26 @@ use std::io;
 use std::pin::Pin;
 use std::sync::Arc;
 use std::task::{Context, Poll, ready};
+use std::time::Duration;
 
 use bytes::Bytes;
 use http::Response;
 use http::header::{CONTENT_ENCODING, CONTENT_LENGTH, CONTENT_TYPE};
-use hyper::body::{Body, Frame, Incoming, SizeHint};
+use http_body_util::BodyExt;
+use hyper::body::{Body, Frame, Incoming};
 use limen_schemas::wire::{Cause, Reason};
 use limen_tunnel::kubernetes::status;
 use serde_json::json;
+use tokio::time::timeout;
 
 use super::request::Flow;
 use super::user::Line;
 
+/// How long a head waits for the start of a body of known length. Sent together, they cross each hop as one write.
+const HEAD_START: Duration = Duration::from_millis(5);
+
 pub(super) struct Relayed {
+    first: Option<hyper::Result<Frame<Bytes>>>,
     body: Incoming,
     flow: Flow,
     line: Arc<Line>,
@@ -34,13 +41,22 @@ enum Stage {
 }
 
 impl Relayed {
-    pub(super) fn wrap(response: Response<Incoming>, flow: Flow, line: Arc<Line>) -> Response<Self> {
+    pub(super) async fn wrap(mut response: Response<Incoming>, flow: Flow, line: Arc<Line>) -> Response<Self> {
+        let first = if response.headers().contains_key(CONTENT_LENGTH) {
+            timeout(HEAD_START, response.body_mut().frame()).await.ok().flatten()
+        } else {
+            None
+        };
         let headers = response.headers();
         let is_text = headers.get(CONTENT_TYPE).is_some_and(|it| it == "application/json" || it == "text/plain");
         let takes_more = is_text && !headers.contains_key(CONTENT_ENCODING) && !headers.contains_key(CONTENT_LENGTH);
         let (flow, watched) = (if takes_more { flow } else { Flow::Other }, line.clone());
         let ended = Box::pin(async move { watched.ended().await });
-        response.map(|body| Self { body, flow, line, ended, between_lines: true, stage: Stage::Passing })
+        response.map(|body| Self { first, body, flow, line, ended, between_lines: true, stage: Stage::Passing })
+    }
+
+    fn poll_next(&mut self, cx: &mut Context) -> Poll<Option<hyper::Result<Frame<Bytes>>>> {
+        self.first.take().map_or_else(|| Pin::new(&mut self.body).poll_frame(cx), |first| Poll::Ready(Some(first)))
     }
 
     /// Only a watch has a way to say that it failed. Any other body breaks off, so that it does not pass for whole.
@@ -73,7 +89,7 @@ impl Body for Relayed {
         }
         let reason = match self.ended.as_mut().poll(cx) {
             Poll::Ready(reason) => reason,
-            Poll::Pending => match ready!(Pin::new(&mut self.body).poll_frame(cx)) {
+            Poll::Pending => match ready!(self.poll_next(cx)) {
                 None => return Poll::Ready(None),
                 Some(Ok(frame)) => {
                     if let Some(last) = frame.data_ref().and_then(|data| data.last()) {
@@ -93,10 +109,6 @@ impl Body for Relayed {
     }
 
     fn is_end_stream(&self) -> bool {
-        self.body.is_end_stream()
-    }
-
-    fn size_hint(&self) -> SizeHint {
-        self.body.size_hint()
+        self.first.is_none() && self.body.is_end_stream()
     }
 }

@@ -184,6 +184,6 @@ impl<'a> Exchange<'a> {
             }
         }
         *response.version_mut() = Version::HTTP_11;
-        Ok(Relayed::wrap(response, asked.flow(), self.line.clone()).map(Either::Left))
+        Ok(Relayed::wrap(response, asked.flow(), self.line.clone()).await.map(Either::Left))
     }
 }
