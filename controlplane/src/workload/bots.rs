@@ -58,7 +58,8 @@ async fn admit(attestor: &Attestor, call: &Call, request: &BotLoginRequest) -> R
 /// Void logins are known by their expiry, so a new one must outlast them: but no row may stretch it past its limit.
 async fn ttl(change: &mut Change<'_>, grant: &str) -> Result<Duration, Refusal> {
     let void = change.db.one::<(i64,)>(sql!("SELECT void_through_ms FROM bots WHERE grant_name = $1", grant));
-    let void_for = void.await?.unwrap_or_default().0.saturating_sub(change.now.as_millisecond());
+    // A certificate's life is counted from the whole second.
+    let void_for = void.await?.unwrap_or_default().0.saturating_sub(change.now.as_second() * 1000);
     let shortest = Duration::from_millis(void_for.try_into().unwrap_or(0)) + Duration::from_secs(1);
     let usual = LOGIN_TTL.min(change.live.policy().sessions().login_ttl);
     match shortest.checked_sub(usual + people::LEEWAY) {
