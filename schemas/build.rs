@@ -9,6 +9,7 @@ const FILES: &[&str] = &[
     "login.proto",
     "workload.proto",
     "console.proto",
+    "job.proto",
 ];
 
 /// Messages that go into the audit trail field for field.
