@@ -17,6 +17,7 @@ mod person;
 mod postgres;
 mod process;
 mod provider;
+mod runbook;
 mod sshd;
 mod wait;
 
@@ -33,6 +34,7 @@ pub use person::{Forward, Person, Shell};
 pub use postgres::Postgres;
 pub use process::{Process, Ran, Run, around, binary, program};
 pub use provider::Provider;
+pub use runbook::Runbook;
 pub use rustix::process::Signal;
 pub use sshd::{Sshd, certify_host, keygen, login};
 pub use wait::{eventually, free_port, within};
