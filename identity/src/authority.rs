@@ -101,6 +101,26 @@ impl Authority {
         Ok(Certificate::from_der(issued.der())?)
     }
 
+    /// Certifies `public_key` as a server at `hosts`. It has no Limen name, and is no good for a client.
+    pub fn issue_server(
+        &self,
+        cluster: &str,
+        hosts: &[String],
+        public_key: &[u8],
+        now: Timestamp,
+        ttl: Duration,
+    ) -> Result<CertificateDer<'static>, IssueError> {
+        let mut params = CertificateParams::new(hosts)?;
+        // X.509 allows a common name 64 characters.
+        let subject = hosts.iter().find(|host| host.len() <= 64).map_or("server", String::as_str);
+        stamp(&mut params, cluster, subject, now, ttl);
+        params.is_ca = IsCa::ExplicitNoCa;
+        params.use_authority_key_identifier_extension = true;
+        params.key_usages = vec![KeyUsagePurpose::DigitalSignature];
+        params.extended_key_usages = vec![ServerAuth];
+        Ok(params.signed_by(&SubjectPublicKeyInfo::from_der(public_key)?, &self.issuer)?.into())
+    }
+
     /// Certifies `public_key` to a database as `role`, for long enough to log in. It has no Limen name.
     pub fn issue_role(
         &self,

@@ -67,6 +67,11 @@ pub(crate) fn parse(der: &[u8]) -> Result<X509Certificate<'_>, CertificateError>
     X509Certificate::from_der(der).map(|(_, parsed)| parsed).or(Err(CertificateError::Malformed))
 }
 
+/// When any DER certificate, Limen's or not, expires.
+pub fn expiry(der: &[u8]) -> Result<Timestamp, CertificateError> {
+    Timestamp::from_second(parse(der)?.validity().not_after.timestamp()).or(Err(CertificateError::Malformed))
+}
+
 /// A DER certificate as PEM text.
 pub fn to_pem(der: &[u8]) -> String {
     let unix = pem::EncodeConfig::new().set_line_ending(pem::LineEnding::LF);

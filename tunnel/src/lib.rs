@@ -14,6 +14,7 @@ mod enroll;
 mod feed;
 mod follow;
 pub mod frame;
+pub mod job;
 mod keep;
 pub mod kubernetes;
 mod lobby;
@@ -21,9 +22,12 @@ mod member;
 pub mod metrics;
 pub mod origin;
 pub mod pump;
+mod repin;
+mod shelf;
 mod socket;
 mod state;
 pub mod stream;
+mod tunnels;
 mod wallet;
 pub mod workload;
 
@@ -38,8 +42,10 @@ pub use enroll::{INVALID_TOKEN, MemberArgs};
 pub use feed::{FRESH, Feed};
 pub use lobby::Lobby;
 pub use member::{Member, Vitals};
+pub use repin::Repin;
 pub use socket::Socket;
 pub use state::{State, StateError, StateKey};
+pub use tunnels::Tunnels;
 
 /// The version that components report.
 pub const VERSION: &str = env!("CARGO_PKG_VERSION");

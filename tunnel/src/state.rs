@@ -46,7 +46,10 @@ pub enum StateError {
     Malformed,
     #[error("the state is for the cluster `{}`", .0.escape_debug())]
     OtherCluster(String),
-    #[error("the state (epoch, seq) = {offered:?} is older than {held:?}, already seen: was the database restored?")]
+    #[error(
+        "the state (epoch, seq) = {offered:?} is older than {held:?}, already seen; \
+         if the database was restored, run `limen-control-plane recover`"
+    )]
     Older { offered: (u64, u64), held: (u64, u64) },
     #[error("the state needs `{}`, which this version lacks; upgrade it", .0.escape_debug())]
     Unsupported(String),
@@ -61,6 +64,11 @@ impl StateKey {
 
     pub fn public(&self) -> Bytes {
         Bytes::copy_from_slice(self.0.public_key().as_ref())
+    }
+
+    /// `message` must begin with a context of its own kind.
+    pub(crate) fn signature(&self, message: &[u8]) -> Bytes {
+        Bytes::copy_from_slice(self.0.sign(message).as_ref())
     }
 
     pub fn sign(&self, state: &wire::State) -> SignedState {
@@ -146,6 +154,11 @@ impl State {
 
     pub fn roots(&self) -> Roots {
         Roots::Certificates(self.keys.cluster_cas.iter().map(|der| der.to_vec().into()).collect())
+    }
+
+    /// Whether one of the state keys signed `message`.
+    pub(crate) fn vouches_for(&self, message: &[u8], signature: &[u8]) -> bool {
+        self.keys.state_keys.iter().any(|key| UnparsedPublicKey::new(&ED25519, key).verify(message, signature).is_ok())
     }
 
     pub(crate) fn lock(&self, user: &str, now: Timestamp) -> Option<&Lock> {
