@@ -7,8 +7,10 @@ use std::time::Duration;
 use anyhow::{Context, bail, ensure};
 use clap::{Parser, Subcommand};
 use limen_identity::{JoinToken, Role, files};
+use limen_snapshot::Digest;
 use limen_tunnel::daemon::LogArgs;
 use limen_tunnel::dial::Address;
+use limen_tunnel::websocket::BalancerArgs;
 use limen_tunnel::metrics::MetricsArgs;
 
 use crate::cluster::KmsKey;
@@ -17,8 +19,9 @@ use crate::fleet::{JoinSettings, dns_names};
 use crate::login::SignOnArgs;
 use crate::people::LoginTtl;
 use crate::plainly;
+use crate::recovery::Recover;
 
-const MAX_COMPONENT_TTL: Duration = Duration::from_hours(24);
+pub(crate) const MAX_COMPONENT_TTL: Duration = Duration::from_hours(24);
 
 /// Below this a token chosen by hand is likely to be a word.
 const STRONG_TOKEN_BYTES: usize = 16;
@@ -42,7 +45,7 @@ pub struct Args {
 
 #[derive(clap::Args)]
 pub(crate) struct Storage {
-    /// Holds the sealing key, the recordings and, by default, the database [required]
+    /// Holds the sealing key and, by default, the database [required]
     #[arg(long, env = "LIMEN_DATA_DIR", value_name = "DIR", global = true)]
     data_dir: Option<PathBuf>,
     /// postgres://USER:PASSWORD@HOST/DATABASE, or sqlite:PATH [default: SQLite, in DIR/limen.db]
@@ -90,6 +93,8 @@ pub(crate) struct Serve {
     pub(crate) export: ExportArgs,
     #[command(flatten)]
     pub(crate) sign_on: SignOnArgs,
+    #[command(flatten)]
+    pub(crate) jobs: crate::jobs::Settings,
 }
 
 #[derive(Subcommand)]
@@ -118,6 +123,18 @@ pub(crate) enum Command {
         /// As `limen admin audit verify` prints it
         url: String,
     },
+    /// Copy the SQLite database to a new file, also while it is served; the sealing key is not in it
+    Backup { file: PathBuf },
+    /// Make a database that was restored from a backup fit to serve; stop every control plane first
+    Recover(Recover),
+    /// Publish a release that only new signing keys have signed, after the old ones were all lost
+    Repin {
+        /// The release's digest, from `limen inspect`
+        digest: Digest,
+        /// The release, from `limen compile` and `limen sign`
+        #[arg(long, value_name = "FILE")]
+        release: PathBuf,
+    },
     /// Move the cluster to another sealing key; --kms-key names the present one, if that is in KMS
     #[command(group = clap::ArgGroup::new("to").required(true))]
     Reseal {
@@ -144,8 +161,10 @@ pub(crate) struct Login {
     #[arg(long, env = "LIMEN_TTL", value_name = "DURATION", value_parser = login_ttl)]
     pub(crate) ttl: Option<LoginTtl>,
     /// The proxy that the login uses [default: the one seen last]
-    #[arg(long, env = "LIMEN_PROXY", value_name = "HOST:PORT")]
+    #[arg(long, env = "LIMEN_PROXY", value_name = "[wss://]HOST:PORT")]
     pub(crate) proxy: Option<Address>,
+    #[command(flatten)]
+    pub(crate) balancer: BalancerArgs,
 }
 
 impl Storage {

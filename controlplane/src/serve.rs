@@ -10,12 +10,13 @@ use hyper::service::service_fn;
 use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
 use jiff::Timestamp;
 use limen_identity::tls::{self, Protocol};
-use limen_identity::{Name, Presented, TlsKey, files};
-use limen_tunnel::{Lobby, daemon, identity_of, origin};
+use limen_identity::{Fingerprint, Name, Presented, TlsKey};
+use limen_tunnel::{Lobby, daemon, identity_of, origin, replicas};
 use tokio::net::TcpStream;
-use tokio::time::timeout;
+use tokio::time::{sleep, timeout};
 use tokio_rustls::TlsAcceptor;
 use tokio_util::sync::CancellationToken;
+use tokio_util::task::TaskTracker;
 
 use crate::api::{Batches, Gate, Peer, Services};
 use crate::args::{Serve, Storage};
@@ -23,9 +24,11 @@ use crate::cluster::{CA_FILE, Cluster};
 use crate::console::{PolicyPages, Repository, Viewings};
 use crate::fleet::{Enroller, Followers};
 use crate::login::Provider;
+use crate::metrics::Metrics;
 use crate::sessions::Recordings;
 use crate::store::Turns;
 use crate::sweep;
+use crate::recovery;
 use crate::workload::Attestor;
 
 const HANDSHAKE: Duration = Duration::from_secs(5);
@@ -42,8 +45,11 @@ const REPORTS_AT_ONCE: usize = 4;
 const PING: Duration = Duration::from_secs(10);
 const CERTIFICATE_TTL: Duration = Duration::from_hours(2);
 
-/// How long a stop waits for the database to note that every component is now disconnected.
-const PARTING: Duration = Duration::from_secs(1);
+/// How long a stop waits for calls to be answered, and for batches to reach their sinks.
+const DRAIN: Duration = Duration::from_secs(5);
+
+/// A connection that is told to go away before it has made its first call loses that call.
+const FIRST_CALL: Duration = Duration::from_millis(500);
 
 pub(crate) async fn run(storage: &Storage, args: Serve, stop: CancellationToken) -> anyhow::Result<()> {
     let (dir, settings) = (storage.dir()?, args.join_settings()?);
@@ -51,14 +57,19 @@ pub(crate) async fn run(storage: &Storage, args: Serve, stop: CancellationToken)
     let repository = Repository::new(args.policy_url.as_deref())?;
     let pipeline = args.export.open().await?;
     let listener = daemon::listen(args.listen, "--listen")?;
+    let monitor = args.metrics.serve()?;
     let cluster = Cluster::open(storage, args.first_release.as_deref()).await?;
-    let followers = Followers::spawn(cluster.clone(), stop.clone());
-    let recordings = Recordings::open(dir.join("recordings"), cluster.clone(), pipeline.bucket.clone())?;
-    args.metrics.serve(pipeline.start(&cluster, &recordings).await.map_err(crate::plainly)?)?;
+    recovery::refuse_restored(&cluster, dir).await?;
+    tokio::spawn(recovery::note_served(cluster.clone(), dir.to_owned()));
+    let unfinished = TaskTracker::new();
+    let recordings = Recordings::new(cluster.clone(), pipeline.bucket.clone());
+    let lag = pipeline.start(&cluster, &recordings, &unfinished).await.map_err(crate::plainly)?;
+    monitor.watch(Arc::new(Metrics { cluster: cluster.clone(), lag, stop: stop.clone() }));
     let services = Services {
         attestor: Attestor::new(&args.sts_region)?,
         enroller: Enroller::new(settings),
-        followers: followers.clone(),
+        followers: Followers::spawn(cluster.clone(), unfinished.clone()),
+        jobs: args.jobs,
         policy_pages: PolicyPages::spawn(&cluster, repository),
         provider,
         recordings,
@@ -75,21 +86,28 @@ pub(crate) async fn run(storage: &Storage, args: Serve, stop: CancellationToken)
         strangers: Lobby::new(MAX_STRANGERS, STRANGER_LIFETIME),
     });
     let mut credential = Credential::issue(&cluster)?;
+    tokio::spawn(crate::jobs::tend(cluster.clone(), args.jobs));
     tokio::spawn(sweep::run(cluster.clone()));
+    tokio::spawn(cluster.clone().keep_up());
 
     let live = cluster.live();
-    files::write(&dir.join(CA_FILE), live.keys.cluster.pem())?;
+    crate::rotation::ca_file::keep(&cluster, dir.join(CA_FILE))?;
     let (address, ca_pin) = (listener.local_addr()?, live.keys.cluster.signer.fingerprint());
     tracing::info!(%address, cluster = cluster.name, serial = live.manifest().serial, %ca_pin, "listening");
     drop(live);
 
     while let Some((tcp, address)) = stop.run_until_cancelled(daemon::accept(&listener)).await {
-        if credential.is_due(Timestamp::now()) {
+        if credential.is_due(Timestamp::now()) || credential.trust != cluster.live().state.trust_id() {
             credential = Credential::issue(&cluster)?;
         }
-        tokio::spawn(server.clone().serve(credential.acceptor.clone(), tcp, address));
+        unfinished.spawn(server.clone().serve(credential.acceptor.clone(), tcp, address));
     }
-    let _ = timeout(PARTING, followers.parted()).await;
+    // The port closes first, so that those who are sent away cannot come back here.
+    drop(listener);
+    cluster.stopping.cancel();
+    unfinished.close();
+    tracing::info!("draining");
+    let _ = timeout(DRAIN, unfinished.wait()).await;
     Ok(())
 }
 
@@ -102,9 +120,15 @@ struct Server {
 
 impl Server {
     async fn serve(self: Arc<Self>, acceptor: TlsAcceptor, mut tcp: TcpStream, address: SocketAddr) {
-        let greet = async { std::io::Result::Ok((origin::read(&mut tcp).await?, acceptor.accept(tcp).await?)) };
+        let greet = async {
+            if replicas::answer_probe(&mut tcp, async { self.cluster.confirm().await.is_ok() }).await? {
+                return std::io::Result::Ok(None);
+            }
+            Ok(Some((origin::read(&mut tcp).await?, acceptor.accept(tcp).await?)))
+        };
         let (client, stream) = match self.handshakes.run(greet).await {
-            Some(Ok(greeted)) => greeted,
+            Some(Ok(Some(greeted))) => greeted,
+            Some(Ok(None)) => return,
             Some(Err(error)) => return tracing::debug!(%address, %error, "the TLS handshake failed"),
             None => return tracing::debug!(%address, "the TLS handshake took too long"),
         };
@@ -115,7 +139,7 @@ impl Server {
             let (server, peer) = (self.clone(), peer.clone());
             async move { Ok::<_, Infallible>(server.gate.answer(peer, request).await) }
         });
-        let serving = http2::Builder::new(TokioExecutor::new())
+        let connection = http2::Builder::new(TokioExecutor::new())
             .timer(TokioTimer::new())
             .keep_alive_interval(PING)
             .keep_alive_timeout(PING)
@@ -124,6 +148,15 @@ impl Server {
             .initial_connection_window_size(4 * window)
             .max_frame_size(64 << 10)
             .serve_connection(TokioIo::new(stream), service);
+        let serving = async {
+            let mut connection = std::pin::pin!(connection);
+            tokio::select! {
+                ended = &mut connection => return ended,
+                _ = async { tokio::join!(self.cluster.stopping.cancelled(), sleep(FIRST_CALL)) } => {}
+            }
+            connection.as_mut().graceful_shutdown();
+            connection.await
+        };
         let ended = if known { Some(serving.await) } else { self.strangers.run(serving).await };
         if let Some(Err(error)) = ended {
             tracing::debug!(%address, %error, "the connection failed");
@@ -143,6 +176,8 @@ fn is_known(cluster: &Cluster, presented: &Presented) -> bool {
 struct Credential {
     acceptor: TlsAcceptor,
     issued: Timestamp,
+    /// The authorities that it was issued under.
+    trust: Fingerprint,
 }
 
 impl Credential {
@@ -150,8 +185,9 @@ impl Credential {
         let (live, key, issued) = (cluster.live(), TlsKey::generate()?, Timestamp::now());
         let ca = &live.keys.cluster.signer;
         let leaf = ca.issue(&cluster.name, &Name::ControlPlane, &[], &key.public(), issued, CERTIFICATE_TTL)?;
-        let config = tls::server(&[Protocol::Control], vec![leaf.der, ca.certificate().clone()], &key)?;
-        Ok(Self { acceptor: config.into(), issued })
+        let chain = std::iter::once(leaf.der).chain(live.keys.cluster.chain()).collect();
+        let config = tls::server(&[Protocol::Control], chain, &key)?;
+        Ok(Self { acceptor: config.into(), issued, trust: live.state.trust_id() })
     }
 
     /// Also when the clock has been set back to before it was issued.

@@ -1,7 +1,9 @@
 //! `limen admin`: running a cluster. None of these can widen what policy allows.
 
 mod audit;
+mod ca;
 mod components;
+mod jobs;
 mod releases;
 mod sessions;
 mod token;
@@ -11,7 +13,7 @@ mod verify;
 use std::io::{self, Write};
 use std::time::Duration;
 
-use limen_schemas::wire::{ExportCaRequest, ForgetHostKeyRequest};
+use limen_schemas::wire::ForgetHostKeyRequest;
 
 use crate::cluster::Cluster;
 use crate::output::Listing;
@@ -72,27 +74,13 @@ pub(crate) enum Command {
     Locks(Listing),
     /// Read the audit trail, or verify it or its export
     Audit(audit::Args),
+    /// List certificate jobs, show one, or run one again
+    Jobs(jobs::Args),
     /// Certificate authorities
     #[command(subcommand)]
-    Ca(Ca),
+    Ca(ca::Command),
     /// Forget a host key that was pinned at first use, so that the next session pins the rebuilt host's
     ForgetHostKey { resource: String },
-}
-
-#[derive(clap::Subcommand)]
-pub(crate) enum Ca {
-    /// Print what targets and clients must trust
-    Export {
-        /// ssh-user goes in sshd's TrustedUserCAKeys; cluster is for --ca-file; audit is for `audit verify --key`
-        #[arg(value_parser = ["ssh-user", "database", "service", "cluster", "audit"])]
-        purpose: String,
-        /// For ssh-user and database: the authorities of every grant that may carry this resource
-        #[arg(long, value_name = "NAME", conflicts_with = "grant")]
-        resource: Option<String>,
-        /// For ssh-user and database: this worker grant's authority
-        #[arg(long, value_name = "NAME")]
-        grant: Option<String>,
-    },
 }
 
 pub(crate) fn run(command: Command) -> anyhow::Result<()> {
@@ -112,12 +100,10 @@ pub(crate) fn run(command: Command) -> anyhow::Result<()> {
         Command::Kill { session, reason } => sessions::kill(cluster, session, reason),
         Command::Lock { user, duration, reason } => sessions::lock(cluster, user, duration, reason),
         Command::Unlock { user } => sessions::unlock(cluster, user),
+        Command::Jobs(args) => jobs::run(cluster, args),
         Command::Locks(listing) => sessions::locks(cluster, listing),
         Command::Audit(args) => audit::run(cluster, args),
-        Command::Ca(Ca::Export { purpose, resource, grant }) => {
-            let exported = cluster.call(cluster.admin().export_ca(ExportCaRequest { purpose, resource, grant }))?;
-            Ok(writeln!(io::stdout(), "{}", crate::output::safe_lines(&exported.text))?)
-        }
+        Command::Ca(command) => ca::run(cluster, command),
         Command::ForgetHostKey { resource } => {
             cluster.call(cluster.admin().forget_host_key(ForgetHostKeyRequest { resource: resource.clone() }))?;
             done(format_args!("The next session to {resource} pins whichever key it shows."))

@@ -4,6 +4,7 @@ mod admin;
 mod batches;
 mod call;
 mod components;
+mod jobs;
 mod login;
 mod permissions;
 mod throttle;
@@ -15,13 +16,16 @@ use std::time::Instant;
 use hyper::body::Incoming;
 use limen_schemas::wire::access_server::AccessServer;
 use limen_schemas::wire::admin_server::AdminServer;
+use limen_schemas::wire::certificates_server::CertificatesServer;
 use limen_schemas::wire::component_server::ComponentServer;
 use limen_schemas::wire::console_server::ConsoleServer;
 use limen_schemas::wire::enrollment_server::EnrollmentServer;
+use limen_schemas::wire::jobs_server::JobsServer;
 use limen_schemas::wire::sessions_server::SessionsServer;
 use limen_schemas::wire::sign_on_server::SignOnServer;
 use limen_schemas::wire::workloads_server::WorkloadsServer;
 use limen_snapshot::MAX_BUNDLE_BYTES;
+use limen_tunnel::version::{VERSION, VERSION_HEADER};
 use tonic::body::Body;
 use tonic::service::Routes;
 use tonic::{Code, Status};
@@ -45,18 +49,22 @@ use crate::workload::Attestor;
 const SMALL_MESSAGE_BYTES: usize = 64 << 10;
 const LARGE_MESSAGE_BYTES: usize = 16 << 20;
 
+/// Holds the largest offer that a worker may make.
+const OFFER_BYTES: usize = 256 << 10;
+
 /// What the methods need besides their [`Call`].
 pub(crate) struct Services {
     pub(crate) attestor: Attestor,
     pub(crate) enroller: Enroller,
     pub(crate) followers: Followers,
+    pub(crate) jobs: crate::jobs::Settings,
     pub(crate) policy_pages: PolicyPages,
     pub(crate) provider: Option<Provider>,
     pub(crate) recordings: Recordings,
     pub(crate) viewings: Viewings,
     pub(crate) starts: Batches<Start>,
     pub(crate) shipments: Batches<Shipment>,
-    /// For segments, whose recordings each take a thread while they reach the disk.
+    /// For segments, which may be large.
     pub(crate) shipping: Turns,
     pub(crate) reports: Turns,
 }
@@ -81,6 +89,8 @@ impl Gate {
             )
             .add_service(SignOnServer::from_arc(services.clone()).max_decoding_message_size(SMALL_MESSAGE_BYTES))
             .add_service(WorkloadsServer::from_arc(services.clone()).max_decoding_message_size(SMALL_MESSAGE_BYTES))
+            .add_service(CertificatesServer::from_arc(services.clone()).max_decoding_message_size(SMALL_MESSAGE_BYTES))
+            .add_service(JobsServer::from_arc(services.clone()).max_decoding_message_size(OFFER_BYTES))
             .add_service(ComponentServer::from_arc(services.clone()).max_decoding_message_size(LARGE_MESSAGE_BYTES))
             .add_service(SessionsServer::from_arc(services).max_decoding_message_size(LARGE_MESSAGE_BYTES));
         let publishing = Routes::new(admin.max_decoding_message_size(MAX_BUNDLE_BYTES + SMALL_MESSAGE_BYTES));
@@ -95,7 +105,8 @@ impl Gate {
     pub(crate) async fn answer(&self, peer: Peer, mut request: http::Request<Incoming>) -> http::Response<Body> {
         let Some((method, need)) = permissions::lookup(request.uri().path()) else {
             let path = quoted(request.uri().path());
-            return Status::unimplemented(format!("this control plane has no method {path}; upgrade it")).into_http();
+            let message = format!("the control plane is older than its caller, and has no method {path}; upgrade it");
+            return Status::unimplemented(message).into_http();
         };
         if need == Need::Proof
             && let Err(refusal) = self.throttle.pass(&self.cluster, &peer, method).await
@@ -110,7 +121,10 @@ impl Gate {
                     let by = need.is_for_users().then(|| call.by());
                     request.extensions_mut().insert(call);
                     let routes = if method == permissions::PUBLISH { &self.publishing } else { &self.routes };
-                    let Ok(response) = routes.clone().oneshot(request).await;
+                    let Ok(mut response) = routes.clone().oneshot(request).await;
+                    if by.is_some() {
+                        response.headers_mut().insert(VERSION_HEADER, http::HeaderValue::from_static(VERSION));
+                    }
                     (by, response)
                 }
             },

@@ -44,6 +44,9 @@ const METHODS: &[(&str, Need)] = &[
     ("Sessions/PinHostKey", Worker),
     ("Sessions/Start", Worker),
     ("Sessions/Ship", Shipper),
+    ("Jobs/Next", Worker),
+    ("Jobs/Issue", Worker),
+    ("Jobs/Progress", Worker),
     ("Console/Serve", Proxy),
     ("Console/Invite", Login),
     ("Access/Status", Login),
@@ -74,7 +77,12 @@ const METHODS: &[(&str, Need)] = &[
     // Anyone may watch their own session. For another's, the method asks for `auditor`.
     ("Admin/Recording", Login),
     ("Admin/ExportCa", Role(&["admin"])),
+    ("Admin/Authorities", Role(&["admin"])),
+    ("Admin/RotateCa", Role(&["admin"])),
     ("Admin/ForgetHostKey", Role(&["admin"])),
+    ("Certificates/ListJobs", Need::JOBS),
+    ("Certificates/ShowJob", Need::JOBS),
+    ("Certificates/RerunJob", Need::JOBS),
 ];
 
 /// The method at an HTTP path, and what it needs.
@@ -91,6 +99,7 @@ impl Need {
     pub(crate) const READ_SESSIONS: Self = Role(&["auditor", "responder"]);
     pub(crate) const READ_LOCKS: Self = Role(&["auditor", "responder"]);
     pub(crate) const READ_AUDIT: Self = Role(&["auditor"]);
+    pub(crate) const JOBS: Self = Role(&["admin"]);
     pub(crate) const RESPOND: Self = Role(&["responder"]);
 }
 

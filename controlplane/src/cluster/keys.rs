@@ -1,21 +1,19 @@
-//! The cluster's authorities, sealed in the database.
-//!
-//! A purpose may have several keys: all are trusted, and the oldest signs. Even a certificate is kept inside the seal,
-//! so that nothing public can be added or swapped by editing a row.
+//! The cluster's authorities.
 
-use jiff::Timestamp;
-use limen_identity::{Authority, Fingerprint, SshAuthority, random};
-use limen_schemas::wire;
+use limen_identity::{Authority, Fingerprint, SshAuthority};
+use limen_schemas::wire::{self, Endorsement, SignedState};
 use limen_trail::SigningKey;
 use limen_tunnel::StateKey;
-use tonic::Status;
-use zeroize::Zeroizing;
+use prost::Message;
+use rustls::pki_types::CertificateDer;
 
 use super::Change;
+use super::key::Key;
+use super::ring::{Ring, Rings};
 use super::seal::Sealer;
 use crate::audit::Event;
 use crate::store::{Db, sql};
-use crate::{Result, internal, quoted};
+use crate::{Result, internal};
 
 /// The authorities that a cluster has one set of.
 pub(crate) struct Keys {
@@ -24,53 +22,51 @@ pub(crate) struct Keys {
     pub(crate) service: Ring<Authority>,
     pub(crate) ssh_people: Ring<SshAuthority>,
     pub(crate) ssh_host: Ring<SshAuthority>,
-    pub(super) state: Ring<StateKey>,
+    pub(crate) state: Ring<StateKey>,
     /// Signs the checkpoints of the audit trail.
     pub(crate) audit: Ring<SigningKey>,
     pub(crate) trust: wire::Trust,
 }
 
-/// The keys of one purpose.
-pub(crate) struct Ring<K> {
-    pub(crate) signer: K,
-    others: Vec<K>,
-}
-
-pub(crate) trait Key: Sized {
-    /// A new key, in the form that is sealed.
-    fn generate(cluster: &str, purpose: &str) -> Result<Zeroizing<Vec<u8>>>;
-    fn restore(secret: &[u8]) -> Option<Self>;
-    fn public(&self) -> Vec<u8>;
-}
-
 impl Keys {
     pub(super) async fn create(db: &mut Db, sealer: &Sealer, cluster: &str) -> Result<()> {
+        let mut rings = Rings { db, sealer, seq: 0 };
         for purpose in ["cluster", "people", "service"] {
-            add::<Authority>(db, sealer, cluster, purpose).await?;
+            rings.create::<Authority>(cluster, purpose).await?;
         }
         for purpose in ["ssh-people", "ssh-host"] {
-            add::<SshAuthority>(db, sealer, cluster, purpose).await?;
+            rings.create::<SshAuthority>(cluster, purpose).await?;
         }
-        add::<SigningKey>(db, sealer, cluster, "audit").await?;
-        add::<StateKey>(db, sealer, cluster, "state").await.map(drop)
+        rings.create::<SigningKey>(cluster, "audit").await?;
+        rings.create::<StateKey>(cluster, "state").await.map(drop)
     }
 
-    pub(super) async fn load(db: &mut Db, sealer: &Sealer) -> Result<Self> {
-        let cluster: Ring<Authority> = Ring::require(db, sealer, "cluster").await?;
-        let people: Ring<Authority> = Ring::require(db, sealer, "people").await?;
-        let service = Ring::require(db, sealer, "service").await?;
-        let ssh_people: Ring<SshAuthority> = Ring::require(db, sealer, "ssh-people").await?;
-        let ssh_host: Ring<SshAuthority> = Ring::require(db, sealer, "ssh-host").await?;
-        let state: Ring<StateKey> = Ring::require(db, sealer, "state").await?;
-        let audit = Ring::require(db, sealer, "audit").await?;
+    /// `seq` is the root's `keys_seq`.
+    pub(super) async fn load(db: &mut Db, sealer: &Sealer, seq: u64) -> Result<Self> {
+        let mut rings = Rings { db, sealer, seq };
+        let cluster: Ring<Authority> = rings.require("cluster").await?;
+        let people: Ring<Authority> = rings.require("people").await?;
+        let service = rings.require("service").await?;
+        let ssh_people: Ring<SshAuthority> = rings.require("ssh-people").await?;
+        let ssh_host: Ring<SshAuthority> = rings.require("ssh-host").await?;
+        let state: Ring<StateKey> = rings.require("state").await?;
+        let audit = rings.require("audit").await?;
         let trust = wire::Trust {
             cluster_cas: cluster.iter().map(|ca| ca.public().into()).collect(),
+            cluster_links: cluster.lineage.iter().map(|link| link.endorsement.clone().into()).collect(),
             people_cas: people.iter().map(|ca| ca.public().into()).collect(),
             ssh_people_cas: ssh_people.iter().map(|ca| ca.public_key().to_string()).collect(),
             ssh_host_cas: ssh_host.iter().map(|ca| ca.public_key().to_string()).collect(),
             state_keys: state.iter().map(StateKey::public).collect(),
         };
         Ok(Self { cluster, people, service, ssh_people, ssh_host, state, audit, trust })
+    }
+
+    /// With the endorsements that lead a component from any key that it may still hold to the signer.
+    pub(super) fn sign(&self, state: &wire::State) -> Result<SignedState> {
+        let endorsements = self.state.lineage.iter().map(|link| Endorsement::decode(&link.endorsement[..]));
+        let endorsements = endorsements.collect::<Result<_, _>>().map_err(internal)?;
+        Ok(SignedState { endorsements, ..self.state.signer.sign(state) })
     }
 }
 
@@ -84,60 +80,38 @@ impl Change<'_> {
         self.grant_ca("database", grant).await
     }
 
+    /// As this change has left it so far. A grant's is named `PURPOSE:GRANT`.
+    pub(crate) async fn ring<K: Key>(&mut self, name: &str) -> Result<Option<Ring<K>>> {
+        self.rings().find(name).await
+    }
+
     /// So that a later grant of the same name opens none of this one's targets.
     pub(crate) async fn destroy_cas(&mut self, grant: &str) -> Result<()> {
-        for purpose in ["ssh-user", "database"] {
-            let delete = sql!("DELETE FROM authorities WHERE purpose = $1 RETURNING id", format!("{purpose}:{grant}"));
-            for (id,) in self.db.all::<(String,)>(delete).await? {
-                self.audit(Event::new("ca.destroy").with("purpose", purpose).with("grant", grant).with("key", id));
-            }
+        let destroyed = [
+            self.destroy_ca::<SshAuthority>("ssh-user", grant).await?,
+            self.destroy_ca::<Authority>("database", grant).await?,
+        ];
+        if destroyed.contains(&true) { self.outdate_rings().await } else { Ok(()) }
+    }
+
+    async fn destroy_ca<K: Key>(&mut self, purpose: &str, grant: &str) -> Result<bool> {
+        let name = format!("{purpose}:{grant}");
+        // A row that was altered must not keep a grant from being removed.
+        let ring = self.ring::<K>(&name).await.ok().flatten();
+        for key in ring.iter().flat_map(Ring::iter) {
+            self.audit(Event::new("ca.destroy").with("purpose", purpose).with("grant", grant).with("key", key.id()));
         }
-        Ok(())
+        Ok(self.db.run(sql!("DELETE FROM authorities WHERE purpose = $1", name)).await? > 0)
     }
 
     async fn grant_ca<K: Key>(&mut self, purpose: &str, grant: &str) -> Result<Ring<K>> {
-        let (sealer, scoped) = (&self.cluster.sealer, format!("{purpose}:{grant}"));
-        if let Some(ring) = Ring::load(&mut self.db, sealer, &scoped).await? {
+        let (cluster, name) = (&self.cluster.name, format!("{purpose}:{grant}"));
+        if let Some(ring) = self.ring(&name).await? {
             return Ok(ring);
         }
-        let id = add::<K>(&mut self.db, sealer, &self.cluster.name, &scoped).await?;
-        self.audit(Event::new("ca.create").with("purpose", purpose).with("grant", grant).with("key", id));
-        Ring::require(&mut self.db, sealer, &scoped).await
-    }
-}
-
-/// Returns the new key's id.
-async fn add<K: Key>(db: &mut Db, sealer: &Sealer, cluster: &str, purpose: &str) -> Result<String> {
-    let secret = K::generate(cluster, purpose)?;
-    let id =
-        Fingerprint::of(&K::restore(&secret).ok_or_else(|| internal("cannot read a new key"))?.public()).to_string();
-    let sealed = sealer.seal(&[purpose, &id], &secret)?;
-    db.run(sql!("INSERT INTO authorities VALUES ($1, $2, $3, $4)", &id, purpose, Timestamp::now(), sealed)).await?;
-    Ok(id)
-}
-
-impl<K: Key> Ring<K> {
-    pub(crate) fn iter(&self) -> impl Iterator<Item = &K> {
-        std::iter::once(&self.signer).chain(&self.others)
-    }
-
-    async fn require(db: &mut Db, sealer: &Sealer, purpose: &str) -> Result<Self> {
-        let missing = || Status::data_loss(format!("the database has lost the `{purpose}` authority; restore it"));
-        Self::load(db, sealer, purpose).await?.ok_or_else(missing)
-    }
-
-    async fn load(db: &mut Db, sealer: &Sealer, purpose: &str) -> Result<Option<Self>> {
-        let select = sql!("SELECT id, sealed FROM authorities WHERE purpose = $1 ORDER BY created_ms, id", purpose);
-        let mut keys = db.all::<(String, Vec<u8>)>(select).await?.into_iter().map(|(id, sealed)| {
-            sealer.unseal(&[purpose, &id], &sealed).and_then(|secret| K::restore(&secret)).ok_or_else(|| {
-                Status::data_loss(format!(
-                    "the `{purpose}` authority {} was not sealed by this cluster: the database was altered",
-                    quoted(&id)
-                ))
-            })
-        });
-        let Some(signer) = keys.next().transpose()? else { return Ok(None) };
-        Ok(Some(Self { signer, others: keys.collect::<Result<_>>()? }))
+        let ring: Ring<K> = self.rings().create(cluster, &name).await?;
+        self.audit(Event::new("ca.create").with("purpose", purpose).with("grant", grant).with("key", ring.signer.id()));
+        Ok(ring)
     }
 }
 
@@ -145,65 +119,20 @@ impl Ring<Authority> {
     pub(crate) fn pem(&self) -> String {
         self.iter().map(Authority::pem).collect()
     }
-}
 
-/// The certificate's length, the certificate, and the private key.
-impl Key for Authority {
-    fn generate(cluster: &str, purpose: &str) -> Result<Zeroizing<Vec<u8>>> {
-        let ca = Self::generate(cluster, purpose, Timestamp::now()).map_err(internal)?;
-        let length = u16::try_from(ca.certificate().len()).map_err(internal)?;
-        Ok(Zeroizing::new([&length.to_be_bytes()[..], ca.certificate(), &ca.secret()].concat()))
+    /// The certificates of the authorities that endorsed a successor, oldest first.
+    pub(crate) fn elders(&self) -> impl Iterator<Item = &[u8]> {
+        self.lineage.iter().map(|link| &link.elder[..])
     }
 
-    fn restore(secret: &[u8]) -> Option<Self> {
-        let (length, rest) = secret.split_first_chunk()?;
-        let (certificate, key) = rest.split_at_checked(u16::from_be_bytes(*length).into())?;
-        Self::restore(certificate, key).ok()
+    /// Each pin by which the cluster may be known.
+    pub(crate) fn pins(&self) -> impl Iterator<Item = Fingerprint> {
+        self.iter().map(Authority::fingerprint).chain(self.elders().map(Fingerprint::of))
     }
 
-    fn public(&self) -> Vec<u8> {
-        self.certificate().to_vec()
-    }
-}
-
-impl Key for SshAuthority {
-    fn generate(_: &str, _: &str) -> Result<Zeroizing<Vec<u8>>> {
-        Self::generate().secret().map_err(internal)
-    }
-
-    fn restore(secret: &[u8]) -> Option<Self> {
-        Self::restore(secret).ok()
-    }
-
-    fn public(&self) -> Vec<u8> {
-        self.public_key().to_string().into_bytes()
-    }
-}
-
-impl Key for StateKey {
-    fn generate(_: &str, _: &str) -> Result<Zeroizing<Vec<u8>>> {
-        Ok(Zeroizing::new(random::<32>().to_vec()))
-    }
-
-    fn restore(secret: &[u8]) -> Option<Self> {
-        Self::from_seed(secret).ok()
-    }
-
-    fn public(&self) -> Vec<u8> {
-        self.public().to_vec()
-    }
-}
-
-impl Key for SigningKey {
-    fn generate(_: &str, _: &str) -> Result<Zeroizing<Vec<u8>>> {
-        Ok(Zeroizing::new(random::<32>().to_vec()))
-    }
-
-    fn restore(secret: &[u8]) -> Option<Self> {
-        Self::from_seed(secret)
-    }
-
-    fn public(&self) -> Vec<u8> {
-        self.public()
+    /// What a server sends after its own certificate, so that a client gets to the signer from any pin or file.
+    pub(crate) fn chain(&self) -> impl Iterator<Item = CertificateDer<'static>> {
+        let links = self.lineage.iter().rev().flat_map(|link| [link.endorsement.clone(), link.elder.clone()]);
+        std::iter::once(self.signer.public()).chain(links).map(Into::into)
     }
 }

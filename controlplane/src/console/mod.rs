@@ -9,6 +9,7 @@ mod audit;
 mod files;
 mod fleet;
 mod graph;
+mod jobs;
 mod logins;
 mod paging;
 mod player;

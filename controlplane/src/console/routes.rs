@@ -40,6 +40,9 @@ routes! {
     POST "/console/revoke", Need::RESPOND, actions::revoke;
     GET "/console/components", Need::READ_COMPONENTS, fleet::components;
     GET "/console/tokens", Need::READ_TOKENS, fleet::tokens;
+    GET "/console/jobs", Need::JOBS, jobs::all;
+    GET "/console/jobs/{job}", Need::JOBS, jobs::one;
+    POST "/console/rerun", Need::JOBS, jobs::rerun;
 }
 
 const NO_ROUTE: Route = Route { method: "GET", path: "", need: Login, handler: |visit| Box::pin(no_such_page(visit)) };

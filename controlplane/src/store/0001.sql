@@ -1,6 +1,6 @@
 -- Runs as it stands on SQLite and on PostgreSQL. Digests and ids are in hex, and a name ending in `_ms` is Unix time.
 
--- One row, which every write locks first. `tag` is a MAC, under the data key, of the eight columns before it.
+-- One row, which every write locks first. `tag` is a MAC, under the data key, of the nine columns before it.
 CREATE TABLE cluster (
     id BIGINT PRIMARY KEY CHECK (id = 1),
     name TEXT NOT NULL,
@@ -18,18 +18,21 @@ CREATE TABLE cluster (
     audit_hash TEXT NOT NULL,
     -- Counts the changes to `fleet_tokens`.
     fleet_seq BIGINT NOT NULL,
+    -- Counts the rotation steps and deletions in `authorities`.
+    keys_seq BIGINT NOT NULL,
     -- JSON: how far the trail has been signed and pruned, and a cursor for each sink.
     outbox TEXT NOT NULL,
     tag BYTEA NOT NULL
 );
 
+-- `sealed` holds all the keys of a purpose, and opens only beside that and the present `cluster.keys_seq`.
 CREATE TABLE authorities (
-    id TEXT PRIMARY KEY,
-    purpose TEXT NOT NULL,
-    created_ms BIGINT NOT NULL,
+    purpose TEXT PRIMARY KEY,
     sealed BYTEA NOT NULL
 );
-CREATE INDEX authorities_by_purpose ON authorities (purpose);
+
+-- One row, which is not true of a copy of this database. Without it, only `recover` runs.
+CREATE TABLE origin (place TEXT PRIMARY KEY);
 
 CREATE TABLE releases (
     serial BIGINT PRIMARY KEY,
@@ -90,6 +93,8 @@ CREATE TABLE components (
     kind TEXT NOT NULL,
     grant_name TEXT NOT NULL,
     key_hash TEXT NOT NULL UNIQUE,
+    -- A MAC of the columns above.
+    key_tag BYTEA,
     dns_names TEXT NOT NULL,
     certificate BYTEA NOT NULL,
     -- When the last of its certificates expires.
@@ -178,7 +183,11 @@ CREATE TABLE sessions (
     -- A MAC of the id and of the three columns before it.
     recording_tag TEXT NOT NULL DEFAULT '',
     -- A MAC of `id`, `user_name`, `resource`, `principal`, `worker` and `started_ms`.
-    tag TEXT NOT NULL DEFAULT ''
+    tag TEXT NOT NULL DEFAULT '',
+    -- A MAC of `worker`, `started_ms` and the request that started it.
+    start_tag TEXT NOT NULL DEFAULT '',
+    -- 1 from a restore until its worker has skipped the segments that were lost.
+    may_skip BIGINT NOT NULL DEFAULT 0
 );
 CREATE INDEX sessions_by_start ON sessions (started_ms, id);
 CREATE INDEX sessions_of_user ON sessions (user_name, started_ms, id);
@@ -188,7 +197,7 @@ CREATE INDEX sessions_active ON sessions (worker) WHERE ended_ms IS NULL;
 CREATE INDEX sessions_running ON sessions (id) WHERE ended_ms IS NULL;
 CREATE INDEX sessions_killed ON sessions (id) WHERE ended_ms IS NULL AND kill_reason IS NOT NULL;
 
--- The segments of recordings, but for empty ones. `place` is 0 on disk, 1 there and in S3, 2 only in S3, 3 set aside.
+-- The segments of recordings, but for empty ones. `place` is 0 in `frames`, 1 there and in S3, 2 only in S3, 3 set aside.
 CREATE TABLE segments (
     session TEXT NOT NULL,
     number BIGINT NOT NULL,
@@ -198,6 +207,15 @@ CREATE TABLE segments (
     PRIMARY KEY (session, number)
 );
 CREATE INDEX segments_by_place ON segments (place, stored_ms);
+
+-- What segments hold. A large one gets here first, so a row counts only if `segments` lists it.
+CREATE TABLE frames (
+    session TEXT NOT NULL,
+    number BIGINT NOT NULL,
+    sha256 TEXT NOT NULL,
+    zstd BYTEA NOT NULL,
+    PRIMARY KEY (session, number, sha256)
+);
 
 -- When each distinct request last started a session. `principal` is empty where there is none.
 CREATE TABLE uses (
@@ -230,3 +248,26 @@ CREATE TABLE bots (
     logins_expire_ms BIGINT NOT NULL,
     void_through_ms BIGINT NOT NULL
 );
+
+-- What each worker's local policy offers to certificate jobs, unless that is nothing.
+CREATE TABLE offers (
+    worker TEXT PRIMARY KEY,
+    offer BYTEA NOT NULL
+);
+
+-- `record` is the job as JSON, and `tag` a MAC of it. The columns before them repeat its fields, for finding it.
+CREATE TABLE jobs (
+    id TEXT PRIMARY KEY,
+    certificate TEXT NOT NULL,
+    worker TEXT NOT NULL,
+    created_ms BIGINT NOT NULL,
+    is_current BIGINT NOT NULL,
+    -- When its attempt times out, or the next job is due.
+    wake_ms BIGINT,
+    record TEXT NOT NULL,
+    tag BYTEA NOT NULL,
+    timeline TEXT NOT NULL
+);
+CREATE INDEX jobs_of_worker ON jobs (worker, is_current, certificate);
+CREATE INDEX jobs_by_age ON jobs (is_current, created_ms);
+CREATE INDEX jobs_by_wake ON jobs (wake_ms) WHERE wake_ms IS NOT NULL;

@@ -29,6 +29,7 @@ const COMMON: [&str; 11] = [
 /// What the manual's shorthands stand for.
 const SESSION: [&str; 4] = ["session", "user", "resource", "as"];
 const COMPONENT: [&str; 4] = ["component", "name", "kind", "grant"];
+const JOB: [&str; 5] = ["job", "certificate", "attempt", "worker", "worker_id"];
 
 /// From the last column of each table of types, leaving out what is in parentheses.
 static DOCUMENTED: LazyLock<BTreeMap<String, Names>> = LazyLock::new(|| {
@@ -43,6 +44,7 @@ static DOCUMENTED: LazyLock<BTreeMap<String, Names>> = LazyLock::new(|| {
         let mut names: Names = fields.split(['(', ')']).step_by(2).flat_map(|text| between(text, '`')).collect();
         names.extend(SESSION.iter().filter(|_| section == "Sessions").map(ToString::to_string));
         names.extend(COMPONENT.iter().filter(|_| fields.contains("he component")).map(ToString::to_string));
+        names.extend(JOB.iter().filter(|_| fields.contains("The job")).map(ToString::to_string));
         between(kinds, '`').for_each(|kind| types.entry(kind).or_default().extend(names.clone()));
     }
     types

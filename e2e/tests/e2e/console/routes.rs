@@ -8,6 +8,9 @@ const TABLE: &str = include_str!("../../../../controlplane/src/console/routes.rs
 
 const PEOPLE: &str = "alice nobody keeper auditor deployer planner responder";
 
+const CERTIFICATE: &str =
+    "[certificate.web]\nvia = '*'\ndns_names = 'web.internal'\nkey_path = '/tls/key'\ncert_path = '/tls/cert'\n";
+
 /// Who is let in. Alice has no role, and the session is hers.
 fn open_to(route: &str) -> String {
     let people = match route {
@@ -23,7 +26,7 @@ fn open_to(route: &str) -> String {
         "GET /console/releases" => "keeper auditor deployer planner",
         "GET /console/releases/{serial}" => "auditor deployer planner",
         "GET /console/components" => "keeper deployer planner responder",
-        "GET /console/tokens" => "keeper",
+        "GET /console/tokens" | "GET /console/jobs" | "GET /console/jobs/{job}" | "POST /console/rerun" => "keeper",
         "POST /console/kill" | "POST /console/lock" | "POST /console/unlock" | "POST /console/revoke" => "responder",
         _ if route.starts_with("GET /console/sessions/{id}") => "alice auditor",
         _ => panic!("say who may {route}"),
@@ -33,7 +36,7 @@ fn open_to(route: &str) -> String {
 
 #[test]
 fn each_route_is_open_to_exactly_its_roles() {
-    let policy = staff() + &allow("alice", "alice@example.com");
+    let policy = staff() + &allow("alice", "alice@example.com") + CERTIFICATE;
     let cluster = Cluster::start(Options { policy, ..Options::default() });
     let people: Vec<_> =
         PEOPLE.split(' ').map(|name| (name, cluster.person(&format!("{name}@example.com"), &[]))).collect();
@@ -55,6 +58,7 @@ fn each_route_is_open_to_exactly_its_roles() {
         let (method, path) = route.split_once(' ').unwrap();
         let name = if path.contains("assets") { "console.css" } else { "web" };
         let path = path.replace("{name}", name).replace("{id}", &session).replace("{serial}", "1");
+        let path = path.replace("{job}", "unrouted-web");
         let mut admitted = Vec::new();
         for (name, web) in &callers {
             let page = if method == "GET" { web.get(&path) } else { web.post(&path, &[]) };
