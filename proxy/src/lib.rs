@@ -3,13 +3,18 @@
 //! `port` sorts connections by ALPN. A worker's goes to `tunnel` and into the `registry`; a user's to `session`, which
 //! decides, picks a tunnel and hands both ends to `relay`. What they carry is encrypted from end to end,
 //! but for the connections of kubectl, which `kubernetes` takes by their SNI, and those of browsers, for `web`.
+//! A WebSocket comes back from `web` to `port`, to be sorted like any connection.
 
+mod balancers;
 mod console;
+mod invocation;
 mod kubernetes;
 mod port;
+mod public;
 mod registry;
 mod relay;
 mod session;
+mod splice;
 mod tunnel;
 mod web;
 
@@ -23,12 +28,15 @@ use limen_identity::Role;
 use limen_schemas::wire::{Cause, Reason};
 use limen_tunnel::daemon::{self, LogArgs};
 use limen_tunnel::dial::{Address, Route};
+use limen_tunnel::metrics::{MetricsArgs, Page, Source};
 use limen_tunnel::{Auditor, Member, MemberArgs, Vitals};
 use tokio::sync::SetOnce;
 use tokio::time::timeout;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
+pub use crate::invocation::Invocation;
+use crate::balancers::Balancers;
 use crate::registry::Registry;
 
 /// The parsers, for the fuzz targets.
@@ -44,7 +52,7 @@ const LAST_WORDS: Duration = Duration::from_secs(2);
 #[derive(clap::Parser)]
 #[command(name = "limen-proxy", version)]
 pub struct Args {
-    /// The control plane; repeat it to name others to fall back on
+    /// The control plane; repeat it for each replica
     #[arg(long, env = "LIMEN_CONTROL_PLANE_ADDR", value_name = "HOST:PORT", value_delimiter = ',', required = true)]
     control_plane_addr: Vec<Address>,
     #[command(flatten)]
@@ -55,15 +63,19 @@ pub struct Args {
     /// A name or address that clients dial, asked for when joining [default: all that the token allows]
     #[arg(long, env = "LIMEN_DNS_NAME", value_name = "NAME", value_delimiter = ',')]
     dns_name: Vec<String>,
-    /// A PEM chain to show HTTPS clients [default: the proxy's certificate from the cluster's CA]
+    /// A PEM chain to show HTTPS clients, read again when it changes [default: the proxy's certificate from the cluster's CA]
     #[arg(long, env = "LIMEN_TLS_CERT", value_name = "FILE", requires = "tls_key")]
     tls_cert: Option<PathBuf>,
     /// The key of --tls-cert
     #[arg(long, env = "LIMEN_TLS_KEY", value_name = "FILE", requires = "tls_cert")]
     tls_key: Option<PathBuf>,
+    #[command(flatten)]
+    balancers: Balancers,
     /// How long running sessions get after SIGTERM
     #[arg(long, env = "LIMEN_DRAIN", value_name = "DURATION", default_value = "30s", value_parser = humantime::parse_duration)]
     drain: Duration,
+    #[command(flatten)]
+    metrics: MetricsArgs,
     #[command(flatten)]
     log: LogArgs,
 }
@@ -79,6 +91,7 @@ struct Proxy {
     auditor: Auditor,
     registry: Registry,
     browsers: web::Browsers,
+    balancers: Balancers,
     port: u16,
     sessions: TaskTracker,
     /// Why every session must end, once the proxy is stopping.
@@ -87,21 +100,26 @@ struct Proxy {
 
 async fn run(args: Args, stop: CancellationToken) -> anyhow::Result<()> {
     // What can fail on this host fails before a single-use token is spent.
-    let public = args.tls_cert.zip(args.tls_key).map(|(chain, key)| web::load_certificate(&chain, &key)).transpose()?;
+    let is_direct = !args.control_plane_addr.iter().any(Address::is_websocket);
+    anyhow::ensure!(is_direct, "--control-plane-addr takes HOST:PORT; only a proxy can be reached by `wss://`");
+    let public = public::follow(args.tls_cert.zip(args.tls_key))?;
     let listener = daemon::listen(args.listen, "--listen")?;
     let address = listener.local_addr()?;
+    let monitor = args.metrics.serve()?;
     let joining =
-        Member::start(Role::Proxy, args.member, Route::to_control_plane(args.control_plane_addr), args.dns_name);
+        Member::start(Role::Proxy, args.member, Route::to_control_plane(args.control_plane_addr).watched(), args.dns_name);
     let Some(member) = stop.run_until_cancelled(joining).await.transpose()?.map(Arc::new) else { return Ok(()) };
     let proxy = Arc::new(Proxy {
         auditor: Auditor::spawn(member.clone()),
         registry: Registry::default(),
         browsers: web::Browsers::default(),
+        balancers: args.balancers,
         port: address.port(),
         sessions: TaskTracker::new(),
         stopping: SetOnce::new(),
         member,
     });
+    monitor.watch(proxy.clone());
     let serve_then_drain = async {
         stop.run_until_cancelled(port::serve(&proxy, listener, public)).await.transpose()?;
         proxy.sessions.close();
@@ -113,12 +131,28 @@ async fn run(args: Args, stop: CancellationToken) -> anyhow::Result<()> {
         error = proxy.member.run(&*proxy) => {
             (Err(error), Reason::new(Cause::ComponentRevoked, "the proxy is no longer part of the cluster"))
         }
+        never = proxy.registry.police(proxy.member.feed().clone()) => match never {},
         outcome = serve_then_drain => (outcome, Reason::new(Cause::Shutdown, "the proxy is shutting down; connect again")),
     };
     let _ = proxy.stopping.set(why);
     proxy.sessions.close();
     let _ = timeout(LAST_WORDS, proxy.sessions.wait()).await;
     outcome
+}
+
+impl Source for Proxy {
+    async fn ready(&self) -> anyhow::Result<()> {
+        anyhow::ensure!(!self.sessions.is_closed(), "it is draining");
+        Ok(self.member.feed().fresh().map(drop)?)
+    }
+
+    async fn measure(&self, page: &mut Page) -> anyhow::Result<()> {
+        self.member.measure(page);
+        self.auditor.measure(page);
+        page.gauge("limen_sessions", "Sessions that are starting or running here.").value(self.sessions.len());
+        page.gauge("limen_tunnels", "Open tunnels.").value(self.tunnels());
+        Ok(())
+    }
 }
 
 impl Vitals for Proxy {

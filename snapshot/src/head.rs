@@ -59,7 +59,28 @@ impl Head {
         if (next.keys() != live.keys() || next.threshold != live.threshold) && have < next.threshold {
             return Err(ReleaseError::NewThreshold { have, need: next.threshold });
         }
+        self.then(signed, next, signatures)
+    }
 
+    /// Accepts the release that directly follows this one though only its own keys signed it. Anyone can make such
+    /// a release: the caller must have `pinned` from whoever runs this host.
+    pub fn repin(&self, signed: SignedManifest, pinned: Digest) -> Result<Self, ReleaseError> {
+        let (signatures, found) = (Signatures::check(&signed)?, Digest::of(&signed.manifest));
+        if found != pinned {
+            return Err(ReleaseError::NotPinned { found, pinned });
+        }
+        let next = Manifest::parse(&signed.manifest)?;
+        signatures.satisfy(&next)?;
+        self.then(signed, next, signatures)
+    }
+
+    /// Whether enough of this release's keys signed `next`.
+    pub fn vouches_for(&self, next: &Self) -> bool {
+        self.manifest().votes(next.signed_by()) >= self.manifest().threshold
+    }
+
+    fn then(&self, signed: SignedManifest, next: Manifest, signatures: Signatures) -> Result<Self, ReleaseError> {
+        let live = self.manifest();
         // One key may sign for several clusters, and an old release stays validly signed.
         if next.cluster != live.cluster {
             return Err(ReleaseError::OtherCluster { found: next.cluster, expected: live.cluster.clone() });

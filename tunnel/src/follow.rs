@@ -10,7 +10,10 @@ use bytes::Bytes;
 use jiff::Timestamp;
 use limen_identity::{JoinToken, Role, SKEW};
 use limen_schemas::wire::component_client::ComponentClient;
-use limen_schemas::wire::{ManifestsRequest, Part, PartsRequest, Report, SignedState};
+use limen_schemas::wire::event::Kind;
+use limen_schemas::wire::{
+    AuditRequest, ManifestsRequest, Part, PartsRequest, Repinned, Report, SignedManifest, SignedState,
+};
 use limen_snapshot::{Digest, FEATURES, Head, MAX_BUNDLE_BYTES, Release, Scope};
 use tokio::sync::mpsc;
 use tokio::time::{Instant, MissedTickBehavior, interval};
@@ -22,6 +25,7 @@ use crate::backoff::Backoff;
 use crate::control;
 use crate::feed::{FRESH, Publisher, View};
 use crate::member::{Member, Vitals};
+use crate::{event, repin, shelf};
 
 const HEARTBEAT: Duration = Duration::from_secs(5);
 
@@ -57,6 +61,11 @@ impl<V: Vitals> Follower<'_, V> {
                     backoff.wait().await;
                     continue;
                 }
+                // Its CA may have been retired while it was away.
+                Ok(status) if status.code() == Code::Unauthenticated => {
+                    self.member.renew_now();
+                    control::describe(&status)
+                }
                 Ok(status) => control::describe(&status),
                 Err(error) => format!("{error:#}"),
             };
@@ -89,6 +98,10 @@ impl<V: Vitals> Follower<'_, V> {
                         backoff.reset();
                     }
                     warn_of_skew(update.time_ms);
+                    if !update.warning.is_empty() {
+                        let role = self.member.component().role;
+                        tracing::warn!("this {role} ({}) is {}", crate::VERSION, update.warning.escape_debug());
+                    }
                     false
                 }
                 _ = heartbeat.tick() => {
@@ -120,6 +133,7 @@ impl<V: Vitals> Follower<'_, V> {
             tunnels: self.vitals.tunnels(),
             port: self.vitals.port().into(),
             token: Some(self.member.wallet().report()),
+            trust: self.member.settled_trust(&view.state).map(|id| id.to_string()).unwrap_or_default(),
             ..Report::default()
         }
     }
@@ -182,12 +196,14 @@ impl<V: Vitals> Follower<'_, V> {
         let mut wanted = head.parts(grant.as_deref().map_or(Scope::All, Scope::Grant));
         wanted.retain(|digest| !view.release.as_ref().is_some_and(|release| release.holds(digest)));
         let parts = self.parts(&wanted).await?;
+        let fetched = parts.clone();
         let held = view.release.clone();
         let open =
             move || Release::open(head, grant.as_deref().map_or(Scope::All, Scope::Grant), &parts, held.as_deref());
         let release = tokio::task::spawn_blocking(open).await??;
         // An old release stays validly signed: without this floor, a replay after a restart restores revoked access.
         self.member.keep().save_head(release.head()).await?;
+        self.shelve(release.head(), &fetched).await;
         Ok(release)
     }
 
@@ -198,13 +214,39 @@ impl<V: Vitals> Follower<'_, V> {
             let page = control::call(self.client().manifests(ManifestsRequest { after_serial })).await?.manifests;
             ensure!(!page.is_empty(), "the control plane has no manifest after serial {after_serial}");
             for manifest in page.into_iter().take(usize::try_from(serial - after_serial)?) {
-                head = head.advance(manifest)?;
+                head = self.advance(&head, manifest).await?;
+                if head.manifest().serial < serial {
+                    self.shelve(&head, &[]).await;
+                }
             }
         }
         match head.manifest().serial {
-            held if held > serial => bail!("it is older than release {held}, already seen"),
+            held if held > serial => {
+                bail!("it is older than release {held}, already seen; after a restore, give that release to `recover`")
+            }
             _ if head.digest() != digest => bail!("it is not the release that the signed chain has at that serial"),
             _ => Ok(head),
+        }
+    }
+
+    async fn advance(&self, head: &Head, next: SignedManifest) -> anyhow::Result<Head> {
+        let digest = Digest::of(&next.manifest);
+        let refusal = match head.advance(next.clone()) {
+            Ok(next) => return Ok(next),
+            Err(refusal) => refusal,
+        };
+        // The refusal names no digest: one to pin must come from the signers, never from the control plane.
+        ensure!(repin::pin(self.member.keep().dir(), digest).exists(), refusal);
+        let next = head.repin(next, digest)?;
+        let repinned = Repinned { serial: next.manifest().serial, digest: digest.to_string() };
+        control::call(self.client().audit(AuditRequest { events: vec![event(Kind::ComponentRepin(repinned))] }))
+            .await?;
+        Ok(next)
+    }
+
+    async fn shelve(&self, head: &Head, parts: &[Part]) {
+        if self.member.component().role == Role::Proxy {
+            shelf::put(self.member.keep().dir(), head, parts).await;
         }
     }
 

@@ -33,7 +33,8 @@ pub(crate) struct Kept {
 
 impl Keep {
     pub(crate) fn open(data_dir: &Path) -> anyhow::Result<Self> {
-        let dir = data_dir.join("identity");
+        files::check_format(data_dir)?;
+        let dir = folder(data_dir);
         files::create_dir(&dir)?;
         let lock = File::open(data_dir).map_err(FileError::at("open", data_dir))?;
         let in_use = |_| anyhow!("another process is using `{}`; give each its own --data-dir", data_dir.display());
@@ -51,9 +52,8 @@ impl Keep {
         Ok(if self.has_joined() { TlsKey::load(&path) } else { TlsKey::load_or_create(&path) }?)
     }
 
-    /// The certificate is the last thing that a join writes.
     pub(crate) fn has_joined(&self) -> bool {
-        !matches!(self.dir.join(CERTIFICATE).try_exists(), Ok(false))
+        has_joined(&self.dir)
     }
 
     /// Starting afresh when this fails would let whoever can damage a file choose what is trusted next.
@@ -90,4 +90,13 @@ impl Keep {
         let path = self.dir.join(file);
         Ok(tokio::task::spawn_blocking(move || files::write(&path, contents)).await??)
     }
+}
+
+pub(crate) fn folder(data_dir: &Path) -> PathBuf {
+    data_dir.join("identity")
+}
+
+/// The certificate is the last thing that a join writes.
+pub(crate) fn has_joined(folder: &Path) -> bool {
+    !matches!(folder.join(CERTIFICATE).try_exists(), Ok(false))
 }

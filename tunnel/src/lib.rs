@@ -22,13 +22,16 @@ mod member;
 pub mod metrics;
 pub mod origin;
 pub mod pump;
+pub mod replicas;
 mod repin;
 mod shelf;
 mod socket;
 mod state;
 pub mod stream;
 mod tunnels;
+pub mod version;
 mod wallet;
+pub mod websocket;
 pub mod workload;
 
 pub use admission::{
@@ -46,6 +49,4 @@ pub use repin::Repin;
 pub use socket::Socket;
 pub use state::{State, StateError, StateKey};
 pub use tunnels::Tunnels;
-
-/// The version that components report.
-pub const VERSION: &str = env!("CARGO_PKG_VERSION");
+pub use version::VERSION;

@@ -6,13 +6,17 @@ use aws_lc_rs::signature::{ED25519, Ed25519KeyPair, KeyPair, UnparsedPublicKey};
 use bytes::Bytes;
 use jiff::Timestamp;
 use limen_identity::tls::Roots;
-use limen_identity::{CertificateError, Trust};
-use limen_schemas::wire::{self, Lock, SignedState};
+use limen_identity::{Certificate, CertificateError, Fingerprint, Trust, is_issued_by};
+use limen_schemas::wire::{self, Endorsement, Lock, SignedState};
 use limen_snapshot::{Digest, FEATURES};
 use prost::Message;
+use rustls::pki_types::CertificateDer;
 
 /// Keeps a state's signature from being good for anything else.
 const CONTEXT: &[u8] = b"limen-state\0";
+const ENDORSEMENT_CONTEXT: &[u8] = b"limen-state-key\0";
+
+const MAX_ENDORSEMENTS: usize = 16;
 
 /// Under gRPC's limit for a message, with room for about 100,000 locks, kills and revocations.
 const MAX_BYTES: usize = 4_000_000;
@@ -30,6 +34,7 @@ pub struct State {
     void_logins: BTreeMap<String, i64>,
     proxies: Vec<String>,
     keys: wire::Trust,
+    trust_id: Fingerprint,
     trust: Trust,
 }
 
@@ -74,7 +79,12 @@ impl StateKey {
     pub fn sign(&self, state: &wire::State) -> SignedState {
         let state = state.encode_to_vec();
         let signature = Bytes::copy_from_slice(self.0.sign(&[CONTEXT, &state].concat()).as_ref());
-        SignedState { state: state.into(), signature }
+        SignedState { state: state.into(), signature, endorsements: Vec::new() }
+    }
+
+    pub fn endorse(&self, successor: &Self) -> Endorsement {
+        let key = successor.public();
+        Endorsement { signature: self.signature(&[ENDORSEMENT_CONTEXT, &key].concat()), key }
     }
 }
 
@@ -117,6 +127,7 @@ impl State {
             revoked: state.revoked.into_iter().collect(),
             void_logins: state.void_logins,
             proxies: state.proxies,
+            trust_id: Fingerprint::of(&keys.encode_to_vec()),
             keys,
         })
     }
@@ -141,6 +152,30 @@ impl State {
 
     pub fn trust(&self) -> &Trust {
         &self.trust
+    }
+
+    /// Changes with each step of a rotation that concerns components.
+    pub fn trust_id(&self) -> Fingerprint {
+        self.trust_id
+    }
+
+    /// What a server shows for `own`, so that a client that knows only a former CA can follow.
+    pub fn chain(&self, own: CertificateDer<'static>) -> Vec<CertificateDer<'static>> {
+        std::iter::once(own).chain(self.keys.cluster_links.iter().rev().map(|der| der.to_vec().into())).collect()
+    }
+
+    /// The authority that now certifies workers to SSH clients.
+    pub fn ssh_host_ca(&self) -> Option<&String> {
+        self.keys.ssh_host_cas.first()
+    }
+
+    /// Whether `certificate` is from the CA that now signs.
+    pub(crate) fn would_issue(&self, certificate: &Certificate) -> bool {
+        self.keys.cluster_cas.first().is_some_and(|ca| is_issued_by(&certificate.der, ca))
+    }
+
+    pub(crate) fn has_cas_of(&self, other: &Self) -> bool {
+        self.keys.cluster_cas == other.keys.cluster_cas
     }
 
     /// The ids of the live proxies.
@@ -180,9 +215,20 @@ fn check_signature(signed: &SignedState, keys: &wire::Trust) -> Result<(), State
     if signed.state.len() > MAX_BYTES {
         return Err(StateError::TooLarge(signed.state.len()));
     }
-    let message = [CONTEXT, &signed.state].concat();
-    let signed_by = |key| UnparsedPublicKey::new(&ED25519, key).verify(&message, &signed.signature).is_ok();
-    if keys.state_keys.iter().any(signed_by) { Ok(()) } else { Err(StateError::Signature) }
+    let (message, mut trusted) = ([CONTEXT, &signed.state].concat(), keys.state_keys.clone());
+    let signed_by = |keys: &[Bytes], message: &[u8], signature: &[u8]| {
+        keys.iter().any(|key| UnparsedPublicKey::new(&ED25519, key).verify(message, signature).is_ok())
+    };
+    if signed_by(&trusted, &message, &signed.signature) {
+        return Ok(());
+    }
+    // Trust only ever runs forward from a key that is held, so one that was dropped vouches for nothing.
+    for Endorsement { key, signature } in signed.endorsements.iter().take(MAX_ENDORSEMENTS) {
+        if signed_by(&trusted, &[ENDORSEMENT_CONTEXT, key].concat(), signature) {
+            trusted.push(key.clone());
+        }
+    }
+    if signed_by(&trusted, &message, &signed.signature) { Ok(()) } else { Err(StateError::Signature) }
 }
 
 #[cfg(test)]
@@ -222,6 +268,18 @@ mod tests {
         let handed_over = held().advance(key(1).sign(&state(2, 11, &key(2)))).unwrap();
         assert!(handed_over.advance(key(2).sign(&state(2, 12, &key(2)))).is_ok());
         assert!(matches!(handed_over.advance(key(1).sign(&state(2, 12, &key(1)))), Err(StateError::Signature)));
+    }
+
+    #[test]
+    fn endorsements_lead_forward_from_a_key_that_is_held_and_from_no_other() {
+        let offer = |held: &State, signer, chain: &[(u8, u8)]| {
+            let endorsements = chain.iter().map(|&(elder, next)| key(elder).endorse(&key(next))).collect();
+            held.advance(SignedState { endorsements, ..key(signer).sign(&state(2, 11, &key(signer))) })
+        };
+        assert!(matches!(offer(&held(), 3, &[(2, 3)]), Err(StateError::Signature)));
+        let caught_up = offer(&held(), 3, &[(0, 1), (1, 2), (2, 3)]).unwrap();
+        assert!(matches!(offer(&caught_up, 2, &[(1, 2), (2, 3)]), Err(StateError::Signature)));
+        assert!(matches!(offer(&caught_up, 9, &[(1, 2), (2, 9)]), Err(StateError::Signature)));
     }
 
     #[test]

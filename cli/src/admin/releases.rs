@@ -11,12 +11,13 @@ pub(super) fn list(cluster: &Cluster, limit: u32, listing: Listing) -> anyhow::R
     let to_json = |it: &ReleaseInfo| {
         json!({
             "serial": it.serial, "commit": it.commit, "signers": it.signers, "by": it.published_by,
-            "time": output::time(it.published_ms),
+            "time": output::time(it.published_ms), "repinned": it.repinned,
         })
     };
     let to_row = |it: &ReleaseInfo| {
         let (commit, time) = (format!("{:.12}", it.commit), output::time(it.published_ms));
-        [it.serial.to_string(), commit, it.signers.join(", "), it.published_by.clone(), time]
+        let signers = it.signers.join(", ") + if it.repinned { " (re-pinned)" } else { "" };
+        [it.serial.to_string(), commit, signers, it.published_by.clone(), time]
     };
     listing.print(
         &releases,

@@ -75,8 +75,10 @@ impl component_server::Component for Services {
         if events.len() > MAX_EVENTS {
             return Err(Status::invalid_argument(format!("a call may report {MAX_EVENTS} events at most")));
         }
-        if !events.iter().all(|event| matches!(event.kind, Some(Kind::SessionDenied(_)))) {
-            return Err(Status::permission_denied("outside a session, a component may report only `session.denied`"));
+        if !events.iter().all(|event| matches!(event.kind, Some(Kind::SessionDenied(_) | Kind::ComponentRepin(_)))) {
+            return Err(Status::permission_denied(
+                "outside a session, a component may report only `session.denied` and `component.repin`",
+            ));
         }
         let _turn = self.reports.take().await?;
         let (reporter, earliest) = (call.component()?, Timestamp::now() - MAX_EVENT_AGE);

@@ -63,6 +63,7 @@ impl Stored {
             signers: self.head.signed_by().iter().map(name).collect(),
             published_by: self.by.clone(),
             published_ms: self.published_ms,
+            repinned: !authority.vouches_for(&self.head),
         }
     }
 }

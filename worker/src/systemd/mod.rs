@@ -11,18 +11,22 @@ use std::process::{Command, ExitCode};
 use anyhow::{Context, Result, anyhow, ensure};
 use clap::{ArgMatches, CommandFactory, FromArgMatches, Parser, Subcommand};
 use limen_identity::files::{self, FileError};
+use limen_tunnel::Repin;
 use rustix::fs::{Access, access};
 
 use self::service::Service;
 use crate::Args;
+use crate::job::Check;
 
 const UNIT: &str = "limen-worker.service";
 
-/// The whole command line: a worker's flags, or `daemon ...`.
+/// The whole command line: a worker's flags, or a subcommand.
 pub struct Invocation(Request);
 
 enum Request {
     Run(Box<Args>),
+    Check(Check),
+    Repin(Repin),
     /// With the flags as they were given, which go into the unit.
     Manage(Action, ArgMatches),
 }
@@ -55,6 +59,8 @@ impl Invocation {
     pub fn run(self) -> ExitCode {
         let outcome = match self.0 {
             Request::Run(args) => return crate::main(*args),
+            Request::Check(check) => check.run(),
+            Request::Repin(repin) => repin.run(),
             Request::Manage(Action::Disable(place), _) => disable(&place),
             Request::Manage(Action::Enable { worker, place, print }, given) => Service::new(&worker, &given)
                 .and_then(|service| if print { show(&service) } else { enable(&service, &place) }),
@@ -135,7 +141,12 @@ impl Parser for Invocation {}
 impl CommandFactory for Invocation {
     fn command() -> clap::Command {
         let daemon = Action::augment_subcommands(clap::Command::new("daemon")).subcommand_required(true);
-        Args::command().subcommand(daemon).subcommand_negates_reqs(true).args_conflicts_with_subcommands(true)
+        Args::command()
+            .subcommand(daemon)
+            .subcommand(Check::command())
+            .subcommand(Repin::command())
+            .subcommand_negates_reqs(true)
+            .args_conflicts_with_subcommands(true)
     }
 
     fn command_for_update() -> clap::Command {
@@ -145,6 +156,12 @@ impl CommandFactory for Invocation {
 
 impl FromArgMatches for Invocation {
     fn from_arg_matches(matches: &ArgMatches) -> Result<Self, clap::Error> {
+        if let Some(check) = matches.subcommand_matches("check") {
+            return Check::from_arg_matches(check).map(Request::Check).map(Self);
+        }
+        if let Some(repin) = matches.subcommand_matches("repin") {
+            return Repin::from_arg_matches(repin).map(Request::Repin).map(Self);
+        }
         Ok(Self(match matches.subcommand_matches("daemon") {
             None => Request::Run(Box::new(Args::from_arg_matches(matches)?)),
             Some(daemon) => {

@@ -50,11 +50,12 @@ fn serial(visit: &Visit, text: &str) -> Result<u64> {
     text.parse().ok().filter(|serial| (1..=live).contains(serial)).ok_or_else(missing)
 }
 
-fn describe(visit: &Visit, ReleaseInfo { serial, commit, signers, published_by, published_ms }: &ReleaseInfo) -> Value {
+fn describe(visit: &Visit, release: &ReleaseInfo) -> Value {
+    let ReleaseInfo { serial, commit, signers, published_by, published_ms, repinned } = release;
     json!({
         "serial": serial, "live": *serial == visit.call.live.manifest().serial,
         "commit": { "text": format!("{commit:.12}"), "url": visit.services.policy_pages.repository.commit(commit) },
-        "signers": signers, "by": published_by, "published": published_ms,
+        "signers": signers, "by": published_by, "published": published_ms, "repinned": repinned,
     })
 }
 
