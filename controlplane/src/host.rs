@@ -9,13 +9,19 @@ use limen_schemas::wire::CreateTokenRequest;
 use crate::args::{Command, Login, Storage};
 use crate::audit::HOST;
 use crate::cluster::Cluster;
-use crate::{export, fleet, people, plainly};
+use crate::{export, fleet, people, plainly, recovery};
 
 pub(crate) async fn run(storage: &Storage, command: Command) -> anyhow::Result<()> {
     let dir = storage.dir()?;
     anyhow::ensure!(dir.is_dir(), "there is no folder `{}`; pass the control plane's --data-dir", dir.display());
     let cluster = Cluster::open(storage, None).await?;
+    if !matches!(command, Command::Recover(_)) {
+        recovery::refuse_restored(&cluster, dir).await?;
+    }
     match command {
+        Command::Backup { file } => recovery::backup(&cluster, &file).await,
+        Command::Recover(recover) => recover.run(&cluster, dir).await,
+        Command::Repin { digest, release } => recovery::repin(&cluster, &release, digest).await,
         Command::Token { grant, ttl, dns_name } => {
             let ttl_ms = ttl.map(|ttl| ttl.as_millis().try_into().unwrap_or(u64::MAX));
             let request = CreateTokenRequest { grant: Some(grant), ttl_ms, dns_names: dns_name, ..Default::default() };
@@ -43,12 +49,13 @@ async fn log_in(cluster: &Cluster, login: Login) -> anyhow::Result<()> {
             .map_err(plainly)?
             .context("no proxy has connected yet, so its address is not known; pass --proxy HOST:PORT")?,
     };
-    let (home, ttl) = (Home::new(&login.out), login.ttl);
+    let (home, ttl, balancer_cas) = (Home::new(&login.out), login.ttl, login.balancer.read()?);
     let keys = home.keys(&cluster.name)?;
     let certify = async { people::log_in(cluster.begin().await?, person, &keys, ttl).await };
     let (tls, ssh) = certify.await.map_err(plainly)?;
     let authorities = &cluster.live().keys;
-    home.save(&Profile { proxy, cluster_cas: authorities.cluster.pem() }, &tls, &ssh, &authorities.trust.ssh_host_cas)?;
+    let profile = Profile { proxy, cluster_cas: authorities.cluster.pem(), balancer_cas };
+    home.save(&profile, &tls, &ssh, &authorities.trust.ssh_host_cas)?;
     eprintln!("logged in as {} until {}; use it with LIMEN_HOME={}", tls.name, tls.expires, login.out.display());
     Ok(())
 }

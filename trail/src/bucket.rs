@@ -14,7 +14,9 @@ use limen_outside::{Aws, AwsService, Http};
 use serde::Deserialize;
 
 const DEADLINE: Duration = Duration::from_secs(60);
-const MAX_OBJECT_BYTES: usize = 64 << 20;
+
+/// The largest release fits.
+const MAX_OBJECT_BYTES: usize = 129 << 20;
 
 /// Years of batches.
 const MAX_KEYS: usize = 20_000_000;

@@ -11,6 +11,9 @@ use crate::PublicKeys;
 /// The type of the events that are signed.
 pub const CHECKPOINT: &str = "audit.checkpoint";
 
+/// The type of the event that follows a restore from a backup.
+pub const RECOVERY: &str = "cluster.recover";
+
 /// Even an idle control plane signs this often, so a copy whose last checkpoint is older has lost its end.
 pub const HEARTBEAT: Duration = Duration::from_hours(1);
 

@@ -2,17 +2,20 @@
 //!
 //! A [`Chain`] follows lines, and the checkpoints among them that a [`SigningKey`] signed. A [`Bucket`] holds them in
 //! [`Batch`]es, beside the recordings that they vouch for, and [`verify`] checks all that it holds.
+//! A [`Sequel`] reads back what it has beyond a backup.
 
 mod batch;
 mod bucket;
 mod chain;
 mod key;
 mod recording;
+mod sequel;
 mod verify;
 
 pub use batch::{Batch, gzip};
 pub use bucket::{Bucket, BucketUrl};
-pub use chain::{Broken, CHECKPOINT, Chain, Checkpoint, HEARTBEAT, Head, Line};
+pub use chain::{Broken, CHECKPOINT, Chain, Checkpoint, HEARTBEAT, Head, Line, RECOVERY};
 pub use key::{PublicKeys, SigningKey};
-pub use recording::{RecordingDigest, segment_key};
+pub use recording::{RecordingDigest, segment_key, segments};
+pub use sequel::{Sequel, release_key};
 pub use verify::{Verified, verify};

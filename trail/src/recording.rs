@@ -2,6 +2,8 @@
 
 use limen_identity::Fingerprint;
 
+use crate::Bucket;
+
 /// Covers the number and the SHA-256 of each segment that is not empty, in order.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct RecordingDigest(pub String);
@@ -20,6 +22,11 @@ impl RecordingDigest {
 
 pub fn segment_key(session: &str, index: u64) -> String {
     format!("{}{index:010}.zst", folder(session))
+}
+
+/// The numbers of the segments of `session` that `bucket` has, in order.
+pub async fn segments(bucket: &Bucket, session: &str) -> anyhow::Result<Vec<u64>> {
+    Ok(bucket.list(&folder(session)).await?.iter().filter_map(|key| index_of(session, key)).collect())
 }
 
 pub(crate) fn folder(session: &str) -> String {

@@ -6,7 +6,9 @@ use anyhow::{Context, Result, bail, ensure};
 use jiff::tz::TimeZone;
 use limen_identity::Fingerprint;
 
-use crate::{Batch, Broken, Bucket, Chain, Checkpoint, Head, Line, PublicKeys, RecordingDigest, batch, recording};
+use crate::{
+    Batch, Broken, Bucket, Chain, Checkpoint, Head, Line, PublicKeys, RECOVERY, RecordingDigest, batch, recording,
+};
 
 /// An export that is whole from `first` to `last`, the checkpoint with which it ends.
 #[derive(Debug)]
@@ -14,6 +16,8 @@ pub struct Verified {
     pub first: i64,
     pub last: Checkpoint,
     pub recordings: u64,
+    /// The `seq` of each recovery from a backup.
+    pub recoveries: Vec<i64>,
 }
 
 struct Walk<'a> {
@@ -29,6 +33,7 @@ struct Walk<'a> {
     /// For each session that has ended, a key in its folder that no event so far vouches for.
     unvouched: BTreeMap<String, String>,
     recordings: u64,
+    recoveries: Vec<i64>,
 }
 
 /// With `from`, no object that ends before that event is read or missed.
@@ -58,6 +63,7 @@ pub async fn verify(bucket: &Bucket, keys: PublicKeys, from: Option<i64>) -> Res
         grown: HashMap::new(),
         unvouched: BTreeMap::new(),
         recordings: 0,
+        recoveries: Vec::new(),
     };
     for batch in &batches {
         walk.take(batch).await?;
@@ -75,7 +81,9 @@ pub async fn verify(bucket: &Bucket, keys: PublicKeys, from: Option<i64>) -> Res
         );
     }
     match (walk.chain.signed(), walk.chain.head().seq) {
-        (Some(last), seq) if last.seq == seq => Ok(Verified { first, last, recordings: walk.recordings }),
+        (Some(last), seq) if last.seq == seq => {
+            Ok(Verified { first, last, recordings: walk.recordings, recoveries: walk.recoveries })
+        }
         (signed, seq) => bail!(
             "events {} to {seq} are unsigned: no checkpoint follows them, so anyone could have written them. \
              Those before them are whole. If the export is catching up, check again when it has",
@@ -84,7 +92,7 @@ pub async fn verify(bucket: &Bucket, keys: PublicKeys, from: Option<i64>) -> Res
     }
 }
 
-async fn read(bucket: &Bucket, batch: &Batch) -> Result<String> {
+pub(crate) async fn read(bucket: &Bucket, batch: &Batch) -> Result<String> {
     let object = bucket.read(&batch.key()).await?.ok_or_else(|| Broken::at(batch.first, "is missing"))?;
     let unreadable = || Broken::at(batch.first, format!("or one after it was altered: `{}` is damaged", batch.key()));
     Ok(Batch::unpack(&object).ok_or_else(unreadable)?)
@@ -120,6 +128,7 @@ impl Walk<'_> {
             ensure!(!elsewhere, Broken::at(seq, "is out of order: it is filed under another day than its own"));
             self.recent.insert(seq, self.chain.head().hash.clone());
             self.begins_there |= line.first_seq == Some(self.first) && line.url == Some(self.bucket.url().to_string());
+            self.recoveries.extend((line.r#type == RECOVERY).then_some(seq));
             self.check_recording(line).await?;
         }
         let padded = format!("is followed in `{}` by lines that do not belong there", batch.key());

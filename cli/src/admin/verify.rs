@@ -44,9 +44,10 @@ impl Args {
 pub(super) fn database(cluster: &Cluster) -> anyhow::Result<()> {
     // It takes as long as the recordings take to read. A connection that dies meanwhile is noticed by its pings.
     let reply = cluster.wait(Duration::MAX, cluster.admin().verify_audit(VerifyAuditRequest {}))?.into_inner();
-    let VerifyAuditReply { events, head, pruned, signed, recordings, exported } = reply;
+    let VerifyAuditReply { events, head, pruned, signed, recordings, exported, recoveries } = reply;
     done(format_args!("Events {} to {events} are whole, with {}.", pruned + 1, counted(recordings)))?;
     done(format_args!("The head of the chain is {head}."))?;
+    recovered(&recoveries)?;
     if pruned > 0 {
         done(format_args!("Retention has removed events 1 to {pruned}."))?;
     }
@@ -65,7 +66,7 @@ pub(super) fn export(Export { url, key, from, through }: Export) -> anyhow::Resu
     })?;
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
     let verifying = async { limen_trail::verify(&Bucket::open(url.clone()).await?, keys, from).await };
-    let Verified { first, last, recordings } = runtime.block_on(verifying)?;
+    let Verified { first, last, recordings, recoveries } = runtime.block_on(verifying)?;
     let (seq, time) = (last.seq, last.time);
     ensure!(
         through.is_none_or(|through| through <= seq),
@@ -74,6 +75,7 @@ pub(super) fn export(Export { url, key, from, through }: Export) -> anyhow::Resu
     );
     done(format_args!("Events {first} to {seq} are whole and signed, with {}.", counted(recordings)))?;
     done(format_args!("The last checkpoint is from {time:.0}."))?;
+    recovered(&recoveries)?;
     if time < Timestamp::now() - 2 * HEARTBEAT {
         done(format_args!(
             "A cluster signs one every hour, so it has stopped, its export is behind, or the end was cut off."
@@ -83,6 +85,12 @@ pub(super) fn export(Export { url, key, from, through }: Export) -> anyhow::Resu
     } else {
         Ok(())
     }
+}
+
+fn recovered(recoveries: &[i64]) -> anyhow::Result<()> {
+    recoveries.iter().try_for_each(|seq| {
+        done(format_args!("Event {seq} is a recovery from a backup: whatever happened just before it may be missing."))
+    })
 }
 
 fn counted(recordings: u64) -> String {

@@ -3,7 +3,8 @@
 use jiff::Timestamp;
 use limen_identity::{Component, Fingerprint, random_id};
 use limen_schemas::wire::event::Kind;
-use limen_schemas::wire::{self, Reason};
+use limen_schemas::wire::{self, Reason, Repinned};
+use limen_trail::Line;
 use limen_tunnel::is_session_id;
 use serde::Serialize;
 use serde_json::{Map, Value};
@@ -25,12 +26,21 @@ pub(crate) struct Event {
     /// Whether a component chose the id, and so may be sending the event again.
     pub(super) reported: bool,
     fields: Map<String, Value>,
+    /// Its line, if the trail had it before a restore.
+    exported: Option<String>,
 }
 
 impl Event {
     pub(crate) fn new(kind: impl Into<String>) -> Self {
         let time = Timestamp::now();
-        Self { id: own_id(time), time, kind: kind.into(), reported: false, fields: Map::new() }
+        Self { id: own_id(time), time, kind: kind.into(), reported: false, fields: Map::new(), exported: None }
+    }
+
+    /// An event of the export, to go back byte for byte. It must follow the head of the trail.
+    pub(crate) fn exported(line: Line, text: String) -> Self {
+        let names = [("user", line.user), ("by", line.by), ("session", line.session)];
+        let fields = names.into_iter().map(|(key, name)| (key.into(), name.into())).collect();
+        Self { id: line.id, time: line.time, kind: line.r#type, reported: false, fields, exported: Some(text) }
     }
 
     /// What `reporter` says happened, which cannot have been before `earliest`.
@@ -64,6 +74,9 @@ impl Event {
             Kind::KubernetesRequest(fields) => Self::of("kubernetes.request", fields)?,
             Kind::KubernetesExit(fields) => Self::of("kubernetes.exit", fields)?,
             Kind::KubernetesForward(fields) => Self::of("kubernetes.forward", fields)?,
+            Kind::ComponentRepin(Repinned { serial, digest }) => {
+                Self::new("component.repin").about(reporter).with("serial", *serial).with("digest", &**digest)
+            }
         };
         // Each reporter has ids of its own, or one could suppress another's event by storing its id first.
         let id = id_at(event.time_ms, Fingerprint::of(format!("{} {}", reporter.id, event.id).as_bytes()));
@@ -118,12 +131,20 @@ impl Event {
         self.time
     }
 
+    /// Its type and its session's id, if it tells of a session's start, end or refusal.
+    pub(crate) fn milestone(&self) -> Option<(String, String)> {
+        (self.kind.starts_with("session.") && self.exported.is_none()).then(|| Some((self.kind.clone(), self.text("session")?)))?
+    }
+
     pub(super) fn text(&self, key: &str) -> Option<String> {
         self.fields.get(key)?.as_str().map(str::to_owned)
     }
 
     /// The event as the `seq`th of the trail, after the one whose hash is `previous`.
     pub(super) fn into_line(self, seq: i64, previous: &str) -> String {
+        if let Some(line) = self.exported {
+            return line;
+        }
         let mut line = Map::new();
         line.insert("seq".into(), seq.into());
         line.insert("id".into(), self.id.into());

@@ -1,6 +1,6 @@
 //! The trail as an outbox: how far it has been signed, sent and pruned.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use jiff::Timestamp;
 use limen_trail::{Batch, Head};
@@ -21,6 +21,9 @@ pub(crate) struct Outbox {
     pub(crate) signed_at: Timestamp,
     /// By URL. A sink stays here when its flag goes, so that forgetting a flag loses nothing.
     pub(crate) sinks: BTreeMap<String, Cursor>,
+    /// The URLs of exports that a recovery did not take back whole, and that this trail therefore does not continue.
+    #[serde(default)]
+    pub(crate) abandoned: BTreeSet<String>,
     /// The URL of the bucket that each segment's `place` refers to.
     pub(crate) recordings: Option<String>,
 }

@@ -17,7 +17,7 @@ const PAGE: usize = 256;
 /// How much of the index of times one query looks at, for the same reason.
 const RECENT: i64 = 500_000;
 
-/// Events that another process stores come with no notice.
+/// News of what another process stores can be lost, and SQLite has none.
 const POLL: Duration = Duration::from_secs(1);
 
 pub(crate) async fn stream(cluster: &Cluster, filter: AuditTrailRequest, sink: Sink<AuditLine>) -> Result<()> {

@@ -33,6 +33,7 @@ pub(crate) struct Stored {
     pub(crate) line: String,
     /// The session whose recording's digest it holds.
     pub(crate) recording: Option<String>,
+    pub(crate) kind: String,
 }
 
 impl Reader {
@@ -59,7 +60,7 @@ impl Reader {
                 let fits = page.is_empty() || (page.len() < limit.events && bytes <= limit.bytes);
                 if fits && seq <= until {
                     let recording = line.recording_digest.and(line.session);
-                    page.push(Stored { seq, time: line.time, line: text, recording });
+                    page.push(Stored { seq, time: line.time, line: text, recording, kind: line.r#type });
                 }
                 let known = if seq == head.seq { Some(&head.hash) } else { self.waypoints.get(&seq) };
                 if known.is_some_and(|known| *known != chain.head().hash) {

@@ -3,7 +3,7 @@
 use std::collections::{HashMap, HashSet};
 
 use limen_schemas::wire::VerifyAuditReply;
-use limen_trail::{Broken, Chain, Head, Line};
+use limen_trail::{Broken, Chain, Head, Line, RECOVERY};
 use tonic::{Code, Status};
 
 use crate::Result;
@@ -19,6 +19,7 @@ pub(crate) async fn verify(cluster: &Cluster, recordings: &Recordings) -> Result
     let (last, mut outbox) = cluster.outbox().await?;
     let mut chain = cluster.chain_after(outbox.pruned.clone());
     let (mut checked, mut grown, mut unended) = (0, HashSet::new(), HashMap::new());
+    let mut recoveries = Vec::new();
     while chain.head().seq < last.seq {
         let rows = rows(cluster, chain.head().seq, last.seq).await?;
         (_, outbox) = cluster.outbox().await?;
@@ -37,6 +38,7 @@ pub(crate) async fn verify(cluster: &Cluster, recordings: &Recordings) -> Result
             match (&*line.r#type, &line.session) {
                 ("session.start", Some(session)) => _ = unended.insert(session.clone(), line.seq),
                 ("session.end", Some(session)) => _ = unended.remove(session),
+                (RECOVERY, _) => recoveries.push(line.seq),
                 _ => {}
             }
             let (Some(session), Some(segments), Some(digest)) =
@@ -73,6 +75,7 @@ pub(crate) async fn verify(cluster: &Cluster, recordings: &Recordings) -> Result
         pruned: outbox.pruned.seq.cast_unsigned(),
         signed: chain.signed().map_or(0, |signed| signed.seq.cast_unsigned()),
         recordings: checked,
+        recoveries,
         exported: outbox.sinks.into_iter().map(|(url, cursor)| (url, cursor.sent.cast_unsigned())).collect(),
     })
 }

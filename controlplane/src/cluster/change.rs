@@ -8,11 +8,12 @@ use limen_snapshot::Release;
 use limen_trail::Head;
 
 use super::Cluster;
+use super::keys::Keys;
 use super::live::{Live, Runtime};
 use super::root::Root;
 use crate::Result;
 use crate::audit::{self, Event, Outbox};
-use crate::store::Db;
+use crate::store::{Db, News};
 
 /// A transaction that has the cluster to itself. It happens with its audit events, or not at all.
 pub(crate) struct Change<'a> {
@@ -21,8 +22,12 @@ pub(crate) struct Change<'a> {
     pub(crate) live: Arc<Live>,
     pub(crate) now: Timestamp,
     pub(crate) cluster: &'a Cluster,
+    /// Only a recovery raises it.
+    pub(crate) epoch: u64,
     /// What fleet tokens are sealed to. Whoever raises it must seal them all again.
     pub(crate) fleet_seq: u64,
+    /// The same for the authorities.
+    pub(super) keys_seq: u64,
     /// The id of the proxy whose word it is that a browser asked for this change, and the browser's address.
     pub(crate) console: Option<(String, Option<IpAddr>)>,
     root: Root,
@@ -40,7 +45,9 @@ impl<'a> Change<'a> {
             live,
             now: Timestamp::now(),
             cluster,
+            epoch: root.epoch,
             fleet_seq,
+            keys_seq: root.keys_seq,
             console: None,
             root,
             outbox,
@@ -91,19 +98,28 @@ impl<'a> Change<'a> {
     }
 
     pub(crate) async fn commit(self) -> Result<()> {
-        let Self { mut db, live, cluster, fleet_seq, root: found, outbox, events, next, .. } = self;
-        let mut root = Root { fleet_seq, outbox, ..found.clone() };
+        let Self { mut db, live, cluster, epoch, fleet_seq, keys_seq, root: found, outbox, events, next, .. } = self;
+        let mut root = Root { epoch, fleet_seq, keys_seq, outbox, ..found.clone() };
+        let milestones: Vec<_> = events.iter().filter_map(Event::milestone).collect();
         audit::append(&mut db, &mut root.audit, events).await?;
         let mut restated = None;
         if let Some(release) = next {
             root.state_seq += 1;
             (root.serial, root.release) = (release.head().manifest().serial, release.head().digest().to_string());
-            restated = Some(Live::load(&mut db, &cluster.sealer, &root, live.keys.clone(), release).await?);
+            let mut keys = live.keys.clone();
+            if keys_seq != found.keys_seq {
+                keys = Arc::new(Keys::load(&mut db, &cluster.sealer, keys_seq).await?);
+            }
+            restated = Some(Live::load(&mut db, &cluster.sealer, &root, keys, release).await?);
         }
         if root != found {
             root.write(&mut db, &cluster.sealer).await?;
         }
-        db.commit().await?;
+        let news = restated.as_ref().map(|_| News::State).or((root.audit != found.audit).then_some(News::Audit));
+        db.commit_with(news.filter(|_| cluster.is_shared())).await?;
+        for (event, session) in milestones {
+            tracing::info!(session, event, "audited");
+        }
         if let Some(live) = restated {
             cluster.announce(live);
         }

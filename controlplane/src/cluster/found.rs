@@ -50,12 +50,13 @@ impl FirstRelease {
 
     async fn fill(&self, mut db: Db, sealer: &Sealer, envelope: Envelope, name: &str) -> Result<()> {
         db.prolong();
-        let insert = "INSERT INTO cluster VALUES (1, $1, $2, $3, $4, 0, 0, 0, 0, '', 0, '', 0, '', $5)";
+        let insert = "INSERT INTO cluster VALUES (1, $1, $2, $3, $4, 0, 0, 0, 0, '', 0, '', 0, 0, '', $5)";
         db.run(sql!(insert, name, self.digest(), envelope.key_id, envelope.wrapped, Vec::new())).await?;
+        db.mark_as_original().await?;
         Keys::create(&mut db, sealer, name).await?;
         let published = releases::store(&mut db, self.release.head(), &self.parts, None, HOST).await?;
         let (audit, outbox) = Default::default();
-        let mut root = Root { epoch: 1, state_seq: 1, serial: 1, release: self.digest(), audit, fleet_seq: 0, outbox };
+        let mut root = Root { epoch: 1, state_seq: 1, serial: 1, release: self.digest(), audit, fleet_seq: 0, keys_seq: 0, outbox };
         audit::append(&mut db, &mut root.audit, vec![published]).await?;
         root.write(&mut db, sealer).await?;
         db.commit().await

@@ -4,10 +4,13 @@ mod change;
 mod envelope;
 mod found;
 pub(crate) mod history;
+mod key;
 mod keys;
 mod kms;
 mod live;
 pub(crate) mod releases;
+mod replicas;
+mod ring;
 mod root;
 mod seal;
 
@@ -19,14 +22,18 @@ use anyhow::{Context, ensure};
 use limen_snapshot::Release;
 use limen_trail::Head;
 use tokio::sync::{Mutex, watch};
+use tokio_util::sync::CancellationToken;
 use tonic::Status;
 
 pub(crate) use self::change::Change;
 use self::envelope::{Envelope, SealingKey};
 use self::found::FirstRelease;
+pub(crate) use self::key::Key;
 use self::keys::Keys;
 pub(crate) use self::kms::KmsKey;
 pub(crate) use self::live::Live;
+use self::replicas::Confirmation;
+pub(crate) use self::ring::{MAX_LINEAGE, Progress, Ring};
 use self::root::Root;
 pub(crate) use self::seal::Sealer;
 use crate::args::Storage;
@@ -41,6 +48,9 @@ const NO_CLUSTER: &str = "the database holds no cluster yet. In the policy repos
     `limen compile --first --out first.release` and `limen sign first.release --key KEY`, \
     then start limen-control-plane with `--first-release first.release`";
 
+const GONE_BACK: &str =
+    "the database has gone back in time; if it was restored, stop this and run `limen-control-plane recover`";
+
 /// In the data folder, from the first time that its cluster is served.
 pub(crate) const CA_FILE: &str = "cluster-ca.pem";
 
@@ -48,6 +58,8 @@ pub(crate) struct Cluster {
     pub(crate) name: String,
     pub(crate) sealer: Sealer,
     pub(crate) refusals: Refusals,
+    /// Cancelled when this process begins to drain.
+    pub(crate) stopping: CancellationToken,
     first_release: String,
     store: Store,
     /// Only ever a copy: each call and each change compares it with the root row first.
@@ -55,12 +67,14 @@ pub(crate) struct Cluster {
     appended: watch::Sender<()>,
     /// Saves a crowd of calls from each loading the same release.
     catching_up: Mutex<()>,
+    confirmation: Confirmation,
 }
 
 impl Cluster {
     /// An empty database becomes the cluster of `first_release`.
     pub(crate) async fn open(storage: &Storage, first_release: Option<&Path>) -> anyhow::Result<Arc<Self>> {
         let (dir, offered) = (storage.dir()?, first_release.map(FirstRelease::read).transpose()?);
+        limen_identity::files::check_format(dir)?;
         let store = Store::open(dir, storage.database_url()?.as_deref()).await?;
         let key = SealingKey::new(dir, storage.kms_key.as_ref());
         let identify = async || {
@@ -87,19 +101,17 @@ impl Cluster {
         let sealer = Sealer::new(&key.open(&name, &envelope).await?, &name, &first_release)?;
         key.warn_of_leftover(dir);
         let live = watch::Sender::new(load(&store, &sealer, &first_release, None).await.map_err(plainly)?);
-        let (refusals, appended, catching_up) = Default::default();
-        Ok(Arc::new(Self { name, sealer, refusals, first_release, store, live, appended, catching_up }))
+        let (refusals, stopping, appended, catching_up, confirmation) = Default::default();
+        Ok(Arc::new(Self { name, sealer, refusals, stopping, first_release, store, live, appended, catching_up, confirmation }))
     }
 
     pub(crate) async fn read(&self) -> Result<Db> {
         self.store.read().await
     }
 
-    /// The cluster as the database has it now.
-    pub(crate) async fn confirm(&self) -> Result<Arc<Live>> {
-        let root = Root::read(&mut self.read().await?, &self.sealer).await?;
-        let live = self.live();
-        if live.state.order() == root.order() { Ok(live) } else { Ok(self.begin().await?.live) }
+    /// See [`Store::aside`].
+    pub(crate) async fn aside(&self) -> Result<Db> {
+        self.store.aside().await
     }
 
     pub(crate) async fn begin(&self) -> Result<Change<'_>> {
@@ -110,7 +122,13 @@ impl Cluster {
             match root.order().cmp(&live.state.order()) {
                 Ordering::Equal => return Ok(Change::new(self, db, root, live)),
                 Ordering::Less => {
-                    return Err(Status::data_loss("the database has gone back in time: was it restored?"));
+                    return Err(Status::data_loss(GONE_BACK));
+                }
+                // The usual case: another control plane has stored a lock, which should wait for the row only once.
+                Ordering::Greater if live.release.head().digest().to_string() == root.release => {
+                    let live = reload(&mut db, &self.sealer, &root, live.release.clone()).await?;
+                    self.announce(live.clone());
+                    return Ok(Change::new(self, db, root, live));
                 }
                 Ordering::Greater => drop(db),
             }
@@ -142,7 +160,7 @@ impl Cluster {
         Ok((root.audit, root.outbox))
     }
 
-    /// Changes when this process adds to the audit trail.
+    /// Changes when this process adds to the audit trail, or hears that another has.
     pub(crate) fn watch_audit(&self) -> watch::Receiver<()> {
         self.appended.subscribe()
     }
@@ -164,14 +182,18 @@ async fn load(store: &Store, sealer: &Sealer, first: &str, mut held: Option<Arc<
         let mut db = store.begin().await?;
         let root = Root::lock(&mut db, sealer).await?;
         if let Some(release) = held.clone().filter(|held| held.head().digest().to_string() == root.release) {
-            let keys = Arc::new(Keys::load(&mut db, sealer).await?);
-            return Live::load(&mut db, sealer, &root, keys, release).await;
+            return reload(&mut db, sealer, &root, release).await;
         }
         // Releases never change once stored, and a large one takes too long to keep other writers waiting.
         drop(db);
         held = Some(releases::load(&mut store.read().await?, first, &root, held).await?);
     }
     Err(busy())
+}
+
+async fn reload(db: &mut Db, sealer: &Sealer, root: &Root, release: Arc<Release>) -> Result<Arc<Live>> {
+            let keys = Arc::new(Keys::load(db, sealer, root.keys_seq).await?);
+            Live::load(db, sealer, root, keys, release).await
 }
 
 fn busy() -> Status {

@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use jiff::Timestamp;
 use limen_schemas::wire::{Bundle, Part, PublishRequest, SignedManifest};
-use limen_snapshot::{Digest, Head, Release, ReleaseError, Scope};
+use limen_snapshot::{Digest, Head, Release, ReleaseError, Scope, write_bundle};
 use limen_tunnel::Retired;
 use prost::Message;
 use ssh_key::HashAlg;
@@ -62,13 +62,40 @@ async fn swap(call: &Call, signed: SignedManifest, parts: Vec<Part>, supersedes:
         digest if digest != base_digest => return Err(stale(head.manifest().serial, live.manifest().serial)),
         _ => {}
     }
-    let published = store(&mut change.db, &head, &parts, Some(&live.release), &by).await?;
-    change.audit(published.with("supersedes", supersedes));
-    retire_grants(&mut change, &release, &by).await?;
-    bots::void_logins(&mut change, release.policy(), &by).await?;
-    change.make_live(Arc::new(release));
+    enact(&mut change, release, &parts, &by, supersedes).await?;
     change.commit().await?;
     tracing::info!(serial = head.manifest().serial, commit = head.manifest().commit, by, "published a release");
+    Ok(())
+}
+
+/// Makes live a release that was opened from `parts`, and takes away all that its grants no longer cover.
+pub(crate) async fn enact(
+    change: &mut Change<'_>,
+    release: Release,
+    parts: &[Part],
+    by: &str,
+    supersedes: Option<u64>,
+) -> Result<()> {
+    let published = store(&mut change.db, release.head(), parts, Some(&change.live.release), by).await?;
+    change.audit(published.with("supersedes", supersedes));
+    retire_grants(change, &release, by).await?;
+    bots::void_logins(change, release.policy(), by).await?;
+    change.make_live(Arc::new(release));
+    Ok(())
+}
+
+/// Makes it live again after a restore, when the trail has the event of that and of all that followed from it.
+pub(crate) async fn reinstate(
+    change: &mut Change<'_>,
+    release: Release,
+    parts: &[Part],
+    by: &str,
+    at: Timestamp,
+) -> Result<()> {
+    store(&mut change.db, release.head(), parts, Some(&change.live.release), by).await?;
+    let serial = release.head().manifest().serial;
+    change.db.run(sql!("UPDATE releases SET published_ms = $2 WHERE serial = $1", serial, at)).await?;
+    change.make_live(Arc::new(release));
     Ok(())
 }
 
@@ -91,7 +118,7 @@ async fn retire_grants(change: &mut Change<'_>, next: &Release, by: &str) -> Res
 }
 
 /// Stores a release that was opened from `parts`, and returns the event that says so.
-pub(super) async fn store(db: &mut Db, head: &Head, parts: &[Part], live: Option<&Release>, by: &str) -> Result<Event> {
+pub(crate) async fn store(db: &mut Db, head: &Head, parts: &[Part], live: Option<&Release>, by: &str) -> Result<Event> {
     // Of two parts that claim one digest this keeps the last, which is the one that opening the release checked.
     let offered: HashMap<&[u8], &Part> = parts.iter().map(|part| (&part.digest[..], part)).collect();
     for digest in head.parts(Scope::All) {
@@ -151,10 +178,31 @@ async fn follow(db: &mut Db, mut head: Head, serial: u64) -> Result<Head> {
         if page.is_empty() {
             return Err(altered(format!("release {} is missing", head.manifest().serial + 1)));
         }
-        let advance = move || page.into_iter().try_fold(head, |head, signed| head.advance(signed));
+        let advance = move || page.into_iter().try_fold(head, |head, signed| step(&head, signed));
         head = spawn_blocking(advance).await.map_err(internal)?.map_err(altered)?;
     }
     Ok(head)
+}
+
+/// Anyone can make a release that looks re-pinned. Every walk must end at the digest in the root row, which holds the
+/// digest of each release before it.
+fn step(head: &Head, signed: SignedManifest) -> Result<Head, ReleaseError> {
+    let digest = Digest::of(&signed.manifest);
+    head.advance(signed.clone()).or_else(|refusal| head.repin(signed, digest).map_err(|_| refusal))
+}
+
+/// The file of the release that was published as `serial`, with `digest`.
+pub(crate) async fn file(cluster: &Cluster, serial: u64, digest: Digest) -> Result<Vec<u8>> {
+    let db = &mut cluster.read().await?;
+    let signed = manifests(db, serial.saturating_sub(1), serial).await?.pop().unwrap_or_default();
+    let (head, mut parts) = (Head::pinned(signed.clone(), digest).map_err(altered)?, Vec::new());
+    for digest in head.parts(Scope::All) {
+        parts.push(part(db, digest).await?);
+    }
+    let pack = move || {
+        Release::open(head, Scope::All, &parts, None).map(|_| write_bundle(&Bundle { manifest: Some(signed), parts }))
+    };
+    spawn_blocking(pack).await.map_err(internal)?.map_err(altered)
 }
 
 async fn open(db: &mut Db, head: Head, held: Option<Arc<Release>>) -> Result<Arc<Release>> {

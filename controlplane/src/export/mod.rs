@@ -1,7 +1,7 @@
 //! What becomes of the trail once it is stored: checkpoints, sinks and retention. `docs/export.md` is its manual.
 //!
 //! Each runs in a task of its own, and holds no connection to the database while it waits for a sink. All that they
-//! know is in the database, so any number of processes may run them, and any may be killed at any moment.
+//! know is in the database, so a process may be killed at any moment. Of several control planes, one at a time has each.
 
 mod datadog;
 mod lag;
@@ -16,9 +16,11 @@ use std::time::{Duration, Instant};
 use limen_trail::{Bucket, HEARTBEAT};
 use limen_tunnel::Backoff;
 use tokio::time::sleep;
+use tokio_util::task::TaskTracker;
 
 use self::datadog::Datadog;
-use self::lag::{Lag, Watched};
+pub(crate) use self::lag::Lag;
+use self::lag::Watched;
 use self::s3::{S3, Segments};
 pub(crate) use self::settings::ExportArgs;
 use crate::audit::{self, Cursor, Event, HOST, Reader};
@@ -39,6 +41,7 @@ pub(crate) struct Pipeline {
 
 trait Sink: Send + 'static {
     const KIND: &str;
+    const CARGO: &str = "events";
 
     /// Names its cursor, and holds no secret.
     fn url(&self) -> String;
@@ -49,19 +52,27 @@ trait Sink: Send + 'static {
 
 impl Pipeline {
     /// Asks nothing of any sink, so that one which is down cannot keep the control plane from starting.
-    pub(crate) async fn start(self, cluster: &Arc<Cluster>, recordings: &Recordings) -> Result<Arc<Lag>> {
+    /// `tasks` holds each batch while it is sent, since one that is cut short is sent again.
+    pub(crate) async fn start(self, cluster: &Arc<Cluster>, recordings: &Recordings, tasks: &TaskTracker) -> Result<Lag> {
         let (_, outbox) = cluster.outbox().await?;
         let mut sinks = Vec::new();
         if let Some(bucket) = self.bucket {
+            if outbox.abandoned.contains(&bucket.url().to_string()) {
+                return Err(tonic::Status::failed_precondition(format!(
+                    "`{}` may hold events that were lost in a recovery, and stays as it is; \
+                     give --audit-s3-url a new prefix",
+                    bucket.url()
+                )));
+            }
             recordings.export_to(&bucket).await?;
             let events = S3 { bucket: bucket.clone(), recordings: recordings.clone(), reader: Reader::default() };
-            let watched = spawn(cluster, events).await?;
+            let watched = spawn(tasks, cluster, events).await?;
             let segments = Segments { bucket, recordings: recordings.clone(), retry_at: Instant::now() };
-            keep_sending(cluster.clone(), segments, watched.failures.clone());
+            keep_sending(tasks, cluster.clone(), segments, watched.failures.clone());
             sinks.push(watched);
         }
         if let Some(datadog) = self.datadog {
-            sinks.push(spawn(cluster, datadog).await?);
+            sinks.push(spawn(tasks, cluster, datadog).await?);
         }
         for url in outbox.sinks.keys().filter(|url| sinks.iter().all(|sink| sink.url != **url)) {
             tracing::warn!(
@@ -81,23 +92,27 @@ impl Pipeline {
         if let Some(retention) = self.retention {
             tokio::spawn(retention::run(cluster.clone(), recordings.clone(), retention, retention.min(HEARTBEAT)));
         }
-        Ok(Arc::new(Lag { cluster: cluster.clone(), recordings: recordings.clone(), sinks }))
+        Ok(Lag { cluster: cluster.clone(), recordings: recordings.clone(), sinks })
     }
 }
 
-async fn spawn<S: Sink>(cluster: &Arc<Cluster>, sink: S) -> Result<Watched> {
+async fn spawn<S: Sink>(tasks: &TaskTracker, cluster: &Arc<Cluster>, sink: S) -> Result<Watched> {
     let (url, failures) = (sink.url(), Arc::new(AtomicU64::new(0)));
     add(cluster, S::KIND, &url).await?;
-    keep_sending(cluster.clone(), sink, failures.clone());
+    keep_sending(tasks, cluster.clone(), sink, failures.clone());
     Ok(Watched { kind: S::KIND, url, failures })
 }
 
-fn keep_sending<S: Sink>(cluster: Arc<Cluster>, mut sink: S, failures: Arc<AtomicU64>) {
+/// A process that fails lets go of the duty, in case another can reach the sink.
+fn keep_sending<S: Sink>(tasks: &TaskTracker, cluster: Arc<Cluster>, mut sink: S, failures: Arc<AtomicU64>) {
+    let duty = format!("{} to {}", S::CARGO, sink.url());
+    let tasks = tasks.clone();
     tokio::spawn(async move {
         let (mut backoff, mut failing) = (Backoff::up_to(MAX_BACKOFF), false);
-        loop {
-            match sink.send(&cluster).await {
-                Ok(sent) => {
+        while !cluster.stopping.is_cancelled() {
+            let sending = async {
+                while !cluster.stopping.is_cancelled() {
+                    let sent = tasks.track_future(sink.send(&cluster)).await?;
                     if std::mem::take(&mut failing) {
                         tracing::info!(sink = S::KIND, "the export works again");
                     }
@@ -106,12 +121,13 @@ fn keep_sending<S: Sink>(cluster: Arc<Cluster>, mut sink: S, failures: Arc<Atomi
                         sleep(IDLE).await;
                     }
                 }
-                Err(error) => {
-                    failing = true;
-                    failures.fetch_add(1, Ordering::Relaxed);
-                    tracing::warn!(sink = S::KIND, error = format!("{error:#}"), "export failed; retrying");
-                    backoff.wait().await;
-                }
+                anyhow::Ok(())
+            };
+            if let Some(Err(error)) = cluster.alone(&duty, sending).await {
+                failing = true;
+                failures.fetch_add(1, Ordering::Relaxed);
+                tracing::warn!(sink = S::KIND, error = format!("{error:#}"), "export failed; retrying");
+                backoff.wait().await;
             }
         }
     });

@@ -3,12 +3,14 @@
 use std::time::{Duration, Instant};
 
 use jiff::tz::TimeZone;
-use limen_trail::{Batch, Bucket, gzip};
+use limen_snapshot::{Digest, read_bundle};
+use limen_trail::{Batch, Bucket, gzip, release_key};
+use serde::Deserialize;
 use tokio::task::spawn_blocking;
 
 use super::Sink;
 use crate::audit::{Cursor, Limit, Reader, Stored};
-use crate::cluster::Cluster;
+use crate::cluster::{Cluster, releases};
 use crate::plainly;
 use crate::sessions::Recordings;
 
@@ -55,6 +57,9 @@ impl Sink for S3 {
         if self.recordings.any_queued(&sessions).await.map_err(plainly)? {
             return Ok(false);
         }
+        for event in page.iter().filter(|event| event.kind == "release.publish") {
+            self.send_release(cluster, serde_json::from_str(&event.line)?).await?;
+        }
         let text: String = page.iter().flat_map(|event| [&*event.line, "\n"]).collect();
         let (object, text) = spawn_blocking(|| (gzip(&text), text)).await?;
         // Not the compressed bytes, which another version may have written differently.
@@ -65,8 +70,26 @@ impl Sink for S3 {
     }
 }
 
+#[derive(Deserialize)]
+struct Published {
+    serial: u64,
+    digest: Digest,
+}
+
+impl S3 {
+    /// `recover` needs every release that the bucket's events name.
+    async fn send_release(&self, cluster: &Cluster, Published { serial, digest }: Published) -> anyhow::Result<()> {
+        let file = releases::file(cluster, serial, digest).await.map_err(plainly)?;
+        let same = |there: &[u8]| {
+            read_bundle(there).is_ok_and(|there| there.manifest.is_some_and(|it| Digest::of(&it.manifest) == digest))
+        };
+        self.bucket.create(&release_key(serial, &digest.to_string()), file.into(), same).await
+    }
+}
+
 impl Sink for Segments {
     const KIND: &str = S3::KIND;
+    const CARGO: &str = "recordings";
 
     fn url(&self) -> String {
         self.bucket.url().to_string()

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use limen_identity::{Certificate, Component, Fingerprint, Name, Presented, Role, TrustError, Verified, random_id};
+use limen_identity::{Certificate, Component, Fingerprint, Name, Presented, Role, Trust, TrustError, Verified, random_id};
 use limen_schemas::wire::join_request::Proof;
 use limen_schemas::wire::{Anchor, Attestation, ComponentKind, JoinReply, JoinRequest, RenewReply};
 use limen_snapshot::Join;
@@ -90,6 +90,7 @@ impl Enroller {
         }
         change.audit(
             event
+                .with("key", Fingerprint::of(joiner.key).to_string())
                 .with("token_type", ticket.token_type)
                 .with("token_name", ticket.token_name)
                 .with("dns_names", Some(names).filter(|names| !names.is_empty()))
@@ -132,8 +133,10 @@ impl Enroller {
     }
 
     pub(crate) async fn renew(&self, call: &Call) -> Result<RenewReply> {
-        let verified =
-            renewer(&call.live, &call.peer.presented).map_err(|error| Status::unauthenticated(error.to_string()))?;
+        let verified = match renewer(&call.live, &call.peer.presented) {
+            Err(TrustError::Untrusted) => latecomer(&call.live, &call.peer.presented),
+            verified => verified.map_err(|error| Status::unauthenticated(error.to_string())),
+        }?;
         let _turn = self.renewals.take().await?;
         let outcome = self.extend(call, &verified, verified.expires()).await;
         if let Some(refusal) = outcome.as_ref().err().filter(|status| is_refusal(status)) {
@@ -146,6 +149,14 @@ impl Enroller {
     async fn extend(&self, call: &Call, component: &Component, expires: jiff::Timestamp) -> Result<RenewReply> {
         let mut change = call.begin().await?;
         let record = Record::of(&mut change.db, component).await?;
+        // Whoever has stolen a CA can certify any key as any component, but must not turn that into a certificate
+        // from the next CA. So it is the key that joined that renews, and no other.
+        let key = call.peer.presented.public_key().unwrap_or_default();
+        let select = sql!("SELECT key_tag FROM components WHERE id = $1 AND key_tag IS NOT NULL", &component.id);
+        let (tag,) = change.db.one::<(Vec<u8>,)>(select).await?.unwrap_or_default();
+        if !change.cluster.sealer.made(&tag, &["component", &holder(component, Fingerprint::of(&key))]) {
+            return Err(Status::unauthenticated(format!("this is not the key that {component} joined with")));
+        }
         if record.lapsed {
             return Err(Status::permission_denied(members::why_cut_off(component)));
         }
@@ -160,7 +171,6 @@ impl Enroller {
                 format!("the certificate expired at {expires}, and grant `{name}` has a `renew_grace` of {grace}");
             return Err(Status::unauthenticated(message));
         }
-        let key = call.peer.presented.public_key().unwrap_or_default();
         let names = self.renewed_names(&mut change, &record).await?;
         let certificate = self.certify(&mut change, component, &names, &key).await?;
         let event = Event::new("component.renew").about(component).with("in_grace", change.now >= expires);
@@ -180,20 +190,36 @@ impl Enroller {
         let certificate = ca.issue(&change.cluster.name, &name, names, key, change.now, self.settings.ttl);
         let certificate = certificate.map_err(|error| Status::invalid_argument(error.to_string()))?;
         // A revocation stays in the state until `expires_ms`, so a shorter certificate must not bring that forward.
-        let upsert = "INSERT INTO components (id, name, kind, grant_name, key_hash, dns_names, certificate, expires_ms)
-             VALUES ($1, $2, $3, $4, $5, $6, $7, $8) ON CONFLICT (id) DO UPDATE
+        let upsert = "INSERT INTO components (id, name, kind, grant_name, key_hash, dns_names, certificate, expires_ms,
+                 key_tag)
+             VALUES ($1, $2, $3, $4, $5, $6, $7, $8, $9) ON CONFLICT (id) DO UPDATE
              SET dns_names = $6, certificate = $7,
                  expires_ms = CASE WHEN components.expires_ms > $8 THEN components.expires_ms ELSE $8 END";
+        let tag = change.cluster.sealer.tag(&["component", &holder(component, Fingerprint::of(key))]);
         let (Component { role, id, name, grant }, key) = (component, Fingerprint::of(key).to_string());
         let (names, der) = (names.join(" "), certificate.der.to_vec());
-        change.db.run(sql!(upsert, id, name, role.to_string(), grant, key, names, der, certificate.expires)).await?;
+        change.db.run(sql!(upsert, id, name, role.to_string(), grant, key, names, der, certificate.expires, tag)).await?;
         Ok(certificate)
     }
 }
 
 /// The component whose certificate is `presented`, even if that has expired.
 pub(crate) fn renewer(live: &Live, presented: &Presented) -> Result<Verified<Component>, TrustError> {
-    let trust = live.state.trust();
+    at_any_time(live.state.trust(), presented)
+}
+
+/// The same for one that was away while its CA was retired. That CA's word is good for nothing but asking to renew.
+fn latecomer(live: &Live, presented: &Presented) -> Result<Verified<Component>> {
+    let (elders, nobody) = (Vec::from_iter(live.keys.cluster.elders()), [[0; 0]; 0]);
+    let former = Trust::new(live.state.cluster(), &elders, &nobody, &[]).map_err(crate::internal)?;
+    at_any_time(&former, presented).map_err(|error| Status::unauthenticated(format!("{error}; {START_AFRESH}")))
+}
+
+pub(crate) fn holder(Component { role, id, name, grant }: &Component, key: impl std::fmt::Display) -> String {
+    format!("{role} {id} {name} {grant} {key}")
+}
+
+fn at_any_time(trust: &Trust, presented: &Presented) -> Result<Verified<Component>, TrustError> {
     match trust.component(presented, jiff::Timestamp::now()) {
         // Only a certificate that this cluster signed is ever called expired.
         Err(TrustError::Expired(at)) => trust.component(presented, at - Duration::from_secs(1)),

@@ -3,8 +3,10 @@
 mod enroll;
 mod follow;
 pub(crate) mod join;
+mod presence;
 pub(crate) mod shared;
 pub(crate) mod tokens;
+mod versions;
 mod workers;
 
 use std::time::Duration;
@@ -16,8 +18,9 @@ use prost::Message;
 use rustls::pki_types::ServerName;
 use tonic::Status;
 
-pub(crate) use self::enroll::{Enroller, JoinSettings, renewer};
+pub(crate) use self::enroll::{Enroller, JoinSettings, holder, renewer};
 pub(crate) use self::follow::Followers;
+use self::versions::Upstream;
 pub(crate) use self::workers::Workers;
 use crate::api::{Call, Sink};
 use crate::audit::Event;
@@ -114,12 +117,14 @@ pub(crate) async fn describe(
     live: &Live,
     narrow: impl FnOnce(Statement) -> Statement,
 ) -> Result<Vec<ComponentInfo>> {
+    let upstream = Upstream::load(db).await?;
     let describe = |record: Record| {
         let revoked = record.is_revoked_for_good();
         let Record { component, expires_ms, report, connected, lapsed, .. } = record;
         let grant = live.policy().grant(&component.grant).filter(|_| !revoked);
         ComponentInfo {
             kind: kind_of(component.role).into(),
+            warning: upstream.warning(component.role, &report.version),
             labels: grant.map(|grant| grant.labels.clone()).unwrap_or_default(),
             id: component.id,
             name: component.name,
@@ -223,7 +228,7 @@ pub(crate) async fn last_proxy(db: &mut Db) -> Result<Option<String>> {
     }))
 }
 
-fn connected(select: &'static str, role: Role, now: Timestamp) -> Statement {
+pub(crate) fn connected(select: &'static str, role: Role, now: Timestamp) -> Statement {
     sql!(select, role.to_string(), now - RECENT)
         .then(" FROM components WHERE kind = $1 AND stream IS NOT NULL AND seen_ms > $2 AND revoked_ms IS NULL")
 }

@@ -191,6 +191,15 @@ pub(super) async fn revoke_all(change: &mut Change<'_>, grant: &str, by: &str, r
     void(change, sql!(VOID).when("grant_name = ?", Some(grant)), by, Some(reason)).await.map(drop)
 }
 
+/// Any that was unspent at the backup may have been spent since, and any fleet's may have been replaced.
+pub(crate) async fn void_after_restore(change: &mut Change<'_>, fleets_too: bool, reason: &str) -> Result<()> {
+    let live = change.live.clone();
+    for name in live.fleets.keys().filter(|_| fleets_too) {
+        shared::revoke(change, name, HOST, Some(reason)).await?;
+    }
+    void(change, sql!(VOID).then("TRUE"), HOST, Some(reason)).await.map(drop)
+}
+
 const VOID: &str = "SELECT name, grant_name FROM tokens WHERE used_by IS NULL AND revoked_ms IS NULL AND ";
 
 /// Says whether there were any.

@@ -5,6 +5,7 @@ mod credential;
 mod digest;
 pub(crate) mod hosts;
 mod recordings;
+pub(crate) mod revive;
 mod ship;
 mod start;
 

@@ -5,7 +5,7 @@ use limen_schemas::wire::{Cause, Segment};
 use tonic::Status;
 
 use super::digest::{Filed, Recorded};
-use super::{Recordings, Session, check_id};
+use super::{Recordings, Session, check_id, revive};
 use crate::Result;
 use crate::api::{Batches, Call, Write};
 use crate::audit::Event;
@@ -14,7 +14,7 @@ use crate::store::sql;
 
 const MAX_EVENTS: usize = 1024;
 
-/// A segment that has been checked, and whose recording is on disk.
+/// A segment that has been checked.
 pub(crate) struct Shipment {
     session: Session,
     index: u64,
@@ -42,7 +42,7 @@ pub(crate) async fn ship(
     if index < session.segments {
         return Ok(());
     }
-    if index > session.segments {
+    if index > session.segments && !revive::skip_to(&call, &session, index).await? {
         let message = format!("segment {index} of session {id} is out of order: {} comes next", session.segments);
         return Err(Status::failed_precondition(message));
     }
@@ -53,6 +53,9 @@ pub(crate) async fn ship(
             Some(Kind::SessionDenied(_)) => {
                 return Err(Status::invalid_argument("`session.denied` is not an event of a session that started"));
             }
+            Some(Kind::ComponentRepin(_)) => {
+                return Err(Status::invalid_argument("`component.repin` is not an event of a session"));
+            }
             Some(Kind::SessionEnd(ended)) => {
                 end.get_or_insert((ended.reason.clone().unwrap_or_default().cause(), event.with_own_id()));
             }
@@ -60,9 +63,8 @@ pub(crate) async fn ship(
         }
     }
 
-    // The file first: should the commit fail, the retry finds it there, whole.
-    let filed = recordings.store(&session, index, recording).await?;
-    let recorded = Recorded::of(&mut call.cluster.read().await?, &call.cluster.sealer, &id).await?.then(filed);
+    let filed = recordings.file(&id, index, recording).await?;
+    let recorded = Recorded::of(&mut call.cluster.read().await?, &call.cluster.sealer, &id).await?.then(filed.as_ref());
     batches.submit(call, Shipment { session, index, filed, recorded, during, end }).await
 }
 
@@ -85,7 +87,10 @@ impl Write for Shipment {
             return Ok(());
         };
         during.into_iter().for_each(|event| change.audit(event));
-        if let Some(Filed { sha256, .. }) = filed {
+        if let Some(Filed { sha256, pending, .. }) = filed {
+            if let Some(insert) = pending {
+                change.db.run(insert).await?;
+            }
             let insert = "INSERT INTO segments (session, number, sha256, stored_ms) VALUES ($1, $2, $3, $4)";
             change.db.run(sql!(insert, &session.id, index, sha256.to_string(), change.now)).await?;
             if ended_ms.is_some() {

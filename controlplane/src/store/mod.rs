@@ -1,6 +1,8 @@
 //! The database, SQLite or PostgreSQL, with a deadline on every use of it.
 
+mod origin;
 mod schema;
+mod shared;
 mod statement;
 mod turns;
 
@@ -12,11 +14,13 @@ use anyhow::{anyhow, bail};
 use limen_identity::files;
 use sqlx::any::{AnyConnectOptions, AnyPoolOptions, AnyRow};
 use sqlx::pool::PoolConnection;
-use sqlx::{Any, AnyConnection, AnyPool, ConnectOptions, Executor, FromRow};
+use sqlx::postgres::PgConnectOptions;
+use sqlx::{Any, AnyConnection, AnyPool, ConnectOptions, Executor, FromRow, SqlSafeStr};
 use tokio::time::{Instant, timeout, timeout_at};
 use tonic::Status;
 
-pub(crate) use self::schema::LOCK_SCHEMA;
+pub(crate) use self::schema::{LOCK_SCHEMA, check_schema};
+pub(crate) use self::shared::News;
 pub(crate) use self::statement::{Statement, Value, sql, storable};
 pub(crate) use self::turns::Turns;
 use crate::Result;
@@ -37,16 +41,22 @@ const SQLITE_SETTINGS: &str = "
     PRAGMA temp_store = MEMORY;
     PRAGMA wal_autocheckpoint = 4096";
 
-/// The timeouts keep a process that hangs while it holds the root row from stopping all the others.
+/// The timeouts keep a process that hangs while it holds the root row from stopping all the others: the server
+/// drops it before their own deadlines pass.
 const POSTGRES_SETTINGS: &str = "
     SET default_transaction_isolation = 'read committed';
-    SET idle_in_transaction_session_timeout = '15s';
+    SET idle_in_transaction_session_timeout = '2s';
+    SET tcp_user_timeout = '5s';
+    SET tcp_keepalives_idle = 10;
+    SET tcp_keepalives_interval = 2;
     SET lock_timeout = '5s'";
 
 pub(crate) struct Store {
     readers: AnyPool,
     /// Writes take turns in the database anyway. Queueing for one connection is fairer and faster than waiting there.
     writer: AnyPool,
+    /// The server, if it is PostgreSQL.
+    shared: Option<PgConnectOptions>,
 }
 
 /// A connection. Dropping it undoes a transaction that has not committed.
@@ -88,13 +98,24 @@ impl Store {
                 })
                 .connect_lazy_with(options.clone())
         };
-        let store = Self { readers: pool(READERS), writer: pool(1) };
+        let shared = url.starts_with("postgres").then(|| url.parse::<PgConnectOptions>());
+        let shared = shared.transpose().map_err(malformed)?.map(ConnectOptions::disable_statement_logging);
+        let store = Self { readers: pool(READERS), writer: pool(1), shared };
         schema::migrate(&store).await?;
         Ok(store)
     }
 
     pub(crate) async fn read(&self) -> Result<Db> {
         Db::acquire(&self.readers).await
+    }
+
+    /// For one statement that writes without the root row. On SQLite it takes its turn like any other write.
+    pub(crate) async fn aside(&self) -> Result<Db> {
+        Db::acquire(if self.is_shared() { &self.readers } else { &self.writer }).await
+    }
+
+    pub(crate) fn is_shared(&self) -> bool {
+        self.shared.is_some()
     }
 
     /// A transaction, whose first statement must write: SQLite does not make a reader wait to become a writer.
@@ -138,7 +159,12 @@ impl Db {
     }
 
     pub(crate) async fn commit(&mut self) -> Result<()> {
-        self.script("COMMIT").await?;
+        self.commit_with(None).await
+    }
+
+    /// Only PostgreSQL takes `news`.
+    pub(crate) async fn commit_with(&mut self, news: Option<News>) -> Result<()> {
+        self.script(news.map_or("COMMIT", News::and_commit)).await?;
         self.in_transaction = false;
         Ok(())
     }
@@ -148,8 +174,8 @@ impl Db {
         self.deadline = Instant::now() + DEADLINE;
     }
 
-    async fn script(&mut self, script: &'static str) -> Result<()> {
-        let answer = timeout_at(self.deadline, self.ask()?.execute(script)).await;
+    async fn script(&mut self, script: impl SqlSafeStr) -> Result<()> {
+        let answer = timeout_at(self.deadline, self.ask()?.execute(script.into_sql_str())).await;
         self.answered(answer).map(drop)
     }
 

@@ -44,9 +44,7 @@ async fn admit(attestor: &Attestor, call: &Call, request: &BotLoginRequest) -> R
     attested.spend(&mut change).await?;
     let ttl = ttl(&mut change, &grant.name).await?;
     let issued = people::certify(&mut change, bot.clone(), &keys, ttl).await?;
-    let upsert = "INSERT INTO bots VALUES ($1, $2, 0) ON CONFLICT (grant_name) DO UPDATE
-         SET logins_expire_ms = $2 WHERE bots.logins_expire_ms < $2";
-    change.db.run(sql!(upsert, &grant.name, issued.tls.expires)).await?;
+    note_login(&mut change.db, &grant.name, issued.tls.expires).await?;
 
     let event = Event::new("user.login").with("user", bot.to_string()).with("token_type", grant.join.method());
     change.audit(call.peer.note(attested.describe(event).with("expires", issued.tls.expires.to_string())));
@@ -82,6 +80,23 @@ pub(crate) async fn void_logins(change: &mut Change<'_>, next: &Policy, by: &str
         }
     }
     Ok(())
+}
+
+/// After a restore, which may have lost both a login and the change that voided it.
+pub(crate) async fn void_all(change: &mut Change<'_>) -> Result<()> {
+    let live = change.live.clone();
+    let latest = change.now + LOGIN_TTL.min(live.policy().sessions().login_ttl);
+    for grant in live.policy().grants().filter(|grant| grant.kind == GrantKind::Bot) {
+        change.db.prolong();
+        note_login(&mut change.db, &grant.name, latest).await?;
+    }
+    change.db.run(sql!("UPDATE bots SET void_through_ms = logins_expire_ms")).await.map(drop)
+}
+
+pub(crate) async fn note_login(db: &mut Db, grant: &str, expires: Timestamp) -> Result<()> {
+    let upsert = "INSERT INTO bots VALUES ($1, $2, 0) ON CONFLICT (grant_name) DO UPDATE
+         SET logins_expire_ms = $2 WHERE bots.logins_expire_ms < $2";
+    db.run(sql!(upsert, grant, expires)).await.map(drop)
 }
 
 /// For each grant with void logins that lasted beyond `horizon`, the expiry of the last.

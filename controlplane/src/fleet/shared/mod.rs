@@ -10,7 +10,7 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use jiff::Timestamp;
-use limen_identity::JoinToken;
+use limen_identity::{Fingerprint, JoinToken};
 use limen_schemas::wire::{Token, TokenInfo};
 use limen_snapshot::{Grant, Join};
 use serde::{Deserialize, Serialize};
@@ -23,7 +23,7 @@ use crate::cluster::{Change, Live, Sealer};
 use crate::store::{Db, Statement, sql};
 use crate::{Result, internal};
 
-pub(super) const FLEET: &str = "fleet";
+pub(crate) const FLEET: &str = "fleet";
 
 const SELECT: &str = "SELECT grant_name, terms, sealed FROM fleet_tokens ";
 
@@ -149,8 +149,24 @@ impl Fleet {
         self.lives().any(|life| life.works(now))
     }
 
-    pub(super) fn is_revoked(&self) -> bool {
+    /// The CA that its newest token names, while that works.
+    pub(crate) fn pin(&self, now: Timestamp) -> Option<Fingerprint> {
+        self.token.pin().filter(|_| self.terms.current.works(now))
+    }
+
+    pub(crate) fn is_revoked(&self) -> bool {
         self.terms.revoked
+    }
+
+    /// Of the newest token.
+    pub(crate) fn number(&self) -> u64 {
+        self.terms.current.number
+    }
+
+    fn end(&mut self) {
+        // Not "now": another control plane's clock may be behind.
+        self.terms.current = Life { until_ms: 0, held_until_ms: 0, ..self.terms.current };
+        (self.terms.old, self.terms.revoked, self.terms.unconfirmed, self.old_token) = (None, true, None, None);
     }
 
     pub(super) fn info(&self) -> TokenInfo {
@@ -211,15 +227,21 @@ pub(super) async fn revoke(change: &mut Change<'_>, name: &str, by: &str, reason
     let Some(mut fleet) = Fleet::load(change, name).await?.filter(|fleet| !fleet.terms.revoked) else {
         return Ok(false);
     };
-    // Not "now": another control plane's clock may be behind.
-    let current = Life { until_ms: 0, held_until_ms: 0, ..fleet.terms.current };
-    fleet.terms = Terms { current, old: None, revoked: true, unconfirmed: None, ..fleet.terms };
-    fleet.old_token = None;
+    fleet.end();
     fleet.save(change).await?;
     change.audit(fleet.event("token.revoke", by).with("reason", reason));
     change.restate();
     members::cut_off_lapsed(change, name, None).await?;
     Ok(true)
+}
+
+/// Ends the token that a backup has of a fleet, if `name` is one's, and passes over the number of the one that is lost.
+pub(crate) async fn lose(change: &mut Change<'_>, name: &str) -> Result<()> {
+    let Some(mut fleet) = Fleet::load(change, name).await? else { return Ok(()) };
+    fleet.end();
+    fleet.terms.current.number += 1;
+    change.restate();
+    fleet.save(change).await
 }
 
 /// When a token made `now` to last `ttl` expires. `flag` is the one that chose `ttl`.

@@ -1,0 +1,103 @@
+//! Taking back what the export has beyond the backup, a signed stretch at a time.
+
+use anyhow::{Context, Result, ensure};
+use limen_schemas::wire::Part;
+use limen_snapshot::{Digest, Release, Scope, read_bundle};
+use limen_trail::{Broken, Bucket, Head, Line, Sequel, release_key};
+
+use super::fact::Fact;
+use crate::audit::Event;
+use crate::cluster::{Cluster, releases};
+use crate::plainly;
+use crate::sessions::revive;
+use crate::store::sql;
+
+/// Returns the export's last event. A fault in the export is [`Broken`], and all that came before it stays taken.
+pub(super) async fn take_back(cluster: &Cluster, bucket: &Bucket, accept_loss: bool) -> Result<i64> {
+    let (url, mut sequel) = (bucket.url().to_string(), Sequel::open(bucket).await?);
+    let ((head, outbox), end) = (cluster.outbox().await.map_err(plainly)?, sequel.end());
+    ensure!(end > 0, "`{url}` holds no events; pass the --audit-s3-url that the control plane had");
+    ensure!(
+        !outbox.abandoned.contains(&url),
+        "`{url}` was given up in an earlier recovery; pass the prefix used since"
+    );
+    let sent = outbox.sinks.get(&url).map_or(0, |cursor| cursor.sent);
+    ensure!(end >= sent, Broken::at(end + 1, format!("is missing: the export was sent the events up to {sent}")));
+
+    let mut chain = cluster.chain_after(if end < head.seq { stored(cluster, end, outbox.pruned).await? } else { head });
+    loop {
+        let stretch = sequel.next(&mut chain).await;
+        check_keys(stretch.iter().flatten().map(|(line, _)| line).chain(sequel.unsigned()), accept_loss)?;
+        match stretch? {
+            stretch if stretch.is_empty() => break,
+            stretch => replay(cluster, bucket, stretch).await?,
+        }
+    }
+    revive::catch_up(cluster, bucket).await?;
+    Ok(end)
+}
+
+/// Unsigned events count too: if the checkpoints that follow are by a key that the backup lacks, this is why.
+fn check_keys<'a>(mut read: impl Iterator<Item = &'a Line>, accept_loss: bool) -> Result<()> {
+    let Some(Line { seq, time, .. }) = read.find(|line| line.r#type == "ca.rotate") else { return Ok(()) };
+    let lost = format!("the backup is from before the `ca rotate` of {time:.0} (event {seq}), and lacks its keys");
+    let cost = "the old keys are then trusted again, and whatever has dropped them must join or log in again";
+    ensure!(accept_loss, "{lost}; restore a later backup, or pass --accept-loss: {cost}");
+    eprintln!("warning: {lost}");
+    Ok(())
+}
+
+/// Where the trail stood at `seq`, for an export that is behind the backup and need only agree with it.
+async fn stored(cluster: &Cluster, seq: i64, pruned: Head) -> Result<Head> {
+    let select = async { cluster.read().await?.one(sql!("SELECT hash FROM audit WHERE seq = $1", seq)).await };
+    Ok(Head { seq, hash: select.await.map_err(plainly)?.map_or(pruned.hash, |(hash,)| hash) })
+}
+
+async fn replay(cluster: &Cluster, bucket: &Bucket, stretch: Vec<(Line, String)>) -> Result<()> {
+    // Nothing may wait for the network in a change.
+    let (mut facts, mut published) = (Vec::new(), Vec::<(Release, Vec<Part>)>::new());
+    for (line, text) in &stretch {
+        let unknown = || format!("cannot read event {}; is it from a newer limen-control-plane?", line.seq);
+        let fact: Fact = serde_json::from_str(text).with_context(unknown)?;
+        if let Fact::Publish { serial, digest, .. } = fact {
+            let live = cluster.live();
+            let before = published.last().map_or(&*live.release, |(release, _)| release);
+            let file = bucket.read(&release_key(serial, &digest.to_string())).await?.unwrap_or_default();
+            let damaged = |error| Broken::at(line.seq, format!("names a release that is missing or damaged: {error}"));
+            published.push(open(before, &file, digest).map_err(damaged)?);
+        }
+        if let (Some(session), Some(segments)) = (&line.session, line.recording_segments) {
+            revive::fetch(cluster, bucket, session, segments).await?;
+        }
+        facts.push(fact);
+    }
+
+    let mut change = cluster.begin().await.map_err(plainly)?;
+    let follows = stretch.first().is_some_and(|(line, _)| line.prev == change.audit_head().hash);
+    ensure!(follows, "another process is writing to the database; stop every control plane, and restore it again");
+    let mut published = published.into_iter();
+    let apply = async {
+        change.db.mark_as_copy().await?;
+        for ((line, text), fact) in stretch.into_iter().zip(facts) {
+            change.db.prolong();
+            if let Fact::Publish { by, .. } = &fact
+                && let Some((release, parts)) = published.next()
+            {
+                releases::reinstate(&mut change, release, &parts, by, line.time).await?;
+            }
+            fact.apply(&mut change, &line).await?;
+            change.audit(Event::exported(line, text));
+        }
+        change.commit().await
+    };
+    apply.await.map_err(plainly)
+}
+
+/// A signed event names the digest, which is how one that was re-pinned is known.
+fn open(before: &Release, file: &[u8], digest: Digest) -> Result<(Release, Vec<Part>)> {
+    let bundle = read_bundle(file)?;
+    let signed = bundle.manifest.unwrap_or_default();
+    let head = before.head().advance(signed.clone()).or_else(|_| before.head().repin(signed, digest))?;
+    ensure!(head.digest() == digest, "another release is in its place");
+    Ok((Release::open(head, Scope::All, &bundle.parts, None)?, bundle.parts))
+}

@@ -1,0 +1,214 @@
+//! What an exported event did to the tables, and doing that again. Nothing here audits: the event itself goes back.
+
+use jiff::Timestamp;
+use limen_identity::Component;
+use limen_snapshot::Digest;
+use limen_trail::Line;
+use serde::Deserialize;
+
+use crate::cluster::Change;
+use crate::fleet::shared::{self, Fleet};
+use crate::sessions::revive::{self, Ended, Recording, Started};
+use crate::store::{Statement, sql};
+use crate::workload::bots;
+use crate::{Result, fleet, internal};
+
+#[derive(Deserialize)]
+#[serde(tag = "type")]
+pub(super) enum Fact {
+    #[serde(rename = "release.publish")]
+    Publish { serial: u64, digest: Digest, by: String },
+    #[serde(rename = "cluster.recover")]
+    Recover { epoch: u64 },
+    #[serde(rename = "audit.checkpoint")]
+    Checkpoint,
+
+    #[serde(rename = "user.lock")]
+    Lock { user: String, reason: String, until: Option<Timestamp> },
+    #[serde(rename = "user.unlock")]
+    Unlock { user: String },
+    #[serde(rename = "user.login", alias = "console.login")]
+    Login { user: String, expires: Timestamp, issuer: Option<String>, subject: Option<String> },
+    #[serde(rename = "user.release")]
+    Release { user: String },
+
+    #[serde(rename = "token.create")]
+    CreateToken(Token),
+    #[serde(rename = "token.rotate", alias = "token.revoke")]
+    EndToken { token_name: String },
+    #[serde(rename = "worker.enroll", alias = "proxy.enroll")]
+    Enroll(Enrolled),
+    #[serde(rename = "component.renew")]
+    Renew { component: String, expires: Timestamp },
+    #[serde(rename = "component.revoke")]
+    Revoke { component: String },
+    #[serde(rename = "component.replace")]
+    Replace { component: String },
+    #[serde(rename = "component.cut_off")]
+    CutOff { component: String },
+
+    #[serde(rename = "ca.create")]
+    CreateCa { purpose: String, grant: String },
+    #[serde(rename = "ca.destroy")]
+    DestroyCa { purpose: String, grant: String },
+    #[serde(rename = "host_key.pin")]
+    Pin { resource: String, address: String, public_key: String },
+    #[serde(rename = "host_key.forget")]
+    Unpin { resource: String },
+
+    #[serde(rename = "session.start")]
+    Start(Started),
+    #[serde(rename = "session.kill")]
+    Kill { session: String, reason: String },
+    #[serde(rename = "session.end")]
+    End(Ended),
+    #[serde(rename = "recording.extend")]
+    Extend(Recording),
+    #[serde(other)]
+    Other,
+}
+
+#[derive(Deserialize)]
+pub(super) struct Token {
+    token_name: String,
+    token_type: String,
+    kind: String,
+    grant: String,
+    dns_names: Vec<String>,
+    by: String,
+    expires: Timestamp,
+}
+
+#[derive(Deserialize)]
+pub(super) struct Enrolled {
+    component: String,
+    name: String,
+    kind: String,
+    grant: String,
+    key: String,
+    #[serde(default)]
+    dns_names: Vec<String>,
+    expires: Timestamp,
+    token_name: Option<String>,
+    workload: Option<String>,
+}
+
+impl Fact {
+    pub(super) async fn apply(self, change: &mut Change<'_>, line: &Line) -> Result<()> {
+        match &self {
+            Self::Recover { epoch } => {
+                change.epoch = change.epoch.max(*epoch);
+                change.restate();
+            }
+            Self::Checkpoint => (change.outbox().signed_seq, change.outbox().signed_at) = (line.seq, line.time),
+            // The trail holds no token, so the new one is lost. The one that the backup has must not outlive it.
+            Self::CreateToken(Token { token_name, .. }) | Self::EndToken { token_name } => {
+                shared::lose(change, token_name).await?;
+            }
+            Self::CreateCa { purpose, grant } => eprintln!(
+                "warning: the `{purpose}` authority of grant `{grant}` was made after the backup, and is lost; \
+                 give its targets a new one, from `limen admin ca export {purpose} --grant {grant}`"
+            ),
+            Self::Login { user, expires, .. } => {
+                if let Some(grant) = user.strip_prefix("bot:") {
+                    bots::note_login(&mut change.db, grant, *expires).await?;
+                }
+            }
+            Self::DestroyCa { purpose, grant } => {
+                change.db.run(sql!("DELETE FROM authorities WHERE purpose = $1", format!("{purpose}:{grant}"))).await?;
+                change.outdate_rings().await?;
+            }
+            Self::Enroll(enrolled) => enrolled.admit(change).await?,
+            Self::Start(started) => revive::start(change, started, line.time).await?,
+            Self::End(ended) => revive::end(change, ended, line.time).await?,
+            Self::Extend(recording) => recording.restore(change).await?,
+            _ => {}
+        }
+        for statement in self.statements(line.time) {
+            change.db.run(statement).await?;
+        }
+        Ok(())
+    }
+
+    fn statements(self, time: Timestamp) -> Vec<Statement> {
+        let cut_off = |set, id: String| vec![sql!("UPDATE components SET ", id, time).then(set).then(" WHERE id = $1")];
+        match self {
+            Self::Lock { user, reason, until } => vec![
+                sql!("DELETE FROM locks WHERE user_name = $1", &user),
+                sql!("INSERT INTO locks VALUES ($1, $2, $3, 0)", user, reason, until.map(|at| at.as_millisecond())),
+            ],
+            Self::Unlock { user } => vec![sql!("DELETE FROM locks WHERE user_name = $1", user)],
+            Self::Login { user, expires, issuer, subject } => {
+                let bind = "INSERT INTO accounts VALUES ($1, $2, $3) ON CONFLICT DO NOTHING";
+                let mut all =
+                    vec![sql!("UPDATE cluster SET logins_expire_ms = $1 WHERE logins_expire_ms < $1", expires)];
+                all.extend(issuer.zip(subject).map(|(issuer, subject)| sql!(bind, user, issuer, subject)));
+                all
+            }
+            Self::Release { user } => vec![sql!("DELETE FROM accounts WHERE address = $1", user)],
+            Self::CreateToken(token) => token.row().into_iter().collect(),
+            Self::EndToken { token_name } => {
+                vec![sql!("UPDATE tokens SET revoked_ms = $2 WHERE name = $1", token_name, time)]
+            }
+            Self::Renew { component, expires } => {
+                vec![sql!(
+                    "UPDATE components SET expires_ms = $2 WHERE id = $1 AND expires_ms < $2",
+                    component,
+                    expires
+                )]
+            }
+            Self::Revoke { component } => cut_off("revoked_ms = $2, lapsed = 0", component),
+            Self::Replace { component } => cut_off("revoked_ms = $2, lapsed = 0, replaced = 1", component),
+            Self::CutOff { component } => cut_off("revoked_ms = $2, lapsed = 1", component),
+            Self::Pin { resource, address, public_key } => {
+                vec![sql!(
+                    "INSERT INTO host_keys VALUES ($1, $2, $3) ON CONFLICT DO NOTHING",
+                    resource,
+                    address,
+                    public_key
+                )]
+            }
+            Self::Unpin { resource } => vec![sql!("DELETE FROM host_keys WHERE resource = $1", resource)],
+            Self::Kill { session, reason } => {
+                vec![sql!("UPDATE sessions SET kill_reason = $2 WHERE id = $1", session, reason)]
+            }
+            _ => Vec::new(),
+        }
+    }
+}
+
+impl Token {
+    /// No token has a name for its hash. The row is there for the DNS names of the proxy that spends it.
+    fn row(self) -> Option<Statement> {
+        let Self { token_name, token_type, kind, grant, dns_names, by, expires } = self;
+        let insert = "INSERT INTO tokens (hash, name, kind, grant_name, dns_names, created_by, expires_ms, tag)
+             VALUES ($1, $1, $2, $3, $4, $5, $6, $7)";
+        (token_type != shared::FLEET)
+            .then(|| sql!(insert, token_name, kind, grant, dns_names.join(" "), by, expires, Vec::new()))
+    }
+}
+
+impl Enrolled {
+    async fn admit(&self, change: &mut Change<'_>) -> Result<()> {
+        let Self { component: id, name, kind, grant, key, dns_names, expires, token_name, workload } = self;
+        let role = fleet::role_named(kind).ok_or_else(|| internal("a component is of an unknown kind"))?;
+        let component = Component { role, id: id.clone(), name: name.clone(), grant: grant.clone() };
+        let tag = change.cluster.sealer.tag(&["component", &fleet::holder(&component, key)]);
+        // Its first report shows which of its fleet's tokens it really holds.
+        let number = change.live.fleets.get(grant).map_or(0, Fleet::number);
+        // One that was forgotten joins again under a new id.
+        change.db.run(sql!("DELETE FROM components WHERE key_hash = $1 AND id <> $2", key, id)).await?;
+        let upsert = "INSERT INTO components (id, name, kind, grant_name, key_hash, key_tag, dns_names, certificate,
+                 expires_ms, workload, token_number)
+             VALUES ($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11) ON CONFLICT (id) DO UPDATE
+             SET dns_names = $7, expires_ms = $9, workload = $10, token_number = $11, revoked_ms = NULL, lapsed = 0";
+        let (names, workload) = (dns_names.join(" "), workload.clone());
+        change
+            .db
+            .run(sql!(upsert, id, name, kind, grant, key, tag, names, Vec::new(), *expires, workload, number))
+            .await?;
+        // The trail lacks the certificate that a retry would be answered with, so the token is no longer known.
+        let spend = sql!("UPDATE tokens SET used_by = $2, hash = name WHERE name = $1", token_name.clone(), id);
+        change.db.run(spend).await.map(drop)
+    }
+}

@@ -1,0 +1,171 @@
+//! Coming back from a backup, and from the loss of every signing key. `docs/recovery.md` is the runbook.
+//!
+//! `recover` puts the events that the export has beyond the backup back into the trail, and does again what each of
+//! them did. So the chain does not fork, and the export goes on where it stopped. Every step is a change of its own,
+//! and only the last lets the database be served: an interrupted `recover` can be run again.
+
+mod backup;
+mod export;
+mod fact;
+mod shelves;
+
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, bail};
+use jiff::Timestamp;
+use limen_identity::files;
+use limen_snapshot::{Digest, Join, Release, Scope, read_bundle};
+use limen_trail::{Broken, Bucket, BucketUrl};
+
+pub(crate) use self::backup::{backup, note_served, refuse_restored};
+use self::shelves::Shelves;
+use crate::audit::{Cursor, Event, HOST};
+use crate::cluster::{Change, Cluster, releases};
+use crate::store::sql;
+use crate::workload::bots;
+use crate::{Result, fleet, plainly, sessions};
+
+const REASON: &str = "the database was restored";
+
+const LOSS: &str = "  locks and revocations: those people and components are let in again
+  releases, unless --release has them
+  components that joined, which must join again
+  sessions, their recordings and the audit events
+Every fleet token is revoked too, since it may have been rotated, and an S3 export must move to a new prefix.";
+
+#[derive(clap::Args)]
+pub(crate) struct Recover {
+    /// The audit export, from which to take back all that happened after the backup
+    #[arg(long, env = "LIMEN_AUDIT_S3_URL", value_name = "s3://BUCKET/PREFIX")]
+    audit_s3_url: Option<BucketUrl>,
+    /// A signed release, or a folder of them such as `releases` in a proxy's data folder; may be repeated
+    #[arg(long, value_name = "PATH")]
+    release: Vec<PathBuf>,
+    /// Go on without an export, with one that is broken, or without the keys of a later rotation
+    #[arg(long)]
+    accept_loss: bool,
+    /// An epoch that a component's log says it has seen, if an earlier recovery ran with its clock ahead
+    #[arg(long, value_name = "EPOCH", default_value_t, hide_default_value = true)]
+    #[arg(value_parser = clap::value_parser!(u64).range(..1 << 62))]
+    above_epoch: u64,
+}
+
+/// An export that was taken back to its end.
+struct Whole {
+    url: String,
+    end: i64,
+}
+
+impl Recover {
+    pub(crate) async fn run(self, cluster: &Cluster, dir: &Path) -> anyhow::Result<()> {
+        let (shelves, seen) = (Shelves::read(&self.release)?, backup::served(dir)?.0.max(self.above_epoch));
+        let backup_seq = cluster.audit_head().await.map_err(plainly)?.seq;
+        let whole = self.take_back_export(cluster).await?;
+        let replayed = cluster.audit_head().await.map_err(plainly)?.seq - backup_seq;
+        let since = last_event(cluster).await.map_err(plainly)?;
+        shelves.take_back(cluster).await?;
+
+        let event = Event::new("cluster.recover").with("by", HOST).with("backup_seq", backup_seq);
+        let event = event.with("replayed", replayed).with("url", whole.as_ref().map(|whole| &*whole.url));
+        let event = event.with("accepted_loss", self.accept_loss);
+        async { finish(cluster.begin().await?, whole.as_ref(), seen, event).await }.await.map_err(plainly)?;
+
+        let live = cluster.live();
+        eprintln!("recovered: {replayed} events were taken back, and release {} is live", live.manifest().serial);
+        match whole {
+            Some(_) => eprintln!("the trail stops at {since:.0}; lock and revoke again whatever came after that"),
+            None => eprintln!("all that came after {since:.0} is lost:\n{LOSS}"),
+        }
+        let fleets = live.policy().grants().filter(|grant| matches!(grant.join, Join::Fleet { .. }));
+        for name in
+            fleets.map(|grant| &grant.name).filter(|name| live.fleets.get(*name).is_none_or(|it| it.is_revoked()))
+        {
+            eprintln!(
+                "fleet `{name}` has no token; give its members one from `limen-control-plane token --grant {name}`"
+            );
+        }
+        Ok(())
+    }
+
+    async fn take_back_export(&self, cluster: &Cluster) -> anyhow::Result<Option<Whole>> {
+        let fault = match self.audit_s3_url.clone() {
+            None => "there is no --audit-s3-url to recover from".to_owned(),
+            Some(url) => {
+                let bucket = Bucket::open(url).await.context("cannot use --audit-s3-url")?;
+                match export::take_back(cluster, &bucket, self.accept_loss).await {
+                    Ok(end) => return Ok(Some(Whole { url: bucket.url().to_string(), end })),
+                    Err(error) => error.downcast::<Broken>()?.to_string(),
+                }
+            }
+        };
+        if !self.accept_loss {
+            let since = last_event(cluster).await.map_err(plainly)?;
+            bail!(
+                "{fault}.\nAll that came after {since:.0} would be lost:\n{LOSS}\nTo go on anyway, pass --accept-loss."
+            );
+        }
+        eprintln!("warning: {fault}");
+        Ok(None)
+    }
+}
+
+/// Takes away whatever the lost end of the trail could have, and lets the database be served.
+async fn finish(mut change: Change<'_>, whole: Option<&Whole>, seen: u64, event: Event) -> Result<()> {
+    // With no export, nothing but the clock tells two restores of one backup apart.
+    let epoch = (change.epoch.max(seen) + 1).max(change.now.as_millisecond().try_into().unwrap_or(0));
+    change.epoch = epoch;
+    let serial = change.live.manifest().serial;
+    change.audit(event.with("epoch", epoch).with("serial", serial));
+
+    fleet::tokens::void_after_restore(&mut change, whole.is_none(), REASON).await?;
+    bots::void_all(&mut change).await?;
+    change.db.run(sql!("DELETE FROM console_logins")).await?;
+    // A lock or a revocation leaves the state when the last certificate expires, and some may now be unknown.
+    let logins = change.now.checked_add(change.live.policy().sessions().login_ttl).unwrap_or(Timestamp::MAX);
+    change.db.run(sql!("UPDATE cluster SET logins_expire_ms = $1 WHERE logins_expire_ms < $1", logins)).await?;
+    change.db.run(sql!("UPDATE locks SET logins_expire_ms = (SELECT logins_expire_ms FROM cluster)")).await?;
+    if whole.is_none() {
+        let longest = change.now + crate::args::MAX_COMPONENT_TTL;
+        change.db.run(sql!("UPDATE components SET expires_ms = $1 WHERE revoked_ms IS NULL", longest)).await?;
+    }
+    change.db.run(sql!("UPDATE components SET stream = NULL")).await?;
+    sessions::revive::resume(&mut change).await?;
+
+    // Any other bucket may hold events that this trail now numbers otherwise.
+    let outbox = change.outbox();
+    let forked = |url: &String| url.starts_with("s3://") && whole.is_none_or(|whole| whole.url != *url);
+    outbox.abandoned.extend(outbox.sinks.extract_if(.., |url, _| forked(url)).map(|(url, _)| url));
+    if let Some(Whole { url, end }) = whole
+        && outbox.sinks.get(url).is_none_or(|cursor| cursor.sent < *end)
+    {
+        outbox.sinks.insert(url.clone(), Cursor { sent: *end, sending: None });
+    }
+    change.db.mark_as_original().await?;
+    change.restate();
+    change.commit().await
+}
+
+async fn last_event(cluster: &Cluster) -> Result<Timestamp> {
+    let row = cluster.read().await?.one::<(i64,)>(sql!("SELECT COALESCE(MAX(time_ms), 0) FROM audit")).await?;
+    Ok(Timestamp::from_millisecond(row.unwrap_or_default().0).unwrap_or_default())
+}
+
+/// Makes live a release that follows the live one, though only its own keys signed it.
+pub(crate) async fn repin(cluster: &Cluster, file: &Path, digest: Digest) -> anyhow::Result<()> {
+    let (base, bytes) = (cluster.live().release.head().clone(), files::read(file)?);
+    let open = || {
+        let bundle = read_bundle(&bytes)?;
+        let head = base.repin(bundle.manifest.unwrap_or_default(), digest)?;
+        anyhow::Ok((Release::open(head, Scope::All, &bundle.parts, None)?, bundle.parts))
+    };
+    let (release, parts) = open().with_context(|| format!("cannot re-pin to `{}`", file.display()))?;
+    let serial = release.head().manifest().serial;
+    let mut change = cluster.begin().await.map_err(plainly)?;
+    anyhow::ensure!(change.live.release.head().digest() == base.digest(), "another release has just gone live");
+    change
+        .audit(Event::new("cluster.repin").with("by", HOST).with("serial", serial).with("digest", digest.to_string()));
+    releases::enact(&mut change, release, &parts, HOST, None).await.map_err(plainly)?;
+    change.commit().await.map_err(plainly)?;
+    eprintln!("release {serial} is live; a proxy or worker takes it only after `repin {digest}` on its own host");
+    Ok(())
+}

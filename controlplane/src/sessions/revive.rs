@@ -1,0 +1,160 @@
+//! Bringing sessions back into a restored database: their rows from the exported events, and their recordings from
+//! the bucket. One that is still running then goes on, past whatever of it was lost.
+
+use jiff::Timestamp;
+use limen_identity::Fingerprint;
+use limen_trail::{Bucket, RecordingDigest, segment_key};
+use serde::Deserialize;
+
+use super::digest::Recorded;
+use super::{Session, lease};
+use crate::api::Call;
+use crate::audit::Event;
+use crate::cluster::{Change, Cluster};
+use crate::store::sql;
+use crate::{Result, plainly};
+
+#[derive(Deserialize)]
+pub(crate) struct Started {
+    session: String,
+    user: String,
+    resource: String,
+    r#as: Option<String>,
+    features: Vec<String>,
+    worker_id: String,
+    proxy_id: String,
+}
+
+#[derive(Deserialize)]
+pub(crate) struct Ended {
+    cause: String,
+    #[serde(flatten)]
+    recording: Recording,
+}
+
+/// What an event says of a session's recording.
+#[derive(Deserialize)]
+pub(crate) struct Recording {
+    session: String,
+    recording_segments: Option<u64>,
+    recording_bytes: Option<u64>,
+    recording_digest: Option<String>,
+}
+
+pub(crate) async fn start(change: &mut Change<'_>, event: &Started, started: Timestamp) -> Result<()> {
+    let Started { session: id, user, resource, r#as, features, worker_id, proxy_id } = event;
+    let [id, user, resource, worker] = [id, user, resource, worker_id].map(String::clone);
+    let session =
+        Session { id, user, resource, principal: r#as.clone(), worker, started, segments: 0, recorded_bytes: 0 };
+    let insert = sql!(
+        "INSERT INTO sessions (id, user_name, idp_groups, resource, principal, features, worker, proxy, started_ms,
+             lease_ms, tag)
+         VALUES ($1, $2, '[]', $3, $4, $5, $6, $7, $8, $8, $9)",
+        &session.id,
+        &session.user,
+        &session.resource,
+        session.principal.clone(),
+        features.join(" "),
+        &session.worker,
+        proxy_id,
+        started,
+        hex::encode(change.cluster.sealer.tag(&session.facts().each_ref().map(String::as_str))),
+    );
+    change.db.run(insert).await?;
+    write(change, &session.id, &Recorded::default()).await
+}
+
+pub(crate) async fn end(change: &mut Change<'_>, Ended { cause, recording }: &Ended, time: Timestamp) -> Result<()> {
+    let update =
+        sql!("UPDATE sessions SET ended_ms = $2, end_cause = $3 WHERE id = $1", &recording.session, time, cause);
+    change.db.run(update).await?;
+    recording.restore(change).await
+}
+
+impl Recording {
+    /// The digest is the signed one, so `audit verify` finds out if the bucket gave other segments.
+    pub(crate) async fn restore(&self, change: &mut Change<'_>) -> Result<()> {
+        let (Some(segments), Some(bytes), Some(digest)) =
+            (self.recording_segments, self.recording_bytes, self.recording_digest.clone())
+        else {
+            return Ok(());
+        };
+        write(change, &self.session, &Recorded { segments, bytes, digest: RecordingDigest(digest) }).await
+    }
+}
+
+async fn write(change: &mut Change<'_>, session: &str, recorded: &Recorded) -> Result<()> {
+    let update = "UPDATE sessions SET segments = $2, recorded_bytes = $3, recording_digest = $4, recording_tag = $5 WHERE id = $1";
+    let tag = recorded.tag(&change.cluster.sealer, session);
+    change.db.run(sql!(update, session, recorded.segments, recorded.bytes, &recorded.digest.0, tag)).await.map(drop)
+}
+
+/// Stores the bucket's segments of `session`, from where its row stops to before `until`. Returns the recording with
+/// them, and leaves the row as it is.
+async fn copy(cluster: &Cluster, bucket: &Bucket, session: &str, until: u64) -> anyhow::Result<Recorded> {
+    let held = async { Recorded::of(&mut cluster.read().await?, &cluster.sealer, session).await };
+    let mut recorded = held.await.map_err(plainly)?;
+    let wanted = recorded.segments..until;
+    for index in limen_trail::segments(bucket, session).await?.into_iter().filter(|index| wanted.contains(index)) {
+        let Some(frames) = bucket.read(&segment_key(session, index)).await? else { continue };
+        let sha256 = Fingerprint::of(&frames);
+        recorded.digest.add(index, sha256);
+        (recorded.segments, recorded.bytes) = (index + 1, recorded.bytes + frames.len() as u64);
+        let store = async {
+            let (mut change, sha256) = (cluster.begin().await?, sha256.to_string());
+            let insert = "INSERT INTO frames VALUES ($1, $2, $3, $4) ON CONFLICT DO NOTHING";
+            change.db.run(sql!(insert, session, index, &sha256, Vec::from(frames))).await?;
+            let insert = "INSERT INTO segments VALUES ($1, $2, $3, $4, 1) ON CONFLICT DO NOTHING";
+            change.db.run(sql!(insert, session, index, sha256, change.now)).await?;
+            change.commit().await
+        };
+        store.await.map_err(plainly)?;
+    }
+    Ok(recorded)
+}
+
+/// Stores the segments that an event is about to vouch for.
+pub(crate) async fn fetch(cluster: &Cluster, bucket: &Bucket, session: &str, segments: u64) -> anyhow::Result<()> {
+    copy(cluster, bucket, session, segments).await.map(drop)
+}
+
+/// Takes what the bucket has of each running session, though no event vouches for that yet: the worker has dropped
+/// its own copy, and the session's end must agree with the bucket.
+pub(crate) async fn catch_up(cluster: &Cluster, bucket: &Bucket) -> anyhow::Result<()> {
+    let select = async { cluster.read().await?.all(sql!("SELECT id FROM sessions WHERE ended_ms IS NULL")).await };
+    let running: Vec<(String,)> = select.await.map_err(plainly)?;
+    for (session,) in running {
+        let recorded = copy(cluster, bucket, &session, u32::MAX.into()).await?;
+        let note = async {
+            let mut change = cluster.begin().await?;
+            write(&mut change, &session, &recorded).await?;
+            change.commit().await
+        };
+        note.await.map_err(plainly)?;
+    }
+    Ok(())
+}
+
+/// Gives each session that has not ended a new lease, and leave to skip once.
+pub(crate) async fn resume(change: &mut Change<'_>) -> Result<()> {
+    // A recovery that stopped short may have copied segments that the worker will send again.
+    let unlisted = "DELETE FROM segments WHERE session IN (SELECT id FROM sessions WHERE ended_ms IS NULL)
+         AND number >= (SELECT s.segments FROM sessions s WHERE s.id = segments.session)";
+    change.db.run(sql!(unlisted)).await?;
+    let update = sql!("UPDATE sessions SET lease_ms = $1, may_skip = 1 WHERE ended_ms IS NULL", lease(change));
+    change.db.run(update).await.map(drop)
+}
+
+/// Makes `index` the session's next segment, if a restore may have lost those before it. Says whether it did.
+pub(super) async fn skip_to(call: &Call, session: &Session, index: u64) -> Result<bool> {
+    let mut change = call.begin().await?;
+    let spend = "UPDATE sessions SET may_skip = 0 WHERE id = $1 AND may_skip = 1 AND segments = $2";
+    if index > u32::MAX.into() || change.db.run(sql!(spend, &session.id, session.segments)).await? == 0 {
+        return Ok(false);
+    }
+    let recorded = Recorded::of(&mut change.db, &change.cluster.sealer, &session.id).await?;
+    write(&mut change, &session.id, &Recorded { segments: index, ..recorded }).await?;
+    let event = session.tag(Event::new("recording.gap"));
+    change.audit(event.with("first_segment", session.segments).with("segments", index - session.segments));
+    change.commit().await.map(|()| true)
+}
