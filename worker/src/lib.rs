@@ -1,9 +1,11 @@
-//! Limen's worker: reaches targets and records sessions. It listens on no port.
+//! Limen's worker: reaches targets and records sessions. It takes no connection, but for its metrics.
 //!
-//! `tunnels` dials the proxy and hands each stream to `session`, which decides, applies the host's `local` policy,
+//! Each stream that comes down a tunnel goes to `session`, which decides, applies the host's `local` policy,
 //! dials the target and passes both ends to the protocol's folder. What happens there goes into the `spool`.
+//! Beside sessions, `job` keeps this host's server certificates fresh.
 
 mod host_certificates;
+mod job;
 mod kubernetes;
 mod local;
 mod postgres;
@@ -16,7 +18,6 @@ mod ssh;
 mod systemd;
 mod target;
 mod tcp;
-mod tunnels;
 
 use std::path::PathBuf;
 use std::process::ExitCode;
@@ -27,15 +28,17 @@ use limen_identity::Role;
 use limen_schemas::wire::{Cause, Reason};
 use limen_tunnel::daemon::{self, LogArgs};
 use limen_tunnel::dial::{Address, Route};
-use limen_tunnel::{Auditor, Member, MemberArgs, Vitals};
+use limen_tunnel::metrics::{MetricsArgs, Page, Source};
+use limen_tunnel::websocket::BalancerArgs;
+use limen_tunnel::{Auditor, Member, MemberArgs, Tunnels, Vitals};
 use rustls::pki_types::ServerName;
-use tokio::sync::{Notify, SetOnce, watch};
+use tokio::sync::SetOnce;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
 use crate::host_certificates::HostCertificates;
 use crate::kubernetes::Cluster;
-use crate::local::LocalPolicy;
+use crate::local::{LocalPolicy, OwnPaths};
 use crate::seats::Seats;
 use crate::spool::Spool;
 pub use crate::systemd::Invocation;
@@ -53,9 +56,11 @@ const STOP_DEADLINE: Duration = Duration::from_secs(5);
 #[derive(clap::Parser)]
 #[command(name = "limen-worker", version)]
 pub struct Args {
-    /// The proxy, or the balancer in front of the proxies
-    #[arg(long, env = "LIMEN_PROXY_ADDR", value_name = "HOST:PORT")]
+    /// The proxy, or the balancer in front of the proxies; with wss:// if that ends TLS
+    #[arg(long, env = "LIMEN_PROXY_ADDR", value_name = "[wss://]HOST:PORT")]
     proxy_addr: Address,
+    #[command(flatten)]
+    balancer: BalancerArgs,
     /// The name on the proxy's certificate, if it is not that HOST
     #[arg(long, env = "LIMEN_PROXY_NAME", value_name = "NAME", value_parser = |name: &str| ServerName::try_from(name.to_owned()))]
     proxy_name: Option<ServerName<'static>>,
@@ -77,6 +82,8 @@ pub struct Args {
     #[arg(long, env = "LIMEN_MAX_SESSIONS", value_name = "N", default_value_t = 4000, value_parser = clap::value_parser!(u32).range(8..=10_000))]
     max_sessions: u32,
     #[command(flatten)]
+    metrics: MetricsArgs,
+    #[command(flatten)]
     log: LogArgs,
 }
 
@@ -90,41 +97,47 @@ struct Worker {
     member: Arc<Member>,
     auditor: Auditor,
     local: LocalPolicy,
+    own_paths: OwnPaths,
     cluster: Option<Cluster>,
     spool: Arc<Spool>,
     host_certificates: HostCertificates,
     postgres: postgres::Secrets,
     seats: Seats,
-    tunnels: watch::Sender<Vec<Arc<tunnels::Tunnel>>>,
-    /// Told when the tunnels to a proxy are nearly full.
-    crowded: Notify,
+    tunnels: Arc<Tunnels>,
     sessions: TaskTracker,
     /// Why every session must end, once the worker is stopping.
     stopping: SetOnce<Reason>,
 }
 
 async fn run(args: Args, stop: CancellationToken) -> anyhow::Result<()> {
+    let own_paths = OwnPaths { data_dir: args.member.data_dir.clone(), policy: args.local_policy.clone() };
     let local = LocalPolicy::open(args.local_policy)?;
     let cluster = Cluster::find(args.kubeconfig.as_deref())?;
     let postgres = postgres::Secrets::open(args.pgpass)?;
     let spool_dir = args.member.data_dir.join("spool");
-    let joining = Member::start(Role::Worker, args.member, Route::to_proxy(args.proxy_addr, args.proxy_name), vec![]);
+    let monitor = args.metrics.serve()?;
+    let route = Route::to_proxy(args.proxy_addr, args.proxy_name).trusting(args.balancer.read()?.as_deref())?;
+    let joining = Member::start(Role::Worker, args.member, route, vec![]);
     let Some(member) = stop.run_until_cancelled(joining).await.transpose()?.map(Arc::new) else { return Ok(()) };
     let worker = Arc::new(Worker {
         auditor: Auditor::spawn(member.clone()),
         spool: Spool::open(spool_dir, u64::from(args.spool_mib) << 20, member.clone())?,
         host_certificates: HostCertificates::new(member.clone())?,
         seats: Seats::new(args.max_sessions),
-        tunnels: watch::Sender::default(),
-        crowded: Notify::new(),
+        tunnels: Tunnels::new(member.clone(), args.max_sessions),
         sessions: TaskTracker::new(),
         stopping: SetOnce::new(),
         member,
         local,
+        own_paths,
         postgres,
         cluster,
     });
-    tokio::spawn(tunnels::maintain(worker.clone()));
+    let taker = worker.clone();
+    let take = move |proxy, stream| drop(taker.sessions.spawn(session::serve(taker.clone(), proxy, stream)));
+    tokio::spawn(worker.tunnels.clone().maintain(take));
+    let jobs = tokio::spawn(job::work(worker.clone()));
+    monitor.watch(worker.clone());
     let (outcome, why) = tokio::select! {
         error = worker.member.run(&*worker) => {
             (Err(error), Reason::new(Cause::ComponentRevoked, "the worker is no longer part of the cluster"))
@@ -136,9 +149,10 @@ async fn run(args: Args, stop: CancellationToken) -> anyhow::Result<()> {
     let drained = async {
         worker.sessions.wait().await;
         worker.spool.shipped().await;
+        let _ = jobs.await;
     };
     if tokio::time::timeout(STOP_DEADLINE, drained).await.is_err() {
-        tracing::warn!("the spool is not empty; the rest is shipped at the next start");
+        tracing::warn!("the spool is not empty, or a job is running; the rest waits for the next start");
     }
     outcome
 }
@@ -150,9 +164,28 @@ impl Worker {
     }
 }
 
+impl Source for Worker {
+    async fn ready(&self) -> anyhow::Result<()> {
+        anyhow::ensure!(!self.stopping.initialized(), "it is stopping");
+        anyhow::ensure!(self.tunnels() > 0, "it has no tunnel");
+        self.member.feed().fresh()?;
+        self.local.recent()?;
+        Ok(self.spool.check_room()?)
+    }
+
+    async fn measure(&self, page: &mut Page) -> anyhow::Result<()> {
+        self.member.measure(page);
+        self.auditor.measure(page);
+        self.spool.measure(page);
+        page.gauge("limen_sessions", "Sessions that are starting or running here.").value(self.sessions.len());
+        page.gauge("limen_tunnels", "Open tunnels.").value(self.tunnels());
+        Ok(())
+    }
+}
+
 impl Vitals for Worker {
     fn tunnels(&self) -> u32 {
-        self.tunnels.borrow().len() as u32
+        self.tunnels.tunnels()
     }
 
     fn sessions(&self) -> Vec<String> {
@@ -160,6 +193,6 @@ impl Vitals for Worker {
     }
 
     async fn changed(&self) {
-        let _ = self.tunnels.subscribe().changed().await;
+        self.tunnels.changed().await;
     }
 }

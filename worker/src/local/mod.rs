@@ -1,6 +1,9 @@
 //! The host's own policy. The control plane can neither read nor change it, and it beats anything signed upstream.
 
+mod jobs;
+mod permits;
 mod scope;
+mod values;
 
 use std::collections::BTreeMap;
 use std::net::SocketAddr;
@@ -10,13 +13,16 @@ use std::time::{Duration, Instant};
 
 use limen_identity::files;
 use limen_schemas::wire::{Cause, Reason};
-
+use limen_tunnel::job::check_offer;
 use limen_tunnel::{Permit, Snapshot};
 use serde::Deserialize;
-use serde::de::IgnoredAny;
 use ssh_key::PublicKey;
 
+pub(crate) use self::jobs::is_own;
 use self::scope::Entry;
+pub(crate) use self::scope::is_forbidden;
+use self::values::{Absolute, Endpoint, Host, Wait};
+pub(crate) use self::values::{Algorithm, CommandLine, Rfc2136};
 
 const MAX_BYTES: u64 = 1 << 20;
 
@@ -41,14 +47,23 @@ pub(crate) struct Rules {
     /// With no file, any address that signed policy routes here is served, but for loopback.
     #[serde(skip)]
     no_file: bool,
-    // These limit certificate jobs, and this version runs none.
-    certificate_targets: IgnoredAny,
-    pub(crate) allowed_paths: Vec<PathBuf>,
-    allowed_ca_endpoints: IgnoredAny,
-    allowed_dns_zones: IgnoredAny,
-    allowed_dns_providers: IgnoredAny,
-    allowed_verify_hosts: IgnoredAny,
-    pub(crate) allowed_commands: BTreeMap<String, Vec<String>>,
+    certificate_targets: Vec<Host>,
+    pub(crate) allowed_paths: Vec<Absolute>,
+    allowed_ca_endpoints: Vec<Endpoint>,
+    allowed_dns_zones: Vec<Host>,
+    allowed_dns_providers: Vec<String>,
+    allowed_verify_hosts: Vec<Entry>,
+    pub(crate) allowed_commands: BTreeMap<String, CommandLine>,
+    command_timeout: Option<Wait>,
+    /// Roots for an ACME server's HTTPS, besides the system's.
+    pub(crate) acme_ca_file: Option<Absolute>,
+    pub(crate) rfc2136: Option<Rfc2136>,
+}
+
+/// What no job may write, whatever `allowed_paths` covers.
+pub(crate) struct OwnPaths {
+    pub(crate) data_dir: PathBuf,
+    pub(crate) policy: Option<PathBuf>,
 }
 
 #[derive(Debug, Deserialize)]
@@ -73,12 +88,14 @@ impl LocalPolicy {
 
     fn no_older_than(&self, age: Duration) -> Reading {
         let mut last = self.last.lock().unwrap_or_else(PoisonError::into_inner);
-        last.take_if(|(at, _)| at.elapsed() >= age);
+        let was_readable = last.take_if(|(at, _)| at.elapsed() >= age).is_none_or(|(_, reading)| reading.is_ok());
         let read = || match &self.path {
             None => Ok(Arc::new(Rules { no_file: true, ..Rules::default() })),
             Some(path) => Rules::load(path).map(Arc::new).map_err(|why| {
                 // The file's contents are the host's own business, so only its log gets them.
-                tracing::error!(error = why, "cannot use the local policy; refusing everything");
+                if was_readable || age.is_zero() {
+                    tracing::error!(error = why, "cannot use the local policy; refusing everything");
+                }
                 reject("policy_unreadable", format!("`{}` cannot be read; see the worker's log", path.display()))
             }),
         };
@@ -86,13 +103,23 @@ impl LocalPolicy {
     }
 }
 
+impl OwnPaths {
+    /// `path` has no links.
+    pub(crate) fn hold(&self, path: &Path) -> bool {
+        let mut own = [&self.data_dir].into_iter().chain(&self.policy);
+        own.any(|own| own.canonicalize().is_ok_and(|own| path.starts_with(own)))
+    }
+}
+
 impl Rules {
-    fn load(path: &Path) -> Result<Self, String> {
+    pub(crate) fn load(path: &Path) -> Result<Self, String> {
         if path.metadata().is_ok_and(|file| file.len() > MAX_BYTES) {
             return Err(format!("`{}` is over the limit of {MAX_BYTES} bytes", path.display()));
         }
         let text = files::read_text(path).map_err(|error| error.to_string())?;
-        toml::from_str(&text).map_err(|error| format!("in `{}`: {error}", path.display()))
+        let parsed = toml::from_str::<Self>(&text).map_err(|error| error.to_string());
+        let checked = parsed.and_then(|rules| check_offer(&rules.offer()).map(|()| rules));
+        checked.map_err(|error| format!("in `{}`: {error}", path.display()))
     }
 
     pub(crate) fn check_session(&self, snapshot: &Snapshot, permit: &Permit) -> Result<(), Reason> {
@@ -103,11 +130,11 @@ impl Rules {
 
     /// Whether `host`, having resolved to `address`, may be dialled there.
     pub(crate) fn check_target(&self, host: &str, address: SocketAddr) -> Result<(), Reason> {
-        let allowed = (!self.no_file).then_some(self.allowed_targets.as_slice());
-        scope::check(allowed, host, address).map_err(|detail| reject("target_out_of_scope", detail))
+        scope::check("allowed_targets", &self.allowed_targets, self.no_file, host, address)
+            .map_err(|detail| reject("target_out_of_scope", detail))
     }
 
-    fn check_signers(&self, serial: u64, signed_by: &[PublicKey]) -> Result<(), Reason> {
+    pub(crate) fn check_signers(&self, serial: u64, signed_by: &[PublicKey]) -> Result<(), Reason> {
         let signed = |Signer(ours): &Signer| signed_by.iter().any(|key| key.key_data() == ours.key_data());
         if self.signers.as_ref().is_none_or(|signers| signers.iter().any(signed)) {
             return Ok(());

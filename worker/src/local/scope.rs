@@ -1,8 +1,10 @@
 //! Which addresses a worker may dial. It is given the resolved address, so no spelling of one gets past.
 
+use std::fmt;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 
 use ipnet::IpNet;
+use limen_tunnel::job::covers;
 use rustls::pki_types::DnsName;
 use serde::Deserialize;
 
@@ -16,7 +18,7 @@ const METADATA: [IpAddr; 6] = [
     IpAddr::V6(Ipv6Addr::new(0xfd20, 0xce, 0, 0, 0, 0, 0, 0x254)),
 ];
 
-/// One item of `allowed_targets`.
+/// One item of `allowed_targets` or `allowed_verify_hosts`.
 #[derive(Debug, Deserialize)]
 #[serde(try_from = "String")]
 pub(super) struct Entry {
@@ -31,24 +33,26 @@ enum Hosts {
     Name(String),
 }
 
-/// Checks `host`, resolved to `address`, against the `allowed` entries, or with none against the fixed limits alone.
-pub(super) fn check(allowed: Option<&[Entry]>, host: &str, address: SocketAddr) -> Result<(), String> {
+/// Checks `host`, resolved to `address`, against the entries of `key`. One that is `exempt` needs an entry only for
+/// loopback.
+pub(super) fn check(key: &str, allowed: &[Entry], exempt: bool, host: &str, address: SocketAddr) -> Result<(), String> {
     let ip = address.ip().to_canonical();
     let shown = if host == address.ip().to_string() { format!("`{address}`") } else { format!("`{host}` ({address})") };
     if is_forbidden(ip) {
         return Err(format!("{shown} is a link-local, unspecified or cloud metadata address"));
     }
-    let covering = || allowed.unwrap_or_default().iter().filter(|entry| entry.covers(host, ip, address.port()));
+    let covering = || allowed.iter().filter(|entry| entry.covers(host, ip, address.port()));
     if ip.is_loopback() && !covering().any(Entry::says_loopback) {
-        return Err(format!("{shown} is loopback, which needs its own entry in `allowed_targets`"));
+        return Err(format!("{shown} is loopback, which needs its own entry in `{key}`"));
     }
-    if allowed.is_some() && covering().next().is_none() {
-        return Err(format!("{shown} is not in `allowed_targets`"));
+    if !exempt && covering().next().is_none() {
+        return Err(format!("{shown} is not in `{key}`"));
     }
     Ok(())
 }
 
-fn is_forbidden(ip: IpAddr) -> bool {
+pub(crate) fn is_forbidden(ip: IpAddr) -> bool {
+    let ip = ip.to_canonical();
     METADATA.contains(&ip)
         || match ip {
             IpAddr::V4(v4) => v4.is_link_local() || v4.octets()[0] == 0,
@@ -74,11 +78,12 @@ impl Entry {
         self.port.is_none_or(|only| only == port)
             && match &self.hosts {
                 Hosts::Network(network) => network.contains(&ip),
-                Hosts::Name(name) => {
-                    let host = host.trim_end_matches('.').to_ascii_lowercase();
-                    host.strip_suffix(name).is_some_and(|rest| rest.is_empty() || rest.ends_with('.'))
-                }
+                Hosts::Name(_) => self.names(host),
             }
+    }
+
+    pub(super) fn names(&self, host: &str) -> bool {
+        matches!(&self.hosts, Hosts::Name(name) if covers(name, host))
     }
 
     /// `0.0.0.0/0` covers loopback without meaning to.
@@ -96,6 +101,18 @@ impl Hosts {
         let network = bare.parse().or_else(|_| bare.parse::<IpAddr>().map(|ip| ip.to_canonical().into()));
         let name = || DnsName::try_from(text).ok().map(|_| Self::Name(text.trim_end_matches('.').to_ascii_lowercase()));
         network.ok().map(Self::Network).or_else(name)
+    }
+}
+
+impl fmt::Display for Entry {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match &self.hosts {
+            Hosts::Network(IpNet::V4(network)) if network.prefix_len() == 32 => network.addr().fmt(f),
+            Hosts::Network(IpNet::V6(network)) if network.prefix_len() == 128 => write!(f, "[{}]", network.addr()),
+            Hosts::Network(network) => network.fmt(f),
+            Hosts::Name(name) => name.fmt(f),
+        }?;
+        self.port.map_or(Ok(()), |port| write!(f, ":{port}"))
     }
 }
 
@@ -122,7 +139,7 @@ mod tests {
 
     fn allows(entries: &[&str], host: &str, address: &str) -> bool {
         let entries: Vec<_> = entries.iter().map(|&entry| Entry::try_from(entry.to_owned()).unwrap()).collect();
-        check(Some(&entries), host, address.parse().unwrap()).is_ok()
+        check("key", &entries, false, host, address.parse().unwrap()).is_ok()
     }
 
     #[test]
@@ -147,8 +164,8 @@ mod tests {
     fn loopback_needs_an_entry_that_says_so() {
         assert!(!allows(&["pay.internal", "0.0.0.0/0"], "pay.internal", "127.0.0.1:22"));
         assert!(!allows(&["::/0", "0.0.0.0/0"], "x", "[::ffff:127.0.0.1]:22"));
-        assert!(check(None, "localhost", "[::1]:22".parse().unwrap()).is_err());
-        assert!(check(None, "web", "10.0.0.1:22".parse().unwrap()).is_ok());
+        assert!(check("key", &[], true, "localhost", "[::1]:22".parse().unwrap()).is_err());
+        assert!(check("key", &[], true, "web", "10.0.0.1:22".parse().unwrap()).is_ok());
         assert!(allows(&["127.0.0.1"], "pay.internal", "127.0.0.1:22"));
         assert!(allows(&["localhost"], "localhost", "[::1]:22"));
     }

@@ -43,7 +43,7 @@ pub(super) struct Service {
     pub(super) user: u32,
     pub(super) data_dir: PathBuf,
     pub(super) token_dir: Option<PathBuf>,
-    /// The files that the flags name, but for the token's. Both as given and with links resolved.
+    /// The files that the flags and the local policy name, but for the token's. Both as given and with links resolved.
     pub(super) inputs: Vec<PathBuf>,
     /// What the local policy lets certificate jobs do.
     pub(super) job_paths: Vec<PathBuf>,
@@ -62,19 +62,20 @@ pub(super) struct GivenToken {
 impl Service {
     pub(super) fn new(args: &Args, given: &ArgMatches) -> Result<Self> {
         let rules = LocalPolicy::open(args.local_policy.clone())?.read().map_err(|why| anyhow::anyhow!("{why}"))?;
-        if let Some(relative) = rules.allowed_paths.iter().find(|path| path.is_relative()) {
-            bail!("`{}` in the local policy's `allowed_paths` must be absolute", relative.display());
-        }
+        let job_paths = || rules.allowed_paths.iter().map(|path| path.to_path_buf());
         let data_dir = resolve(&args.member.data_dir)?;
         let mut service = Self {
             program: std::env::current_exe().context("cannot find this program")?,
             user: data_dir.metadata().map_or(0, |folder| folder.uid()),
             data_dir,
-            job_paths: rules.allowed_paths.iter().map(|path| resolve(path)).collect::<Result<_>>()?,
+            job_paths: job_paths().map(|path| resolve(&path)).collect::<Result<_>>()?,
             job_commands: !rules.allowed_commands.is_empty(),
-            sources: [absolute(&args.member.data_dir)?].into_iter().chain(rules.allowed_paths.clone()).collect(),
+            sources: [absolute(&args.member.data_dir)?].into_iter().chain(job_paths()).collect(),
             ..Self::default()
         };
+        for path in rules.job_inputs() {
+            service.inputs.extend([resolve(path)?, path.to_owned()]);
+        }
         for flag in Args::command().get_arguments() {
             let (id, Some(name)) = (flag.get_id().as_str(), flag.get_long()) else { continue };
             if given.value_source(id).is_none_or(|source| source == ValueSource::DefaultValue) {

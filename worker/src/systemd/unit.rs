@@ -26,7 +26,7 @@ WantedBy=multi-user.target
 Type=exec
 Restart=on-failure
 RestartSec=15s
-EnvironmentFile=-/etc/default/limen-worker";
+EnvironmentFile=-/etc/limen/worker.env";
 
 /// `@chown` is let back in because a rotation gives the new token file the old one's owner.
 const SANDBOX: &str = "UMask=0077

@@ -1,0 +1,98 @@
+//! One attempt at a job. No step changes the host until the one before it is stored: no record, no action.
+
+use std::sync::Arc;
+
+use anyhow::anyhow;
+use limen_identity::Fingerprint;
+use limen_schemas::wire::{Job, JobStep, SignedJob};
+use prost::Message;
+use tokio::task::block_in_place;
+
+use super::boundary::{self, Permit};
+use super::issue::{self, Issued};
+use super::swap::Swapped;
+use super::timeline::Timeline;
+use super::{Challenge, Stop, command};
+use crate::Worker;
+use crate::local::Rules;
+
+struct Attempt<'a, 't> {
+    worker: &'a Worker,
+    permit: &'a Permit,
+    timeline: &'a mut Timeline<'t>,
+}
+
+pub(super) async fn run(worker: &Worker, signed: &SignedJob, challenge: &Challenge) {
+    let claimed = Job::decode(signed.job.clone()).unwrap_or_default();
+    let mut timeline = Timeline::new(&worker.member, &claimed);
+    let outcome = match boundary::admit(worker, &claimed, signed, challenge).await {
+        Ok(permit) => Attempt { worker, permit: &permit, timeline: &mut timeline }.run().await,
+        Err(stop) => Err(stop),
+    };
+    timeline.end(outcome).await;
+}
+
+impl Attempt<'_, '_> {
+    /// Returns the certificate, as read back from its file.
+    async fn run(mut self) -> Result<Vec<u8>, Stop> {
+        let Permit { job, table, files, probe, .. } = self.permit;
+        self.timeline.record(JobStep::Accepted, &format!("as release {} has it", job.serial)).await?;
+
+        let issued = issue::issue(self.worker, self.permit).await?;
+        let fingerprint = issued.fingerprint();
+        self.timeline.record(JobStep::Issued, &format!("SHA-256 {fingerprint}")).await?;
+
+        let turn = files.turn().await?;
+        self.permit.confirm(self.worker).await?;
+        let swapped = block_in_place(|| turn.swap(&issued.key_pem(), &issued.chain))?;
+        let (certificate, rules) = match self.deployed(&issued).await {
+            Ok(deployed) => deployed,
+            Err(stop) => return Err(self.roll_back(swapped, stop, None).await),
+        };
+        if let Some(name) = &table.reload
+            && let Err(error) = command::run(&rules, name).await
+        {
+            return Err(self.roll_back(swapped, error.into(), Some((&rules, name))).await);
+        }
+        block_in_place(|| swapped.keep());
+        if let Some(name) = &table.reload {
+            self.timeline.record(JobStep::Reloaded, &format!("ran `{name}`")).await?;
+        }
+
+        if let Some(probe) = probe {
+            let address = probe.expect(fingerprint).await?;
+            self.timeline.record(JobStep::Verified, &format!("{address} serves SHA-256 {fingerprint}")).await?;
+        }
+        Ok(certificate)
+    }
+
+    /// Reads the certificate back and records that. Returns it, and the local policy to take the command from.
+    async fn deployed(&mut self, issued: &Issued) -> Result<(Vec<u8>, Arc<Rules>), Stop> {
+        let (path, certificate) = (&self.permit.table.cert_path, block_in_place(|| self.permit.files.read_back())?);
+        let (found, written) = (Fingerprint::of(&certificate), issued.fingerprint());
+        // So whoever swaps a file in at that path cannot have it sent to the control plane.
+        if found != written {
+            return Err(anyhow!("`{path}` holds SHA-256 {found}, but {written} was written there").into());
+        }
+        self.timeline.record(JobStep::Deployed, &format!("`{path}` holds SHA-256 {found}")).await?;
+        let rules = self.worker.local.read()?;
+        self.permit.table.reload.as_ref().map(|name| rules.command(name)).transpose()?;
+        Ok((certificate, rules))
+    }
+
+    /// Puts the previous files back. A `reload` that failed may have left its server down, so it is run again on them.
+    async fn roll_back(&mut self, swapped: Swapped<'_>, why: Stop, reload: Option<(&Rules, &str)>) -> Stop {
+        let replaced = swapped.replaced_a_pair();
+        if let Err(error) = block_in_place(|| swapped.undo()) {
+            return anyhow!("{why}; and the previous files could not be put back: {error:#}").into();
+        }
+        let detail = if replaced { "the previous files are back" } else { "the new files are removed" };
+        if self.timeline.record(JobStep::RolledBack, detail).await.is_ok()
+            && let Some((rules, name)) = reload.filter(|_| replaced)
+            && command::run(rules, name).await.is_err()
+        {
+            return anyhow!("{why}; it failed on the previous files too").into();
+        }
+        why
+    }
+}

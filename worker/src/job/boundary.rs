@@ -1,0 +1,174 @@
+//! Deciding whether a job may run here. Routing it was the control plane's decision; this one is the host's.
+//!
+//! Nothing here changes the host, and all that does takes a part of a [`Permit`].
+
+use std::path::Path;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Context, anyhow};
+use http::Uri;
+use limen_schemas::wire::{Job, SignedJob};
+use limen_snapshot::{Acme, Certificate, Verify};
+use limen_tunnel::Snapshot;
+use limen_tunnel::job::{JobError, VerifiedJob};
+use tokio::task::block_in_place;
+use tokio::time::timeout;
+
+use super::acme::Authority;
+use super::rfc2136::{self, Zone};
+use super::swap::Files;
+use super::verify::Probe;
+use super::{Challenge, Stop, resolve};
+use crate::Worker;
+use crate::local::{Rules, is_forbidden};
+
+/// A job can overtake the release that it was read from.
+const CATCH_UP: Duration = Duration::from_secs(15);
+
+/// What a job may do: it is genuine, the signed release asks for it, and the local policy allows all of it.
+#[non_exhaustive]
+pub(super) struct Permit {
+    pub(super) job: VerifiedJob,
+    pub(super) table: Certificate,
+    pub(super) files: Files,
+    /// `None` is the cluster's service CA.
+    pub(super) authority: Option<Authority>,
+    pub(super) probe: Option<Probe>,
+}
+
+pub(super) async fn admit(
+    worker: &Worker,
+    claimed: &Job,
+    signed: &SignedJob,
+    challenge: &Challenge,
+) -> Result<Permit, Stop> {
+    // Before anything else, so that no other fault can hide what the job was after.
+    check_export(claimed)?;
+    let job = worker.member.feed().state().verify_job(signed, &worker.member.component().id, challenge);
+    let job = job.map_err(|error| match error {
+        JobError::Replayed => Stop::rejected("job_replayed", error),
+        _ => Stop::rejected("job_not_authentic", error),
+    })?;
+    let table = serde_json::from_slice(&job.table)
+        .map_err(|_| Stop::rejected("job_not_in_release", "the job's table is not that of a certificate"))?;
+    let rules = check_policies(worker, &job, &table).await?;
+    let probe = match &table.verify {
+        Some(verify) => Some(probe(&rules, verify, &table.dns_names).await?),
+        None => None,
+    };
+    let files = block_in_place(|| Files::open(&table, &rules, &worker.own_paths))?;
+    let authority = match &table.acme {
+        Some(acme) => Some(authority(&rules, acme).await?),
+        None => None,
+    };
+    Ok(Permit { job, table, files, authority, probe })
+}
+
+impl Permit {
+    /// Decides again, by the live release and the file as it is now: getting a certificate can take minutes.
+    pub(super) async fn confirm(&self, worker: &Worker) -> Result<Arc<Rules>, Stop> {
+        check_policies(worker, &self.job, &self.table).await
+    }
+}
+
+fn check_export(job: &Job) -> Result<(), Stop> {
+    let export = |detail| Err(Stop::rejected("key_export_requested", detail));
+    if let Some(wanted) = job.returns.iter().find(|wanted| *wanted != "certificate") {
+        return export(format!("the job asks for `{wanted}` back, and a worker returns only `certificate`"));
+    }
+    match serde_json::from_slice::<Certificate>(&job.table) {
+        Ok(table) if public_paths(&table).any(|path| path == Path::new(&table.key_path)) => {
+            export(format!("`{}` would hold both the key and a certificate", table.key_path))
+        }
+        _ => Ok(()),
+    }
+}
+
+async fn check_policies(worker: &Worker, job: &Job, table: &Certificate) -> Result<Arc<Rules>, Stop> {
+    let snapshot = check_release(worker, job, table).await?;
+    check_aliases(table)?;
+    let (rules, head) = (worker.local.read()?, snapshot.release.head());
+    rules.check_signers(head.manifest().serial, head.signed_by())?;
+    rules.check_names(&table.dns_names)?;
+    for path in public_paths(table).chain([table.key_path.as_ref()]) {
+        rules.folder_of(path)?;
+    }
+    table.reload.as_ref().map(|name| rules.command(name)).transpose()?;
+    table.acme.as_ref().map(|acme| rules.check_acme(acme, &table.dns_names)).transpose()?;
+    Ok(rules)
+}
+
+/// The control plane's signature alone is not enough: it must not be able to make up a job.
+async fn check_release(worker: &Worker, job: &Job, table: &Certificate) -> Result<Snapshot, Stop> {
+    let serial_of = |snapshot: &Snapshot| snapshot.release.head().manifest().serial;
+    let mut feed = worker.member.feed().clone();
+    let caught_up = async {
+        while !feed.fresh().is_ok_and(|snapshot| serial_of(&snapshot) >= job.serial) {
+            feed.tick().await;
+        }
+    };
+    let _ = timeout(CATCH_UP, caught_up).await;
+    let snapshot = feed.fresh()?;
+    let (grant, serial, name) =
+        (snapshot.check_component(worker.member.component())?, serial_of(&snapshot), &job.certificate);
+    let fault = match snapshot.policy().rulebook().certificates.get(name) {
+        None => format!("release {serial} has no certificate `{name}`"),
+        Some(signed) if signed != table => format!("the job differs from `{name}` in release {serial}"),
+        Some(_) if !grant.satisfies(&table.via) => {
+            format!("release {serial} does not route `{name}` to the grant `{}`", grant.name)
+        }
+        Some(_) if serial < job.serial => format!("release {serial} is the latest here"),
+        Some(_) => return Ok(snapshot),
+    };
+    if serial == job.serial {
+        return Err(Stop::rejected("job_not_in_release", fault));
+    }
+    Err(anyhow!("the job is from release {}, and {fault}", job.serial).into())
+}
+
+/// Links, hard or symbolic, can give the key's file a certificate's name.
+fn check_aliases(table: &Certificate) -> Result<(), Stop> {
+    let key = Path::new(&table.key_path);
+    match public_paths(table).find(|path| super::folder::is_same_file(path, key)) {
+        Some(path) => Err(Stop::rejected(
+            "key_export_requested",
+            format!("`{}` is the same file as the key, `{}`", path.display(), key.display()),
+        )),
+        None => Ok(()),
+    }
+}
+
+fn public_paths(table: &Certificate) -> impl Iterator<Item = &Path> {
+    [&table.cert_path].into_iter().chain(&table.chain_path).map(Path::new)
+}
+
+/// The name is resolved once, here, and the addresses that passed are those that are dialled.
+async fn probe(rules: &Rules, verify: &Verify, names: &[String]) -> Result<Probe, Stop> {
+    let host = &verify.address.host;
+    let resolved = match resolve(host, verify.address.port).await {
+        Ok(resolved) => resolved,
+        Err(error) => {
+            rules.check_verify_name(names, host)?;
+            return Err(anyhow!("cannot resolve `{host}`, where the certificate is to be verified: {error}").into());
+        }
+    };
+    let check = |address| rules.check_verify(names, host, address);
+    let permitted: Vec<_> = resolved.iter().copied().filter(|address| check(*address).is_ok()).collect();
+    if permitted.is_empty() {
+        resolved.into_iter().try_for_each(check)?;
+    }
+    Ok(Probe::new(verify, names, permitted)?)
+}
+
+async fn authority(rules: &Rules, acme: &Acme) -> Result<Authority, Stop> {
+    let endpoint: Uri = acme.endpoint.parse().context("the ACME endpoint is not a URL")?;
+    // Behind an HTTP proxy the name may not resolve here at all.
+    let resolved = resolve(endpoint.host().unwrap_or_default().trim_matches(['[', ']']), 0).await.unwrap_or_default();
+    if let Some(address) = resolved.iter().find(|address| is_forbidden(address.ip())) {
+        let detail = format!("`{endpoint}` ({}) is a link-local, unspecified or cloud metadata address", address.ip());
+        return Err(Stop::rejected("ca_endpoint_not_allowlisted", detail));
+    }
+    let zone = Zone::new(rfc2136::settings(rules, &acme.dns_provider)?, &acme.dns_zone)?;
+    Ok(Authority::new(endpoint, rules.acme_ca_file.as_deref(), zone)?)
+}

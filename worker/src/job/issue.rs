@@ -1,0 +1,123 @@
+//! Making a key, which stays on this host, and having it certified.
+
+use std::collections::BTreeSet;
+use std::net::IpAddr;
+use std::time::Duration;
+
+use anyhow::{Context, Result, anyhow, ensure};
+use jiff::Timestamp;
+use limen_identity::Fingerprint;
+use limen_schemas::wire::IssueRequest;
+use limen_schemas::wire::jobs_client::JobsClient;
+use limen_tunnel::control;
+use rcgen::{KeyPair, PKCS_ECDSA_P256_SHA256, PublicKeyData};
+use rustls::pki_types::CertificateDer;
+use x509_parser::extensions::GeneralName;
+use x509_parser::parse_x509_certificate;
+use zeroize::Zeroizing;
+
+use super::boundary::Permit;
+use crate::Worker;
+
+const ISSUE_DEADLINE: Duration = Duration::from_secs(20);
+
+const MAX_CHAIN: usize = 8;
+pub(super) const MAX_CHAIN_BYTES: usize = 64 << 10;
+
+/// A key, and a certificate that has been seen to be for that key and for the job's names.
+pub(super) struct Issued {
+    key: KeyPair,
+    /// The leaf first.
+    pub(super) chain: Vec<CertificateDer<'static>>,
+}
+
+pub(super) async fn issue(worker: &Worker, permit: &Permit) -> Result<Issued> {
+    let (key, names) = (KeyPair::generate_for(&PKCS_ECDSA_P256_SHA256)?, &permit.table.dns_names);
+    let chain = match &permit.authority {
+        Some(authority) => authority.order(&worker.own_paths.data_dir, names, &key).await?,
+        None => from_service_ca(worker, &permit.job.id, &key).await?,
+    };
+    Issued::check(key, chain, names, Timestamp::now()).context("the CA's answer cannot be used")
+}
+
+async fn from_service_ca(worker: &Worker, job: &str, key: &KeyPair) -> Result<Vec<CertificateDer<'static>>> {
+    let request = IssueRequest { job: job.into(), public_key: key.subject_public_key_info().into() };
+    let reply = control::within(ISSUE_DEADLINE, JobsClient::new(worker.member.control()).issue(request)).await;
+    let reply = reply.map_err(|status| anyhow!("the service CA issued nothing: {}", status.message()))?;
+    Ok(reply.into_inner().chain.iter().map(|der| der.to_vec().into()).collect())
+}
+
+impl Issued {
+    /// A CA is not trusted to choose what is written: a server would not start on another key's certificate.
+    fn check(key: KeyPair, chain: Vec<CertificateDer<'static>>, names: &[String], now: Timestamp) -> Result<Self> {
+        let small = chain.len() <= MAX_CHAIN && chain.iter().map(|der| der.len()).sum::<usize>() <= MAX_CHAIN_BYTES;
+        ensure!(small, "its chain is over the limit of {MAX_CHAIN} certificates or {MAX_CHAIN_BYTES} bytes");
+        let parsed = chain.iter().map(|der| match parse_x509_certificate(der) {
+            Ok(([], certificate)) => Ok(certificate),
+            _ => Err(anyhow!("its chain holds something other than a certificate")),
+        });
+        let parsed = parsed.collect::<Result<Vec<_>>>()?;
+        let leaf = parsed.first().context("it holds no certificate")?;
+        ensure!(leaf.public_key().raw == key.subject_public_key_info(), "the certificate is for another key");
+        ensure!(leaf.validity().not_after.timestamp() > now.as_second(), "the certificate has expired already");
+        let alternatives = leaf.subject_alternative_name().ok().flatten();
+        let named: BTreeSet<_> = alternatives.iter().flat_map(|it| &it.value.general_names).map(spell).collect();
+        let exact = named.iter().eq(BTreeSet::from_iter(names));
+        ensure!(exact, "the certificate names `{}`, not `{}`", Vec::from_iter(named).join(", "), names.join(", "));
+        Ok(Self { key, chain })
+    }
+
+    pub(super) fn fingerprint(&self) -> Fingerprint {
+        Fingerprint::of(&self.chain[0])
+    }
+
+    pub(super) fn key_pem(&self) -> Zeroizing<String> {
+        Zeroizing::new(self.key.serialize_pem())
+    }
+}
+
+/// As policy would spell it.
+fn spell(name: &GeneralName) -> String {
+    let address = |bytes: &[u8]| {
+        let v4 = <[u8; 4]>::try_from(bytes).map(IpAddr::from);
+        v4.or_else(|_| <[u8; 16]>::try_from(bytes).map(IpAddr::from)).ok()
+    };
+    match name {
+        GeneralName::DNSName(name) => Some(name.to_ascii_lowercase()),
+        GeneralName::IPAddress(bytes) => address(bytes).map(|address| address.to_string()),
+        _ => None,
+    }
+    .unwrap_or_else(|| name.to_string())
+}
+
+#[cfg(test)]
+mod tests {
+    use rcgen::CertificateParams;
+
+    use super::*;
+
+    #[test]
+    fn only_a_live_certificate_for_this_key_and_exactly_these_names_is_taken() {
+        let wanted = ["*.pay.internal".to_owned(), "10.0.0.1".to_owned()];
+        let verdict = |names: &[&str], edit: fn(&mut Vec<CertificateDer>, &mut KeyPair), now| {
+            let mut key = KeyPair::generate().unwrap();
+            let params = CertificateParams::new(Vec::from_iter(names.iter().map(ToString::to_string))).unwrap();
+            let mut chain = vec![params.self_signed(&key).unwrap().into()];
+            edit(&mut chain, &mut key);
+            Issued::check(key, chain, &wanted, now).err().map(|error| error.to_string()).unwrap_or_default()
+        };
+        let (names, now) = (["10.0.0.1", "*.Pay.Internal"], Timestamp::now());
+        assert_eq!(verdict(&names, |_, _| {}, now), "");
+        for (verdict, why) in [
+            (verdict(&names, |_, key| *key = KeyPair::generate().unwrap(), now), "for another key"),
+            (verdict(&names, |chain, _| chain.clear(), now), "no certificate"),
+            (verdict(&names, |chain, _| chain.push(b"#!/bin/sh".to_vec().into()), now), "other than a certificate"),
+            (verdict(&names, |chain, _| chain.resize(9, chain[0].clone()), now), "over the limit"),
+            (verdict(&names, |_, _| {}, Timestamp::MAX), "expired"),
+            (verdict(&names[..1], |_, _| {}, now), "names `10.0.0.1`, not"),
+            (verdict(&[names[0], names[1], "bank.example.com"], |_, _| {}, now), "bank.example.com"),
+        ] {
+            assert!(verdict.contains(why), "expected `{why}` in `{verdict}`");
+        }
+    }
+}

@@ -1,0 +1,148 @@
+//! Certificate jobs: keeping a server's certificate fresh, inside limits that this host sets.
+//!
+//! This file takes work. `boundary` turns a job into a permit or refuses it, and `attempt` carries a permit through
+//! `issue`, `swap`, `command` and `verify`, with each step stored in the job's `timeline` before the next is taken.
+
+mod acme;
+mod attempt;
+mod boundary;
+mod check;
+mod command;
+mod folder;
+mod issue;
+mod rfc2136;
+mod swap;
+mod timeline;
+mod verify;
+
+use std::io;
+use std::net::SocketAddr;
+use std::sync::Arc;
+use std::time::Duration;
+
+use limen_identity::random;
+use limen_schemas::wire::jobs_client::JobsClient;
+use limen_schemas::wire::{NextJobRequest, Offer, Reason, SignedJob};
+use limen_tunnel::job::CHALLENGE_BYTES;
+use limen_tunnel::{Backoff, control};
+use tokio::net::lookup_host;
+use tokio::time::{sleep, timeout};
+use tonic::Status;
+
+pub(crate) use self::check::Check;
+use crate::Worker;
+
+/// How often the local policy is looked at for a new offer.
+const WATCH: Duration = Duration::from_secs(1);
+
+/// The control plane answers a request for work within 20 s.
+const NEXT_DEADLINE: Duration = Duration::from_secs(30);
+
+const RESOLVE_DEADLINE: Duration = Duration::from_secs(5);
+
+type Challenge = [u8; CHALLENGE_BYTES];
+
+/// Why an attempt ended early.
+#[derive(Debug)]
+enum Stop {
+    /// It is beyond this host's boundary, and trying again would not change that.
+    Rejected {
+        reason: String,
+        detail: String,
+    },
+    Failed(anyhow::Error),
+}
+
+/// Runs jobs, one at a time, until the worker stops.
+pub(crate) async fn work(worker: Arc<Worker>) {
+    let mut offer = Offer::default();
+    loop {
+        tokio::select! {
+            biased;
+            _ = worker.stopping.wait() => return,
+            (job, challenge) = take(&worker, &mut offer) => attempt::run(&worker, &job, &challenge).await,
+        }
+    }
+}
+
+/// Keeps `offer` current and declared until there is a job.
+async fn take(worker: &Worker, offer: &mut Offer) -> (SignedJob, Challenge) {
+    let mut backoff = Backoff::up_to(Duration::from_secs(10));
+    loop {
+        *offer = changed(worker, offer).unwrap_or_else(|| offer.clone());
+        let challenge = random();
+        let answer = tokio::select! {
+            answer = ask(worker, offer, challenge) => answer,
+            () = until_changed(worker, offer) => continue,
+        };
+        match answer {
+            Ok(Some(job)) => return (job, challenge),
+            // No job can be routed here, so there is nothing to ask until the file changes.
+            Ok(None) if offer.certificate_targets.is_empty() => until_changed(worker, offer).await,
+            Ok(None) => {
+                backoff.reset();
+                backoff.wait().await;
+            }
+            Err(status) => {
+                tracing::debug!(error = control::describe(&status), "cannot ask for a job; retrying");
+                backoff.wait().await;
+            }
+        }
+    }
+}
+
+async fn ask(worker: &Worker, offer: &Offer, challenge: Challenge) -> Result<Option<SignedJob>, Status> {
+    // A job that came now could not be compared with the release, and would use up an attempt.
+    let mut feed = worker.member.feed().clone();
+    while feed.fresh().is_err() {
+        feed.tick().await;
+    }
+    let request = NextJobRequest { offer: Some(offer.clone()), challenge: challenge.to_vec().into() };
+    let reply = control::within(NEXT_DEADLINE, JobsClient::new(worker.member.control()).next(request)).await?;
+    Ok(reply.into_inner().job)
+}
+
+/// A file that cannot be read withdraws nothing, so that its jobs come, are rejected, and show why.
+fn changed(worker: &Worker, offer: &Offer) -> Option<Offer> {
+    worker.local.recent().ok().map(|rules| rules.offer()).filter(|now| now != offer)
+}
+
+async fn until_changed(worker: &Worker, offer: &Offer) {
+    while changed(worker, offer).is_none() {
+        sleep(WATCH).await;
+    }
+}
+
+async fn resolve(host: &str, port: u16) -> io::Result<Vec<SocketAddr>> {
+    Ok(timeout(RESOLVE_DEADLINE, lookup_host((host, port))).await??.collect())
+}
+
+impl Stop {
+    fn rejected(reason: &str, detail: impl ToString) -> Self {
+        Self::Rejected { reason: reason.into(), detail: detail.to_string() }
+    }
+}
+
+impl From<Reason> for Stop {
+    fn from(reason: Reason) -> Self {
+        if reason.rejection_reason.is_empty() {
+            return Self::Failed(anyhow::anyhow!("{reason}"));
+        }
+        Self::Rejected { reason: reason.rejection_reason, detail: reason.detail }
+    }
+}
+
+impl From<anyhow::Error> for Stop {
+    fn from(error: anyhow::Error) -> Self {
+        Self::Failed(error)
+    }
+}
+
+impl std::fmt::Display for Stop {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        match self {
+            Self::Rejected { detail, .. } => f.write_str(detail),
+            Self::Failed(error) => write!(f, "{error:#}"),
+        }
+    }
+}

@@ -1,0 +1,228 @@
+//! Replacing a key, a certificate and a chain as one, so that a server never finds half of each pair.
+//!
+//! No system call renames several files at once, but one can move a link that they all lead through. So for a moment
+//! the files are links, and `cert.pem` has a switch beside it:
+//!
+//! ```text
+//! key.pem -> .cert.pem.limen-live/0      .cert.pem.limen-live -> .cert.pem.limen-prev.d, then -next.d
+//!                                        .cert.pem.limen-prev.d/0 -> ../.key.pem.limen-prev     the old file
+//!                                        .cert.pem.limen-next.d/0 -> ../.key.pem.limen-next     the new one
+//! ```
+//!
+//! Turning a file into such a link, and back, changes nothing that a reader sees; only the switch does. A kill leaves
+//! links that work as they are, and that the next job turns back into files. No content ever leaves its own folder.
+
+mod slot;
+#[cfg(test)]
+mod tests;
+
+use std::fs::TryLockError;
+use std::io;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use anyhow::{Context, Result, bail};
+use limen_identity::{pem_certificates, to_pem};
+use limen_snapshot::Certificate;
+use rustix::fs::{AtFlags, Mode, OFlags, fchmod, mkdirat, readlinkat, symlinkat, unlinkat};
+use rustls::pki_types::CertificateDer;
+use tokio::time::{Instant, sleep};
+
+use self::slot::{Slot, step};
+use super::Stop;
+use super::folder::{enter, explain, through_link};
+use super::issue::MAX_CHAIN_BYTES;
+use crate::local::{OwnPaths, Rules};
+
+/// What follows `.NAME.limen-` in the names of the old file and the new one, and of the links to either and to both.
+const PREV: &str = "prev";
+const NEXT: &str = "next";
+const LINK: &str = "link";
+/// The same for the switch, and for the link that replaces it.
+const LIVE: &str = "live";
+const FLIP: &str = "flip";
+
+/// How long another worker on this host may keep the folder.
+const TURN_DEADLINE: Duration = Duration::from_mins(2);
+
+/// Where a certificate's files go, all within `allowed_paths`.
+pub(super) struct Files {
+    key: Slot,
+    cert: Slot,
+    chain: Option<Slot>,
+}
+
+/// While it lasts, no other worker on this host swaps these files.
+pub(super) struct Turn<'a>(&'a Files);
+
+/// The new files are in place, and the old ones can still come back.
+#[must_use]
+pub(super) struct Swapped<'a>(&'a Files);
+
+impl Files {
+    /// Changes nothing.
+    pub(super) fn open(table: &Certificate, rules: &Rules, own: &OwnPaths) -> Result<Self, Stop> {
+        let open = |path: &String| Slot::open(path.as_ref(), rules);
+        let (key, cert) = (open(&table.key_path)?, open(&table.cert_path)?);
+        let files = Self { key, cert, chain: table.chain_path.as_ref().map(open).transpose()? };
+        for (index, slot) in files.slots().enumerate() {
+            slot.check_contents(index == 0)?;
+            if own.hold(&slot.path()) {
+                let detail = format!("`{}` is the worker's own data or its local policy", slot.path().display());
+                return Err(Stop::rejected("path_not_allowlisted", detail));
+            }
+            if slot.folder.target(&slot.name).is_some_and(|target| target != files.diversion(index, slot)) {
+                return Err(through_link(&slot.path()));
+            }
+        }
+        files.slots().try_for_each(Slot::check_replaceable)?;
+        Ok(files)
+    }
+
+    pub(super) async fn turn(&self) -> Result<Turn<'_>> {
+        let (folder, started) = (&self.cert.folder, Instant::now());
+        // A file system with no locks on folders gives another error, and has to do without.
+        while let Err(TryLockError::WouldBlock) = folder.fd.try_lock() {
+            if started.elapsed() > TURN_DEADLINE {
+                bail!("another process keeps `{}` locked", folder.path.display());
+            }
+            sleep(Duration::from_millis(100)).await;
+        }
+        Ok(Turn(self))
+    }
+
+    /// The first certificate in `cert_path`.
+    pub(super) fn read_back(&self) -> Result<Vec<u8>> {
+        let read = || anyhow::Ok(pem_certificates(&self.cert.folder.read(&self.cert.name, 2 * MAX_CHAIN_BYTES)?)?);
+        Ok(read().with_context(|| format!("cannot read `{}` back", self.cert.path().display()))?[0].to_vec())
+    }
+
+    fn slots(&self) -> impl Iterator<Item = &Slot> {
+        [&self.key, &self.cert].into_iter().chain(&self.chain)
+    }
+
+    fn each(&self, act: impl Fn(usize, &Slot) -> io::Result<()>) -> Result<()> {
+        let in_folder = |slot: &Slot, done: io::Result<()>| done.map_err(|error| explain(&slot.folder.path, error));
+        self.slots().enumerate().try_for_each(|(index, slot)| in_folder(slot, act(index, slot)))?;
+        // A power cut must not keep a later phase and lose this one.
+        self.slots().try_for_each(|slot| in_folder(slot, slot.folder.fd.sync_all()))
+    }
+
+    fn at_switch(&self, act: impl FnOnce(&Slot) -> io::Result<()>) -> Result<()> {
+        let folder = &self.cert.folder;
+        act(&self.cert).and_then(|()| folder.fd.sync_all()).map_err(|error| explain(&folder.path, error))
+    }
+
+    /// Makes each path what its `next` is, or absent if that is. What it was becomes its `prev`.
+    fn exchange(&self) -> Result<()> {
+        // All that takes room on the disk comes before the first change that shows.
+        self.each(|_, slot| slot.keep_previous())?;
+        self.at_switch(|_| self.build_switch())?;
+        self.each(|index, slot| slot.link(LINK, &self.diversion(index, slot)))?;
+        self.each(|_, slot| slot.land(LINK))?;
+        self.at_switch(|cert| cert.rename(&cert.beside(FLIP), &cert.beside(LIVE)))?;
+        self.settle()
+    }
+
+    fn build_switch(&self) -> io::Result<()> {
+        let home = &self.cert.folder;
+        for (side, link) in [(PREV, LIVE), (NEXT, FLIP)] {
+            let name = self.side(side);
+            step(|| mkdirat(&home.fd, &name, Mode::RWXU))?;
+            let links = enter(&home.fd, name.as_ref(), OFlags::RDONLY | OFlags::NOFOLLOW)?;
+            // Whatever the umask, since the server's account must get through. It holds only links.
+            step(|| fchmod(&links, Mode::from_raw_mode(0o755)))?;
+            for (index, slot) in self.slots().enumerate() {
+                let file = Path::new("..").join(home.way_to(&slot.folder, &slot.beside(side)));
+                step(|| symlinkat(file, &links, index.to_string()))?;
+            }
+            rustix::fs::fsync(links)?;
+            self.cert.link(link, name.as_ref())?;
+        }
+        Ok(())
+    }
+
+    /// Turns each link back into the file that it leads to, and takes the switch away.
+    fn settle(&self) -> Result<()> {
+        let switched = self.cert.folder.target(&self.cert.beside(LIVE)) == Some(self.side(NEXT).into());
+        let side = if switched { NEXT } else { PREV };
+        self.each(|index, slot| if self.is_diverted(index, slot) { slot.land(side) } else { Ok(()) })?;
+        self.each(|_, slot| slot.remove(LINK))?;
+        self.at_switch(|cert| {
+            [LIVE, FLIP].into_iter().try_for_each(|link| cert.remove(link))?;
+            [PREV, NEXT].into_iter().try_for_each(|side| self.remove_side(side))
+        })
+    }
+
+    fn remove_side(&self, side: &str) -> io::Result<()> {
+        let (home, name) = (&self.cert.folder, self.side(side));
+        if home.stat(&name)?.is_none() {
+            return Ok(());
+        }
+        let links = enter(&home.fd, name.as_ref(), OFlags::RDONLY | OFlags::NOFOLLOW)?;
+        for index in ["0", "1", "2"].into_iter().filter(|index| readlinkat(&links, *index, []).is_ok()) {
+            step(|| unlinkat(&links, index, AtFlags::empty()))?;
+        }
+        step(|| unlinkat(&home.fd, &name, AtFlags::REMOVEDIR))
+    }
+
+    /// Leaves plain files and nothing else, from wherever a swap had got to.
+    fn tidy(&self) -> Result<()> {
+        self.settle()?;
+        self.each(|_, slot| [PREV, NEXT].into_iter().try_for_each(|side| slot.remove(side)))
+    }
+
+    fn tidy_or_warn(&self) {
+        if let Err(error) = self.tidy() {
+            tracing::warn!(error = format!("{error:#}"), "cannot tidy up after a job; the next one will");
+        }
+    }
+
+    fn side(&self, side: &str) -> String {
+        self.cert.beside(side) + ".d"
+    }
+
+    fn diversion(&self, index: usize, slot: &Slot) -> PathBuf {
+        slot.folder.way_to(&self.cert.folder, &self.cert.beside(LIVE)).join(index.to_string())
+    }
+
+    fn is_diverted(&self, index: usize, slot: &Slot) -> bool {
+        slot.folder.target(&slot.name) == Some(self.diversion(index, slot))
+    }
+}
+
+impl Turn<'_> {
+    /// The certificate's file gets the whole `chain`, as most servers want it, and the chain's file all but the leaf.
+    pub(super) fn swap(&self, key: &str, chain: &[CertificateDer]) -> Result<Swapped<'_>> {
+        let (files, from) = (self.0, |skip| chain.iter().skip(skip).map(|der| to_pem(der)).collect::<String>());
+        let (whole, issuers) = (from(0), from(1));
+        let contents = [(key, 0o600), (&whole, 0o644), (&issuers, 0o644)];
+        files.tidy()?;
+        let staged = files.each(|index, slot| slot.stage(contents[index].0, contents[index].1));
+        staged.and_then(|()| files.exchange()).inspect_err(|_| files.tidy_or_warn())?;
+        Ok(Swapped(files))
+    }
+}
+
+impl Drop for Turn<'_> {
+    fn drop(&mut self) {
+        let _ = self.0.cert.folder.fd.unlock();
+    }
+}
+
+impl Swapped<'_> {
+    pub(super) fn replaced_a_pair(&self) -> bool {
+        [&self.0.key, &self.0.cert].into_iter().all(|slot| slot.has(PREV).unwrap_or(false))
+    }
+
+    pub(super) fn keep(self) {
+        self.0.tidy_or_warn();
+    }
+
+    /// The very files come back, by the same switch.
+    pub(super) fn undo(self) -> Result<()> {
+        let undone = self.0.each(|_, slot| slot.stage_previous()).and_then(|()| self.0.exchange());
+        self.0.tidy_or_warn();
+        undone
+    }
+}

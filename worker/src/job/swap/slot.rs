@@ -1,0 +1,131 @@
+//! One of a certificate's files, and the hidden ones beside it. Each change to the disk is one [`step`].
+
+use std::fs::File;
+use std::io::{self, Write};
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, ensure};
+use rustix::fs::{
+    AtFlags, FileType, Gid, Mode, OFlags, Uid, fchmod, fchown, fstat, linkat, openat, renameat, symlinkat, unlinkat,
+};
+use rustix::process::geteuid;
+
+use super::{NEXT, PREV};
+use crate::job::Stop;
+use crate::job::folder::{Folder, explain};
+use crate::local::Rules;
+
+/// Enough to tell a key's file from a certificate's.
+const SAMPLE_BYTES: usize = 64 << 10;
+
+pub(super) struct Slot {
+    pub(super) folder: Folder,
+    pub(super) name: String,
+}
+
+/// Makes one change to the disk. Tests stop the worker at each in turn.
+pub(super) fn step<T, E: Into<io::Error>>(change: impl FnOnce() -> Result<T, E>) -> io::Result<T> {
+    #[cfg(test)]
+    super::tests::interpose()?;
+    change().map_err(Into::into)
+}
+
+impl Slot {
+    pub(super) fn open(path: &Path, rules: &Rules) -> Result<Self, Stop> {
+        let allowed = rules.folder_of(path)?;
+        let (folder, name) = path.parent().zip(path.file_name()).context("a path names no file")?;
+        let name = name.to_string_lossy().into_owned();
+        // Such a name could be that of a key on its way in or out, in this job or another.
+        if name.starts_with('.') && name.contains(".limen-") {
+            let detail = format!("`{}` is a name under which the worker keeps keys as it swaps them", path.display());
+            return Err(Stop::rejected("key_export_requested", detail));
+        }
+        Ok(Self { folder: Folder::open(folder, allowed)?, name })
+    }
+
+    pub(super) fn path(&self) -> PathBuf {
+        self.folder.path.join(&self.name)
+    }
+
+    /// A file keeps its mode, and its server hands it out. So a key must not take a certificate's place.
+    pub(super) fn check_contents(&self, is_key: bool) -> Result<(), Stop> {
+        let text = zeroize::Zeroizing::new(self.folder.read(&self.name, SAMPLE_BYTES).unwrap_or_default());
+        let fault = match (is_key, text.contains("PRIVATE KEY-----")) {
+            (true, false) if text.contains("CERTIFICATE-----") => {
+                "holds a certificate, and the job would put a key there"
+            }
+            (false, true) => "holds a private key, and the job takes it for a certificate",
+            _ => return Ok(()),
+        };
+        Err(Stop::rejected("key_export_requested", format!("`{}` {fault}", self.path().display())))
+    }
+
+    /// Finds what would stop a swap before a CA, which may ration its certificates, is asked for one.
+    pub(super) fn check_replaceable(&self) -> Result<()> {
+        let found = self.folder.stat(&self.name).map_err(|error| explain(&self.folder.path, error))?;
+        let kind = found.map(|file| FileType::from_raw_mode(file.st_mode));
+        ensure!(
+            kind.is_none_or(|kind| kind.is_file() || kind.is_symlink()),
+            "`{}` is not a file",
+            self.path().display()
+        );
+        self.folder.check_writable()
+    }
+
+    pub(super) fn beside(&self, role: &str) -> String {
+        format!(".{}.limen-{role}", self.name)
+    }
+
+    pub(super) fn has(&self, role: &str) -> io::Result<bool> {
+        Ok(self.folder.stat(&self.beside(role))?.is_some())
+    }
+
+    /// Writes `next`, with the file's owner and mode. A first file gets `mode`, and from root the folder's owner.
+    pub(super) fn stage(&self, contents: &str, mode: u16) -> io::Result<()> {
+        // A link's mode is 0777, and one may have been put there since the job was admitted.
+        let old = self.folder.stat(&self.name)?.filter(|old| FileType::from_raw_mode(old.st_mode).is_file());
+        let owner = old.or(Some(fstat(&self.folder.fd)?).filter(|_| geteuid().is_root()));
+        let mode = Mode::from_raw_mode(old.map_or(mode.into(), |old| old.st_mode & 0o777));
+        let flags = OFlags::WRONLY | OFlags::CREATE | OFlags::EXCL | OFlags::CLOEXEC;
+        let mut file = File::from(step(|| openat(&self.folder.fd, self.beside(NEXT), flags, Mode::RUSR))?);
+        step(|| file.write_all(contents.as_bytes()))?;
+        if let Some(owner) = owner {
+            step(|| fchown(&file, Some(Uid::from_raw(owner.st_uid)), Some(Gid::from_raw(owner.st_gid))))?;
+        }
+        step(|| fchmod(&file, mode))?;
+        file.sync_all()
+    }
+
+    pub(super) fn stage_previous(&self) -> io::Result<()> {
+        if self.has(PREV)? { self.rename(&self.beside(PREV), &self.beside(NEXT)) } else { Ok(()) }
+    }
+
+    /// A second name for the same file, so nothing is copied and an old key is never written anywhere.
+    pub(super) fn keep_previous(&self) -> io::Result<()> {
+        if self.folder.stat(&self.name)?.is_none() {
+            return Ok(());
+        }
+        step(|| linkat(&self.folder.fd, &self.name, &self.folder.fd, self.beside(PREV), AtFlags::empty()))
+    }
+
+    pub(super) fn link(&self, role: &str, target: &Path) -> io::Result<()> {
+        step(|| symlinkat(target, &self.folder.fd, self.beside(role)))
+    }
+
+    /// Moves `role` to the file's own name. If there is none, the file is not to exist.
+    pub(super) fn land(&self, role: &str) -> io::Result<()> {
+        if self.has(role)? { self.rename(&self.beside(role), &self.name) } else { self.unlink(&self.name) }
+    }
+
+    pub(super) fn remove(&self, role: &str) -> io::Result<()> {
+        if self.has(role)? { self.unlink(&self.beside(role)) } else { Ok(()) }
+    }
+
+    pub(super) fn rename(&self, from: &str, to: &str) -> io::Result<()> {
+        step(|| renameat(&self.folder.fd, from, &self.folder.fd, to))
+    }
+
+    fn unlink(&self, name: &str) -> io::Result<()> {
+        step(|| unlinkat(&self.folder.fd, name, AtFlags::empty()))
+    }
+}

@@ -1,0 +1,80 @@
+//! The record of one attempt, which the control plane keeps and the log repeats.
+
+use std::time::Duration;
+
+use anyhow::{Result, bail};
+use limen_schemas::wire::jobs_client::JobsClient;
+use limen_schemas::wire::{Job, JobProgress, JobStep};
+use limen_tunnel::{Backoff, Member, control};
+
+use super::Stop;
+
+const MAX_DETAIL_CHARS: usize = 2000;
+const MAX_NAME_CHARS: usize = 64;
+
+pub(super) struct Timeline<'a> {
+    member: &'a Member,
+    job: String,
+    certificate: String,
+    attempt: u32,
+    steps: u32,
+}
+
+impl<'a> Timeline<'a> {
+    /// Nothing in `claimed` is trusted yet: a forged job has its refusal recorded too.
+    pub(super) fn new(member: &'a Member, claimed: &Job) -> Self {
+        let [job, certificate] = [&claimed.id, &claimed.certificate].map(|name| cut(name, MAX_NAME_CHARS));
+        Self { member, job, certificate, attempt: claimed.attempt, steps: 0 }
+    }
+
+    /// Returns once the step is stored. Fails if the control plane has given the attempt up.
+    pub(super) async fn record(&mut self, step: JobStep, detail: &str) -> Result<()> {
+        let name = step.as_str_name().trim_start_matches("JOB_STEP_").to_lowercase();
+        let detail = cut(detail, MAX_DETAIL_CHARS);
+        tracing::info!(job = self.job, certificate = self.certificate, detail, "job {name}");
+        self.store(JobProgress { step: step.into(), detail, ..JobProgress::default() }).await
+    }
+
+    /// `outcome` has the certificate that was read back from its file.
+    pub(super) async fn end(mut self, outcome: Result<Vec<u8>, Stop>) {
+        let (job, certificate, mut last) = (&self.job, &self.certificate, JobProgress::default());
+        last.detail = outcome.as_ref().err().map(|stop| cut(&stop.to_string(), MAX_DETAIL_CHARS)).unwrap_or_default();
+        match outcome {
+            Ok(der) => {
+                tracing::info!(job, certificate, "job succeeded");
+                (last.step, last.certificate) = (JobStep::Succeeded.into(), der.into());
+            }
+            Err(Stop::Failed(_)) => {
+                tracing::warn!(job, certificate, detail = last.detail, "job failed");
+                last.step = JobStep::Failed.into();
+            }
+            Err(Stop::Rejected { reason, .. }) => {
+                tracing::warn!(job, certificate, rejection_reason = reason, detail = last.detail, "rejected job");
+                (last.step, last.rejection_reason) = (JobStep::Rejected.into(), reason);
+            }
+        }
+        if let Err(error) = self.store(last).await {
+            tracing::warn!(job = self.job, %error, "the end of a job was not stored");
+        }
+    }
+
+    /// Outlasts any outage: with no control plane there is no other job to get on with.
+    async fn store(&mut self, step: JobProgress) -> Result<()> {
+        let step = JobProgress { job: self.job.clone(), attempt: self.attempt, index: self.steps, ..step };
+        let mut backoff = Backoff::up_to(Duration::from_secs(5));
+        while let Err(status) = control::call(JobsClient::new(self.member.control()).progress(step.clone())).await {
+            if control::is_refusal(&status) {
+                bail!("the control plane refused a step: {}", status.message());
+            }
+            tracing::warn!(job = self.job, error = control::describe(&status), "cannot store a job's step; retrying");
+            backoff.wait().await;
+        }
+        self.steps += 1;
+        Ok(())
+    }
+}
+
+/// Parts of a detail are the words of a CA, a DNS server or a forger.
+fn cut(text: &str, chars: usize) -> String {
+    text.chars().take(chars).map(|c| if c.is_control() { ' ' } else { c }).collect()
+}
