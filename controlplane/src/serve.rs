@@ -18,17 +18,17 @@ use tokio_rustls::TlsAcceptor;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
-use crate::api::{Batches, Gate, Peer, Services};
+use crate::api::{Batches, Gate, Peer, Services, Shelf};
 use crate::args::{Serve, Storage};
 use crate::cluster::{CA_FILE, Cluster};
 use crate::console::{PolicyPages, Repository, Viewings};
 use crate::fleet::{Enroller, Followers};
 use crate::login::Provider;
 use crate::metrics::Metrics;
+use crate::recovery;
 use crate::sessions::Recordings;
 use crate::store::Turns;
 use crate::sweep;
-use crate::recovery;
 use crate::workload::Attestor;
 
 const HANDSHAKE: Duration = Duration::from_secs(5);
@@ -78,6 +78,7 @@ pub(crate) async fn run(storage: &Storage, args: Serve, stop: CancellationToken)
         shipments: Batches::spawn(cluster.clone()),
         shipping: Turns::new(SEGMENTS_AT_ONCE),
         reports: Turns::new(REPORTS_AT_ONCE),
+        shelf: Shelf::default(),
     };
     let server = Arc::new(Server {
         cluster: cluster.clone(),

@@ -1,6 +1,7 @@
 //! What only the passing of time changes: leases and fleet tokens run out, and the state sheds what can no longer matter.
 //!
-//! Each sweep also compares this process's copy of the cluster with the database, and so pushes what another changed.
+//! Each sweep also compares this process's copy of the cluster with the database, and so pushes a change of
+//! which no news came.
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};

@@ -43,6 +43,8 @@ pub struct Options {
     pub worker_grant: &'static str,
     /// The control plane's `LIMEN_*` variables, which its host-local commands get too.
     pub control_plane: Vec<(&'static str, String)>,
+    /// The ports of further control planes, which proxies are told of. See [`Site::start_replica`].
+    pub replica_ports: Vec<u16>,
     /// Lines of `sshd_config`.
     pub sshd: &'static str,
 }
@@ -61,6 +63,7 @@ pub struct Cluster {
 pub struct Site {
     pub control_port: u16,
     pub proxy_port: u16,
+    replica_ports: Vec<u16>,
     environment: Vec<(&'static str, String)>,
     dir: TempDir,
 }
@@ -75,34 +78,20 @@ impl Cluster {
     }
 
     pub fn start(options: Options) -> Self {
-        let dir = tempfile::Builder::new().prefix("limen-").tempdir().unwrap();
-        let site = Site { control_port: free_port(), proxy_port: free_port(), environment: options.control_plane, dir };
+        let site = Site { replica_ports: options.replica_ports, ..Site::new(options.control_plane) };
         let sshd = Sshd::start(&site.path("sshd"), free_port(), options.sshd);
-        let signer = keygen("ed25519", &site.path("signing-key"));
-        fs::create_dir_all(site.path("repo")).unwrap();
-        site.git(&["init", "-q", "-b", "main"]).ok();
-        let settings = format!(
-            "format = 1\ncluster = 'test'\n[sessions]\n{}\n[signing.keys]\nci = '{signer}'\n",
-            options.sessions
-        );
         let grants = format!(
             "[grant.proxies]\nkind = 'proxy'\njoin = 'token'\n\
              [grant.workers]\nkind = 'worker'\njoin = 'token'\nlabels = {{ pool = 'main' }}\n{}\n",
             options.worker_grant
         );
         let usual: [(&str, &str); _] = [
-            ("limen.toml", &settings),
-            ("policy/base.toml", BASE),
             ("policy/grants.toml", &grants),
             ("policy/web.toml", &sshd.resource("web", "main")),
             ("policy/test.toml", &options.policy),
         ];
-        site.commit(&Vec::from_iter(
-            usual.into_iter().chain(options.files.iter().map(|(path, text)| (&**path, &**text))),
-        ));
-        let first = site.path("first.release");
-        site.in_repo(&["compile", "--first", "--out"]).arg(&first).ok();
-        site.in_repo(&["sign"]).arg(&first).arg("--key").arg(site.path("signing-key")).ok();
+        let files = usual.into_iter().chain(options.files.iter().map(|(path, text)| (&**path, &**text)));
+        site.found(options.sessions, &Vec::from_iter(files));
         let control_plane = site.start_control_plane();
         let mut proxy =
             site.spawn("proxy", site.proxy("proxy", site.proxy_port).args(["--join-token", &site.token("proxies")]));
@@ -191,6 +180,24 @@ impl std::ops::Deref for Cluster {
 }
 
 impl Site {
+    pub(crate) fn new(environment: Vec<(&'static str, String)>) -> Self {
+        let dir = tempfile::Builder::new().prefix("limen-").tempdir().unwrap();
+        Self { control_port: free_port(), proxy_port: free_port(), replica_ports: Vec::new(), environment, dir }
+    }
+
+    /// Makes the policy repository, with these keys of `[sessions]` and these files, and signs `first.release`.
+    pub(crate) fn found(&self, sessions: &str, files: &[(&str, &str)]) {
+        let signer = keygen("ed25519", &self.path("signing-key"));
+        fs::create_dir_all(self.path("repo")).unwrap();
+        self.git(&["init", "-q", "-b", "main"]).ok();
+        let settings =
+            format!("format = 1\ncluster = 'test'\n[sessions]\n{sessions}\n[signing.keys]\nci = '{signer}'\n");
+        self.commit(&[&[("limen.toml", &*settings), ("policy/base.toml", BASE)], files].concat());
+        let first = self.path("first.release");
+        self.in_repo(&["compile", "--first", "--out"]).arg(&first).ok();
+        self.in_repo(&["sign"]).arg(&first).arg("--key").arg(self.path("signing-key")).ok();
+    }
+
     /// Each component's data folder has its name. There are also `repo`, `signing-key` and `worker.toml`.
     pub fn path(&self, name: impl AsRef<Path>) -> PathBuf {
         self.dir.path().join(name)
@@ -217,10 +224,29 @@ impl Site {
         process
     }
 
+    /// Another control plane on the cluster's PostgreSQL. Its folder has a copy of the sealing key, and nothing else.
+    pub fn replica(&self, name: &str, port: u16) -> Command {
+        fs::create_dir_all(self.path(name)).unwrap();
+        fs::copy(self.path("control-plane/sealing.key"), self.path(name).join("sealing.key")).unwrap();
+        let mut command = binary("limen-control-plane");
+        command.envs(self.environment.clone()).arg("--data-dir").arg(self.path(name));
+        command.args(["--listen", &format!("127.0.0.1:{port}"), "--proxy-dns-name", "localhost"]);
+        command
+    }
+
+    #[track_caller]
+    pub fn start_replica(&self, name: &str, port: u16) -> Process {
+        let mut process = self.spawn(name, &mut self.replica(name, port));
+        process.logs("listening");
+        process
+    }
+
     /// `limen-proxy`, with all but a token.
     pub fn proxy(&self, name: &str, port: u16) -> Command {
         let mut command = binary("limen-proxy");
-        command.env("LIMEN_CONTROL_PLANE_ADDR", format!("127.0.0.1:{}", self.control_port));
+        let ports = [self.control_port].into_iter().chain(self.replica_ports.iter().copied());
+        command
+            .env("LIMEN_CONTROL_PLANE_ADDR", Vec::from_iter(ports.map(|port| format!("127.0.0.1:{port}"))).join(","));
         command.args(["--name", name, "--listen", &format!("127.0.0.1:{port}"), "--data-dir"]).arg(self.path(name));
         command
     }
@@ -246,7 +272,7 @@ impl Site {
         let mut identity = self.control_plane();
         identity.env("LIMEN_PROXY", format!("localhost:{}", self.proxy_port));
         identity.args(["identity", email, "--out"]).arg(&home).args(flags).ok();
-        let person = Person { ssh_config: home.join("ssh_config"), home };
+        let person = Person::at(home);
         fs::write(&person.ssh_config, person.limen(&["ssh-config"]).ok()).unwrap();
         person
     }

@@ -14,6 +14,7 @@ use hyper::body::{Body, Frame, Incoming};
 use limen_identity::tls::Protocol;
 use limen_schemas::wire::console_client::ConsoleClient;
 use limen_schemas::wire::{WebReply, WebRequest};
+use limen_tunnel::dial::Route;
 use limen_tunnel::{Member, control};
 use tokio::sync::SetOnce;
 use tokio::time::timeout;
@@ -45,7 +46,6 @@ pub(crate) struct Shared(Mutex<Option<(Instant, Channel)>>);
 pub(crate) struct Passage<'a> {
     member: &'a Member,
     shared: &'a Shared,
-    client: IpAddr,
     /// Once it has signed in. If it then stops reading it uses up nobody else's window, least of all the snapshot's.
     own: SetOnce<Channel>,
 }
@@ -59,15 +59,15 @@ impl Shared {
         let mut latest = self.0.lock().unwrap_or_else(PoisonError::into_inner);
         let current = match latest.take() {
             Some((dialled, channel)) if dialled.elapsed() < SHARED_FOR => (dialled, channel),
-            _ => (Instant::now(), dial(member)?),
+            _ => (Instant::now(), dial(member, member.route().clone())?),
         };
         Ok(latest.insert(current).1.clone())
     }
 }
 
 impl<'a> Passage<'a> {
-    pub(crate) fn new(member: &'a Member, shared: &'a Shared, client: IpAddr) -> Self {
-        Self { member, shared, client, own: SetOnce::new() }
+    pub(crate) fn new(member: &'a Member, shared: &'a Shared) -> Self {
+        Self { member, shared, own: SetOnce::new() }
     }
 
     /// Waits until the control plane has vouched for the browser.
@@ -75,7 +75,11 @@ impl<'a> Passage<'a> {
         self.own.wait().await;
     }
 
-    pub(crate) async fn pass(&self, request: Request<Incoming>) -> Result<Answer, (StatusCode, &'static str)> {
+    pub(crate) async fn pass(
+        &self,
+        request: Request<Incoming>,
+        client: IpAddr,
+    ) -> Result<Answer, (StatusCode, &'static str)> {
         let (head, body) = request.into_parts();
         let body = match timeout(FORM_DEADLINE, Limited::new(body, MAX_FORM_BYTES).collect()).await {
             Ok(Ok(body)) => body.to_bytes(),
@@ -89,10 +93,10 @@ impl<'a> Passage<'a> {
             target: head.uri.path_and_query().map(ToString::to_string).unwrap_or_default(),
             headers: HEADERS.into_iter().filter_map(header).collect(),
             body,
-            client_address: self.client.to_string(),
+            client_address: client.to_string(),
         };
-        control::within(ANSWER_DEADLINE, self.ask(request)).await.map_err(|status| {
-            tracing::debug!(client = %self.client, error = control::describe(&status), "the console is unavailable");
+        control::within(ANSWER_DEADLINE, self.ask(request, client)).await.map_err(|status| {
+            tracing::debug!(%client, error = control::describe(&status), "the console is unavailable");
             (
                 StatusCode::SERVICE_UNAVAILABLE,
                 "The console is unavailable: the control plane did not answer this proxy.\n",
@@ -100,11 +104,12 @@ impl<'a> Passage<'a> {
         })
     }
 
-    async fn ask(&self, request: WebRequest) -> Result<Answer, Status> {
+    async fn ask(&self, request: WebRequest, client: IpAddr) -> Result<Answer, Status> {
         if self.own.get().is_none() && request.headers.contains_key("cookie") {
             let standing = WebRequest { method: "GET".into(), target: STANDING.into(), ..request.clone() };
             if self.ask_as_stranger(standing).await?.status() == StatusCode::OK {
-                let _ = self.own.set(dial(self.member)?);
+                // A control plane keeps a player's place in its memory, and a browser opens several connections.
+                let _ = self.own.set(dial(self.member, self.member.route().for_client(client))?);
             }
         }
         match self.own.get() {
@@ -127,9 +132,9 @@ impl<'a> Passage<'a> {
     }
 }
 
-fn dial(member: &Member) -> Result<Channel, Status> {
+fn dial(member: &Member, route: Route) -> Result<Channel, Status> {
     let tls = member.tls(Protocol::Control).map_err(|error| Status::internal(error.to_string()))?;
-    Ok(control::channel(member.route().clone(), tls))
+    Ok(control::channel(route, tls))
 }
 
 async fn serve(channel: Channel, request: WebRequest) -> Result<Response<Chunks>, Status> {

@@ -9,10 +9,14 @@ use rustls::ClientConfig;
 use tonic::transport::{Channel, Endpoint};
 use tonic::{Code, Response, Status};
 
+use crate::backoff::Backoff;
 use crate::dial::{DialError, Route, causes, root_cause};
 
 /// How long a call may take. Two fit within the 10 s in which a session must be refused.
 pub const DEADLINE: Duration = Duration::from_secs(4);
+
+/// How often a call is made, when its connections keep failing.
+const ATTEMPTS: usize = 3;
 
 const PING: Duration = Duration::from_secs(10);
 
@@ -20,7 +24,7 @@ const PING: Duration = Duration::from_secs(10);
 pub fn channel(route: Route, tls: Arc<ClientConfig>) -> Channel {
     let connect = tower::service_fn(move |_| {
         let (route, tls) = (route.clone(), tls.clone());
-        async move { route.tls(&tls).await.map(TokioIo::new) }
+        async move { route.watched_tls(&tls).await.map(TokioIo::new) }
     });
     Endpoint::from_static("http://control-plane")
         .http2_keep_alive_interval(PING)
@@ -32,6 +36,25 @@ pub fn channel(route: Route, tls: Arc<ClientConfig>) -> Channel {
 /// Makes a call that must be answered within [`DEADLINE`].
 pub async fn call<T>(call: impl Future<Output = Result<Response<T>, Status>>) -> Result<T, Status> {
     within(DEADLINE, call).await.map(Response::into_inner)
+}
+
+/// The same for a call that may be made twice. It is made again if its connection fails, since the next connection may
+/// be to another control plane.
+pub async fn insist<T, F>(attempt: impl Fn() -> F) -> Result<T, Status>
+where
+    F: Future<Output = Result<Response<T>, Status>>,
+{
+    call(async {
+        let mut backoff = Backoff::up_to(DEADLINE);
+        for _ in 1..ATTEMPTS {
+            match attempt().await {
+                Err(status) if std::error::Error::source(&status).is_some() => backoff.wait().await,
+                answer => return answer,
+            }
+        }
+        attempt().await
+    })
+    .await
 }
 
 /// Awaits a call, or a stream's next message. Whatever kept the control plane from answering is `Unavailable`.

@@ -12,6 +12,7 @@ use limen_ssh::Credential;
 use limen_tunnel::{Member, Permit, Request, control};
 use rustls::ServerConfig;
 use ssh_key::PrivateKey;
+use tonic::transport::Channel;
 
 use crate::session::malformed;
 
@@ -51,13 +52,13 @@ impl HostCertificates {
             let public_key = self.ssh_key.public_key().to_string();
             let request = HostCertificateRequest { resource: resource.into(), host: host.map(Into::into), public_key };
             let issued =
-                control::call(SessionsClient::new(self.member.control()).issue_host_certificate(request)).await;
+                control::insist(|| async { self.client().issue_host_certificate(request.clone()).await }).await;
             let issued = issued.map_err(control::unavailable)?.certificate;
             let issued: ssh_key::Certificate = issued.parse().map_err(malformed)?;
             let half_life = issued.valid_after().midpoint(issued.valid_before()).cast_signed();
             Ok((Arc::new(Credential::new(&self.ssh_key, &issued).map_err(malformed)?), half_life))
         };
-        self.ssh.young(format!("{}.{resource}", host.unwrap_or_default()), issue).await
+        self.ssh.young(self.entry(host, resource), issue).await
     }
 
     pub(crate) async fn tls(&self, resource: &str) -> Result<Arc<ServerConfig>, Reason> {
@@ -65,13 +66,23 @@ impl HostCertificates {
             let request =
                 ResourceCertificateRequest { resource: resource.into(), public_key: self.tls_key.public().into() };
             let issued =
-                control::call(SessionsClient::new(self.member.control()).issue_resource_certificate(request)).await;
+                control::insist(|| async { self.client().issue_resource_certificate(request.clone()).await }).await;
             let issued =
                 Certificate::from_der(&issued.map_err(control::unavailable)?.certificate).map_err(malformed)?;
             let half_life = issued.issued.as_second().midpoint(issued.expires.as_second());
-            Ok((tls::server(&[], vec![issued.der], &self.tls_key).map_err(malformed)?, half_life))
+            let chain = self.member.feed().state().chain(issued.der);
+            Ok((tls::server(&[], chain, &self.tls_key).map_err(malformed)?, half_life))
         };
-        self.tls.young(resource.to_owned(), issue).await
+        self.tls.young(self.entry(None, resource), issue).await
+    }
+
+    /// A certificate is not used beyond the next step of a rotation.
+    fn entry(&self, host: Option<&str>, resource: &str) -> String {
+        format!("{} {}.{resource}", self.member.feed().state().trust_id(), host.unwrap_or_default())
+    }
+
+    fn client(&self) -> SessionsClient<Channel> {
+        SessionsClient::new(self.member.control())
     }
 }
 

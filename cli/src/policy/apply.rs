@@ -84,7 +84,8 @@ impl Apply {
 
         if self.wait {
             let components = progress::during("Waiting for components", || {
-                wait(serial, self.wait_timeout, || cluster.components())
+                // A second try may reach another control plane.
+                wait(serial, self.wait_timeout, || cluster.components().or_else(|_| cluster.components()))
             })?;
             writeln!(io::stdout(), "It is enforced by {}.", count(components, "connected component"))?;
         }

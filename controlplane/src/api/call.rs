@@ -24,6 +24,9 @@ pub(crate) const RECHECK: Duration = Duration::from_secs(1);
 /// How long a revoked worker may go on shipping, so that the trail of the sessions that were cut is whole.
 const LAST_WORDS: Duration = Duration::from_mins(1);
 
+/// How long an answer may go on streaming once this process is stopping. Some would never end.
+const STREAM_DRAIN: Duration = Duration::from_secs(2);
+
 /// Messages that wait for a slow reader.
 const STREAM_BUFFER: usize = 8;
 
@@ -210,10 +213,16 @@ impl Call {
                 refusal = self.refused() => Err(refusal),
                 () = sink.closed() => Ok(()),
                 outcome = producing => outcome,
+                () = self.outstayed() => Err(Status::unavailable("the control plane is stopping; try again")),
             };
             sink.finish(outcome).await;
         });
         stream
+    }
+
+    async fn outstayed(&self) {
+        self.cluster.stopping.cancelled().await;
+        tokio::time::sleep(STREAM_DRAIN).await;
     }
 
     async fn refused(&self) -> Status {

@@ -102,7 +102,18 @@ impl Cluster {
         key.warn_of_leftover(dir);
         let live = watch::Sender::new(load(&store, &sealer, &first_release, None).await.map_err(plainly)?);
         let (refusals, stopping, appended, catching_up, confirmation) = Default::default();
-        Ok(Arc::new(Self { name, sealer, refusals, stopping, first_release, store, live, appended, catching_up, confirmation }))
+        Ok(Arc::new(Self {
+            name,
+            sealer,
+            refusals,
+            stopping,
+            first_release,
+            store,
+            live,
+            appended,
+            catching_up,
+            confirmation,
+        }))
     }
 
     pub(crate) async fn read(&self) -> Result<Db> {
@@ -192,8 +203,8 @@ async fn load(store: &Store, sealer: &Sealer, first: &str, mut held: Option<Arc<
 }
 
 async fn reload(db: &mut Db, sealer: &Sealer, root: &Root, release: Arc<Release>) -> Result<Arc<Live>> {
-            let keys = Arc::new(Keys::load(db, sealer, root.keys_seq).await?);
-            Live::load(db, sealer, root, keys, release).await
+    let keys = Arc::new(Keys::load(db, sealer, root.keys_seq).await?);
+    Live::load(db, sealer, root, keys, release).await
 }
 
 fn busy() -> Status {

@@ -53,7 +53,12 @@ trait Sink: Send + 'static {
 impl Pipeline {
     /// Asks nothing of any sink, so that one which is down cannot keep the control plane from starting.
     /// `tasks` holds each batch while it is sent, since one that is cut short is sent again.
-    pub(crate) async fn start(self, cluster: &Arc<Cluster>, recordings: &Recordings, tasks: &TaskTracker) -> Result<Lag> {
+    pub(crate) async fn start(
+        self,
+        cluster: &Arc<Cluster>,
+        recordings: &Recordings,
+        tasks: &TaskTracker,
+    ) -> Result<Lag> {
         let (_, outbox) = cluster.outbox().await?;
         let mut sinks = Vec::new();
         if let Some(bucket) = self.bucket {

@@ -16,8 +16,14 @@ const EVENTS_AT_ONCE: i64 = 4096;
 
 pub(super) async fn run(cluster: Arc<Cluster>, recordings: Recordings, retention: Duration, interval: Duration) {
     loop {
+        cluster.alone("retention", keep_pruning(&cluster, &recordings, retention, interval)).await;
+    }
+}
+
+async fn keep_pruning(cluster: &Cluster, recordings: &Recordings, retention: Duration, interval: Duration) {
+    loop {
         let cutoff = Timestamp::now().checked_sub(retention).unwrap_or(Timestamp::MIN);
-        if let Err(status) = prune(&cluster, cutoff).await {
+        if let Err(status) = prune(cluster, cutoff).await {
             tracing::error!(error = status.message(), "cannot prune the trail");
         }
         if let Err(error) = recordings.prune(cutoff).await {

@@ -29,7 +29,7 @@ pub(crate) struct ExportArgs {
     /// How often new events are signed; from 100ms to 1h [default: 5s with S3, or else 1m]
     #[arg(long, env = "LIMEN_AUDIT_CHECKPOINT_INTERVAL", value_name = "DURATION")]
     audit_checkpoint_interval: Option<humantime::Duration>,
-    /// Remove older events that every sink has, and the local copies of older recordings that S3 has [default: never]
+    /// Remove older events that every sink has, and the database's copies of older recordings that S3 has [default: never]
     #[arg(long, env = "LIMEN_AUDIT_RETENTION", value_name = "DURATION")]
     audit_retention: Option<humantime::Duration>,
 }

@@ -4,76 +4,52 @@ use std::sync::Arc;
 
 use jiff::Timestamp;
 use limen_identity::{Component, Role, random_id};
-use limen_schemas::wire::{HeldToken, NewToken, Report, Update};
-use prost::Message;
-use tokio::sync::{mpsc, oneshot};
+use limen_schemas::wire::{NewToken, Report, Update};
+use tokio::sync::mpsc;
 use tokio::time::sleep;
-use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 use tonic::{Code, Response, Status, Streaming};
 
-use super::Record;
+use super::presence::{Beat, Presence};
 use super::shared::members;
+use super::{Record, Upstream};
+use crate::Result;
 use crate::api::{Call, RECHECK, Sink, Stream};
 use crate::cluster::Cluster;
-use crate::store::sql;
-use crate::{Result, sessions};
 
-/// Reports that share one commit, and that may wait for one. A lock queues behind one such commit at most.
-const BEATS_A_COMMIT: usize = 64;
-const BEATS_WAITING: usize = 4096;
+/// With more streams than this, a worker that has no session gets a new state at its next recheck. Waking them all at
+/// once would keep a lock from the proxies, and from the workers that have something to end.
+const CROWD: usize = 100;
 
-/// How much of a report is kept.
-const MAX_TEXT_BYTES: usize = 1024;
-const MAX_FEATURES: usize = 64;
-
-#[derive(Clone)]
 pub(crate) struct Followers {
-    beats: mpsc::Sender<Beat>,
+    presence: Presence,
     streams: TaskTracker,
-    stop: CancellationToken,
-}
-
-/// News of one stream.
-struct Beat {
-    component: Component,
-    stream: String,
-    /// None once the stream has closed.
-    report: Option<Report>,
-    stored: oneshot::Sender<()>,
 }
 
 /// A report that the database has taken.
 struct Answered {
     beat: u64,
     token_hash: String,
+    warning: String,
+    idle: bool,
 }
 
 struct Follower {
     call: Call,
     component: Component,
     stream: String,
-    beats: mpsc::Sender<Beat>,
+    presence: Presence,
 }
 
 impl Followers {
-    pub(crate) fn spawn(cluster: Arc<Cluster>, stop: CancellationToken) -> Self {
-        let (beats, mut waiting) = mpsc::channel::<Beat>(BEATS_WAITING);
-        tokio::spawn(async move {
-            let mut batch = Vec::new();
-            while waiting.recv_many(&mut batch, BEATS_A_COMMIT).await > 0 {
-                let outcome = store(&cluster, &batch).await;
-                for beat in batch.drain(..).filter(|_| outcome.is_ok()) {
-                    let _ = beat.stored.send(());
-                }
-            }
-        });
-        Self { beats, streams: TaskTracker::new(), stop }
+    /// `streams` holds each stream until it has ended, and the database knows.
+    pub(crate) fn spawn(cluster: Arc<Cluster>, streams: TaskTracker) -> Self {
+        Self { presence: Presence::spawn(cluster), streams }
     }
 
     pub(crate) fn follow(&self, call: Call, reports: Streaming<Report>) -> Result<Response<Stream<Update>>> {
-        let (component, stop) = (call.component()?.clone(), self.stop.clone());
-        let follower = Follower { call, component, stream: random_id::<8>(), beats: self.beats.clone() };
+        let (component, cluster) = (call.component()?.clone(), call.cluster.clone());
+        let follower = Follower { call, component, stream: random_id::<8>(), presence: self.presence.clone() };
         let (sink, updates) = Sink::new();
         self.streams.spawn(async move {
             // The halves run side by side, so that a lock is pushed even while a report waits for the database.
@@ -83,25 +59,21 @@ impl Followers {
                 outcome = follower.push(answers, &sink) => outcome,
                 outcome = follower.listen(reports, confirmed) => outcome,
                 () = sink.closed() => Ok(()),
-                () = stop.cancelled() => Err(Status::unavailable("the control plane is stopping")),
+                () = cluster.stopping.cancelled() => Err(Status::unavailable("the control plane is stopping")),
             };
-            tokio::join!(sink.finish(outcome), follower.tell(None));
+            // One that is only moving to another control plane stays listed, or `apply --wait` would overlook it.
+            let moving = cluster.stopping.is_cancelled() && cluster.is_shared();
+            tokio::join!(sink.finish(outcome), async { moving || follower.tell(None, false).await });
         });
         Ok(updates)
-    }
-
-    /// Returns once every stream has ended, and the database knows.
-    pub(crate) async fn parted(&self) {
-        self.streams.close();
-        self.streams.wait().await;
     }
 }
 
 impl Follower {
     async fn push(&self, mut answers: mpsc::Receiver<Answered>, sink: &Sink<Update>) -> Result<()> {
         let (mut lives, opened) = (self.call.cluster.watch(), Timestamp::now());
-        let (mut sent, mut answer) = (None, 0);
-        let (mut held, mut sent_token) = (String::new(), None);
+        let (mut sent, mut answer, mut can_wait) = (None, 0, false);
+        let (mut held, mut sent_token, mut unsaid) = (String::new(), None, String::new());
         loop {
             // Read after the report was stored, so an answer never vouches for a state older than the database's.
             let live = lives.borrow_and_update().clone();
@@ -113,17 +85,19 @@ impl Follower {
                 .filter(|token| std::mem::replace(&mut sent_token, token.number()) != token.number())
                 .map(|token| NewToken { token: token.reveal().to_owned() });
             if state.is_some() || token.is_some() || answer != 0 {
-                sink.send(Update { answers: answer, state, token, time_ms: now.as_millisecond() }).await?;
+                let warning = std::mem::take(&mut unsaid);
+                sink.send(Update { answers: answer, state, token, warning, time_ms: now.as_millisecond() }).await?;
             }
             if let Err(refusal) = standing {
                 return Err(self.explain(refusal).await?);
             }
             answer = tokio::select! {
-                Some(Answered { beat, token_hash }) = answers.recv() => {
-                    held = token_hash;
+                Some(Answered { beat, warning, token_hash, idle }) = answers.recv() => {
+                    can_wait = idle && self.presence.streams() > CROWD;
+                    (held, unsaid) = (token_hash, warning);
                     beat
                 }
-                _ = lives.changed() => 0,
+                _ = lives.changed(), if !can_wait => 0,
                 () = sleep(RECHECK) => 0,
             };
         }
@@ -144,57 +118,25 @@ impl Follower {
     async fn listen(&self, mut reports: Streaming<Report>, confirmed: mpsc::Sender<Answered>) -> Result<()> {
         // Its code is not passed on, since some codes are fatal to a component.
         let unreadable = |status: Status| Status::aborted(format!("cannot read a report: {}", status.message()));
+        let mut first = true;
         while let Some(report) = reports.message().await.map_err(unreadable)? {
             let token_hash = report.token.as_ref().map(|held| held.hash.clone()).unwrap_or_default();
-            let answered = Answered { beat: report.beat, token_hash };
-            if self.tell(Some(report)).await {
+            let idle = self.component.role == Role::Worker && report.sessions.is_empty();
+            let warning = if first { self.warning(&report.version).await.unwrap_or_default() } else { String::new() };
+            let answered = Answered { beat: report.beat, warning, token_hash, idle };
+            if self.tell(Some(report), first).await {
+                first = false;
                 let _ = confirmed.send(answered).await;
             }
         }
         Ok(())
     }
 
-    /// Says whether the database took it.
-    async fn tell(&self, report: Option<Report>) -> bool {
-        let (stored, outcome) = oneshot::channel();
-        let beat = Beat { component: self.component.clone(), stream: self.stream.clone(), report, stored };
-        self.beats.send(beat).await.is_ok() && outcome.await.is_ok()
+    async fn warning(&self, version: &str) -> Result<String> {
+        Ok(Upstream::load(&mut self.call.cluster.read().await?).await?.warning(self.component.role, version))
     }
-}
 
-async fn store(cluster: &Cluster, beats: &[Beat]) -> Result<()> {
-    let mut change = cluster.begin().await?;
-    for Beat { component, stream, report, .. } in beats {
-        let Some(report) = report else {
-            let close =
-                sql!("UPDATE components SET stream = NULL WHERE id = $1 AND stream = $2", &component.id, stream);
-            change.db.run(close).await?;
-            continue;
-        };
-        let number = match &report.token {
-            Some(held) => members::check(&mut change, component, held).await?,
-            None => None,
-        };
-        let update = "UPDATE components SET stream = $2, report = $3, seen_ms = $4";
-        let update = sql!(update, &component.id, stream, summary(report).encode_to_vec(), change.now);
-        change.db.run(update.when(", token_number = ?", number).then(" WHERE id = $1")).await?;
-        sessions::renew(&mut change, &component.id, &report.sessions).await?;
-    }
-    if beats.iter().any(|beat| beat.component.role == Role::Proxy) {
-        change.restate_if_outdated().await?;
-    }
-    change.commit().await
-}
-
-/// What is worth keeping of a report, in text that is safe to print.
-fn summary(report: &Report) -> Report {
-    let clean = |text: &String| text[..text.floor_char_boundary(MAX_TEXT_BYTES)].replace(char::is_control, " ");
-    Report {
-        version: clean(&report.version),
-        features: report.features.iter().take(MAX_FEATURES).map(clean).collect(),
-        trouble: clean(&report.trouble),
-        sessions: Vec::new(),
-        token: report.token.as_ref().map(|held| HeldToken { hash: String::new(), unsaved: clean(&held.unsaved) }),
-        ..*report
+    async fn tell(&self, report: Option<Report>, first: bool) -> bool {
+        self.presence.tell(Beat { component: self.component.clone(), stream: self.stream.clone(), report, first }).await
     }
 }

@@ -1,8 +1,7 @@
-//! Copying recordings to S3, a segment at a time while their sessions run, and removing local copies that are old.
+//! Copying recordings to S3, a segment at a time while their sessions run, and removing the database's copies that are old.
 
 use anyhow::{Context, bail};
 use jiff::Timestamp;
-use limen_identity::files::FileError;
 use limen_trail::{Bucket, segment_key};
 use tokio::task::JoinSet;
 use tonic::Status;
@@ -18,10 +17,13 @@ const UPLOADS_AT_ONCE: usize = 64;
 const UPLOADS_A_ROUND: usize = 1024;
 const ROWS_AT_ONCE: u64 = 4096;
 
+/// About as much as one transaction deletes, with sessions waiting behind it.
+const PRUNED_BYTES_AT_ONCE: usize = 8 << 20;
+
 /// Where a segment is: the `place` of its row. That is only a hint, since nothing is removed on its word.
 #[derive(Clone, Copy)]
 enum Place {
-    Disk = 0,
+    Database = 0,
     Both = 1,
     Bucket = 2,
     /// It could not be sent, through no fault of the bucket's. No event waits for it.
@@ -34,7 +36,7 @@ type Moved = (String, i64, Place);
 impl Recordings {
     /// Uploads the oldest of the segments that the bucket lacks. Says whether there may be more.
     pub(crate) async fn export(&self, bucket: &Bucket) -> anyhow::Result<bool> {
-        let select = oldest(Place::Disk, Timestamp::MAX, UPLOADS_A_ROUND);
+        let select = oldest(Place::Database, Timestamp::MAX, UPLOADS_A_ROUND);
         let rows: Vec<Row> = async { self.cluster.read().await?.all(select).await }.await.map_err(plainly)?;
         let (more, mut rows) = (rows.len() == UPLOADS_A_ROUND, rows.into_iter());
         let (mut uploads, mut moved, mut outcome) = (JoinSet::new(), Vec::new(), anyhow::Ok(more));
@@ -68,7 +70,7 @@ impl Recordings {
         Ok(false)
     }
 
-    /// Makes `bucket` the one that places refer to. If another was, whatever is still on disk is to be sent again.
+    /// Makes `bucket` the one that places refer to. If another was, whatever the database still has is to be sent again.
     pub(crate) async fn export_to(&self, bucket: &Bucket) -> Result<()> {
         let url = Some(bucket.url().to_string());
         let mut change = self.cluster.begin().await?;
@@ -84,7 +86,7 @@ impl Recordings {
         change.commit().await
     }
 
-    /// A volume may have been mounted since, or a file put back.
+    /// A row or an object may have been put right since.
     pub(crate) async fn retry_those_aside(&self) -> Result<()> {
         self.requeue(Place::Aside).await
     }
@@ -110,42 +112,38 @@ impl Recordings {
         Ok(self.cluster.read().await?.one::<(i64,)>(select).await?.map(|(count,)| count))
     }
 
-    /// Removes the local copies from before `cutoff`, each only when the bucket has just shown its own.
+    /// Removes the database's copies from before `cutoff`, each only when the bucket has just shown its own.
     pub(crate) async fn prune(&self, cutoff: Timestamp) -> anyhow::Result<()> {
         let Some(bucket) = &self.bucket else { return Ok(()) };
         while let segments = self.select(oldest(Place::Both, cutoff, BATCH)).await.map_err(plainly)?
             && !segments.is_empty()
         {
-            let (mut moved, mut paths, mut bytes) = (Vec::new(), Vec::new(), 0);
+            let (mut moved, mut count, mut bytes) = (Vec::new(), 0_usize, 0);
             for segment in segments {
                 let key = segment_key(&segment.session, segment.index);
                 let place = match bucket.read(&key).await? {
-                    None => Place::Disk,
+                    None => Place::Database,
                     Some(copy) if segment.is(&copy) => {
-                        bytes += copy.len();
-                        paths.push(self.path(&segment.session, segment.index));
+                        (count, bytes) = (count + 1, bytes + copy.len());
                         Place::Bucket
                     }
                     Some(_) => bail!("`{}/{key}` is not the segment that was recorded", bucket.url()),
                 };
                 moved.push((segment.session, segment.index.cast_signed(), place));
-            }
-            let mut change = self.cluster.begin().await.map_err(plainly)?;
-            if !paths.is_empty() {
-                change.audit(Event::new("recording.prune").with("segments", paths.len()).with("bytes", bytes));
-            }
-            note(change, bucket, &moved).await.map_err(plainly)?;
-            for path in paths {
-                match tokio::fs::remove_file(&path).await.map_err(FileError::at("remove", &path)) {
-                    Err(error) if !error.is_not_found() => return Err(error.into()),
-                    _ => {}
+                if bytes >= PRUNED_BYTES_AT_ONCE {
+                    break;
                 }
             }
+            let mut change = self.cluster.begin().await.map_err(plainly)?;
+            if count > 0 {
+                change.audit(Event::new("recording.prune").with("segments", count).with("bytes", bytes));
+            }
+            note(change, bucket, &moved).await.map_err(plainly)?;
         }
         Ok(())
     }
 
-    /// Fails only if the bucket does. One segment's own trouble must not hold up the rest, or any event.
+    /// Fails only if the bucket or the database does. One segment's own trouble must not hold up the rest, or any event.
     async fn upload(self, bucket: Bucket, row: Row) -> anyhow::Result<Moved> {
         let (session, number) = (row.0.clone(), row.1);
         let place = match Segment::parse(row) {
@@ -165,9 +163,9 @@ impl Recordings {
         segment: &Segment,
     ) -> anyhow::Result<std::result::Result<Place, &'static str>> {
         let key = segment_key(&segment.session, segment.index);
-        let Ok(Some(frames)) = self.on_disk(segment).await else {
+        let Some(frames) = self.stored(segment).await.map_err(plainly)? else {
             let there = bucket.read(&key).await?.filter(|there| segment.is(there));
-            return Ok(there.map(|_| Place::Bucket).ok_or("its file is missing, unreadable or altered"));
+            return Ok(there.map(|_| Place::Bucket).ok_or("the database's copy is missing or altered"));
         };
         let mut same = true;
         let compare = |there: &[u8]| {
@@ -193,9 +191,12 @@ async fn note(mut change: Change<'_>, bucket: &Bucket, moved: &[Moved]) -> Resul
     }
     for (session, number, place) in moved {
         let update = "UPDATE segments SET place = $3 WHERE session = $1 AND number = $2";
-        // Another process may have found the file that this one could not.
+        // Another process may have sent what this one could not.
         let unless_sent = if matches!(place, Place::Aside) { " AND place = 0" } else { "" };
         change.db.run(sql!(update, session, *number, *place as i64).then(unless_sent)).await?;
+        if matches!(place, Place::Bucket) {
+            change.db.run(sql!("DELETE FROM frames WHERE session = $1 AND number = $2", session, *number)).await?;
+        }
         change.db.prolong();
     }
     change.commit().await

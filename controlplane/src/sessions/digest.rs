@@ -7,7 +7,7 @@ use super::ALTERED;
 use crate::Result;
 use crate::audit::Event;
 use crate::cluster::Sealer;
-use crate::store::{Db, sql};
+use crate::store::{Db, Statement, sql};
 
 #[derive(Default)]
 pub(super) struct Recorded {
@@ -16,11 +16,12 @@ pub(super) struct Recorded {
     pub(super) digest: RecordingDigest,
 }
 
-/// A segment that is on disk, and is not empty.
-#[derive(Clone, Copy)]
+/// A segment that is not empty.
 pub(super) struct Filed {
     pub(super) bytes: u64,
     pub(super) sha256: Fingerprint,
+    /// Stores its frames, if that is still to do.
+    pub(super) pending: Option<Statement>,
 }
 
 impl Recorded {
@@ -37,15 +38,15 @@ impl Recorded {
     }
 
     /// With one more segment.
-    pub(super) fn then(mut self, filed: Option<Filed>) -> Self {
-        if let Some(Filed { bytes, sha256 }) = filed {
+    pub(super) fn then(mut self, filed: Option<&Filed>) -> Self {
+        if let Some(&Filed { bytes, sha256, .. }) = filed {
             self.digest.add(self.segments, sha256);
             self.bytes += bytes;
         }
         Self { segments: self.segments + 1, ..self }
     }
 
-    /// Without this, whoever can edit the database and the disk could have their own recording signed.
+    /// Without this, whoever can edit the database could have their own recording signed.
     pub(super) fn tag(&self, sealer: &Sealer, session: &str) -> String {
         hex::encode(sealer.tag(&["recording", session, &self.text()]))
     }

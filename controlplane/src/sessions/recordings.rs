@@ -1,11 +1,8 @@
-//! Recordings: a folder a session and a file a segment, each written once, and read from S3 when its file is gone.
+//! Recordings: a row a segment, each written once, and read from S3 when the database no longer has it.
 
-use std::fs::File;
-use std::path::PathBuf;
 use std::sync::Arc;
 
 use limen_identity::Fingerprint;
-use limen_identity::files::{self, FileError};
 use limen_schemas::wire::RecordingChunk;
 use limen_trail::{Bucket, RecordingDigest, segment_key};
 use limen_tunnel::is_session_id;
@@ -18,21 +15,25 @@ use super::digest::{Filed, Recorded};
 use crate::api::{Call, Sink, Stream, require_role};
 use crate::audit::Event;
 use crate::cluster::Cluster;
-use crate::store::{Statement, sql};
+use crate::store::{Statement, Turns, sql};
 use crate::{Result, internal};
 
 const CHUNK_BYTES: usize = 256 << 10;
 
+/// A segment up to this size is quicker to write under the root row, with others, than to give a commit of its own.
+const SMALL_BYTES: u64 = 16 << 10;
+const LARGE_AT_ONCE: usize = 2;
+
 #[derive(Clone)]
 pub(crate) struct Recordings {
-    dir: PathBuf,
     pub(super) cluster: Arc<Cluster>,
     pub(super) bucket: Option<Bucket>,
+    large: Arc<Turns>,
 }
 
 /// A segment that is not empty, as the database lists it.
 pub(super) struct Segment {
-    /// Always 32 hex digits, and so fit for a path.
+    /// Always 32 hex digits, and so fit for an object's key.
     pub(super) session: String,
     pub(super) index: u64,
     sha256: Fingerprint,
@@ -41,29 +42,27 @@ pub(super) struct Segment {
 pub(super) type Row = (String, i64, String);
 
 impl Recordings {
-    pub(crate) fn open(dir: PathBuf, cluster: Arc<Cluster>, bucket: Option<Bucket>) -> Result<Self, FileError> {
-        files::create_dir(&dir).map(|()| Self { dir, cluster, bucket })
+    pub(crate) fn new(cluster: Arc<Cluster>, bucket: Option<Bucket>) -> Self {
+        Self { cluster, bucket, large: Arc::new(Turns::new(LARGE_AT_ONCE)) }
     }
 
-    /// Returns once `frames` would survive a crash.
-    pub(super) async fn store(&self, session: &Session, index: u64, frames: Bytes) -> Result<Option<Filed>> {
+    /// Stores `frames` now if they are large. Otherwise it leaves that to the transaction that lists them.
+    pub(super) async fn file(&self, session: &str, index: u64, frames: Bytes) -> Result<Option<Filed>> {
         if frames.is_empty() {
             return Ok(None);
         }
         if !are_whole(&frames) {
             return Err(Status::invalid_argument("a segment's recording must be whole zstd frames"));
         }
-        let (root, path, first) = (self.dir.clone(), self.path(&session.id, index), session.recorded_bytes == 0);
-        let write = move || {
-            files::write_once(&path, frames)?;
-            if first {
-                File::open(&root).and_then(|root| root.sync_all()).map_err(FileError::at("write", &root))?;
-            }
-            // The file may be an earlier attempt's, and it is the file that the digest must match.
-            let kept = files::read(&path)?;
-            Ok(Some(Filed { bytes: kept.len() as u64, sha256: Fingerprint::of(&kept) }))
-        };
-        spawn_blocking(write).await.map_err(internal)?.map_err(unavailable)
+        let (bytes, sha256) = (frames.len() as u64, hash(&frames).await?);
+        let insert = "INSERT INTO frames VALUES ($1, $2, $3, $4) ON CONFLICT DO NOTHING";
+        let insert = sql!(insert, session, index, sha256.to_string(), Vec::from(frames));
+        if bytes <= SMALL_BYTES {
+            return Ok(Some(Filed { bytes, sha256, pending: Some(insert) }));
+        }
+        let _turn = self.large.take().await?;
+        self.cluster.aside().await?.run(insert).await?;
+        Ok(Some(Filed { bytes, sha256, pending: None }))
     }
 
     /// The session whose id starts with `prefix`, if the caller is its user or an auditor. For another's session,
@@ -151,18 +150,17 @@ impl Recordings {
         rows.into_iter().map(Segment::parse).collect::<Option<_>>().ok_or_else(|| damaged("its rows were altered"))
     }
 
-    /// Nothing if the file is missing or altered.
-    pub(super) async fn on_disk(&self, segment: &Segment) -> Result<Option<Bytes>> {
-        let (path, sha256) = (self.path(&segment.session, segment.index), segment.sha256);
-        let read = move || files::read(&path).map(|frames| (Fingerprint::of(&frames) == sha256).then(|| frames.into()));
-        match spawn_blocking(read).await.map_err(internal)? {
-            Err(error) if error.is_not_found() => Ok(None),
-            frames => frames.map_err(unavailable),
-        }
+    /// Nothing if the database's copy is missing or altered.
+    pub(super) async fn stored(&self, segment: &Segment) -> Result<Option<Bytes>> {
+        let select = "SELECT zstd FROM frames WHERE session = $1 AND number = $2 AND sha256 = $3";
+        let select = sql!(select, &segment.session, segment.index, segment.sha256.to_string());
+        let Some((frames,)) = self.cluster.read().await?.one::<(Vec<u8>,)>(select).await? else { return Ok(None) };
+        let frames = Bytes::from(frames);
+        Ok((hash(&frames).await? == segment.sha256).then_some(frames))
     }
 
     async fn read(&self, segment: &Segment) -> Result<Bytes> {
-        let mut frames = self.on_disk(segment).await?;
+        let mut frames = self.stored(segment).await?;
         if let (None, Some(bucket)) = (&frames, &self.bucket) {
             let copy = bucket.read(&segment_key(&segment.session, segment.index)).await.map_err(|error| {
                 tracing::error!(error = format!("{error:#}"), "cannot fetch a recording");
@@ -173,10 +171,6 @@ impl Recordings {
             frames = copy.filter(|copy| segment.is(copy));
         }
         frames.ok_or_else(|| damaged(&format!("segment {} is altered or missing", segment.index)))
-    }
-
-    pub(super) fn path(&self, session: &str, index: u64) -> PathBuf {
-        self.dir.join(session).join(format!("{index:010}.zst"))
     }
 }
 
@@ -209,7 +203,7 @@ fn are_whole(mut frames: &[u8]) -> bool {
     false
 }
 
-fn unavailable(error: FileError) -> Status {
-    tracing::error!(%error, "the recordings' disk failed");
-    Status::unavailable("the control plane cannot use its recordings folder; its log has the cause")
+async fn hash(frames: &Bytes) -> Result<Fingerprint> {
+    let frames = frames.clone();
+    spawn_blocking(move || Fingerprint::of(&frames)).await.map_err(internal)
 }

@@ -1,12 +1,15 @@
 //! The control plane's own decision on a session: no credential for a target leaves it until its start is on record.
 
+use std::time::Duration;
+
 use jiff::Timestamp;
-use limen_identity::{Component, Presented, Role, TrustError, User, Verified};
+use limen_identity::{Component, Fingerprint, Presented, Role, TrustError, User, Verified};
 use limen_schemas::wire::start_reply::Outcome;
 use limen_schemas::wire::start_request::Protocol;
 use limen_schemas::wire::{Cause, Reason, StartRequest};
 use limen_snapshot::{Identity, Kind, Target};
 use limen_tunnel::{Permit, Request, check_kind, distrusted, identity_of};
+use prost::Message;
 use tonic::Status;
 
 use super::digest::Recorded;
@@ -18,9 +21,14 @@ use crate::fleet::Record;
 use crate::store::sql;
 use crate::{Result, usage};
 
+/// For how long a worker may ask again, when the control plane that it asked died before answering.
+const RETRY_WINDOW: Duration = Duration::from_secs(10);
+
 /// A well-formed request to start a session, and who its certificate shows the user to be.
 pub(crate) struct Start {
     request: StartRequest,
+    /// Of the whole request, with the key that is to be certified.
+    digest: String,
     protocol: Protocol,
     user: Result<Verified<User>, Reason>,
 }
@@ -28,6 +36,7 @@ pub(crate) struct Start {
 impl Start {
     pub(crate) fn new(live: &Live, mut request: StartRequest) -> Result<Self> {
         check_id(&request.session)?;
+        let digest = Fingerprint::of(&request.encode_to_vec()).to_string();
         let unknown = || Status::invalid_argument("the session is of an unknown protocol; upgrade the control plane");
         let (protocol, trust, now) =
             (request.protocol.take().ok_or_else(unknown)?, live.state.trust(), Timestamp::now());
@@ -37,7 +46,7 @@ impl Start {
                 .and_then(|certificate| trust.ssh_user(&certificate, now)),
             _ => trust.user(&Presented::relayed(&request.user_certificate), now),
         };
-        Ok(Self { request, protocol, user: user.map_err(distrusted) })
+        Ok(Self { request, digest, protocol, user: user.map_err(distrusted) })
     }
 
     /// Returns the permit, and the proxy that it is for.
@@ -76,7 +85,7 @@ impl Start {
     }
 
     fn describe(&self, kind: &str, worker: &Component) -> Event {
-        let Self { request, protocol, user } = self;
+        let Self { request, protocol, user, .. } = self;
         Event::new(kind)
             .with("session", &*request.session)
             .with("user", user.as_ref().ok().map(|user| identity_of(user).to_string()))
@@ -87,6 +96,17 @@ impl Start {
             .with("client_address", &*request.client_address)
             .with("worker", &*worker.name)
             .with("worker_id", &*worker.id)
+    }
+
+    /// Whether this very request started the session moments ago. No edit to the database can make it seem so.
+    async fn is_repeated(&self, change: &mut Change<'_>, worker: &Component) -> Result<bool> {
+        let select =
+            "SELECT started_ms, start_tag FROM sessions WHERE id = $1 AND ended_ms IS NULL AND started_ms > $2";
+        let found = change.db.one::<(i64, String)>(sql!(select, &self.request.session, change.now - RETRY_WINDOW));
+        Ok(found.await?.is_some_and(|(started_ms, tag)| {
+            let facts = ["start", &worker.id, &self.digest, &started_ms.to_string()];
+            change.cluster.sealer.made(&hex::decode(tag).unwrap_or_default(), &facts)
+        }))
     }
 
     fn refuse(&self, change: &mut Change<'_>, worker: &Component, reason: Reason) -> Outcome {
@@ -105,7 +125,10 @@ impl Write for Start {
             Err(reason) => return Ok(self.refuse(change, worker, reason)),
         };
         let credential = credential::sign(change, &permit, &self.protocol, &worker.grant).await?;
-        if !open(change, &permit, worker, &proxy).await? {
+        if !open(change, &permit, worker, &proxy, &self.digest).await? {
+            if self.is_repeated(change, worker).await? {
+                return Ok(credential);
+            }
             return Ok(self.refuse(
                 change,
                 worker,
@@ -132,7 +155,13 @@ impl Write for Start {
 }
 
 /// Stores the session, and says whether its id was new.
-async fn open(change: &mut Change<'_>, permit: &Permit, worker: &Component, proxy: &Component) -> Result<bool> {
+async fn open(
+    change: &mut Change<'_>,
+    permit: &Permit,
+    worker: &Component,
+    proxy: &Component,
+    digest: &str,
+) -> Result<bool> {
     let Request { session, user, resource, principal, .. } = permit.request();
     let groups = usage::groups_column(match user {
         Identity::Person { idp_groups, .. } => idp_groups,
@@ -151,8 +180,8 @@ async fn open(change: &mut Change<'_>, permit: &Permit, worker: &Component, prox
     let (sealer, recorded) = (&change.cluster.sealer, Recorded::default());
     let insert = sql!(
         "INSERT INTO sessions (id, user_name, idp_groups, resource, principal, features, worker, proxy, started_ms,
-             lease_ms, recording_digest, recording_tag, tag)
-         VALUES ($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11, $12, $13) ON CONFLICT DO NOTHING",
+             lease_ms, recording_digest, recording_tag, tag, start_tag)
+         VALUES ($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11, $12, $13, $14) ON CONFLICT DO NOTHING",
         &session.id,
         &session.user,
         groups,
@@ -166,6 +195,7 @@ async fn open(change: &mut Change<'_>, permit: &Permit, worker: &Component, prox
         &recorded.digest.0,
         recorded.tag(sealer, &session.id),
         hex::encode(sealer.tag(&session.facts().each_ref().map(String::as_str))),
+        hex::encode(sealer.tag(&["start", &worker.id, digest, &change.now.as_millisecond().to_string()])),
     );
     Ok(change.db.run(insert).await? == 1)
 }

@@ -1,6 +1,9 @@
 //! The tables, and bringing an older database up to them.
 
-use anyhow::ensure;
+use std::sync::Once;
+
+use limen_tunnel::version::{VERSION, is_ahead};
+use tonic::Status;
 
 use super::{Store, sql};
 use crate::{Result, plainly};
@@ -8,34 +11,53 @@ use crate::{Result, plainly};
 /// Append only: a database's version is how many of these it has had.
 const MIGRATIONS: [&str; 1] = [include_str!("0001.sql")];
 
+/// `newest` is the latest version of Limen that has opened the database.
 const VERSION_TABLE: &str = "
-    CREATE TABLE IF NOT EXISTS schema_version (id BIGINT PRIMARY KEY, version BIGINT NOT NULL);
-    INSERT INTO schema_version VALUES (1, 0) ON CONFLICT DO NOTHING";
+    CREATE TABLE IF NOT EXISTS schema_version (id BIGINT PRIMARY KEY, version BIGINT NOT NULL, newest TEXT NOT NULL);
+    INSERT INTO schema_version VALUES (1, 0, '0.0.0') ON CONFLICT DO NOTHING";
 
 /// Also keeps others who would migrate, or found the cluster, waiting until the transaction ends.
-pub(crate) const LOCK_SCHEMA: &str = "UPDATE schema_version SET version = version RETURNING version";
+pub(crate) const LOCK_SCHEMA: &str = "UPDATE schema_version SET version = version RETURNING version, newest";
 
 pub(super) async fn migrate(store: &Store) -> anyhow::Result<()> {
-    let (found, known) = (upgrade(store).await.map_err(plainly)?, MIGRATIONS.len());
-    ensure!(
-        found <= known,
+    upgrade(store).await.map_err(plainly)
+}
+
+/// Made with every use of the root row, since a newer replica may migrate the database under this one. To callers that
+/// is an outage, so they go to another replica.
+pub(crate) fn check_schema(found: i64, newest: &str) -> Result<()> {
+    static WARNED: Once = Once::new();
+    static REFUSED: Once = Once::new();
+    let known = MIGRATIONS.len();
+    if usize::try_from(found).is_ok_and(|found| found <= known) {
+        if is_ahead(newest, VERSION) {
+            let message = "a newer control plane has used this database; upgrade this one before any proxy";
+            WARNED.call_once(|| tracing::warn!(newest, this = VERSION, "{message}"));
+        }
+        return Ok(());
+    }
+    let message = format!(
         "the database is from a newer version of Limen: its schema is version {found}, and this one knows {known}; \
          upgrade limen-control-plane"
     );
-    Ok(())
+    REFUSED.call_once(|| tracing::error!(newest, this = VERSION, "{message}"));
+    Err(Status::unavailable(message))
 }
 
-/// Returns the version that it found.
-async fn upgrade(store: &Store) -> Result<usize> {
-    store.read().await?.script(VERSION_TABLE).await?;
+async fn upgrade(store: &Store) -> Result<()> {
+    // On PostgreSQL, `IF NOT EXISTS` does not keep two who create a table at once from colliding.
+    let turn = if store.is_shared() { "SELECT pg_advisory_xact_lock(hashtextextended('schema', 0));" } else { "" };
+    store.read().await?.script(sqlx::AssertSqlSafe(format!("{turn}{VERSION_TABLE}"))).await?;
     let mut db = store.begin().await?;
-    let found = db.one::<(i64,)>(sql!(LOCK_SCHEMA)).await?.map_or(0, |(version,)| version);
-    let found = usize::try_from(found).unwrap_or(usize::MAX);
-    for migration in MIGRATIONS.iter().skip(found) {
+    let (found, newest) = db.one::<(i64, String)>(sql!(LOCK_SCHEMA)).await?.unwrap_or_default();
+    check_schema(found, &newest)?;
+    if is_ahead(VERSION, &newest) {
+        db.run(sql!("UPDATE schema_version SET newest = $1", VERSION)).await?;
+    }
+    for &migration in MIGRATIONS.iter().skip(found.try_into().unwrap_or(usize::MAX)) {
         db.prolong();
         db.script(migration).await?;
         db.run(sql!("UPDATE schema_version SET version = version + 1")).await?;
     }
-    db.commit().await?;
-    Ok(found)
+    db.commit().await
 }

@@ -67,7 +67,8 @@ impl Session {
     /// The target's key as pinned for the whole cluster: `seen` itself, if this is the first use.
     pub(crate) async fn pin_host_key(&self, seen: &PublicKey) -> Result<PublicKey, Reason> {
         let request = HostKey { resource: self.resource().name.clone(), public_key: seen.to_string() };
-        let pinned = control::call(self.control().pin_host_key(request)).await.map_err(control::unavailable)?;
+        let pin = || async { self.control().pin_host_key(request.clone()).await };
+        let pinned = control::insist(pin).await.map_err(control::unavailable)?;
         pinned.public_key.parse().map_err(malformed)
     }
 
@@ -94,25 +95,26 @@ impl Session {
         protocol: Protocol,
         user_certificate: &[u8],
     ) -> Result<(&Journal, Outcome), Reason> {
-        let Request { session, user, resource, host, principal, .. } = permit.request().clone();
+        let Request { session, resource, host, principal, .. } = permit.request().clone();
         let _ = self.journal.set(self.worker.spool.begin(&session)?);
         let request = StartRequest {
-            session: session.clone(),
-            resource: resource.clone(),
-            host: host.clone(),
-            principal: principal.clone(),
+            session,
+            resource,
+            host,
+            principal,
             client_address: self.client_address.clone(),
             target_address: self.dialled.address.to_string(),
             proxy: self.proxy_id.clone(),
             protocol: Some(protocol),
             user_certificate: user_certificate.to_vec().into(),
         };
-        let reply = control::call(self.control().start(request)).await.map_err(control::unavailable)?;
+        let start = || async { self.control().start(request.clone()).await };
+        let reply = control::insist(start).await.map_err(control::unavailable)?;
         self.audited.store(true, Ordering::Relaxed);
         match reply.outcome.ok_or_else(|| malformed("an empty answer"))? {
             Outcome::Refused(reason) => Err(reason),
             credential => {
-                tracing::info!(session, user = user.to_string(), resource, host, principal, "session started");
+                self.worker.auditor.started(permit.request());
                 let _ = self.started.set(permit);
                 Ok((self.journal.wait().await, credential))
             }

@@ -1,0 +1,41 @@
+//! Passing a connection on to a control plane: bytes that the proxy can neither read nor forge.
+
+use std::future::poll_fn;
+use std::io;
+use std::mem::MaybeUninit;
+use std::pin::Pin;
+use std::task::{Context, Poll};
+
+use limen_tunnel::Socket;
+use limen_tunnel::dial::Route;
+use tokio::io::{AsyncRead, AsyncWrite, AsyncWriteExt, ReadBuf, split};
+
+const CHUNK_BYTES: usize = 32 << 10;
+
+/// Returns when either side stops. `hello` is what has been read from `client` so far.
+pub(crate) async fn run(route: &Route, client: Socket, hello: Vec<u8>) -> anyhow::Result<()> {
+    let control_plane = Box::pin(route.forward(&hello)).await?;
+    drop(hello);
+    let ((from_client, to_client), (from_control, to_control)) = (split(client), split(control_plane));
+    tokio::select! {
+        passed = pass(from_client, to_control) => Ok(passed?),
+        passed = pass(from_control, to_client) => Ok(passed?),
+    }
+}
+
+/// Unlike `tokio::io::copy` it holds no buffer while it waits, and every worker has a splice that nearly always does.
+async fn pass(mut from: impl AsyncRead + Unpin, mut to: impl AsyncWrite + Unpin) -> io::Result<()> {
+    while let chunk = poll_fn(|cx| poll_chunk(Pin::new(&mut from), cx)).await?
+        && !chunk.is_empty()
+    {
+        to.write_all(&chunk).await?;
+        to.flush().await?;
+    }
+    Ok(())
+}
+
+fn poll_chunk(from: Pin<&mut impl AsyncRead>, cx: &mut Context) -> Poll<io::Result<Vec<u8>>> {
+    let mut space = [MaybeUninit::uninit(); CHUNK_BYTES];
+    let mut buffer = ReadBuf::uninit(&mut space);
+    from.poll_read(cx, &mut buffer).map_ok(|()| buffer.filled().to_vec())
+}

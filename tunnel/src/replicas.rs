@@ -1,0 +1,237 @@
+//! Choosing among control planes. A proxy keeps asking each whether it can reach its database, spreads connections over
+//! those that can, and cuts its connections to one that has stopped answering, so that their clients dial again.
+//!
+//! Nothing vouches for a probe or its answer: forging one achieves no more than dropping packets does.
+
+use std::io::{self, IoSlice};
+use std::pin::Pin;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::task::{Context, Poll};
+use std::time::Duration;
+
+use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, ReadBuf};
+use tokio::net::TcpStream;
+use tokio::sync::watch;
+use tokio::time::{Instant, sleep_until, timeout};
+
+use crate::dial::DialError;
+
+/// Neither a TLS record nor an [`crate::origin`] starts with this.
+const PROBE: u8 = b'?';
+const READY: u8 = b'!';
+
+const PROBE_EVERY: Duration = Duration::from_millis(500);
+const PROBE_DEADLINE: Duration = Duration::from_secs(1);
+
+/// Moving a fleet is costly, so one that is merely slow for a moment keeps its connections.
+const PATIENCE: Duration = Duration::from_secs(3);
+
+/// How each of a route's addresses stands, by index. Clones share it.
+#[derive(Clone, Debug)]
+pub(crate) struct Replicas {
+    standings: watch::Sender<Vec<Standing>>,
+    turn: Arc<AtomicUsize>,
+    /// Where every dial starts, in place of taking turns.
+    pub(crate) favourite: Option<usize>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd)]
+enum Standing {
+    Ready,
+    /// It gets new connections only if no other takes them.
+    PassedOver,
+    Abandoned,
+}
+
+/// A connection that fails once its control plane is abandoned.
+pub struct Connection<T> {
+    io: T,
+    /// None once that has happened.
+    abandoned: Option<Pin<Box<dyn Future<Output = ()> + Send>>>,
+}
+
+impl Replicas {
+    pub(crate) fn new(count: usize) -> Self {
+        let (standings, turn) = (watch::Sender::new(vec![Standing::Ready; count]), fastrand::usize(..count.max(1)));
+        Self { standings, turn: Arc::new(turn.into()), favourite: None }
+    }
+
+    /// What `attempt` makes of the first index for which it works.
+    pub(crate) async fn first<T, F>(&self, attempt: impl Fn(usize) -> F) -> Result<Connection<T>, DialError>
+    where
+        F: Future<Output = Result<T, DialError>>,
+    {
+        let mut failure = DialError::Unreachable("the cluster".into(), "no address was given".into());
+        let mut order = self.order().into_iter().peekable();
+        while let Some(index) = order.next() {
+            let was_ready = self.standings.borrow()[index] == Standing::Ready;
+            let outcome = tokio::select! {
+                outcome = attempt(index) => outcome,
+                () = self.falls(index, Standing::PassedOver), if was_ready && order.peek().is_some() => continue,
+            };
+            match outcome {
+                Ok(io) => {
+                    return Ok(Connection { io, abandoned: Some(Box::pin(self.falls(index, Standing::Abandoned))) });
+                }
+                Err(error) => failure = error,
+            }
+        }
+        Err(failure)
+    }
+
+    fn order(&self) -> Vec<usize> {
+        let standings = self.standings.borrow();
+        let turn = self.favourite.unwrap_or_else(|| self.turn.fetch_add(1, Ordering::Relaxed));
+        let (mut ready, rest): (Vec<_>, Vec<_>) = (0..standings.len()).partition(|i| standings[*i] == Standing::Ready);
+        let start = turn.checked_rem(ready.len()).unwrap_or(0);
+        ready.rotate_left(start);
+        [ready, rest].concat()
+    }
+
+    /// Returns when `index` stands as `low`, while there is somewhere better to go.
+    fn falls(&self, index: usize, low: Standing) -> impl Future<Output = ()> + Send + use<> {
+        let standings = self.standings.clone();
+        async move {
+            let has_fallen = |all: &Vec<Standing>| all[index] >= low && all.contains(&Standing::Ready);
+            let _ = standings.subscribe().wait_for(has_fallen).await;
+        }
+    }
+
+    /// Probes one control plane, for ever.
+    pub(crate) async fn watch<F>(&self, index: usize, address: String, connect: impl Fn() -> F)
+    where
+        F: Future<Output = Result<TcpStream, DialError>>,
+    {
+        let mut failing_since = None;
+        loop {
+            let began = Instant::now();
+            let others_ready =
+                self.standings.borrow().iter().enumerate().any(|(i, it)| i != index && *it == Standing::Ready);
+            let standing = match timeout(PROBE_DEADLINE, async { Some(probe(connect().await.ok()?).await) }).await {
+                Ok(Some(Ok(READY))) => Standing::Ready,
+                // It has closed its port, so it is dead, or is finishing its calls.
+                Ok(None) => Standing::PassedOver,
+                // When all fail the database has, and the first to recover is no reason to leave the rest.
+                _ if !others_ready => {
+                    failing_since = None;
+                    Standing::PassedOver
+                }
+                _ if failing_since.get_or_insert(began).elapsed() < PATIENCE => Standing::PassedOver,
+                _ => Standing::Abandoned,
+            };
+            if standing == Standing::Ready {
+                failing_since = None;
+            }
+            if self.standings.send_if_modified(|all| std::mem::replace(&mut all[index], standing) != standing) {
+                match standing {
+                    Standing::Ready => tracing::info!(address, "a control plane is ready again"),
+                    Standing::PassedOver => tracing::warn!(address, "passing over a control plane that is not ready"),
+                    Standing::Abandoned => tracing::warn!(address, "moving connections off a control plane"),
+                }
+            }
+            sleep_until(began + PROBE_EVERY).await;
+        }
+    }
+}
+
+async fn probe(mut tcp: TcpStream) -> io::Result<u8> {
+    tcp.write_u8(PROBE).await?;
+    tcp.read_u8().await
+}
+
+/// If `tcp` is a proxy's probe, answers it by `ready` and says so.
+pub async fn answer_probe(tcp: &mut TcpStream, ready: impl Future<Output = bool>) -> io::Result<bool> {
+    let mut first = [0];
+    tcp.peek(&mut first).await?;
+    if first != [PROBE] {
+        return Ok(false);
+    }
+    tcp.read_u8().await?;
+    if ready.await {
+        tcp.write_u8(READY).await?;
+    }
+    Ok(true)
+}
+
+impl<T> Connection<T> {
+    pub(crate) fn into_inner(self) -> T {
+        self.io
+    }
+}
+
+impl<T: AsyncRead + Unpin> AsyncRead for Connection<T> {
+    fn poll_read(mut self: Pin<&mut Self>, cx: &mut Context, buf: &mut ReadBuf) -> Poll<io::Result<()>> {
+        self.abandoned.take_if(|abandoned| abandoned.as_mut().poll(cx).is_ready());
+        if self.abandoned.is_none() {
+            return Poll::Ready(Err(io::Error::other("the control plane has stopped answering")));
+        }
+        Pin::new(&mut self.io).poll_read(cx, buf)
+    }
+}
+
+impl<T: AsyncWrite + Unpin> AsyncWrite for Connection<T> {
+    fn poll_write(mut self: Pin<&mut Self>, cx: &mut Context, data: &[u8]) -> Poll<io::Result<usize>> {
+        Pin::new(&mut self.io).poll_write(cx, data)
+    }
+
+    fn poll_write_vectored(mut self: Pin<&mut Self>, cx: &mut Context, data: &[IoSlice]) -> Poll<io::Result<usize>> {
+        Pin::new(&mut self.io).poll_write_vectored(cx, data)
+    }
+
+    fn is_write_vectored(&self) -> bool {
+        self.io.is_write_vectored()
+    }
+
+    fn poll_flush(mut self: Pin<&mut Self>, cx: &mut Context) -> Poll<io::Result<()>> {
+        Pin::new(&mut self.io).poll_flush(cx)
+    }
+
+    fn poll_shutdown(mut self: Pin<&mut Self>, cx: &mut Context) -> Poll<io::Result<()>> {
+        Pin::new(&mut self.io).poll_shutdown(cx)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::future::pending;
+
+    use super::Standing::{Abandoned, PassedOver, Ready};
+    use super::*;
+
+    #[tokio::test]
+    async fn dials_are_spread_over_those_that_are_ready_and_the_rest_are_a_last_resort() {
+        let replicas = Replicas::new(3);
+        replicas.standings.send_replace(vec![PassedOver, Ready, Ready]);
+        let mut counts = [0; 3];
+        for _ in 0..10 {
+            counts[replicas.first(async |index| Ok(index)).await.unwrap().io] += 1;
+        }
+        assert_eq!(counts, [0, 5, 5]);
+        let only_the_first = async |i| if i == 0 { Ok(i) } else { Err(DialError::Unreachable("a".into(), "b".into())) };
+        assert_eq!(replicas.first(only_the_first).await.unwrap().io, 0);
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn a_dial_leaves_a_silent_one_as_soon_as_it_is_passed_over() {
+        let replicas = Replicas { favourite: Some(0), ..Replicas::new(2) };
+        let dial = replicas.first(async |index| if index == 0 { pending().await } else { Ok(index) });
+        let probe = async {
+            tokio::time::sleep(PROBE_DEADLINE).await;
+            replicas.standings.send_replace(vec![PassedOver, Ready]);
+        };
+        assert_eq!(tokio::join!(dial, probe).0.unwrap().io, 1);
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn a_connection_is_cut_only_when_there_is_somewhere_else_to_go() {
+        let replicas = Replicas { favourite: Some(0), ..Replicas::new(2) };
+        let mut connection = replicas.first(async |_| Ok(tokio::io::repeat(0))).await.unwrap();
+        for (standings, works) in
+            [([PassedOver, Ready], true), ([Abandoned, PassedOver], true), ([Abandoned, Ready], false)]
+        {
+            replicas.standings.send_replace(standings.into());
+            assert_eq!(connection.read_u8().await.is_ok(), works, "{standings:?}");
+        }
+    }
+}
