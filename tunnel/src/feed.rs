@@ -11,6 +11,7 @@ use tokio::sync::watch;
 use tokio::time::{Instant, timeout};
 
 use crate::admission::{Permit, Snapshot};
+use crate::metrics::Page;
 use crate::state::State;
 
 /// A snapshot is stale once this long has passed since the control plane last confirmed it.
@@ -80,16 +81,24 @@ impl Feed {
         }
     }
 
+    /// Why a session ended. A revoked component's tunnel may be dropped before its sessions hear of the revocation.
+    pub fn explain(&self, permit: &Permit, seen: Reason) -> Reason {
+        let snapshot = self.latest().filter(|_| seen.cause() == Cause::Interrupted);
+        let verdict = snapshot.map(|snapshot| snapshot.recheck(permit, Duration::ZERO, Timestamp::now()));
+        verdict.and_then(Result::err).unwrap_or(seen)
+    }
+
     /// Refuses a component that is no longer part of the cluster, as far as is known.
     pub fn check_component(&self, component: &Component) -> Result<(), Reason> {
         self.latest().map_or_else(|| self.fresh(), Ok)?.check_component(component).map(drop)
     }
 
     /// Returns when [`Self::check_component`] fails.
-    pub async fn cut_off(mut self, component: &Component) -> Reason {
+    pub(crate) async fn cut_off(mut self, component: &Component) -> Reason {
         loop {
             match self.check_component(component) {
-                Ok(()) => self.tick().await,
+                Ok(()) if self.0.changed().await.is_ok() => {}
+                Ok(()) => std::future::pending().await,
                 Err(reason) => return reason,
             }
         }
@@ -100,6 +109,14 @@ impl Feed {
         while self.state().release() == release {
             self.tick().await;
         }
+    }
+
+    pub(crate) fn measure(&self, page: &mut Page) {
+        let view = self.0.borrow();
+        let serial = view.release.as_ref().map_or(0, |release| release.head().manifest().serial);
+        page.gauge("limen_release_serial", "The release that is enforced here, or 0.").value(serial);
+        let age = view.confirmed.map_or("+Inf".to_owned(), |at| at.elapsed().as_secs().to_string());
+        page.gauge("limen_snapshot_age_seconds", "Since the control plane confirmed the snapshot.").value(age);
     }
 
     pub(crate) fn view(&mut self) -> View {

@@ -5,7 +5,6 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use limen_schemas::wire::{Cause, Reason};
 use limen_snapshot::Identity;
-use limen_tunnel::stream::MAX_STREAMS;
 
 pub(crate) struct Seats {
     limit: u32,
@@ -24,16 +23,6 @@ pub(crate) struct Seat<'a>(&'a Seats, String);
 impl Seats {
     pub(crate) fn new(limit: u32) -> Self {
         Self { limit, taken: Mutex::default() }
-    }
-
-    /// A lost tunnel takes its sessions with it, so none has room for more than a quarter.
-    pub(crate) fn per_tunnel(&self) -> u32 {
-        self.limit.div_ceil(4).min(MAX_STREAMS)
-    }
-
-    /// Tunnels to one proxy: enough for every seat, and one more on which to refuse the rest.
-    pub(crate) fn max_tunnels(&self) -> usize {
-        self.limit.div_ceil(self.per_tunnel()) as usize + 1
     }
 
     pub(crate) fn take(&self, user: &Identity) -> Result<Seat<'_>, Reason> {
