@@ -1,13 +1,17 @@
 //! The tunnels that this proxy holds, by their workers' grants.
 
 use std::collections::{HashMap, HashSet};
+use std::convert::Infallible;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use bytes::Bytes;
 use h2::client::SendRequest;
+use indexmap::IndexMap;
 use limen_identity::{Component, Verified};
+use limen_schemas::wire::Reason;
+use limen_tunnel::Feed;
 use limen_tunnel::stream::MAX_STREAMS;
-use tokio::sync::{OwnedSemaphorePermit, Semaphore};
+use tokio::sync::{OwnedSemaphorePermit, Semaphore, SetOnce};
 
 /// One worker holds two, or more while it is busy or renews. The limit keeps a stolen key from filling the proxy.
 const MAX_PER_WORKER: usize = 64;
@@ -19,6 +23,7 @@ pub(crate) struct Tunnel {
     pub(crate) streams: usize,
     /// On a full tunnel h2 would queue a stream, which would look like a worker that hangs.
     room: Arc<Semaphore>,
+    cut_off: SetOnce<Reason>,
 }
 
 #[derive(Default)]
@@ -26,18 +31,24 @@ pub(crate) struct Registry(Mutex<Tunnels>);
 
 #[derive(Default)]
 struct Tunnels {
-    by_grant: HashMap<String, Vec<Arc<Tunnel>>>,
+    /// By a number of their own for removal, and by position for a draw.
+    by_grant: HashMap<String, IndexMap<u64, Arc<Tunnel>>>,
     per_worker: HashMap<String, usize>,
+    ever_added: u64,
 }
 
 /// A tunnel's place in the registry, given up when dropped.
-pub(crate) struct Registered<'a>(&'a Registry, Arc<Tunnel>);
+pub(crate) struct Registered<'a> {
+    registry: &'a Registry,
+    tunnel: Arc<Tunnel>,
+    number: u64,
+}
 
 impl Tunnel {
     /// For a connection on which the worker's settings have come.
     pub(crate) fn new(worker: Verified<Component>, opener: SendRequest<Bytes>) -> Self {
         let streams = opener.current_max_send_streams().min(MAX_STREAMS as usize);
-        Self { worker, opener, streams, room: Arc::new(Semaphore::new(streams)) }
+        Self { worker, opener, streams, room: Arc::new(Semaphore::new(streams)), cut_off: SetOnce::new() }
     }
 
     pub(crate) fn take_place(&self) -> Option<OwnedSemaphorePermit> {
@@ -53,27 +64,49 @@ impl Registry {
             return Err(format!("it already has {MAX_PER_WORKER} tunnels"));
         }
         *held += 1;
-        let tunnel = Arc::new(tunnel);
-        tunnels.by_grant.entry(tunnel.worker.grant.clone()).or_default().push(tunnel.clone());
-        Ok(Registered(self, tunnel))
+        tunnels.ever_added += 1;
+        let (tunnel, number) = (Arc::new(tunnel), tunnels.ever_added);
+        tunnels.by_grant.entry(tunnel.worker.grant.clone()).or_default().insert(number, tunnel.clone());
+        Ok(Registered { registry: self, tunnel, number })
     }
 
     pub(crate) fn len(&self) -> usize {
-        self.tunnels().by_grant.values().map(Vec::len).sum()
+        self.tunnels().by_grant.values().map(IndexMap::len).sum()
     }
 
     /// Up to `count` tunnels at random, of the grants that `fits` takes. Full ones only make up the number.
     pub(crate) fn pick(&self, count: usize, fits: impl Fn(&str) -> bool) -> Vec<Arc<Tunnel>> {
         let tunnels = self.tunnels();
-        let fitting = tunnels.by_grant.iter().filter(|(grant, _)| fits(grant)).flat_map(|(_, tunnels)| tunnels);
-        let (full, free): (Vec<_>, Vec<_>) = fitting.partition(|tunnel| tunnel.room.available_permits() == 0);
-        let mut picked: Vec<_> = fastrand::choose_multiple(free, count).into_iter().cloned().collect();
+        let fitting: Vec<_> = tunnels.by_grant.iter().filter(|(grant, _)| fits(grant)).map(|(_, all)| all).collect();
+        let sizes: Vec<_> = fitting.iter().map(|all| all.len()).collect();
+        let drawn = from_anywhere(&sizes).map(|(grant, position)| &fitting[grant][position]);
+        let is_full = |tunnel: &&Arc<Tunnel>| tunnel.room.available_permits() == 0;
+        let mut picked: Vec<_> = drawn.clone().filter(|tunnel| !is_full(tunnel)).take(count).cloned().collect();
         fastrand::shuffle(&mut picked);
         // Each worker gets a turn before any gets a second, since one that hangs does so on all its tunnels.
         let mut seen = HashSet::new();
         picked.sort_by_cached_key(|tunnel| !seen.insert(tunnel.worker.id.clone()));
-        picked.extend(full.into_iter().take(count - picked.len()).cloned());
+        picked.extend(drawn.filter(is_full).take(count - picked.len()).cloned());
         picked
+    }
+
+    /// Cuts off the workers that each new snapshot disowns. If every tunnel watched for itself, a lock would wake
+    /// thousands of tasks ahead of the sessions that it is to end.
+    pub(crate) async fn police(&self, mut feed: Feed) -> Infallible {
+        let mut checked = None;
+        loop {
+            if let Some(snapshot) = feed.latest()
+                && let version = Some((snapshot.state.order(), snapshot.release.head().digest()))
+                && std::mem::replace(&mut checked, version) != version
+            {
+                for tunnel in self.tunnels().by_grant.values().flat_map(IndexMap::values) {
+                    if let Err(reason) = snapshot.check_component(&tunnel.worker) {
+                        let _ = tunnel.cut_off.set(reason);
+                    }
+                }
+            }
+            feed.tick().await;
+        }
     }
 
     fn tunnels(&self) -> MutexGuard<'_, Tunnels> {
@@ -81,15 +114,51 @@ impl Registry {
     }
 }
 
+impl Registered<'_> {
+    /// Returns when the worker is no longer part of the cluster.
+    pub(crate) async fn cut_off(&self, feed: &Feed) -> Reason {
+        // A snapshot may have been policed between the tunnel's admission and its registration.
+        match feed.check_component(&self.tunnel.worker) {
+            Ok(()) => self.tunnel.cut_off.wait().await.clone(),
+            Err(reason) => reason,
+        }
+    }
+}
+
 impl Drop for Registered<'_> {
     fn drop(&mut self) {
-        let Self(registry, tunnel) = self;
-        let mut tunnels = registry.tunnels();
-        if let Some(of_grant) = tunnels.by_grant.get_mut(&tunnel.worker.grant) {
-            of_grant.retain(|other| !Arc::ptr_eq(other, tunnel));
+        let (worker, mut tunnels) = (&self.tunnel.worker, self.registry.tunnels());
+        if let Some(of_grant) = tunnels.by_grant.get_mut(&worker.grant) {
+            of_grant.swap_remove(&self.number);
         }
-        if let Some(held @ 2..) = tunnels.per_worker.remove(&tunnel.worker.id) {
-            tunnels.per_worker.insert(tunnel.worker.id.clone(), held - 1);
+        if let Some((id, held @ 2..)) = tunnels.per_worker.remove_entry(&worker.id) {
+            tunnels.per_worker.insert(id, held - 1);
         }
+    }
+}
+
+/// Every list and position among lists of these `sizes`, once each, going round from a random one.
+fn from_anywhere(sizes: &[usize]) -> impl Iterator<Item = (usize, usize)> + Clone {
+    let all = sizes.iter().enumerate().flat_map(|(list, &size)| (0..size).map(move |position| (list, position)));
+    let start = fastrand::choice(0..sizes.iter().sum()).unwrap_or(0);
+    all.clone().skip(start).chain(all.take(start))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_draw_has_every_tunnel_once_and_favours_no_grant() {
+        fastrand::seed(1);
+        let mut firsts = [0; 3];
+        for _ in 0..1000 {
+            let mut drawn: Vec<_> = from_anywhere(&[1, 0, 3]).collect();
+            firsts[drawn[0].0] += 1;
+            drawn.sort();
+            assert_eq!(drawn, [(0, 0), (2, 0), (2, 1), (2, 2)]);
+        }
+        assert!((200..300).contains(&firsts[0]), "{firsts:?}");
+        assert_eq!(from_anywhere(&[0]).next(), None);
     }
 }

@@ -4,20 +4,22 @@ use std::net::SocketAddr;
 
 use anyhow::{Context, anyhow, bail};
 use jiff::Timestamp;
-use limen_identity::{Component, Presented, Role, Verified};
+use limen_identity::{Certificate, Component, Presented, Role, TrustError, Verified};
 use limen_schemas::wire::answer::Outcome;
 use limen_schemas::wire::{Cause, Reason};
 use limen_tunnel::{frame, stream};
+use tokio::sync::watch;
 
 use crate::Proxy;
 use crate::port::TlsStream;
 use crate::registry::Tunnel;
 
 pub(crate) async fn serve(proxy: &Proxy, mut tls: TlsStream, peer: SocketAddr) {
+    let retired = retired(proxy, proxy.member.certificate(), Presented::of(tls.get_ref().1));
     match admit(proxy, &tls) {
         Ok(worker) => {
             let name = worker.name.clone();
-            let Err(error) = hold(proxy, tls, worker).await;
+            let Err(error) = hold(proxy, tls, worker, retired).await;
             tracing::info!(%peer, worker = name, reason = format!("{error:#}"), "tunnel closed");
         }
         Err(reason) => {
@@ -39,10 +41,17 @@ fn admit(proxy: &Proxy, tls: &TlsStream) -> Result<Verified<Component>, Reason> 
     Ok(worker)
 }
 
+/// Returns when the CA that vouched for a tunnel is no longer trusted. `changes` tells of each change to the CAs.
+async fn retired(proxy: &Proxy, mut changes: watch::Receiver<Certificate>, shown: Presented) {
+    let verdict = || proxy.member.feed().state().trust().component(&shown, Timestamp::now());
+    while changes.changed().await.is_ok() && !matches!(verdict(), Err(TrustError::Untrusted)) {}
+}
+
 async fn hold(
     proxy: &Proxy,
     mut tls: TlsStream,
     worker: Verified<Component>,
+    retired: impl Future<Output = ()>,
 ) -> anyhow::Result<std::convert::Infallible> {
     frame::answer(&mut tls, Outcome::Accepted(String::new())).await?;
     let (opener, mut connection) = stream::opener().handshake(tls).await?;
@@ -50,19 +59,26 @@ async fn hold(
     let registered = async {
         // A worker that already has a tunnel here hangs up at this point.
         stream::ping(&mut pings).await?;
-        let _place = proxy.registry.add(Tunnel::new(worker.clone(), opener)).map_err(|why| {
+        let place = proxy.registry.add(Tunnel::new(worker.clone(), opener)).map_err(|why| {
             tracing::warn!(worker = worker.name, reason = why, "rejected tunnel");
             anyhow!(why)
         })?;
         tracing::info!(worker = worker.name, grant = worker.grant, "tunnel open");
-        Err(stream::until_silent(&mut pings).await.into())
+        let mut silent = std::pin::pin!(stream::until_silent(&mut pings));
+        tokio::select! {
+            silent = &mut silent => return Err(silent.into()),
+            reason = place.cut_off(proxy.member.feed()) => {
+                tracing::warn!(worker = worker.name, reason = reason.message, "rejected tunnel");
+                return Err(reason.into());
+            }
+            () = retired => {}
+        }
+        // It gets no more sessions. Those that it has go on, each with its own watchdog.
+        drop(place);
+        Err(silent.await.into())
     };
     tokio::select! {
         closed = connection => closed.map_err(Into::into).and_then(|()| bail!("the worker closed it")),
-        silent = registered => silent,
-        reason = proxy.member.feed().clone().cut_off(&worker) => {
-            tracing::warn!(worker = worker.name, reason = reason.message, "rejected tunnel");
-            Err(reason.into())
-        }
+        lost = registered => lost,
     }
 }
