@@ -6,6 +6,7 @@ use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
 use limen_compiler::{Source, release};
+use limen_e2e::Process;
 use limen_identity::{Home, generate_ssh_key};
 use limen_schemas::policy::ROLES;
 use limen_schemas::wire::{AuditTrailRequest, Bundle, ComponentKind, CreateTokenRequest, PublishRequest};
@@ -87,6 +88,18 @@ impl Plane {
     pub(crate) fn set_aside(&mut self) -> Option<Child> {
         self.address.clear();
         self.server.take()
+    }
+
+    /// Another server on the same database, whose folder has only the sealing key.
+    pub(crate) fn replica(&self, name: &str, flags: &[&str]) -> Process {
+        let (folder, mut command) = (self.path(name), self.command(flags));
+        fs::create_dir_all(folder.join("data")).unwrap();
+        for file in ["data/sealing.key", "first.release", "datadog.key"].into_iter().filter(|it| self.path(it).exists())
+        {
+            fs::copy(self.path(file), folder.join(file)).unwrap();
+        }
+        command.current_dir(&folder).env("LIMEN_LISTEN", "127.0.0.1:0").env_remove("LIMEN_METRICS_LISTEN");
+        Process::start(command.as_std_mut(), &folder.join("log"))
     }
 
     /// Runs a host-local command for its standard output, or else its standard error.
@@ -201,6 +214,10 @@ pub(crate) async fn eventually<T>(mut attempt: impl AsyncFnMut() -> Option<T>) -
         assert!(Instant::now() < deadline, "it did not happen within a minute");
         tokio::time::sleep(Duration::from_millis(25)).await;
     }
+}
+
+pub(crate) async fn logs(process: &Process, text: &str, times: usize) {
+    eventually(async || (process.log().matches(text).count() >= times).then_some(())).await;
 }
 
 #[track_caller]

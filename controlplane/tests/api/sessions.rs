@@ -18,6 +18,8 @@ use crate::plane::{POLICY, Plane, assert_refused, eventually};
 on_both_databases!(
     a_start_is_on_record_before_its_credential_exists,
     each_refused_start_has_its_cause,
+    a_start_whose_answer_was_lost_can_be_repeated_but_not_revived,
+    a_large_segment_is_whole_even_if_its_retry_differs,
     in_a_crowd_of_starts_each_gets_its_own_answer,
     a_worker_gets_no_credential_for_a_database_that_is_not_listed,
     segments_are_stored_once_and_in_order,
@@ -173,6 +175,35 @@ async fn each_refused_start_has_its_cause(plane: Plane) {
     scene.plane.owner().admin().verify_audit(VerifyAuditRequest {}).await.unwrap();
 }
 
+async fn a_start_whose_answer_was_lost_can_be_repeated_but_not_revived(plane: Plane) {
+    let scene = Scene::new(plane).await;
+    let (edited, ended) = (scene.request(), scene.request());
+    for request in [&edited, &edited, &ended, &ended] {
+        assert!(matches!(scene.start(request.clone()).await, Ok(Outcome::Ssh(_))));
+    }
+    assert_eq!(scene.story(&edited.session).await, ["session.start"]);
+
+    let later = format!("UPDATE sessions SET started_ms = started_ms + 60000 WHERE id = '{}'", edited.session);
+    scene.plane.database.edit(&later).await;
+    scene.ship(segment(&ended.session, 0, vec![end(Cause::Closed)], "")).await.unwrap();
+    for request in [edited, ended] {
+        let Ok(Outcome::Refused(reason)) = scene.start(request).await else { panic!("it got a credential") };
+        assert_eq!(reason.message, "the session's id was already used");
+    }
+}
+
+async fn a_large_segment_is_whole_even_if_its_retry_differs(plane: Plane) {
+    let scene = Scene::new(plane).await;
+    let [lost, kept] = [(); 2].map(|()| (0..4096).map(|_| random_id::<32>()).collect::<String>());
+    let id = scene.session().await;
+    scene.plane.database.edit("ALTER TABLE segments RENAME TO elsewhere").await;
+    assert_refused(scene.ship(segment(&id, 0, vec![], &lost)).await, Unavailable, "database");
+    scene.plane.database.edit("ALTER TABLE elsewhere RENAME TO segments").await;
+    scene.ship(segment(&id, 0, vec![end(Cause::Closed)], &kept)).await.unwrap();
+    assert!(play(scene.plane.owner(), &id).await.unwrap() == kept);
+    scene.plane.owner().admin().verify_audit(VerifyAuditRequest {}).await.unwrap();
+}
+
 async fn a_worker_gets_no_credential_for_a_database_that_is_not_listed(plane: Plane) {
     let scene = Scene::new(plane).await;
     let alice = Home::new(scene.plane.path(ALICE)).login(None).unwrap().certificate.der;
@@ -226,7 +257,7 @@ async fn segments_are_stored_once_and_in_order(plane: Plane) {
     );
     assert_eq!(exec["command"].as_str().unwrap().len(), 16 << 10);
     assert_eq!(play(scene.plane.owner(), &id).await.unwrap(), "one two");
-    std::fs::remove_file(scene.plane.path(&format!("data/recordings/{id}/0000000000.zst"))).unwrap();
+    scene.plane.database.edit("DELETE FROM frames WHERE number = 0").await;
     assert_refused(play(scene.plane.owner(), &id).await, DataLoss, "the recording is damaged");
 }
 
@@ -237,7 +268,7 @@ async fn in_a_crowd_of_starts_each_gets_its_own_answer(plane: Plane) {
     let keyless = start_request::Protocol::Ssh(SshLogin { user_certificate, public_key: "junk".into() });
     for number in 0..16 {
         let request = match number % 4 {
-            0 => twice.clone(),
+            0 => StartRequest { session: twice.session.clone(), ..scene.request() },
             1 => StartRequest { protocol: Some(keyless.clone()), ..scene.request() },
             _ => scene.request(),
         };

@@ -28,8 +28,9 @@ async fn retention_waits_for_every_sink_and_leaves_a_trail_that_verifies(plane: 
     // Datadog's flags are forgotten, but its cursor is not.
     export.restart(&["DATADOG"], &RETENTION).await;
     export.logs("no flag names this sink").await;
-    let file = export.scene.plane.path(&format!("data/recordings/{session}/0000000000.zst"));
-    eventually(async || (!file.exists()).then_some(())).await;
+    let mut database = export.scene.plane.database.connect().await;
+    let frames = "SELECT COUNT(*) FROM frames";
+    eventually(async || sqlx::query_scalar(frames).fetch_one(&mut database).await.ok().filter(|n: &i64| *n == 0)).await;
     assert_eq!(pruned_through(&export, sent).await, sent);
     let plane = &export.scene.plane;
     assert_eq!(plane.trail(AuditTrailRequest::default()).await[0]["seq"], sent + 1);

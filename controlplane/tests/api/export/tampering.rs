@@ -133,11 +133,12 @@ async fn the_chain_covers_every_recording_however_its_session_ended(plane: Plane
     {
         let event = plane.events(kind).await.into_iter().find(|event| event["session"] == **session).unwrap();
         let finding = format!("event {} does not match the recording of session {session}", event["seq"]);
-        let name = format!("recordings/{session}/{index:010}.zst");
-        let (file, object) = (plane.path(&format!("data/{name}")), format!("{}/{name}", export.folder));
-        let (genuine, played) = (fs::read(&file).unwrap(), play(plane.owner(), session).await.unwrap());
+        let object = format!("{}/recordings/{session}/{index:010}.zst", export.folder);
+        let (genuine, played) = (export.minio.get(&object), play(plane.owner(), session).await.unwrap());
 
-        fs::write(&file, &forged).unwrap();
+        let forge = sqlx::query("UPDATE frames SET zstd = $1 WHERE session = $2 AND number = $3");
+        let forge = forge.bind(forged.clone()).bind(session.clone()).bind(i64::from(index));
+        assert_eq!(forge.execute(&mut plane.database.connect().await).await.unwrap().rows_affected(), 1);
         assert_eq!(play(plane.owner(), session).await.unwrap(), played, "S3's copy stands in");
         export.minio.put(&object, &forged);
         assert_refused(play(plane.owner(), session).await, DataLoss, "the recording is damaged");
@@ -164,14 +165,11 @@ async fn the_chain_covers_every_recording_however_its_session_ended(plane: Plane
     scene.ship(segment(&cut, 2, vec![], "ahead in the queue")).await.unwrap();
     export.s3.awaits_a_victim().await;
     scene.ship(segment(&lost, 0, vec![], "gone")).await.unwrap();
-    let file = plane.path(&format!("data/recordings/{lost}/0000000000.zst"));
-    fs::rename(&file, plane.path("aside")).unwrap();
-    fs::create_dir(&file).unwrap();
+    plane.database.edit(&format!("UPDATE frames SET number = 7 WHERE session = '{lost}'")).await;
     export.s3.set(Fault::None);
     export.caught_up(&["s3"]).await;
     assert_finds(&export.verify(&export.folder, &[]), &format!("the recording of session {lost}"));
-    fs::remove_dir(&file).unwrap();
-    fs::rename(plane.path("aside"), file).unwrap();
+    plane.database.edit(&format!("UPDATE frames SET number = 0 WHERE session = '{lost}'")).await;
     export.verify_database().await.unwrap();
 
     // Nor can a digest be swapped while it waits in its row for the next event.
