@@ -25,7 +25,7 @@ pub struct Certificate {
     pub expires: Timestamp,
 }
 
-#[derive(Debug, thiserror::Error)]
+#[derive(Clone, Debug, thiserror::Error)]
 pub enum CertificateError {
     #[error("not a valid X.509 certificate")]
     Malformed,
@@ -70,6 +70,11 @@ pub(crate) fn parse(der: &[u8]) -> Result<X509Certificate<'_>, CertificateError>
 /// When any DER certificate, Limen's or not, expires.
 pub fn expiry(der: &[u8]) -> Result<Timestamp, CertificateError> {
     Timestamp::from_second(parse(der)?.validity().not_after.timestamp()).or(Err(CertificateError::Malformed))
+}
+
+/// Whether `der` names `ca` as its issuer. It checks no signature, and so is only for telling what is due for renewal.
+pub fn is_issued_by(der: &[u8], ca: &[u8]) -> bool {
+    matches!((parse(der), parse(ca)), (Ok(issued), Ok(ca)) if issued.issuer().as_raw() == ca.subject().as_raw())
 }
 
 /// A DER certificate as PEM text.

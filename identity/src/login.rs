@@ -31,10 +31,12 @@ pub struct Home(PathBuf);
 /// Where a cluster is, and how to know it.
 #[derive(Clone, Debug, Deserialize, Serialize)]
 pub struct Profile {
-    /// `HOST:PORT`.
+    /// `HOST:PORT` or `wss://HOST:PORT`.
     pub proxy: String,
     /// PEM.
     pub cluster_cas: String,
+    /// PEM, for a `wss://` address that the system's roots do not vouch for.
+    pub balancer_cas: Option<String>,
 }
 
 /// The public halves of a login's keys, to be certified.
@@ -48,6 +50,7 @@ pub struct LoginKeys {
 pub struct Login {
     dir: PathBuf,
     pub proxy: String,
+    pub balancer_cas: Option<String>,
     pub cluster_cas: Vec<CertificateDer<'static>>,
     pub certificate: Certificate,
     pub key: TlsKey,
@@ -96,6 +99,7 @@ impl Home {
 
     /// A profile outlives its logins.
     pub fn profile(&self, cluster: &str) -> Result<Profile, LoginError> {
+        files::check_format(&self.0)?;
         let dir = self.cluster_dir(cluster);
         toml::from_str(&read(&dir, PROFILE)?).map_err(damaged(dir.join(PROFILE)))
     }
@@ -107,6 +111,7 @@ impl Home {
         let certificate = Certificate::from_pem(&read(&dir, TLS_CERTIFICATE)?);
         Ok(Login {
             proxy: profile.proxy,
+            balancer_cas: profile.balancer_cas,
             cluster_cas: pem_certificates(&profile.cluster_cas).map_err(damaged(dir.join(PROFILE)))?,
             certificate: certificate.map_err(damaged(dir.join(TLS_CERTIFICATE)))?,
             key: self.tls_key(&cluster)?,
@@ -189,6 +194,7 @@ impl Home {
 
     /// The cluster's folder, and a lock on it that is held only while files are written.
     fn take_turn(&self, cluster: &str) -> Result<(PathBuf, File), FileError> {
+        files::check_format(&self.0)?;
         let dir = self.cluster_dir(cluster);
         files::create_dir(&dir)?;
         let turn = File::open(&dir).and_then(|turn| turn.lock().map(|()| turn)).map_err(FileError::at("lock", &dir))?;
@@ -207,6 +213,12 @@ impl Login {
 
     pub fn known_hosts_path(&self) -> PathBuf {
         self.dir.join(KNOWN_HOSTS)
+    }
+
+    /// The authorities that OpenSSH will accept a worker from.
+    pub fn ssh_host_cas(&self) -> Result<Vec<String>, LoginError> {
+        let lines = read(&self.dir, KNOWN_HOSTS)?;
+        Ok(lines.lines().filter_map(|line| Some(line.splitn(3, ' ').nth(2)?.to_owned())).collect())
     }
 }
 

@@ -39,7 +39,7 @@ pub enum User {
     Bot { grant: String },
 }
 
-#[derive(Debug, PartialEq, Eq, thiserror::Error)]
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum NameError {
     #[error("the certificate does not hold a Limen name")]
     Malformed,

@@ -20,7 +20,7 @@ use rustls::{
 };
 use webpki::{EndEntityCert, KeyUsage};
 
-use crate::certificate::Fingerprint;
+use crate::certificate::{Certificate, Fingerprint};
 use crate::key::TlsKey;
 use crate::name::{Name, Role};
 use crate::trust::{self, TrustError};
@@ -63,7 +63,7 @@ impl Protocol {
 #[derive(Clone, Debug)]
 pub enum Roots {
     Certificates(Vec<CertificateDer<'static>>),
-    /// By its fingerprint. The control plane sends the CA's certificate after its own.
+    /// By its fingerprint. The control plane sends its CA's certificate after its own, and those of former CAs.
     Pin(Fingerprint),
 }
 
@@ -151,7 +151,12 @@ impl ExpectedServer {
             Roots::Certificates(cas) => trust::anchors(cas)?,
             Roots::Pin(pin) => trust::anchors(rest.iter().find(|ca| Fingerprint::of(ca) == *pin).as_slice())?,
         };
-        let server = trust::verify(leaf, &cas, KeyUsage::server_auth(), Timestamp::now())?;
+        let server = trust::verify(leaf, rest, &cas, KeyUsage::server_auth(), Timestamp::now());
+        let server = server.map_err(|error| match error {
+            _ if Certificate::from_der(leaf).is_err() => TrustError::Foreign,
+            TrustError::Untrusted => TrustError::UntrustedServer,
+            error => error,
+        })?;
         // One CA signs them all, so only the typed name keeps a proxy from posing as the control plane or a worker.
         match (&self.name, server.name) {
             (Some(expected), shown) if *expected == shown => Ok(()),
@@ -256,12 +261,29 @@ mod tests {
     }
 
     #[test]
+    fn a_former_ca_leads_to_its_successors_but_vouches_for_nothing_to_those_who_dropped_it() {
+        let now = Timestamp::now();
+        let cas = [(); 6].map(|()| Authority::generate("acme", "cluster", now).unwrap());
+        let links: Vec<_> = cas.windows(2).map(|pair| pair[0].cross_sign(&pair[1], now).unwrap()).collect();
+        let accepts = |trusted: &Authority, issuer: &Authority, links: &[CertificateDer]| {
+            let key = TlsKey::generate().unwrap().public();
+            let leaf = issuer.issue("acme", &Name::ControlPlane, &[], &key, now, Duration::from_hours(1)).unwrap();
+            let roots = Roots::Certificates(vec![trusted.certificate().clone()]);
+            let expected = ExpectedServer { name: Some(Name::ControlPlane), roots };
+            expected.check(&leaf.der, links, &"any.name".try_into().unwrap()).is_ok()
+        };
+        assert!(cas.iter().all(|trusted| accepts(trusted, &cas[5], &links)));
+        assert!(!accepts(&cas[0], &cas[5], &links[1..]));
+        assert!(!accepts(&cas[5], &cas[4], &links));
+    }
+
+    #[test]
     fn a_server_must_be_of_the_pinned_cluster_the_right_kind_and_the_right_name() {
         let [ca, other] = [(); 2].map(|()| Authority::generate("acme", "cluster", Timestamp::now()).unwrap());
         let (proxy, host) = (component(Role::Proxy), "edge.example.com");
         assert_eq!(dial(Some(Name::ControlPlane), &ca, &ca, &Name::ControlPlane, "any.name"), Ok(()));
         assert_eq!(dial(None, &ca, &ca, &proxy, host), Ok(()));
-        let untrusted = TrustError::Untrusted.to_string();
+        let untrusted = TrustError::UntrustedServer.to_string();
         assert_eq!(dial(Some(Name::ControlPlane), &ca, &other, &Name::ControlPlane, host), Err(untrusted.clone()));
         assert_eq!(dial(None, &ca, &ca, &component(Role::Worker), host), Err(untrusted));
         assert_eq!(

@@ -34,12 +34,19 @@ pub struct Verified<N> {
     expires: Timestamp,
 }
 
-#[derive(Debug, thiserror::Error)]
+#[derive(Clone, Debug, thiserror::Error)]
 pub enum TrustError {
     #[error("no certificate was shown")]
     Missing,
     #[error("the certificate was not issued for this purpose by this cluster")]
     Untrusted,
+    #[error(
+        "the certificate was not issued for this purpose by this cluster; \
+         if the cluster's CA was retired as compromised, get the new pin, and join or log in afresh"
+    )]
+    UntrustedServer,
+    #[error("the certificate is not from any Limen cluster")]
+    Foreign,
     #[error("the certificate expired at {0}")]
     Expired(Timestamp),
     #[error(
@@ -104,7 +111,8 @@ impl Trust {
     }
 
     fn client(&self, cas: &[TrustAnchor], presented: &Presented, now: Timestamp) -> Result<Certificate, TrustError> {
-        let certificate = verify(presented.0.as_ref().ok_or(TrustError::Missing)?, cas, KeyUsage::client_auth(), now)?;
+        let der = presented.0.as_ref().ok_or(TrustError::Missing)?;
+        let certificate = verify(der, &[], cas, KeyUsage::client_auth(), now)?;
         if certificate.cluster == self.cluster { Ok(certificate) } else { Err(TrustError::Untrusted) }
     }
 }
@@ -150,9 +158,10 @@ pub(crate) fn anchors(cas: &[impl AsRef<[u8]>]) -> Result<Vec<TrustAnchor<'stati
     cas.iter().map(|der| anchor(der.as_ref()).or(Err(CertificateError::Malformed))).collect()
 }
 
-/// Checks that one of `cas` signed `der` directly: Limen has no intermediates.
+/// Checks that one of `cas` signed `der`, or leads through `links` to the successor that did.
 pub(crate) fn verify(
     der: &CertificateDer,
+    links: &[CertificateDer],
     cas: &[TrustAnchor],
     usage: KeyUsage,
     now: Timestamp,
@@ -161,7 +170,7 @@ pub(crate) fn verify(
     // The signature is checked as of the certificate's own date, so that only a true one is called expired or early.
     let issued = UnixTime::since_unix_epoch(Duration::from_secs(claims.issued.as_second().unsigned_abs()));
     let leaf = EndEntityCert::try_from(der).or(Err(TrustError::Untrusted))?;
-    leaf.verify_for_usage(webpki::ALL_VERIFICATION_ALGS, cas, &[], issued, usage, None, None)
+    leaf.verify_for_usage(webpki::ALL_VERIFICATION_ALGS, cas, links, issued, usage, None, None)
         .or(Err(TrustError::Untrusted))?;
     in_date(claims.issued - SKEW, claims.expires, now)?;
     Ok(claims)

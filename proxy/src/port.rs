@@ -3,21 +3,24 @@
 use std::convert::Infallible;
 use std::io;
 use std::net::SocketAddr;
+use std::pin::Pin;
 use std::sync::Arc;
 use std::time::Duration;
 
+use futures_util::FutureExt;
 use limen_identity::KUBERNETES_SERVER_NAME;
 use limen_identity::tls::{self, Protocol};
 use limen_schemas::wire::Open;
 use limen_tunnel::{Lobby, Member, Socket, daemon, frame, origin};
 use rustls::ServerConfig;
 use rustls::server::{Accepted, Acceptor};
-use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::io::AsyncReadExt;
 use tokio::net::{TcpListener, TcpStream};
 use tokio::sync::Semaphore;
 use tokio_rustls::server::StartHandshake;
 
-use crate::{Proxy, kubernetes, session, tunnel, web};
+use crate::public::Public;
+use crate::{Proxy, kubernetes, session, splice, tunnel, web};
 
 const MAX_CONNECTIONS: usize = 100_000;
 const MAX_HANDSHAKES: usize = 2048;
@@ -25,6 +28,9 @@ const HANDSHAKE_DEADLINE: Duration = Duration::from_secs(10);
 const MAX_HELLO_BYTES: usize = 16 * 1024;
 
 pub(crate) type TlsStream = tokio_rustls::server::TlsStream<Socket>;
+
+/// Serving a connection, which may end with its becoming a WebSocket from some client.
+type Serving<'a> = Pin<Box<dyn Future<Output = Option<(Socket, SocketAddr)>> + Send + 'a>>;
 
 /// What the proxy shows, to Limen's own programs and to others.
 #[derive(Clone)]
@@ -38,24 +44,20 @@ struct Faces {
 /// A connection that has said what it is for.
 enum Arrival {
     /// With the bytes read so far, since its TLS ends at the control plane.
-    Control(TcpStream, Vec<u8>),
+    Control(Socket, Vec<u8>),
     Tunnel(TlsStream),
     Session(TlsStream, Open),
     Kubernetes(TlsStream, kubernetes::First),
     Web(TlsStream),
 }
 
-pub(crate) async fn serve(
-    proxy: &Arc<Proxy>,
-    listener: TcpListener,
-    public: Option<Arc<ServerConfig>>,
-) -> anyhow::Result<Infallible> {
+pub(crate) async fn serve(proxy: &Arc<Proxy>, listener: TcpListener, mut public: Public) -> anyhow::Result<Infallible> {
     let mut feed = proxy.member.feed().clone();
     while feed.latest().is_none() {
         feed.tick().await;
     }
     let mut certificate = proxy.member.certificate();
-    let mut faces = Faces::new(&proxy.member, public.clone())?;
+    let mut faces = Faces::new(&proxy.member, &public)?;
     let lobby = Arc::new(Lobby::new(MAX_HANDSHAKES, HANDSHAKE_DEADLINE));
     let room = Arc::new(Semaphore::new(MAX_CONNECTIONS));
     tracing::info!(address = %listener.local_addr()?, "listening");
@@ -69,88 +71,103 @@ pub(crate) async fn serve(
                 let (proxy, lobby, faces) = (proxy.clone(), lobby.clone(), faces.clone());
                 tokio::spawn(async move {
                     let _place = place;
-                    match lobby.run(greet(tcp, faces)).await.unwrap_or(Err(io::ErrorKind::TimedOut.into())) {
-                        Ok(arrival) => dispatch(&proxy, arrival, peer).await,
-                        Err(error) => tracing::debug!(%peer, %error, "handshake failed"),
+                    if let Err(error) = attend(&proxy, &lobby, &faces, tcp, peer).await {
+                        tracing::debug!(%peer, %error, "handshake failed");
                     }
                 });
             }
-            Ok(()) = certificate.changed() => faces = Faces::new(&proxy.member, public.clone())?,
+            Ok(()) = certificate.changed() => faces = Faces::new(&proxy.member, &public)?,
+            Ok(()) = public.changed() => faces = Faces::new(&proxy.member, &public)?,
         }
     }
 }
 
-async fn greet(mut tcp: TcpStream, faces: Faces) -> io::Result<Arrival> {
-    let (hello, bytes) = read_hello(&mut tcp).await?;
+/// Each step is boxed, so that a connection holds the memory of the one that it is at and not of the largest.
+async fn attend(proxy: &Proxy, lobby: &Lobby, faces: &Faces, mut tcp: TcpStream, peer: SocketAddr) -> io::Result<()> {
+    let directly = async {
+        let (client, read) = proxy.balancers.introduced(&mut tcp, peer).await?;
+        io::Result::Ok(dispatch(proxy, greet(tcp.into(), read, faces).await?, client))
+    };
+    let serving = lobby.run(Box::pin(directly)).await.ok_or(io::ErrorKind::TimedOut)??;
+    let Some((websocket, client)) = serving.await else { return Ok(()) };
+    let inside = async {
+        match greet(websocket, Vec::new(), faces).await? {
+            // Each layer would cost memory, and be a way to name yet another client.
+            Arrival::Web(_) => Err(io::Error::other("a WebSocket may not carry HTTPS")),
+            arrival => Ok(dispatch(proxy, arrival, client)),
+        }
+    };
+    let serving = lobby.run(Box::pin(inside)).await.ok_or(io::ErrorKind::TimedOut)??;
+    serving.await;
+    Ok(())
+}
+
+/// `read` is what has already come from `socket`.
+async fn greet(mut socket: Socket, read: Vec<u8>, faces: &Faces) -> io::Result<Arrival> {
+    let (hello, bytes) = read_hello(&mut socket, read).await?;
     let protocol = hello.client_hello().alpn().and_then(|mut offered| offered.find_map(Protocol::from_alpn));
     let is_kubectl = hello.client_hello().server_name() == Some(KUBERNETES_SERVER_NAME);
-    let accept = |tcp: TcpStream, face| StartHandshake::from_parts(hello, Socket::from(tcp)).into_stream(face);
+    let accept = |socket, face: &Arc<ServerConfig>| StartHandshake::from_parts(hello, socket).into_stream(face.clone());
     Ok(match protocol {
-        Some(Protocol::Control) => Arrival::Control(tcp, bytes),
-        Some(Protocol::Tunnel) => Arrival::Tunnel(accept(tcp, faces.cluster).await?),
+        Some(Protocol::Control) => Arrival::Control(socket, bytes),
+        Some(Protocol::Tunnel) => Arrival::Tunnel(accept(socket, &faces.cluster).await?),
         Some(Protocol::Session) => {
-            let mut tls = accept(tcp, faces.cluster).await?;
+            let mut tls = accept(socket, &faces.cluster).await?;
             let open = frame::read(&mut tls).await?;
             Arrival::Session(tls, open)
         }
         None if is_kubectl => {
-            let mut tls = accept(tcp, faces.kubernetes).await?;
+            let mut tls = accept(socket, &faces.kubernetes).await?;
             let first = kubernetes::read_first(&mut tls).await?;
             Arrival::Kubernetes(tls, first)
         }
-        None => Arrival::Web(accept(tcp, faces.web).await?),
+        None => Arrival::Web(accept(socket, &faces.web).await?),
     })
 }
 
-async fn read_hello(tcp: &mut TcpStream) -> io::Result<(Accepted, Vec<u8>)> {
-    let (mut acceptor, mut bytes) = (Acceptor::default(), Vec::with_capacity(2048));
+async fn read_hello(socket: &mut Socket, mut bytes: Vec<u8>) -> io::Result<(Accepted, Vec<u8>)> {
+    let (mut acceptor, mut seen) = (Acceptor::default(), 0);
     loop {
-        let seen = bytes.len();
-        if tcp.take((MAX_HELLO_BYTES - seen) as u64).read_buf(&mut bytes).await? == 0 {
-            return Err(io::Error::other("no whole ClientHello came"));
-        }
         let mut unseen = &bytes[seen..];
         while !unseen.is_empty() && acceptor.read_tls(&mut unseen)? > 0 {}
         if let Some(hello) = acceptor.accept().map_err(|(error, _alert)| io::Error::other(error))? {
             return Ok((hello, bytes));
         }
+        seen = bytes.len();
+        if socket.take((MAX_HELLO_BYTES - seen) as u64).read_buf(&mut bytes).await? == 0 {
+            return Err(io::Error::other("no whole ClientHello came"));
+        }
     }
 }
 
-async fn dispatch(proxy: &Proxy, arrival: Arrival, peer: SocketAddr) {
+fn dispatch(proxy: &Proxy, arrival: Arrival, peer: SocketAddr) -> Serving<'_> {
     match arrival {
-        Arrival::Control(tcp, hello) => {
-            if let Err(error) = splice(proxy, tcp, [origin::preamble(peer.ip()), hello].concat()).await {
+        Arrival::Control(socket, hello) => to_its_end(async move {
+            if let Err(error) =
+                splice::run(proxy.member.route(), socket, [origin::preamble(peer.ip()), hello].concat()).await
+            {
                 tracing::debug!(%peer, error = format!("{error:#}"), "a connection to the control plane failed");
             }
-        }
-        Arrival::Tunnel(tls) => tunnel::serve(proxy, tls, peer).await,
-        Arrival::Session(tls, open) => proxy.sessions.track_future(session::serve(proxy, tls, open, peer)).await,
+        }),
+        Arrival::Tunnel(tls) => to_its_end(tunnel::serve(proxy, tls, peer)),
+        Arrival::Session(tls, open) => to_its_end(proxy.sessions.track_future(session::serve(proxy, tls, open, peer))),
         Arrival::Kubernetes(tls, first) => {
-            proxy.sessions.track_future(kubernetes::serve(proxy, tls, first, peer)).await
+            to_its_end(proxy.sessions.track_future(kubernetes::serve(proxy, tls, first, peer)))
         }
-        Arrival::Web(tls) => web::serve(proxy, tls, peer).await,
+        Arrival::Web(tls) => Box::pin(web::serve(proxy, tls, peer)),
     }
 }
 
-/// Passes bytes that the proxy can neither read nor forge, until either side stops.
-async fn splice(proxy: &Proxy, mut client: TcpStream, hello: Vec<u8>) -> anyhow::Result<()> {
-    let mut control_plane = proxy.member.route().tcp().await?;
-    control_plane.write_all(&hello).await?;
-    let ((mut from_client, mut to_client), (mut from_control, mut to_control)) =
-        (client.split(), control_plane.split());
-    tokio::select! {
-        copied = tokio::io::copy(&mut from_client, &mut to_control) => copied?,
-        copied = tokio::io::copy(&mut from_control, &mut to_client) => copied?,
-    };
-    Ok(())
+fn to_its_end<'a>(serving: impl Future<Output = ()> + Send + 'a) -> Serving<'a> {
+    // An async block would hold `serving` twice.
+    Box::pin(serving.map(|()| None))
 }
 
 impl Faces {
-    fn new(member: &Member, public: Option<Arc<ServerConfig>>) -> Result<Self, rustls::Error> {
-        let chain = vec![member.certificate().borrow().der.clone()];
+    fn new(member: &Member, public: &Public) -> Result<Self, rustls::Error> {
+        let chain = member.chain();
         let cluster = tls::server(&[Protocol::Tunnel, Protocol::Session], chain.clone(), member.key())?;
         let kubernetes = tls::web_server(chain, member.key().private())?;
-        Ok(Self { cluster, web: public.unwrap_or_else(|| kubernetes.clone()), kubernetes })
+        Ok(Self { cluster, web: public.borrow().clone().unwrap_or_else(|| kubernetes.clone()), kubernetes })
     }
 }

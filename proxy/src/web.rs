@@ -1,13 +1,12 @@
-//! HTTPS, for whatever is not one of Limen's own programs: a browser, a balancer's health check, or `curl`.
+//! HTTPS, for whatever is not one of Limen's own programs: a browser, `curl`, or a balancer, which may check the
+//! proxy's health or pass on a request for a WebSocket.
 
 use std::convert::Infallible;
 use std::net::SocketAddr;
-use std::path::Path;
 use std::pin::pin;
-use std::sync::Arc;
+use std::sync::OnceLock;
 use std::time::Duration;
 
-use anyhow::Context;
 use bytes::Bytes;
 use http::header::{CONNECTION, CONTENT_TYPE, LOCATION};
 use http::{HeaderValue, Request, Response, StatusCode};
@@ -15,13 +14,11 @@ use http_body_util::{Either, Full};
 use hyper::body::Incoming;
 use hyper::server::conn::http1;
 use hyper::service::service_fn;
+use hyper::upgrade::{OnUpgrade, Parts};
 use hyper_util::rt::{TokioIo, TokioTimer};
-use limen_identity::tls::{self, Roots};
-use limen_identity::{files, pem_certificates, to_pem};
-use limen_tunnel::Lobby;
-use rustls::ServerConfig;
-use rustls::pki_types::PrivateKeyDer;
-use rustls::pki_types::pem::PemObject;
+use limen_identity::tls::Roots;
+use limen_identity::to_pem;
+use limen_tunnel::{Lobby, Socket, websocket};
 
 use crate::Proxy;
 use crate::console::{Passage, Shared};
@@ -39,14 +36,6 @@ const LIFETIME: Duration = Duration::from_hours(1);
 const IDLE: Duration = Duration::from_secs(10);
 const MAX_HEAD_BYTES: usize = 16 * 1024;
 
-pub(crate) fn load_certificate(chain: &Path, key: &Path) -> anyhow::Result<Arc<ServerConfig>> {
-    let certificates =
-        pem_certificates(&files::read_text(chain)?).with_context(|| format!("in `{}`", chain.display()))?;
-    let private = PrivateKeyDer::from_pem_slice(files::read_text(key)?.as_bytes()).ok();
-    let private = private.with_context(|| format!("`{}` holds no unencrypted PEM private key", key.display()))?;
-    tls::web_server(certificates, private).context("--tls-key is not the key of --tls-cert")
-}
-
 /// Connections start as strangers' and move on once signed in, where a flood of strangers cannot evict them.
 pub(crate) struct Browsers {
     strangers: Lobby,
@@ -61,18 +50,37 @@ impl Default for Browsers {
     }
 }
 
-pub(crate) async fn serve(proxy: &Proxy, tls: TlsStream, peer: SocketAddr) {
-    let passage = Passage::new(&proxy.member, &proxy.browsers.shared, peer.ip());
+/// Returns the connection, and whose it is, if it becomes a WebSocket.
+pub(crate) async fn serve(proxy: &Proxy, tls: TlsStream, peer: SocketAddr) -> Option<(Socket, SocketAddr)> {
+    let upgrade = OnceLock::new();
+    converse(proxy, tls, peer, &upgrade).await;
+    let (upgraded, client) = upgrade.into_inner()?;
+    let Parts { io, read_buf, .. } = upgraded.await.ok()?.downcast::<TokioIo<TlsStream>>().ok()?;
+    // A client may send nothing until it has the answer.
+    read_buf.is_empty().then(|| (websocket::serve(io.into_inner()), client))
+}
+
+async fn converse(proxy: &Proxy, tls: TlsStream, peer: SocketAddr, upgrade: &OnceLock<(OnUpgrade, SocketAddr)>) {
+    let passage = Passage::new(&proxy.member, &proxy.browsers.shared);
     let service = service_fn(|request: Request<Incoming>| async {
-        let response = match request.uri().path().starts_with(CONSOLE) {
-            true => passage.pass(request).await.map_err(|(status, text)| plain(status, text)),
-            false => Err(respond(proxy, &request)),
+        let client = proxy.balancers.forwarded(request.headers(), peer);
+        let response = match request.uri().path() {
+            path if path.starts_with(CONSOLE) => {
+                passage.pass(request, client.ip()).await.map_err(|(status, text)| plain(status, text))
+            }
+            // A balancer may hold a connection from before the port was closed.
+            _ if proxy.sessions.is_closed() => Err(plain(StatusCode::SERVICE_UNAVAILABLE, "draining\n")),
+            websocket::PATH if let Some(answer) = websocket::accept(&request) => {
+                let _ = upgrade.set((hyper::upgrade::on(request), client));
+                Err(answer.map(|()| Full::default()))
+            }
+            _ => Err(respond(proxy, &request)),
         };
         Ok::<_, Infallible>(response.unwrap_or_else(|own| own.map(Either::Left)))
     });
     let mut http = http1::Builder::new();
     http.timer(TokioTimer::new()).header_read_timeout(IDLE).max_buf_size(MAX_HEAD_BYTES);
-    let mut serving = pin!(http.serve_connection(TokioIo::new(tls), service));
+    let mut serving = pin!(http.serve_connection(TokioIo::new(tls), service).with_upgrades());
     let signs_in = async {
         tokio::select! {
             _ = &mut serving => false,
@@ -94,6 +102,7 @@ fn respond<B>(proxy: &Proxy, request: &Request<B>) -> Response<Full<Bytes>> {
             cas = all.iter().map(|ca| to_pem(ca)).collect::<String>();
             (StatusCode::OK, &*cas)
         }
+        websocket::PATH => (StatusCode::BAD_REQUEST, "Only a WebSocket is served here; pass the Upgrade header on.\n"),
         "/console" => {
             let mut response = plain(StatusCode::SEE_OTHER, "");
             response.headers_mut().insert(LOCATION, HeaderValue::from_static(CONSOLE));

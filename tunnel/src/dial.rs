@@ -1,9 +1,10 @@
 //! The one way that workers, proxies and the CLI open a connection towards the cluster.
 
 use std::error::Error;
+use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
+use std::net::IpAddr;
 use std::str::FromStr;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::Duration;
 use std::{fmt, io};
 
@@ -12,37 +13,48 @@ use http::uri::Authority;
 use hyper_util::client::legacy::connect::HttpConnector;
 use hyper_util::client::legacy::connect::proxy::Tunnel;
 use hyper_util::client::proxy::matcher::{Intercept, Matcher};
-use limen_identity::tls;
-use rustls::ClientConfig;
+use limen_identity::{TrustError, tls};
 use rustls::pki_types::ServerName;
+use rustls::{AlertDescription, ClientConfig};
 use socket2::{SockRef, TcpKeepalive};
+use tokio::io::AsyncWriteExt;
 use tokio::net::TcpStream;
 use tokio::time::timeout;
 use tokio_rustls::TlsConnector;
 use tower::ServiceExt;
 
+use crate::replicas::{Connection, Replicas};
 use crate::socket::Socket;
+use crate::websocket::Balancer;
 
-/// For TCP, and again for TLS.
+/// For TCP, again for a WebSocket, and again for TLS.
 const DEADLINE: Duration = Duration::from_secs(4);
 
 pub type TlsStream = tokio_rustls::client::TlsStream<Socket>;
 
-/// `HOST:PORT`, where the port is 443 if left out.
+/// `HOST:PORT`, where the port is 443 if left out. After `wss://` it is a balancer that ends TLS.
 #[derive(Clone, Debug)]
 pub struct Address {
     uri: Uri,
     name: ServerName<'static>,
+    /// With `wss://`, the name on the balancer's certificate.
+    balancer: Option<ServerName<'static>>,
 }
 
-/// Where to dial: the first of these addresses that answers.
+/// The host that this machine itself resolves and connects to, on the way to a proxy.
+pub struct FirstHop {
+    pub host: String,
+    pub is_http_proxy: bool,
+}
+
+/// Where to dial: any of these addresses that answers.
 #[derive(Clone, Debug)]
 pub struct Route {
     addresses: Vec<Address>,
-    /// The index of the address to try first, shared between clones.
-    preferred: Arc<AtomicUsize>,
+    replicas: Replicas,
     /// Whether `HTTPS_PROXY` and `NO_PROXY` apply.
     egress: bool,
+    balancer: Balancer,
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -50,55 +62,102 @@ pub enum DialError {
     #[error("cannot reach {0}: {1}")]
     Unreachable(String, String),
     #[error("cannot trust {0}: {1}")]
-    Untrusted(String, String),
+    Untrusted(String, TrustError),
+    #[error("{0} ends TLS but is no Limen proxy; if it is a balancer in front of one, use `wss://{0}`")]
+    Terminated(String),
 }
 
 impl Route {
     /// To a proxy, whose certificate must name `name`, or else the address's host.
     pub fn to_proxy(mut address: Address, name: Option<ServerName<'static>>) -> Self {
         address.name = name.unwrap_or(address.name);
-        Self { addresses: vec![address], preferred: Arc::default(), egress: true }
+        Self { addresses: vec![address], replicas: Replicas::new(1), egress: true, balancer: Balancer::default() }
+    }
+
+    /// Knows the balancer at a `wss://` address by these CAs, in PEM, in place of the system's roots.
+    pub fn trusting(self, balancer_cas: Option<&str>) -> anyhow::Result<Self> {
+        Ok(Self { balancer: balancer_cas.map(Balancer::known_by).transpose()?.unwrap_or_default(), ..self })
     }
 
     /// From a proxy to the control plane, which is never behind an HTTP proxy.
     pub fn to_control_plane(addresses: Vec<Address>) -> Self {
-        Self { addresses, preferred: Arc::default(), egress: false }
+        Self { replicas: Replicas::new(addresses.len()), addresses, egress: false, balancer: Balancer::default() }
     }
 
+    /// Sends `hello` to one address after another, until one starts to answer it.
+    pub async fn forward(&self, hello: &[u8]) -> Result<Connection<TcpStream>, DialError> {
+        self.first(|address| async move {
+            let mut tcp = self.connect(address).await?;
+            tcp.write_all(hello).await.map_err(|error| address.unreachable(error))?;
+            // The client has its own deadline, and more to say about it.
+            match timeout(2 * DEADLINE, tcp.peek(&mut [0])).await {
+                Ok(Ok(1..)) => Ok(tcp),
+                _ => Err(address.unreachable("no answer to TLS")),
+            }
+        })
+        .await
+    }
+
+    /// Only as far as TCP, through any HTTP proxy.
     pub async fn tcp(&self) -> Result<TcpStream, DialError> {
-        self.first(|address| self.connect(address)).await
+        self.first(|address| self.connect(address)).await.map(Connection::into_inner)
+    }
+
+    /// A connection that is ready for TLS.
+    pub async fn socket(&self) -> Result<Socket, DialError> {
+        self.first(|address| self.open(address)).await.map(Connection::into_inner)
     }
 
     pub async fn tls(&self, config: &Arc<ClientConfig>) -> Result<TlsStream, DialError> {
+        self.watched_tls(config).await.map(Connection::into_inner)
+    }
+
+    pub(crate) async fn watched_tls(&self, config: &Arc<ClientConfig>) -> Result<Connection<TlsStream>, DialError> {
         self.first(|address| async move {
-            let handshake =
-                TlsConnector::from(config.clone()).connect(address.name.clone(), self.connect(address).await?.into());
+            let handshake = TlsConnector::from(config.clone()).connect(address.name.clone(), self.open(address).await?);
             let answer = timeout(DEADLINE, handshake).await.map_err(|_| address.unreachable("no answer to TLS"))?;
             answer.map_err(|error| match tls::distrust(&error) {
-                Some(why) => DialError::Untrusted(address.to_string(), why.to_string()),
+                _ if !address.is_websocket() && is_foreign(&error) => DialError::Terminated(address.to_string()),
+                Some(why) => DialError::Untrusted(address.to_string(), why.clone()),
                 None => address.unreachable(error),
             })
         })
         .await
     }
 
-    async fn first<'a, T, F>(&'a self, attempt: impl Fn(&'a Address) -> F) -> Result<T, DialError>
+    /// The same route, by which `client` gets the same control plane each time, while that is ready.
+    pub fn for_client(&self, client: IpAddr) -> Self {
+        let mut route = self.clone();
+        route.replicas.favourite = Some(BuildHasherDefault::<DefaultHasher>::new().hash_one(client) as usize);
+        route
+    }
+
+    /// Has the route keep track of which of its addresses work, if there is a choice.
+    pub fn watched(self) -> Self {
+        for (index, address) in self.addresses.iter().cloned().enumerate().filter(|_| self.addresses.len() > 1) {
+            let route = self.clone();
+            tokio::spawn(
+                async move { route.replicas.watch(index, address.to_string(), || route.connect(&address)).await },
+            );
+        }
+        self
+    }
+
+    async fn first<'a, T, F>(&'a self, attempt: impl Fn(&'a Address) -> F) -> Result<Connection<T>, DialError>
     where
         F: Future<Output = Result<T, DialError>>,
     {
-        let mut failure = DialError::Unreachable("the cluster".into(), "no address was given".into());
-        let in_turn = self.addresses.iter().enumerate().cycle().skip(self.preferred.load(Ordering::Relaxed));
-        for (index, address) in in_turn.take(self.addresses.len()) {
-            let demotion = Demotion(self, index);
-            match attempt(address).await {
-                Ok(connected) => {
-                    std::mem::forget(demotion);
-                    return Ok(connected);
-                }
-                Err(error) => failure = error,
-            }
-        }
-        Err(failure)
+        self.replicas.first(|index| attempt(&self.addresses[index])).await
+    }
+
+    async fn open(&self, address: &Address) -> Result<Socket, DialError> {
+        let tcp = self.connect(address).await?;
+        let Some(host) = &address.balancer else { return Ok(tcp.into()) };
+        // Boxed, so that a direct connection's task is no larger for it.
+        let opening = Box::pin(self.balancer.open(tcp, host.clone(), address.authority()));
+        let answer =
+            timeout(DEADLINE, opening).await.map_err(|_| address.unreachable("the balancer did not answer"))?;
+        answer.map_err(|error| address.unreachable(error))
     }
 
     async fn connect(&self, address: &Address) -> Result<TcpStream, DialError> {
@@ -116,7 +175,10 @@ impl Route {
                         tunnel = tunnel.with_auth(password.clone());
                     }
                     let connected = tunnel.oneshot(address.uri.clone()).await;
-                    connected.map_err(|error| format!("through the HTTP proxy {}: {}", proxy.uri(), root_cause(&error)))
+                    connected.map_err(|error| {
+                        let (proxy, why) = (proxy.uri(), root_cause(&error));
+                        format!("through the HTTP proxy {proxy}: {why}; check HTTPS_PROXY and its password")
+                    })
                 }
             }
         };
@@ -127,22 +189,19 @@ impl Route {
     }
 }
 
+/// Whether a handshake failed because the server speaks TLS, but not Limen's.
+fn is_foreign(error: &io::Error) -> bool {
+    use AlertDescription::{NoApplicationProtocol, ProtocolVersion};
+    use rustls::Error::{AlertReceived, PeerIncompatible};
+    let cause = error.get_ref().and_then(|cause| cause.downcast_ref());
+    matches!(cause, Some(AlertReceived(NoApplicationProtocol | ProtocolVersion) | PeerIncompatible(_)))
+        || matches!(tls::distrust(error), Some(TrustError::Foreign))
+}
+
 fn http_proxy_for(uri: &Uri) -> Option<Intercept> {
     // The matcher takes `*` for every name but for no IP address, unlike curl and Go.
     let exempt = std::env::var("NO_PROXY").or_else(|_| std::env::var("no_proxy")).unwrap_or_default();
     if exempt.split(',').any(|entry| entry.trim() == "*") { None } else { Matcher::from_env().intercept(uri) }
-}
-
-/// When dropped, moves a route's preference past an address. A caller whose own deadline passes first drops its
-/// attempt, and would otherwise wait on the same silent address every time.
-struct Demotion<'a>(&'a Route, usize);
-
-impl Drop for Demotion<'_> {
-    fn drop(&mut self) {
-        let Self(route, index) = *self;
-        let next = (index + 1) % route.addresses.len();
-        let _ = route.preferred.compare_exchange(index, next, Ordering::Relaxed, Ordering::Relaxed);
-    }
 }
 
 /// Sets a socket up for carrying keystrokes beside bulk data, and for noticing a peer that has vanished.
@@ -166,6 +225,21 @@ pub(crate) fn root_cause(error: &(dyn Error + 'static)) -> String {
 }
 
 impl Address {
+    /// `HOST:PORT`, for a URL.
+    pub fn authority(&self) -> &str {
+        self.uri.authority().map_or("", Authority::as_str)
+    }
+
+    pub fn is_websocket(&self) -> bool {
+        self.balancer.is_some()
+    }
+
+    pub fn first_hop(&self) -> FirstHop {
+        let http_proxy = http_proxy_for(&self.uri);
+        let host = http_proxy.as_ref().map_or(&self.uri, Intercept::uri).host().unwrap_or_default();
+        FirstHop { host: host.trim_matches(['[', ']']).to_owned(), is_http_proxy: http_proxy.is_some() }
+    }
+
     fn unreachable(&self, why: impl ToString) -> DialError {
         DialError::Unreachable(self.to_string(), why.to_string())
     }
@@ -175,7 +249,8 @@ impl FromStr for Address {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
-        let parse = || {
+        let after_scheme = text.strip_prefix("wss://").map(|rest| rest.strip_suffix('/').unwrap_or(rest));
+        let parse = |text: &str| {
             let authority: Authority = text.parse().ok()?;
             let host = authority.host();
             let port: u16 = match text.strip_prefix(host)? {
@@ -183,15 +258,17 @@ impl FromStr for Address {
                 port => port.strip_prefix(':')?.parse().ok()?,
             };
             let name = ServerName::try_from(host.trim_matches(['[', ']']).to_owned()).ok()?;
-            Some(Self { uri: format!("https://{host}:{port}").parse().ok()?, name })
+            let balancer = after_scheme.map(|_| name.clone());
+            Some(Self { uri: format!("https://{host}:{port}").parse().ok()?, name, balancer })
         };
-        parse().ok_or_else(|| format!("`{}` is not HOST:PORT", text.escape_debug()))
+        parse(after_scheme.unwrap_or(text))
+            .ok_or_else(|| format!("`{}` is not HOST:PORT or wss://HOST:PORT", text.escape_debug()))
     }
 }
 
 impl fmt::Display for Address {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(self.uri.authority().map_or("", Authority::as_str))
+        write!(f, "{}{}", if self.is_websocket() { "wss://" } else { "" }, self.authority())
     }
 }
 
@@ -199,23 +276,24 @@ impl fmt::Display for Address {
 mod tests {
     use super::*;
 
-    #[tokio::test(start_paused = true)]
-    async fn a_caller_that_gives_up_on_a_silent_address_tries_the_next_one_first() {
-        let route = Route::to_control_plane(["silent:1", "healthy:1"].map(|text| text.parse().unwrap()).into());
-        let attempt = |address: &Address| {
-            let host = address.to_string();
-            async { if host == "silent:1" { std::future::pending().await } else { Ok(host) } }
-        };
-        assert!(timeout(DEADLINE, route.first(attempt)).await.is_err());
-        assert_eq!(timeout(DEADLINE, route.clone().first(attempt)).await.unwrap().unwrap(), "healthy:1");
-    }
-
     #[test]
     fn an_address_is_a_host_and_a_port() {
         for (text, meant) in [("edge.example.com", "edge.example.com:443"), ("[::1]:3443", "[::1]:3443")] {
             assert_eq!(text.parse::<Address>().unwrap().to_string(), meant);
         }
-        for text in ["", "https://edge:443", "edge:port", "edge:70000", "me@edge:443", "::1", "two words:1"] {
+        assert_eq!("wss://edge/".parse::<Address>().unwrap().to_string(), "wss://edge:443");
+        for text in [
+            "",
+            "wss://",
+            "wss://edge/path",
+            "ws://edge",
+            "https://edge:443",
+            "edge:port",
+            "edge:70000",
+            "me@edge:443",
+            "::1",
+            "two words:1",
+        ] {
             assert!(text.parse::<Address>().is_err(), "{text}");
         }
     }

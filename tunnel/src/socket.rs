@@ -7,15 +7,18 @@ use std::task::{Context, Poll, ready};
 use bytes::{Buf, BytesMut};
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 use tokio::net::TcpStream;
+use tokio_util::either::Either;
 use tokio_util::io::poll_read_buf;
+
+use crate::websocket::WebSocket;
 
 const READ_AHEAD_BYTES: usize = 128 * 1024;
 
-/// A TCP connection that reads ahead while data is flowing, since rustls asks for only 4 KiB at a time. Unlike a
+/// A connection that reads ahead while data is flowing, since rustls asks for only 4 KiB at a time. Unlike a
 /// `BufReader` it holds no buffer while it is quiet, which most of a proxy's connections are.
 #[derive(Debug)]
 pub struct Socket {
-    tcp: TcpStream,
+    wire: Either<TcpStream, Box<WebSocket>>,
     ahead: BytesMut,
     /// Whether the last read got all that it asked for.
     flowing: bool,
@@ -23,19 +26,25 @@ pub struct Socket {
 
 impl From<TcpStream> for Socket {
     fn from(tcp: TcpStream) -> Self {
-        Self { tcp, ahead: BytesMut::new(), flowing: false }
+        Self { wire: Either::Left(tcp), ahead: BytesMut::new(), flowing: false }
+    }
+}
+
+impl From<WebSocket> for Socket {
+    fn from(websocket: WebSocket) -> Self {
+        Self { wire: Either::Right(Box::new(websocket)), ahead: BytesMut::new(), flowing: false }
     }
 }
 
 impl AsyncRead for Socket {
     fn poll_read(self: Pin<&mut Self>, cx: &mut Context, buf: &mut ReadBuf) -> Poll<io::Result<()>> {
-        let Self { tcp, ahead, flowing } = self.get_mut();
+        let Self { wire, ahead, flowing } = self.get_mut();
         if ahead.is_empty() && std::mem::take(flowing) {
             let mut more = BytesMut::with_capacity(READ_AHEAD_BYTES);
-            ready!(poll_read_buf(Pin::new(tcp), cx, &mut more))?;
+            ready!(poll_read_buf(Pin::new(wire), cx, &mut more))?;
             *ahead = more;
         } else if ahead.is_empty() {
-            ready!(Pin::new(tcp).poll_read(cx, buf))?;
+            ready!(Pin::new(wire).poll_read(cx, buf))?;
         }
         let taken = ahead.len().min(buf.remaining());
         buf.put_slice(&ahead[..taken]);
@@ -50,11 +59,11 @@ impl AsyncRead for Socket {
 
 impl AsyncWrite for Socket {
     fn poll_write(mut self: Pin<&mut Self>, cx: &mut Context, data: &[u8]) -> Poll<io::Result<usize>> {
-        Pin::new(&mut self.tcp).poll_write(cx, data)
+        Pin::new(&mut self.wire).poll_write(cx, data)
     }
 
     fn poll_write_vectored(mut self: Pin<&mut Self>, cx: &mut Context, data: &[IoSlice]) -> Poll<io::Result<usize>> {
-        Pin::new(&mut self.tcp).poll_write_vectored(cx, data)
+        Pin::new(&mut self.wire).poll_write_vectored(cx, data)
     }
 
     fn is_write_vectored(&self) -> bool {
@@ -62,11 +71,11 @@ impl AsyncWrite for Socket {
     }
 
     fn poll_flush(mut self: Pin<&mut Self>, cx: &mut Context) -> Poll<io::Result<()>> {
-        Pin::new(&mut self.tcp).poll_flush(cx)
+        Pin::new(&mut self.wire).poll_flush(cx)
     }
 
     fn poll_shutdown(mut self: Pin<&mut Self>, cx: &mut Context) -> Poll<io::Result<()>> {
-        Pin::new(&mut self.tcp).poll_shutdown(cx)
+        Pin::new(&mut self.wire).poll_shutdown(cx)
     }
 }
 

@@ -6,7 +6,8 @@ use limen_schemas::wire::BotLoginRequest;
 use limen_schemas::wire::workloads_client::WorkloadsClient;
 use limen_tunnel::workload::{self, Workload};
 
-use super::contact::{Contact, Whereabouts};
+use super::contact::Contact;
+use super::place::Whereabouts;
 
 #[derive(clap::Args)]
 pub(super) struct Bot {

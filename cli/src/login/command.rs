@@ -5,8 +5,9 @@ use limen_identity::{Home, Login, Profile};
 use serde_json::json;
 
 use super::bot::{self, Bot};
-use super::contact::{Contact, Whereabouts};
+use super::contact::Contact;
 use super::person::{self, Manner};
+use super::place::Whereabouts;
 use super::renewal::Prompt;
 use super::{chosen, has_expired};
 use crate::output::Listing;

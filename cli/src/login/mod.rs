@@ -5,6 +5,7 @@ mod browser;
 mod command;
 mod contact;
 mod person;
+mod place;
 mod renewal;
 
 use std::sync::Arc;
@@ -14,11 +15,12 @@ use etcetera::BaseStrategy;
 use jiff::Timestamp;
 use limen_identity::tls::{self, Protocol, Roots};
 use limen_identity::{Home, Login, LoginError, Name, User};
-use limen_tunnel::dial::Route;
+use limen_tunnel::dial::{Address, Route};
 use rustls::ClientConfig;
 
 pub(crate) use self::browser::Browser;
 pub(crate) use self::command::{Command, run};
+pub(crate) use self::place::{Place, Whereabouts};
 pub(crate) use self::renewal::renewed;
 
 const FIRST_LOGIN: &str = "run `limen login --proxy HOST`, or for a development stack source its `env` file";
@@ -73,10 +75,17 @@ fn check_unexpired(login: &Login) -> anyhow::Result<()> {
     Ok(())
 }
 
+pub(crate) fn address(login: &Login) -> anyhow::Result<Address> {
+    login.proxy.parse().map_err(anyhow::Error::msg)
+}
+
+pub(crate) fn route(login: &Login) -> anyhow::Result<Route> {
+    Route::to_proxy(address(login)?, None).trusting(login.balancer_cas.as_deref())
+}
+
 /// How to reach the login's cluster for `protocol`.
 pub(crate) fn dialler(login: &Login, protocol: Protocol) -> anyhow::Result<(Route, Arc<ClientConfig>)> {
     check_unexpired(login)?;
-    let route = Route::to_proxy(login.proxy.parse().map_err(anyhow::Error::msg)?, None);
     let roots = Roots::Certificates(login.cluster_cas.clone());
-    Ok((route, tls::client(protocol, roots, login.certificate.der.clone(), &login.key)?))
+    Ok((route(login)?, tls::client(protocol, roots, login.certificate.der.clone(), &login.key)?))
 }

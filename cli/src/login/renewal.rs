@@ -7,8 +7,9 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, ensure};
 use limen_identity::{Home, Login, Name, User};
 
-use super::contact::{Contact, Whereabouts};
+use super::contact::Contact;
 use super::person::{self, Manner};
+use super::place::Whereabouts;
 use super::{check_unexpired, has_expired, load};
 
 /// Longer than a login may take.
@@ -30,7 +31,8 @@ pub(crate) fn renewed(home: &Home, login: Login) -> anyhow::Result<Login> {
         prompt.await_other()?;
     } else if has_expired(&load(home, Some(cluster))?) {
         eprintln!("Your login to {cluster} has expired.");
-        let contact = Contact::make(home, &Whereabouts::default(), Some(cluster));
+        let remembered = Whereabouts::default();
+        let contact = Contact::make(home, &remembered, Some(cluster));
         let logging_in = contact.and_then(|contact| person::log_in(&contact, &Manner::in_passing()));
         logging_in.with_context(|| format!("your login expired at {expired}, and a new one failed"))?;
     }

@@ -13,7 +13,7 @@ pub(super) fn open(no_browser: bool) -> anyhow::Result<()> {
     let login = login::current()?;
     let cluster = Cluster::with(&login)?;
     let invitation = cluster.call(ConsoleClient::new(cluster.channel()).invite(InviteRequest {}))?;
-    let link = format!("https://{}{}", login.proxy, invitation.target);
+    let link = format!("https://{}{}", login::address(&login)?.authority(), invitation.target);
     eprintln!("This link signs one browser in as you, within {} s:", invitation.lasts_s);
     writeln!(io::stdout(), "{}", output::safe(&link))?;
     if let Some(browser) = Browser::find().filter(|_| !no_browser) {

@@ -6,9 +6,11 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{bail, ensure};
+use limen_identity::Login;
 use limen_schemas::wire::{Cause, Reachable, Reason, ResourcesRequest};
 use limen_snapshot::{Kind, Selector};
 use limen_tunnel::daemon;
+use limen_tunnel::dial::Route;
 use limen_tunnel::pump::{self, Broken};
 use rustix::net::sockopt::set_socket_linger;
 use tokio::net::TcpStream;
@@ -27,7 +29,7 @@ const LAST_WORDS: Duration = Duration::from_secs(10);
 
 #[derive(clap::Args)]
 pub(crate) struct Args {
-    /// A TCP resource, or a PostgreSQL one with its role
+    /// A TCP resource, a PostgreSQL one with its role, or a Kubernetes one for `limen kubeconfig --port`
     #[arg(value_name = "[AS@]RESOURCE")]
     target: String,
     /// The port to listen on, on 127.0.0.1 [default: any that is free]
@@ -38,15 +40,15 @@ pub(crate) struct Args {
 /// Where connections go.
 pub(super) struct Forward {
     cluster: String,
-    pub(super) kind: Kind,
-    pub(super) resource: String,
+    kind: Kind,
+    resource: String,
     pub(super) principal: Option<String>,
     pub(super) databases: Vec<String>,
     pub(super) postgres: postgres::Sessions,
 }
 
 pub(super) fn run(args: &Args) -> anyhow::Result<()> {
-    let forward = Arc::new(Forward::find(&args.target)?);
+    let forward = Arc::new(Forward::find(&args.target, None)?);
     daemon::raise_file_limit();
     // A busy forward is bound by its system calls, and a second thread would only add wakeups.
     tokio::runtime::Builder::new_current_thread().enable_all().build()?.block_on(async {
@@ -57,12 +59,9 @@ pub(super) fn run(args: &Args) -> anyhow::Result<()> {
         while let Some((client, peer)) = stop.run_until_cancelled(daemon::accept(&listener)).await {
             let (forward, place) = (forward.clone(), room.clone().try_acquire_owned());
             tokio::spawn(async move {
-                let open = async {
-                    let full = || format!("the forward has {MAX_CONNECTIONS} connections, which is its limit");
-                    ensure!(place.is_ok(), Reason::new(Cause::Busy, full()));
-                    forward.open().await
-                };
-                if let Err(error) = forward.serve(client, open).await {
+                let full = || format!("the forward has {MAX_CONNECTIONS} connections, which is its limit");
+                let room = place.as_ref().map(drop).map_err(|_| Reason::new(Cause::Busy, full()));
+                if let Err(error) = forward.serve(client, room).await {
                     output::error(&error.context(format!("connection from {peer}")));
                 }
             });
@@ -72,8 +71,9 @@ pub(super) fn run(args: &Args) -> anyhow::Result<()> {
 }
 
 impl Forward {
-    /// Asks the cluster first, so that a mistake shows now rather than in some other program's error.
-    pub(super) fn find(target: &str) -> anyhow::Result<Self> {
+    /// Asks the cluster first, so that a mistake shows now rather than in some other program's error. With `only`, a
+    /// resource of another kind is refused, naming the command for it.
+    pub(super) fn find(target: &str, only: Option<Kind>) -> anyhow::Result<Self> {
         let (principal, resource) = target.rsplit_once('@').map_or((None, target), |(role, name)| (Some(role), name));
         let (cluster, labels) = (Cluster::connect()?, [(Selector::NAME.to_owned(), resource.to_owned())].into());
         let Some(Reachable { kind, principals, databases, .. }) =
@@ -82,30 +82,45 @@ impl Forward {
             bail!("policy does not let you reach `{resource}`; `limen ls` lists what it does")
         };
         let kind = match (kind.as_str(), principal) {
+            ("ssh", _) => bail!("`{resource}` is of kind `ssh`; use `limen ssh LOGIN@{resource}`"),
+            _ if only.is_some_and(|only| only.to_string() != kind) => {
+                let command = if kind == "tcp" { "forward" } else { "kubeconfig" };
+                bail!("`{resource}` is of kind `{kind}`; use `limen {command} {resource}`")
+            }
+            ("tcp" | "kubernetes", Some(_)) => {
+                bail!("`{resource}` is of kind `{kind}`, which has no roles; name it alone")
+            }
             ("tcp", None) => Kind::Tcp,
-            ("tcp", Some(_)) => bail!("`{resource}` is of kind `tcp`, which has no roles; name it alone"),
+            ("kubernetes", None) => Kind::Kubernetes,
             ("postgres", role) => {
                 let allowed = principals.iter().any(|allowed| Some(allowed.as_str()) == role);
                 ensure!(allowed, "write ROLE@{resource}, with a role that policy gives you: {}", principals.join(", "));
                 Kind::Postgres
             }
-            _ => bail!("`{resource}` is of kind `{kind}`; only `tcp` and `postgres` resources can be forwarded"),
+            _ => bail!("`{resource}` is of kind `{kind}`, which cannot be forwarded"),
         };
         let (cluster, principal) = (login::current()?.certificate.cluster, principal.map(str::to_owned));
         Ok(Self { cluster, kind, resource: resource.to_owned(), principal, databases, postgres: Default::default() })
     }
 
     pub(super) async fn open(&self) -> anyhow::Result<Secure> {
-        // Read afresh, so that a forward outlives the login that it began with.
-        let login = login::load(&login::home()?, Some(&self.cluster))?;
-        connection::secure(&login, self.kind, &self.resource, self.principal.as_deref()).await
+        connection::secure(&self.login()?, self.kind, &self.resource, self.principal.as_deref()).await
     }
 
-    async fn serve(
-        &self,
-        mut client: TcpStream,
-        open: impl Future<Output = anyhow::Result<Secure>>,
-    ) -> anyhow::Result<()> {
+    /// Read afresh, so that a forward outlives the login that it began with.
+    fn login(&self) -> anyhow::Result<Login> {
+        login::load(&login::home()?, Some(&self.cluster))
+    }
+
+    async fn serve(&self, mut client: TcpStream, room: Result<(), Reason>) -> anyhow::Result<()> {
+        if self.kind == Kind::Kubernetes {
+            room?;
+            return pass_on(client, login::route(&self.login()?)?).await;
+        }
+        let open = async {
+            room?;
+            self.open().await
+        };
         if self.kind == Kind::Postgres {
             return self.postgres.serve(client, open).await;
         }
@@ -113,6 +128,17 @@ impl Forward {
         client.set_zero_linger()?;
         carry(open.await?, &mut client).await?;
         Ok(set_socket_linger(&client, None)?)
+    }
+}
+
+/// kubectl brings its own TLS and its own token, so this lends whoever connects nothing of the login.
+async fn pass_on(mut kubectl: TcpStream, route: Route) -> anyhow::Result<()> {
+    let ((mut from_proxy, mut to_proxy), (mut from_kubectl, mut to_kubectl)) =
+        (tokio::io::split(route.socket().await?), kubectl.split());
+    // That TLS tells each end whether the other finished or was cut off.
+    tokio::select! {
+        _ = tokio::io::copy(&mut from_proxy, &mut to_kubectl) => Ok(()),
+        _ = tokio::io::copy(&mut from_kubectl, &mut to_proxy) => Ok(()),
     }
 }
 

@@ -1,6 +1,6 @@
 //! What people do with a login.
 
-mod connection;
+pub(crate) mod connection;
 mod console;
 mod forward;
 mod kubeconfig;
@@ -60,7 +60,7 @@ pub(crate) enum Command {
         #[arg(value_name = "ROLE@RESOURCE [ARGS]", required = true, trailing_var_arg = true)]
         words: Vec<OsString>,
     },
-    /// Listen on loopback, and carry each connection to a TCP or PostgreSQL resource
+    /// Listen on loopback, and carry each connection to a TCP, PostgreSQL or Kubernetes resource
     Forward(forward::Args),
     /// Open the web console, signed in as you
     Console {

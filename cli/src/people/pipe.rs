@@ -11,7 +11,7 @@ use limen_identity::Home;
 use limen_schemas::wire::Open;
 use limen_snapshot::Kind;
 use limen_tunnel::stream::FRAME_BYTES;
-use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, BufReader};
+use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 use tokio::net::unix::pipe::{Receiver, Sender};
 
 use super::connection::{self, Connection};
@@ -53,8 +53,10 @@ async fn open(args: &Args) -> anyhow::Result<Connection> {
     let (name, cluster) = name.with_context(|| format!("`{}` is not RESOURCE.CLUSTER.limen", args.host))?;
     let (host, resource) = name.rsplit_once('.').map_or((None, name), |(host, fleet)| (Some(host.to_owned()), fleet));
     let (kind, principal) = (Kind::Ssh.to_string(), Some(args.login.clone()));
-    let open = Open { kind, resource: resource.to_owned(), host, principal, ..Open::default() };
-    connection::open(&login::load(&Home::new(&args.home), Some(cluster))?, &open).await
+    let login = login::load(&Home::new(&args.home), Some(cluster))?;
+    let host_cas = login.ssh_host_cas()?;
+    let open = Open { kind, resource: resource.to_owned(), host, principal, host_cas, ..Open::default() };
+    connection::open(&login, &open).await
 }
 
 async fn download(proxy: &mut (impl AsyncRead + Unpin), ssh: &mut Sender) -> anyhow::Result<()> {
@@ -68,8 +70,14 @@ async fn download(proxy: &mut (impl AsyncRead + Unpin), ssh: &mut Sender) -> any
 }
 
 /// Never returns: the proxy has the last word, even when it has stopped reading.
-async fn upload(ssh: Receiver, proxy: &mut (impl AsyncWrite + Unpin)) -> Infallible {
-    let _ = tokio::io::copy_buf(&mut BufReader::with_capacity(FRAME_BYTES, ssh), proxy).await;
+async fn upload(mut ssh: Receiver, proxy: &mut (impl AsyncWrite + Unpin)) -> Infallible {
+    let mut data = vec![0; FRAME_BYTES];
+    while let Ok(length @ 1..) = ssh.read(&mut data).await {
+        // Without the flush, what met a full socket would wait in TLS until ssh had more to say.
+        if proxy.write_all(&data[..length]).await.is_err() || proxy.flush().await.is_err() {
+            break;
+        }
+    }
     let _ = proxy.shutdown().await;
     std::future::pending().await
 }

@@ -17,6 +17,7 @@ impl sign_on_server::SignOn for Services {
         Ok(Response::new(DescribeReply {
             cluster: call.cluster.name.clone(),
             cluster_cas: call.live.keys.cluster.pem(),
+            time_ms: jiff::Timestamp::now().as_millisecond(),
         }))
     }
 

@@ -4,9 +4,10 @@ mod file;
 mod yaml;
 
 use std::io::{self, Write};
+use std::num::NonZeroU16;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, ensure};
+use anyhow::{Context, bail, ensure};
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
 use jiff::Timestamp;
@@ -25,6 +26,9 @@ pub(crate) struct Args {
     /// Print a kubeconfig with this context alone, and change no file
     #[arg(long)]
     print: bool,
+    /// Go through `limen forward RESOURCE --port N`, as kubectl must when the proxy's address is wss://
+    #[arg(long, value_name = "N")]
+    port: Option<NonZeroU16>,
 }
 
 #[derive(clap::Args)]
@@ -36,11 +40,21 @@ pub(crate) struct TokenArgs {
     resource: String,
 }
 
-pub(super) fn run(Args { resource, print }: &Args) -> anyhow::Result<()> {
+pub(super) fn run(Args { resource, print, port }: &Args) -> anyhow::Result<()> {
     ensure!(is_name(resource), "`{resource}` is not a resource's name; `limen ls` lists those you can reach");
     let login = login::current()?;
     let name = format!("{resource}.{}.limen", login.certificate.cluster);
-    let config = config(&name, resource, &login)?;
+    let server = match (port, login::address(&login)?) {
+        (Some(port), _) => {
+            eprintln!("Keep `limen forward {resource} --port {port}` running while you use this context.");
+            format!("127.0.0.1:{port}")
+        }
+        (None, proxy) if proxy.is_websocket() => bail!(
+            "kubectl cannot reach {proxy} by itself; add `--port N`, and keep `limen forward {resource} --port N` running"
+        ),
+        (None, proxy) => proxy.to_string(),
+    };
+    let config = config(&name, &server, resource, &login)?;
     if *print {
         return Ok(io::stdout().write_all(yaml::write(&config).as_bytes())?);
     }
@@ -59,10 +73,10 @@ pub(super) fn print_token(TokenArgs { home, cluster, resource }: &TokenArgs) -> 
     output::json(&json!({ "apiVersion": PLUGIN_API, "kind": "ExecCredential", "status": status }))
 }
 
-fn config(name: &str, resource: &str, login: &Login) -> anyhow::Result<Value> {
+fn config(name: &str, server: &str, resource: &str, login: &Login) -> anyhow::Result<Value> {
     let cas: String = login.cluster_cas.iter().map(|ca| to_pem(ca)).collect();
     let cluster = json!({
-        "server": format!("https://{}{PATH_PREFIX}{resource}", login.proxy),
+        "server": format!("https://{server}{PATH_PREFIX}{resource}"),
         "tls-server-name": KUBERNETES_SERVER_NAME,
         "certificate-authority-data": BASE64_STANDARD.encode(cas),
     });

@@ -9,7 +9,7 @@ use std::process::ExitCode;
 use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::{Context, ensure};
+use anyhow::Context;
 use limen_snapshot::Kind;
 use rustix::process::{Pid, Signal, kill_process};
 use tokio::net::UnixListener;
@@ -41,8 +41,7 @@ const DRAIN: Duration = Duration::from_secs(2);
 /// `words` are the target, then whatever psql should get.
 pub(in crate::people) fn run(words: &[OsString]) -> anyhow::Result<ExitCode> {
     let (target, args) = words.split_first().context("name a resource")?;
-    let forward = Forward::find(&target.to_string_lossy())?;
-    ensure!(forward.kind == Kind::Postgres, "`{}` is not a PostgreSQL resource; use `limen forward`", forward.resource);
+    let forward = Forward::find(&target.to_string_lossy(), Some(Kind::Postgres))?;
     let folder = tempfile::Builder::new().prefix("limen-").permissions(Permissions::from_mode(0o700)).tempdir();
     let folder = folder.context("cannot make a folder for psql's socket; set `TMPDIR`")?;
     let psql = command(&forward, folder.path(), args);

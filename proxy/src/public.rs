@@ -1,0 +1,70 @@
+//! The certificate that HTTPS clients are shown, which follows its files without a restart.
+
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::Context;
+use limen_identity::{Fingerprint, files, pem_certificates, tls};
+use rustls::ServerConfig;
+use rustls::pki_types::PrivateKeyDer;
+use rustls::pki_types::pem::PemObject;
+use tokio::signal::unix::{Signal, SignalKind, signal};
+use tokio::sync::watch;
+use tokio::task::block_in_place;
+use tokio::time::timeout;
+
+/// Reading the files, unlike watching them, also notices a swapped link or mount.
+const CHECK_EVERY: Duration = Duration::from_secs(2);
+
+/// `None` while the proxy has only its certificate from the cluster's CA.
+pub(crate) type Public = watch::Receiver<Option<Arc<ServerConfig>>>;
+
+struct Files {
+    chain: PathBuf,
+    key: PathBuf,
+}
+
+/// Loads a chain and its key now, and again whenever they change or SIGHUP comes.
+pub(crate) fn follow(paths: Option<(PathBuf, PathBuf)>) -> anyhow::Result<Public> {
+    // From here on SIGHUP does not end the process, even if there is nothing to reload.
+    let hangup = signal(SignalKind::hangup())?;
+    let Some(files) = paths.map(|(chain, key)| Files { chain, key }) else { return Ok(watch::channel(None).1) };
+    let texts = files.read()?;
+    let (shown, public) = watch::channel(Some(files.parse(&texts)?.0));
+    tokio::spawn(files.reload(texts, hangup, shown));
+    Ok(public)
+}
+
+impl Files {
+    async fn reload(self, first: [String; 2], mut hangup: Signal, shown: watch::Sender<Option<Arc<ServerConfig>>>) {
+        let mut seen = Some(first);
+        loop {
+            let asked = timeout(CHECK_EVERY, hangup.recv()).await.is_ok();
+            let texts = block_in_place(|| self.read());
+            if !asked && texts.as_ref().ok() == seen.as_ref() {
+                continue;
+            }
+            seen = texts.as_ref().ok().cloned();
+            match texts.and_then(|texts| self.parse(&texts)) {
+                Ok((config, fingerprint)) => {
+                    shown.send_replace(Some(config));
+                    tracing::info!(%fingerprint, "reloaded the public certificate");
+                }
+                Err(error) => tracing::warn!(error = format!("{error:#}"), "kept the old public certificate"),
+            }
+        }
+    }
+
+    fn read(&self) -> anyhow::Result<[String; 2]> {
+        Ok([files::read_text(&self.chain)?, files::read_text(&self.key)?])
+    }
+
+    fn parse(&self, [chain, key]: &[String; 2]) -> anyhow::Result<(Arc<ServerConfig>, Fingerprint)> {
+        let chain = pem_certificates(chain).with_context(|| format!("in `{}`", self.chain.display()))?;
+        let key = PrivateKeyDer::from_pem_slice(key.as_bytes()).ok();
+        let key = key.with_context(|| format!("`{}` holds no unencrypted PEM private key", self.key.display()))?;
+        let fingerprint = Fingerprint::of(&chain[0]);
+        Ok((tls::web_server(chain, key).context("--tls-key is not the key of --tls-cert")?, fingerprint))
+    }
+}
