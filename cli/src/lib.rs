@@ -4,7 +4,9 @@ mod admin;
 mod cluster;
 #[cfg(feature = "dev")]
 mod dev;
+mod doctor;
 mod login;
+mod manuals;
 mod output;
 mod people;
 mod policy;
@@ -15,7 +17,7 @@ use std::path::PathBuf;
 use std::process::ExitCode;
 
 use anyhow::Context;
-use clap::{CommandFactory, Parser, Subcommand};
+use clap::{Parser, Subcommand};
 
 /// Access to SSH hosts, Kubernetes clusters and databases is whatever a git repository says.
 #[derive(Parser)]
@@ -36,16 +38,16 @@ enum Command {
     Login(login::Command),
     #[command(flatten)]
     People(people::Command),
+    /// Find where a connection breaks, and what to do about it
+    Doctor(Box<doctor::Args>),
     /// Run a cluster: tokens, components, sessions, locks and the audit trail
     #[command(subcommand)]
     Admin(admin::Command),
     /// Run a whole cluster on this machine, to try Limen or to work on it
     #[cfg(feature = "dev")]
     Dev(Box<dev::Args>),
-    /// Print a shell's completion script
-    Completions { shell: clap_complete::Shell },
-    /// Write the manual pages into a folder
-    Man { dir: PathBuf },
+    #[command(flatten)]
+    Manuals(manuals::Command),
 }
 
 pub fn main() -> ExitCode {
@@ -66,25 +68,20 @@ fn run(Cli { directory, command }: Cli) -> anyhow::Result<ExitCode> {
     match command {
         Command::Policy(command) => return policy::run(command),
         Command::People(command) => return people::run(command),
+        Command::Doctor(args) => return doctor::run(&args),
         #[cfg(feature = "dev")]
         Command::Dev(args) => return dev::run(*args),
         Command::Login(command) => login::run(command)?,
         Command::Admin(command) => admin::run(command)?,
-        Command::Completions { shell } => {
-            let mut script = Vec::new();
-            clap_complete::generate(shell, &mut Cli::command(), "limen", &mut script);
-            io::Write::write_all(&mut io::stdout(), &script)?;
-        }
-        Command::Man { dir } => {
-            std::fs::create_dir_all(&dir)?;
-            clap_mangen::generate_to(Cli::command(), dir)?;
-        }
+        Command::Manuals(command) => manuals::run(command)?,
     }
     Ok(ExitCode::SUCCESS)
 }
 
 #[cfg(test)]
 mod tests {
+    use clap::CommandFactory;
+
     use super::*;
 
     #[test]

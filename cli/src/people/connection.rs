@@ -21,12 +21,12 @@ use crate::login;
 const ANSWER_DEADLINE: Duration = Duration::from_secs(20);
 
 /// A session as the proxy carries it.
-pub(super) type Connection = Unframed<TlsStream>;
+pub(crate) type Connection = Unframed<TlsStream>;
 
 /// The same, with TLS to the worker inside.
 pub(super) type Secure = tokio_rustls::TlsStream<Connection>;
 
-pub(super) async fn open(login: &Login, open: &Open) -> anyhow::Result<Connection> {
+pub(crate) async fn open(login: &Login, open: &Open) -> anyhow::Result<Connection> {
     let (route, tls) = login::dialler(login, Protocol::Session)?;
     let mut proxy = route.tls(&tls).await?;
     let asking = async {

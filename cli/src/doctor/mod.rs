@@ -1,0 +1,43 @@
+//! `limen doctor`: takes a session's steps one at a time, and says which is the first to fail and what to do.
+//!
+//! It has no call of its own, so it learns nothing that `limen ls` and an attempt to connect would not show.
+
+mod access;
+mod network;
+mod report;
+
+use std::process::ExitCode;
+
+use self::report::{Finding, Report};
+use crate::login::{self, Whereabouts};
+use crate::output::Format;
+
+#[derive(clap::Args)]
+pub(crate) struct Args {
+    /// A resource to check as well, or HOST.RESOURCE in a fleet [AS: the first that policy gives you]
+    #[arg(value_name = "[AS@]RESOURCE")]
+    target: Option<String>,
+    #[command(flatten)]
+    whereabouts: Whereabouts,
+    #[arg(long, value_enum, default_value_t)]
+    format: Format,
+}
+
+pub(crate) fn run(args: &Args) -> anyhow::Result<ExitCode> {
+    let (home, mut report) = (login::home()?, Report::default());
+    let place = args.whereabouts.locate(&home, None)?;
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+    let mut examine = || -> Result<(), Finding> {
+        let cluster = network::check(&runtime, &place, &mut report)?;
+        let (login, link) = access::check_login(&home, &cluster, &place, &mut report)?;
+        let Some(target) = &args.target else { return Ok(()) };
+        access::check_resource(&runtime, &login, &link, target, &mut report)
+    };
+    if let Err(failure) = examine() {
+        report.ends_with(failure);
+    }
+    // A name server that never answers would otherwise keep this process waiting.
+    runtime.shutdown_background();
+    report.print(args.format)?;
+    Ok(if report.is_ok() { ExitCode::SUCCESS } else { ExitCode::FAILURE })
+}

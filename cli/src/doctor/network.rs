@@ -1,0 +1,105 @@
+//! The stages that need no login: from the proxy's name to the control plane's clock.
+
+use std::time::Duration;
+
+use anyhow::{Context, anyhow};
+use jiff::Timestamp;
+use limen_identity::tls::{self, Protocol, Roots};
+use limen_identity::{SKEW, TlsKey, TrustError};
+use limen_tunnel::dial::{DialError, FirstHop};
+use tokio::net::lookup_host;
+use tokio::runtime::Runtime;
+use tokio::time::timeout;
+
+use super::report::{Finding, Report, Stage};
+use crate::login::Place;
+
+const DNS_DEADLINE: Duration = Duration::from_secs(10);
+
+const SET_CLOCK: &str =
+    "Set this machine's clock by NTP. If it is right, ask an admin to check the time on the control plane's host.";
+pub(super) const CONTROL_PLANE_DOWN: &str = "The proxy is up, but the control plane or its database is not. Ask an \
+    admin to check them; no session can start until they are back.";
+
+/// Returns the cluster's name.
+pub(super) fn check(runtime: &Runtime, place: &Place, report: &mut Report) -> Result<String, Finding> {
+    runtime.block_on(reach(place, report))?;
+    let need_ca = "Get the cluster's CA certificate or its pin from an admin, and pass --ca-file or --ca-pin.";
+    let roots = place.roots().map_err(|error| Stage::Tls.fails(error, need_ca))?;
+    for protocol in [Protocol::Session, Protocol::Control] {
+        runtime.block_on(shake_hands(place, &roots, protocol))?;
+    }
+    report.passes(Stage::Tls, "a Limen proxy answers");
+
+    let before = Timestamp::now();
+    let about = place.describe(&roots).map_err(|error| Stage::ControlPlane.fails(error, CONTROL_PLANE_DOWN))?;
+    report.passes(Stage::ControlPlane, format!("the cluster `{}` answers", about.cluster));
+
+    // The answer was made at some instant during the call, so only what lies outside it is a difference.
+    let ours = about.time_ms.min(Timestamp::now().as_millisecond()).max(before.as_millisecond());
+    let apart = Duration::from_millis(ours.abs_diff(about.time_ms));
+    let way = if ours > about.time_ms { "ahead of" } else { "behind" };
+    if apart > SKEW {
+        return Err(Stage::Clock.fails(anyhow!("this machine is {} s {way} the cluster", apart.as_secs()), SET_CLOCK));
+    }
+    report.passes(Stage::Clock, format!("within {} s of the cluster's", apart.as_secs() + 1));
+    Ok(about.cluster)
+}
+
+async fn reach(Place { proxy, route, .. }: &Place<'_>, report: &mut Report) -> Result<(), Finding> {
+    let FirstHop { host, is_http_proxy } = proxy.first_hop();
+    let [no_name, no_way] = match is_http_proxy {
+        true => [
+            "Correct the host in HTTPS_PROXY, or list the Limen proxy in NO_PROXY.",
+            "Check the address, user and password in HTTPS_PROXY, and that this HTTP proxy allows CONNECT to that port.",
+        ],
+        false => [
+            "Check the spelling, and whether the name needs a VPN. If this network has an HTTP proxy, set HTTPS_PROXY.",
+            "Check the port, and that the proxy is running. If this network has an HTTP proxy, set HTTPS_PROXY.",
+        ],
+    };
+    let resolving = async {
+        let found = timeout(DNS_DEADLINE, lookup_host((&*host, 0))).await.ok().context("no name server answered")??;
+        anyhow::Ok(found.map(|address| address.ip().to_string()).collect::<Vec<_>>().join(", "))
+    };
+    let found = resolving.await.with_context(|| format!("cannot resolve `{host}`"));
+    report.passes(Stage::Dns, format!("`{host}` is {}", found.map_err(|error| Stage::Dns.fails(error, no_name))?));
+
+    route.tcp().await.map_err(|error| Stage::Tcp.fails(error, no_way))?;
+    let through = if is_http_proxy { ", through the HTTP proxy" } else { "" };
+    report.passes(Stage::Tcp, format!("{} takes connections{through}", proxy.authority()));
+
+    if proxy.is_websocket() {
+        let advice = "Pass --balancer-ca-file if the balancer's certificate is a private one. Otherwise ask an admin to \
+            check that it passes WebSocket upgrades to a running proxy, over HTTPS.";
+        route.socket().await.map_err(|error| Stage::Websocket.fails(error, advice))?;
+        report.passes(Stage::Websocket, "the balancer passes a WebSocket");
+    }
+    Ok(())
+}
+
+async fn shake_hands(Place { proxy, route, .. }: &Place<'_>, roots: &Roots, protocol: Protocol) -> Result<(), Finding> {
+    let config = || {
+        let key = TlsKey::generate()?;
+        anyhow::Ok(tls::client(protocol, roots.clone(), key.self_signed()?, &key)?)
+    };
+    let config = config().map_err(|error| Stage::Tls.fails(error, "Run `limen doctor` again."))?;
+    let Err(error) = route.tls(&config).await else { return Ok(()) };
+    let (stage, advice) = match (&error, protocol, roots) {
+        // Only the control plane shows the certificate that a pin stands for. Its absence is the next stage's to tell.
+        (DialError::Untrusted(_, TrustError::UntrustedServer), Protocol::Session, Roots::Pin(_))
+        | (DialError::Unreachable(..), Protocol::Control, _) => return Ok(()),
+        (DialError::Untrusted(_, TrustError::Skew(_) | TrustError::Expired(_)), ..) => (Stage::Clock, SET_CLOCK.into()),
+        (DialError::Untrusted(_, TrustError::OtherHost(_)), ..) => {
+            (Stage::Tls, "Use a name that the proxy joined with, or ask an admin to add this to its --dns-name.".into())
+        }
+        (DialError::Untrusted(..), ..) => {
+            (Stage::Tls, "This is not the cluster of that CA. Check the address, and the CA or its pin.".into())
+        }
+        (DialError::Terminated(_), ..) => (Stage::Tls, format!("Try again with `--proxy wss://{proxy}`.")),
+        (DialError::Unreachable(..), ..) => {
+            (Stage::Tls, "Check the port. If it is a balancer's, ask an admin whether a proxy is up behind it.".into())
+        }
+    };
+    Err(stage.fails(error, advice))
+}

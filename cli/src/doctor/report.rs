@@ -1,0 +1,78 @@
+//! What `limen doctor` found, for a person or a program.
+
+use std::io::{self, Write};
+
+use anstyle::{AnsiColor, Style};
+use serde::Serialize;
+use serde_json::json;
+
+use crate::output::{self, Format};
+
+const GOOD: Style = AnsiColor::Green.on_default();
+const BAD: Style = AnsiColor::Red.on_default().bold();
+
+/// In the order in which a session needs them.
+#[derive(Clone, Copy, PartialEq, PartialOrd, Serialize)]
+#[serde(rename_all = "kebab-case")]
+pub(super) enum Stage {
+    Dns,
+    Tcp,
+    Websocket,
+    Tls,
+    ControlPlane,
+    Clock,
+    Login,
+    Policy,
+    Worker,
+    LocalPolicy,
+    Target,
+}
+
+#[derive(Serialize)]
+pub(super) struct Finding {
+    stage: Stage,
+    ok: bool,
+    detail: String,
+    advice: Option<String>,
+}
+
+#[derive(Default)]
+pub(super) struct Report(Vec<Finding>);
+
+impl Stage {
+    pub(super) fn fails(self, why: impl Into<anyhow::Error>, advice: impl Into<String>) -> Finding {
+        Finding { stage: self, ok: false, detail: format!("{:#}", why.into()), advice: Some(advice.into()) }
+    }
+}
+
+impl Report {
+    pub(super) fn passes(&mut self, stage: Stage, detail: impl Into<String>) {
+        self.0.push(Finding { stage, ok: true, detail: detail.into(), advice: None });
+    }
+
+    /// A later check can show that an earlier stage is broken after all.
+    pub(super) fn ends_with(&mut self, failure: Finding) {
+        self.0.retain(|passed| passed.stage < failure.stage);
+        self.0.push(failure);
+    }
+
+    pub(super) fn is_ok(&self) -> bool {
+        self.0.iter().all(|finding| finding.ok)
+    }
+
+    pub(super) fn print(&self, format: Format) -> anyhow::Result<()> {
+        if format == Format::Json {
+            return output::json(&json!({ "ok": self.is_ok(), "checks": self.0 }));
+        }
+        let mut out = anstream::AutoStream::auto(io::stdout());
+        for Finding { stage, ok, detail, advice } in &self.0 {
+            let (stage, (style, mark)) = (json!(stage), if *ok { (GOOD, "ok") } else { (BAD, "FAILED") });
+            let stage = stage.as_str().unwrap_or_default();
+            writeln!(out, "{style}{mark:8}{style:#}{stage:15}{}", output::safe(detail))?;
+            if let Some(advice) = advice {
+                writeln!(out, "\n{}", output::safe(advice))?;
+            }
+        }
+        Ok(())
+    }
+}
