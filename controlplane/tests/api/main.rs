@@ -20,6 +20,7 @@ macro_rules! on_both_databases {
 }
 
 mod audit;
+mod authorities;
 mod catalogue;
 mod client;
 mod console;
