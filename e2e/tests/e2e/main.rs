@@ -2,26 +2,35 @@
 
 #![cfg(test)]
 
+mod chaos;
 mod commands;
 mod console;
+mod deploy;
 mod dev;
 mod fleet_tokens;
+mod formats;
+mod jobs;
 mod joining;
 mod kms;
 mod kubernetes;
 mod local_policy;
 mod mocks;
 mod networks;
+mod operating;
 mod outages;
 mod plans;
 mod postgres;
 mod promises;
+mod recovery;
 mod releases;
+mod replicas;
 mod reviews;
 mod revocation;
+mod rotation;
 mod routing;
 mod sign_on;
 mod ssh;
 mod systemd;
 mod tcp;
+mod upgrades;
 mod workloads;

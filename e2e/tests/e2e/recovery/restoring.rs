@@ -1,0 +1,328 @@
+//! Losing the database, and coming back from a backup.
+
+use std::fs;
+use std::process::Command;
+
+use limen_e2e::{
+    Cluster, Database, Minio, Options, Postgres, Process, Run, Runbook, Signal, allow, eventually, program,
+};
+use serde_json::Value;
+
+use super::{PAGE, gets_in, is_told, on_host, path};
+
+pub(super) const HEADINGS: [&str; 9] = [
+    "Back up",
+    "Restore",
+    "Recover",
+    "A fleet without a token",
+    "Back up SQLite",
+    "Restore SQLite",
+    "Back up PostgreSQL",
+    "Restore PostgreSQL",
+    "Without a whole export",
+];
+
+const RECOVER_FIRST: &str = "run `limen-control-plane recover` first";
+const INVALID_TOKEN: &str = "invalid, expired, or already used join token";
+
+const FLEET: &str = "[grant.web-fleet]\nkind = 'worker'\njoin = 'fleet'\nlabels = { pool = 'fleet' }\n";
+const TEMPORARY: &str = "[grant.temporary]\nkind = 'worker'\njoin = 'token'\nlabels = { pool = 'temporary' }\n";
+
+/// A cluster with an export, and the page with that cluster's paths in it.
+struct Drill {
+    cluster: Cluster,
+    book: Runbook,
+    minio: Minio,
+    url: String,
+    postgres: Option<Postgres>,
+}
+
+#[test]
+fn a_restore_of_sqlite_loses_nothing_that_was_exported() {
+    loses_nothing(Drill::start("locked", None));
+}
+
+#[test]
+fn a_restore_of_postgres_loses_nothing_that_was_exported() {
+    let drill = Drill::start("locked", Some(Postgres::start()));
+    drill.cluster.control_plane().args(["backup", &path(&drill.cluster, "no.db")]).fails_with("with `pg_dump");
+    loses_nothing(drill);
+}
+
+fn loses_nothing(mut drill: Drill) {
+    let cluster = &drill.cluster;
+    let [alice, bob, carol, dave] =
+        ["alice", "bob", "carol", "dave"].map(|it| cluster.person(&format!("{it}@example.com"), &[]));
+    let [spent, unspent, old_fleet] = ["workers", "workers", "web-fleet"].map(|grant| cluster.token(grant));
+    fs::write(cluster.path("web-fleet.token"), &old_fleet).unwrap();
+    let mut member = drill.start_member();
+    drop([cluster.add_worker("stolen", "temporary"), cluster.add_worker("retired", "temporary")]);
+    cluster.admin(&["lock", "carol@example.com"]).ok();
+    let mut early = alice.shell("web");
+    drill.back_up();
+
+    cluster.admin(&["lock", "bob@example.com", "--reason", "after the backup"]).ok();
+    cluster.admin(&["unlock", "carol@example.com"]).ok();
+    cluster.admin(&["revoke", "stolen"]).ok();
+    cluster.admin(&["token", "rotate", "web-fleet"]).ok();
+    cluster.apply(&[("policy/temporary.toml", "")]);
+    cluster.apply(&[("policy/temporary.toml", TEMPORARY), ("policy/dave.toml", &allow("dave", "dave@example.com"))]);
+    assert!(dave.ssh("web", "echo after the backup").ok().contains("after the backup"));
+    let finished = cluster.event("session.end", |end| end["user"] == "dave@example.com")["session"].clone();
+    let mut late = alice.shell("web");
+    let mut newcomer = cluster.spawn("newcomer", cluster.worker("newcomer").args(["--join-token", &spent]));
+    cluster.awaits_worker("newcomer");
+    let (trail, releases) = (drill.exported(), cluster.admin(&["releases", "--format", "json"]).json());
+
+    drill.lose_and_restore();
+    for shell in [&mut early, &mut late] {
+        shell.types("echo in the out''age\n");
+        shell.0.logs("in the outage");
+    }
+    drill.serve().fails_with(RECOVER_FIRST);
+    drill.cluster.control_plane().args(["token", "--grant", "workers"]).fails_with(RECOVER_FIRST);
+    let said = drill.recover();
+    assert!(said.contains("release 3 is live") && said.contains("fleet `web-fleet` has no token"), "{said}");
+
+    let cluster = &drill.cluster;
+    gets_in(&dave);
+    gets_in(&carol);
+    bob.ssh("web", "true").fails_with("is locked: after the backup");
+    assert!(cluster.admin(&["audit"]).ok().starts_with(&trail));
+    assert_eq!(cluster.admin(&["releases", "--format", "json"]).json()[0]["commit"], releases[0]["commit"]);
+    assert!(cluster.admin.limen(&["play", finished.as_str().unwrap()]).ok().contains("after the backup"));
+    for token in [&spent, &unspent, &old_fleet] {
+        cluster.worker("thief").args(["--join-token", token]).fails_with(INVALID_TOKEN);
+    }
+    for name in ["stolen", "retired"] {
+        cluster.worker(name).fails_with("revoked");
+    }
+    cluster.awaits_worker("newcomer");
+    assert!(newcomer.is_running());
+
+    assert!(!member.exit().success() && member.log().contains("holds no valid token of its fleet"));
+    on_host(cluster, &drill.book, "A fleet without a token", 0).ok();
+    drop(drill.start_member());
+
+    for mut shell in [early, late] {
+        shell.answers();
+        shell.types("exit\n");
+        assert!(shell.0.exit().success());
+    }
+    let ends =
+        || Vec::from_iter(cluster.events("session.end").into_iter().filter(|end| end["user"] == "alice@example.com"));
+    for end in eventually("both shells' ends", || Some(ends()).filter(|ends| ends.len() == 2)) {
+        assert_eq!(end["cause"], "closed");
+        assert!(cluster.admin.limen(&["play", end["session"].as_str().unwrap()]).ok().contains("in the outage"));
+    }
+
+    // The same backup again, which now lacks a recovery too.
+    cluster.admin(&["lock", "carol@example.com"]).ok();
+    drill.exported();
+    drill.lose_and_restore();
+    drill.recover();
+    let cluster = &drill.cluster;
+    gets_in(&alice);
+    carol.ssh("web", "true").fails_with("is locked");
+    let recoveries = cluster.events("cluster.recover");
+    assert!(
+        recoveries.len() == 2 && recoveries[0]["epoch"].as_u64() < recoveries[1]["epoch"].as_u64(),
+        "{recoveries:?}"
+    );
+    drill.exported();
+    let of_bucket =
+        eventually("the export to verify", || Some(drill.verify().run()).filter(|ran| ran.status.success()));
+    for report in [cluster.admin(&["audit", "verify"]).ok(), of_bucket.ok()] {
+        assert!(recoveries.iter().all(|it| report.contains(&format!("Event {} is a recovery", it["seq"]))), "{report}");
+    }
+    let objects = drill.minio.list("locked/limen/");
+    assert!(objects.is_sorted_by(|one, next| one != next), "an object was written twice: {objects:?}");
+    drill.book.assert_followed(&HEADINGS[..4]);
+    drill.book.assert_followed(if drill.postgres.is_some() { &HEADINGS[6..8] } else { &HEADINGS[4..6] });
+}
+
+#[test]
+fn a_recovery_without_a_whole_export_needs_the_key_and_the_operators_word() {
+    let mut drill = Drill::start("plain", None);
+    let cluster = &drill.cluster;
+    let [bob, carol, dave] = ["bob", "carol", "dave"].map(|it| cluster.person(&format!("{it}@example.com"), &[]));
+    let fleet = cluster.token("web-fleet");
+    drill.back_up();
+    on_host(cluster, &drill.book, "Back up SQLite", 0).fails_with("exists; name a new file");
+    cluster.admin(&["lock", "bob@example.com"]).ok();
+    drill.exported();
+    let whole = drill.minio.list("plain/limen/events/");
+    cluster.apply(&[("policy/dave.toml", &allow("dave", "dave@example.com"))]);
+    drill.exported();
+    cluster.apply(&[("policy/temporary.toml", "")]);
+    cluster.admin(&["lock", "carol@example.com"]).ok();
+    drill.exported();
+    program("cp").args(["-r", &path(cluster, "proxy/releases"), &path(cluster, "backup/proxy-releases")]).ok();
+
+    drill.lose_and_restore();
+    let cluster = &drill.cluster;
+    let recover = || on_host(cluster, &drill.book, "Recover", 0);
+    let key = cluster.path("control-plane/sealing.key");
+    fs::write(&key, "0".repeat(64)).unwrap();
+    recover().fails_with("is not the sealing key of this database");
+    fs::remove_file(&key).unwrap();
+    recover().fails_with("restore the sealing key");
+    on_host(cluster, &drill.book, "Restore", 0).ok();
+    let said = recover().env_remove("LIMEN_AUDIT_S3_URL").fails_with("pass --accept-loss");
+    assert!(said.contains("locks and revocations"), "{said}");
+    recover().env("LIMEN_AUDIT_S3_URL", "s3://plain/mistyped").fails_with("holds no events");
+    drill.minio.delete(&drill.minio.list("plain/limen/events/")[whole.len()]);
+    recover().fails_with("is missing: the next object begins at");
+    drill.serve().fails_with(RECOVER_FIRST);
+    let only_the_last = ["recover", "--accept-loss", "--release", &path(cluster, "backup/proxy-releases/3.release")];
+    cluster.control_plane().args(only_the_last).fails_with("cannot take release 3");
+    on_host(cluster, &drill.book, "Without a whole export", 0).ok();
+
+    drill.serve().fails_with("give --audit-s3-url a new prefix");
+    drill.url = "s3://plain/second".into();
+    drill.cluster.control_plane = drill.cluster.spawn("control-plane", &mut drill.serve());
+    gets_in(&dave);
+    gets_in(&carol);
+    bob.ssh("web", "true").fails_with("is locked");
+    drill.cluster.worker("thief").args(["--join-token", &fleet]).fails_with(INVALID_TOKEN);
+    let recovery = drill.cluster.event("cluster.recover", |_| true);
+    assert_eq!(
+        (&recovery["accepted_loss"], &recovery["url"], &recovery["serial"]),
+        (&true.into(), &Value::Null, &3.into())
+    );
+    drill.exported();
+    drill.cluster.admin(&["audit", "verify"]).ok();
+    drill.book.assert_followed(&HEADINGS[8..]);
+}
+
+#[test]
+fn a_database_that_was_rolled_back_with_its_disk_is_given_away_by_the_data_folder_and_by_components() {
+    let mut drill = Drill::start("plain", None);
+    let bob = drill.cluster.person("bob@example.com", &[]);
+    let [folder, snapshot] = ["control-plane", "snapshot"].map(|name| path(&drill.cluster, name));
+    let roll_back = |files: &str| {
+        program("sh").args(["-c", &format!("rm -f {folder}/limen.db* && cp {snapshot}/{files} {folder}")]).ok();
+    };
+    drill.cluster.control_plane.stop(Signal::TERM);
+    program("cp").args(["-r", &folder, &snapshot]).ok();
+    drill.cluster.control_plane = drill.cluster.start_control_plane();
+    gets_in(&bob);
+    for _ in 0..12 {
+        drill.cluster.admin(&["lock", "bob@example.com"]).ok();
+    }
+    is_told(&bob, "is locked");
+    drill.exported();
+    drill.cluster.control_plane.stop(Signal::TERM);
+
+    roll_back("limen.db*");
+    drill.serve().fails_with("older than what this control plane has served");
+
+    roll_back("*");
+    drill.cluster.token("workers");
+    let unaware = drill.cluster.spawn("control-plane", drill.serve().env_remove("LIMEN_AUDIT_S3_URL"));
+    drill.cluster.proxy.logs("if the database was restored, run `limen-control-plane recover`");
+    drop(unaware);
+    on_host(&drill.cluster, &drill.book, "Recover", 0).fails_with("served after it was restored: restore it again");
+
+    roll_back("*");
+    drill.recover();
+    gets_in(&drill.cluster.person("alice@example.com", &[]));
+    bob.ssh("web", "true").fails_with("is locked");
+
+    drill.cluster.admin(&["ca", "rotate", "service", "trust"]).ok();
+    drill.exported();
+    drill.cluster.control_plane.stop(Signal::TERM);
+    roll_back("*");
+    on_host(&drill.cluster, &drill.book, "Recover", 0).fails_with("and lacks its keys; restore a later backup");
+    let knowingly =
+        drill.cluster.control_plane().args(["recover", "--accept-loss", "--above-epoch", "9000000000000"]).run();
+    assert!(knowingly.status.success() && knowingly.stderr.contains("lacks its keys"), "{knowingly}");
+    drill.cluster.control_plane = drill.cluster.start_control_plane();
+    gets_in(&drill.cluster.person("alice@example.com", &[]));
+    drill.cluster.event("cluster.recover", |it| it["epoch"] == 9_000_000_000_001_u64);
+}
+
+impl Drill {
+    fn start(bucket: &str, postgres: Option<Postgres>) -> Self {
+        let (minio, url) = (Minio::start(), format!("s3://{bucket}/limen"));
+        let mut control_plane = minio.env();
+        control_plane
+            .extend([("LIMEN_AUDIT_S3_URL", url.clone()), ("LIMEN_AUDIT_CHECKPOINT_INTERVAL", "200ms".into())]);
+        control_plane.extend(postgres.iter().map(|postgres| ("LIMEN_DATABASE_URL", postgres.url())));
+        let cluster = Cluster::start(Options {
+            policy: ["alice", "bob", "carol"].map(|it| allow(it, &format!("{it}@example.com"))).concat() + FLEET,
+            files: vec![("policy/temporary.toml".into(), TEMPORARY.into())],
+            control_plane,
+            ..Options::default()
+        });
+        let mut book = Runbook::read(PAGE);
+        for folder in ["backup", "safe"] {
+            fs::create_dir(cluster.path(folder)).unwrap();
+            book.replace(&format!(" /{folder}/"), format!(" {}/", path(&cluster, folder)));
+        }
+        fs::write(cluster.path("audit.pem"), cluster.admin(&["ca", "export", "audit"]).ok()).unwrap();
+        Self { cluster, book, minio, url, postgres }
+    }
+
+    fn database(&self) -> &str {
+        if self.postgres.is_some() { "PostgreSQL" } else { "SQLite" }
+    }
+
+    fn back_up(&self) {
+        on_host(&self.cluster, &self.book, "Back up", 0).ok();
+        on_host(&self.cluster, &self.book, &format!("Back up {}", self.database()), 0).ok();
+    }
+
+    fn lose_and_restore(&mut self) {
+        self.cluster.control_plane.stop(Signal::KILL);
+        fs::remove_dir_all(self.cluster.path("control-plane")).unwrap();
+        if let Some(postgres) = &self.postgres {
+            let wipe = "DROP SCHEMA public CASCADE; CREATE SCHEMA public";
+            Database::client("psql", postgres.port).args(["-c", wipe, &postgres.url()]).ok();
+        }
+        on_host(&self.cluster, &self.book, "Restore", 0).ok();
+        on_host(&self.cluster, &self.book, &format!("Restore {}", self.database()), 0).ok();
+    }
+
+    /// Recovers and starts the control plane. Returns what the operator was told.
+    fn recover(&mut self) -> String {
+        let ran = on_host(&self.cluster, &self.book, "Recover", 0).run();
+        assert!(ran.status.success(), "{ran}");
+        self.cluster.control_plane = self.cluster.start_control_plane();
+        ran.stderr
+    }
+
+    fn serve(&self) -> Command {
+        let mut command = self.cluster.control_plane();
+        command.env("LIMEN_AUDIT_S3_URL", &self.url);
+        command.args([
+            "--listen",
+            &format!("127.0.0.1:{}", self.cluster.control_port),
+            "--proxy-dns-name",
+            "localhost",
+        ]);
+        command
+    }
+
+    fn start_member(&self) -> Process {
+        let token = self.cluster.path("web-fleet.token");
+        let mut member = self.cluster.spawn("member", self.cluster.worker("member").arg("--token-file").arg(token));
+        member.logs("tunnel open");
+        self.cluster.awaits_worker("member");
+        member
+    }
+
+    fn verify(&self) -> Command {
+        let mut verify = self.cluster.admin(&["audit", "verify", "--s3-url", &self.url, "--key"]);
+        verify.arg(self.cluster.path("audit.pem")).envs(self.minio.env());
+        verify
+    }
+
+    /// The trail so far, once the bucket has all of it.
+    fn exported(&self) -> String {
+        let trail = self.cluster.admin(&["audit"]).ok();
+        let through = trail.lines().count().to_string();
+        eventually("the export", || self.verify().args(["--through", &through]).run().status.success().then_some(()));
+        trail
+    }
+}
