@@ -1,6 +1,7 @@
 //! The web console.
 
 mod guards;
+mod jobs;
 mod operating;
 mod playing;
 mod policy;
