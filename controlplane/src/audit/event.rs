@@ -74,9 +74,7 @@ impl Event {
             Kind::KubernetesRequest(fields) => Self::of("kubernetes.request", fields)?,
             Kind::KubernetesExit(fields) => Self::of("kubernetes.exit", fields)?,
             Kind::KubernetesForward(fields) => Self::of("kubernetes.forward", fields)?,
-            Kind::ComponentRepin(Repinned { serial, digest }) => {
-                Self::new("component.repin").about(reporter).with("serial", *serial).with("digest", &**digest)
-            }
+            Kind::ComponentRepin(release) => repinned(release).about(reporter),
         };
         // Each reporter has ids of its own, or one could suppress another's event by storing its id first.
         let id = id_at(event.time_ms, Fingerprint::of(format!("{} {}", reporter.id, event.id).as_bytes()));
@@ -154,6 +152,10 @@ impl Event {
         line.insert("prev".into(), previous.into());
         escape_controls(&Value::Object(line).to_string())
     }
+}
+
+fn repinned(Repinned { serial, digest }: &Repinned) -> Event {
+    Event::new("component.repin").with("serial", *serial).with("digest", &**digest)
 }
 
 fn own_id(time: Timestamp) -> String {

@@ -86,10 +86,11 @@ fn loses_nothing(mut drill: Drill) {
 
     let cluster = &drill.cluster;
     gets_in(&dave);
-    gets_in(&carol);
-    bob.ssh("web", "true").fails_with("is locked: after the backup");
     assert!(cluster.admin(&["audit"]).ok().starts_with(&trail));
     assert_eq!(cluster.admin(&["releases", "--format", "json"]).json()[0]["commit"], releases[0]["commit"]);
+    drill.moves_on();
+    gets_in(&carol);
+    bob.ssh("web", "true").fails_with("is locked: after the backup");
     assert!(cluster.admin.limen(&["play", finished.as_str().unwrap()]).ok().contains("after the backup"));
     for token in [&spent, &unspent, &old_fleet] {
         cluster.worker("thief").args(["--join-token", token]).fails_with(INVALID_TOKEN);
@@ -123,6 +124,7 @@ fn loses_nothing(mut drill: Drill) {
     drill.recover();
     let cluster = &drill.cluster;
     gets_in(&alice);
+    drill.moves_on();
     carol.ssh("web", "true").fails_with("is locked");
     let recoveries = cluster.events("cluster.recover");
     assert!(
@@ -136,7 +138,13 @@ fn loses_nothing(mut drill: Drill) {
         assert!(recoveries.iter().all(|it| report.contains(&format!("Event {} is a recovery", it["seq"]))), "{report}");
     }
     let objects = drill.minio.list("locked/limen/");
-    assert!(objects.is_sorted_by(|one, next| one != next), "an object was written twice: {objects:?}");
+    assert!(objects.windows(2).all(|pair| pair[0] != pair[1]), "an object was written twice: {objects:?}");
+
+    // A rotation has every component renew, which takes the key that it joined with.
+    for step in ["trust", "sign"] {
+        cluster.admin(&["ca", "rotate", "cluster", step, "--force"]).ok();
+    }
+    cluster.event("component.renew", |it| it["name"] == "newcomer");
     drill.book.assert_followed(&HEADINGS[..4]);
     drill.book.assert_followed(if drill.postgres.is_some() { &HEADINGS[6..8] } else { &HEADINGS[4..6] });
 }
@@ -146,7 +154,9 @@ fn a_recovery_without_a_whole_export_needs_the_key_and_the_operators_word() {
     let mut drill = Drill::start("plain", None);
     let cluster = &drill.cluster;
     let [bob, carol, dave] = ["bob", "carol", "dave"].map(|it| cluster.person(&format!("{it}@example.com"), &[]));
-    let fleet = cluster.token("web-fleet");
+    let (fleet, alice) = (cluster.token("web-fleet"), cluster.person("alice@example.com", &[]));
+    let mut early = alice.shell("web");
+    let session = cluster.event("session.start", |_| true)["session"].as_str().unwrap().to_owned();
     drill.back_up();
     on_host(cluster, &drill.book, "Back up SQLite", 0).fails_with("exists; name a new file");
     cluster.admin(&["lock", "bob@example.com"]).ok();
@@ -156,6 +166,12 @@ fn a_recovery_without_a_whole_export_needs_the_key_and_the_operators_word() {
     drill.exported();
     cluster.apply(&[("policy/temporary.toml", "")]);
     cluster.admin(&["lock", "carol@example.com"]).ok();
+    let mut late = alice.shell("web");
+    // The worker sends a segment only once it has dropped the one before.
+    for word in ["forgotten", "acknowledged"] {
+        early.types(&format!("echo {word}\n"));
+        eventually(word, || cluster.admin.limen(&["play", &session]).ok().contains(word).then_some(()));
+    }
     drill.exported();
     program("cp").args(["-r", &path(cluster, "proxy/releases"), &path(cluster, "backup/proxy-releases")]).ok();
 
@@ -184,6 +200,13 @@ fn a_recovery_without_a_whole_export_needs_the_key_and_the_operators_word() {
     gets_in(&dave);
     gets_in(&carol);
     bob.ssh("web", "true").fails_with("is locked");
+    late.types("true\n");
+    late.ends_with("the control plane refuses its record");
+    early.types("echo after the g''ap; exit\n");
+    drill.cluster.event("session.end", |end| end["session"] == session && end["cause"] == "closed");
+    drill.cluster.event("recording.gap", |gap| gap["session"] == session);
+    let recording = drill.cluster.admin.limen(&["play", &session]).ok();
+    assert!(recording.contains("after the gap") && !recording.contains("forgotten"), "{recording}");
     drill.cluster.worker("thief").args(["--join-token", &fleet]).fails_with(INVALID_TOKEN);
     let recovery = drill.cluster.event("cluster.recover", |_| true);
     assert_eq!(
@@ -227,6 +250,7 @@ fn a_database_that_was_rolled_back_with_its_disk_is_given_away_by_the_data_folde
     roll_back("*");
     drill.recover();
     gets_in(&drill.cluster.person("alice@example.com", &[]));
+    drill.moves_on();
     bob.ssh("web", "true").fails_with("is locked");
 
     drill.cluster.admin(&["ca", "rotate", "service", "trust"]).ok();
@@ -290,6 +314,15 @@ impl Drill {
         assert!(ran.status.success(), "{ran}");
         self.cluster.control_plane = self.cluster.start_control_plane();
         ran.stderr
+    }
+
+    /// Applies a release and waits for it, so that the proxy and the worker no longer go by a state from before.
+    fn moves_on(&self) {
+        self.cluster.apply(&[]);
+        let serial = self.cluster.admin(&["releases", "--format", "json"]).json()[0]["serial"].clone();
+        for name in ["proxy", "worker"] {
+            eventually(name, || self.cluster.component(name).filter(|it| it["serial"] == serial));
+        }
     }
 
     fn serve(&self) -> Command {

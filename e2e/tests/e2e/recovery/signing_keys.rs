@@ -45,6 +45,9 @@ fn new_signing_keys_count_only_on_hosts_that_were_pinned_to_them() {
     repin_worker(&other, "missed").ok();
     step(1).env("DIGEST", &digest).ok();
     step(2).env("DIGEST", &other).fails_with("not the pinned");
+    let unsigned = path(&cluster, "unsigned.release");
+    cluster.in_repo(&["compile", "--out", &unsigned]).ok();
+    cluster.control_plane().args(["repin", &digest, "--release", &unsigned]).fails_with("the release is not signed");
     step(2).env("DIGEST", &digest).ok();
     book.assert_followed(&HEADINGS);
 

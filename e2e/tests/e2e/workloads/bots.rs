@@ -50,4 +50,12 @@ fn a_job_logs_in_with_its_own_token_until_its_bot_is_locked_or_its_grant_changes
     new.limen(&["status"]).fails_with(void);
     assert_eq!(cluster.events("login.void").len(), 2);
     is_in_no_log(&cluster, &job[1].1);
+
+    // A restore may have lost the change that voided a login.
+    login("old").ok();
+    old.limen(&["status"]).ok();
+    cluster.control_plane().args(["recover", "--accept-loss"]).ok();
+    old.limen(&["status"]).fails_with(void);
+    limen_e2e::eventually("a new login", || login("new").run().status.success().then_some(()));
+    limen_e2e::eventually("it to work", || new.limen(&["status"]).run().status.success().then_some(()));
 }
