@@ -1,6 +1,6 @@
-//! What stands between two programs on a real network: a balancer, an HTTP proxy, a cable that fails.
+//! What stands between two programs on a real network: a balancer, or a cable that fails.
 
-use std::io::{BufRead, BufReader, ErrorKind, Read, Write};
+use std::io::{ErrorKind, Read, Write};
 use std::net::{Ipv4Addr, Shutdown, TcpListener, TcpStream};
 use std::sync::atomic::Ordering::SeqCst;
 use std::sync::atomic::{AtomicBool, AtomicUsize};
@@ -31,31 +31,12 @@ struct Shared {
 impl Link {
     /// Sends each connection to the next of `ports`.
     pub fn to(ports: &[u16]) -> Self {
-        let ports = ports.to_vec();
-        Self::start(None, move |number, _| Some(ports[number % ports.len()]))
+        Self::start(None, ports.to_vec())
     }
 
     /// Closes any connection that carries nothing, either way, for `limit`.
     pub fn dropping_idle(port: u16, limit: Duration) -> Self {
-        Self::start(Some(limit), move |_, _| Some(port))
-    }
-
-    /// An HTTP proxy that wants the Basic `credentials`, in Base64, and knows only `authority`, which is at `port`.
-    pub fn http_proxy(credentials: &'static str, authority: String, port: u16) -> Self {
-        Self::start(None, move |_, mut client| {
-            let head: Vec<_> =
-                BufReader::new(client).lines().map_while(Result::ok).take_while(|line| !line.is_empty()).collect();
-            let authorised = head
-                .iter()
-                .filter_map(|line| line.split_once(": Basic "))
-                .any(|(name, value)| name.eq_ignore_ascii_case("proxy-authorization") && value == credentials);
-            let (status, port) = match head.first()?.starts_with(&format!("CONNECT {authority} ")) {
-                _ if !authorised => ("407 Proxy Authentication Required", None),
-                false => ("403 Forbidden", None),
-                true => ("200 OK", Some(port)),
-            };
-            client.write_all(format!("HTTP/1.1 {status}\r\n\r\n").as_bytes()).ok().and(port)
-        })
+        Self::start(Some(limit), vec![port])
     }
 
     /// `localhost:PORT`.
@@ -68,17 +49,15 @@ impl Link {
         self.shared.silenced.store(self.shared.accepted.load(SeqCst), SeqCst);
     }
 
-    fn start(
-        idle_limit: Option<Duration>,
-        route: impl Fn(usize, &TcpStream) -> Option<u16> + Clone + Send + 'static,
-    ) -> Self {
+    fn start(idle_limit: Option<Duration>, ports: Vec<u16>) -> Self {
         let link = Self { port: free_port(), shared: Arc::new(Shared { idle_limit, ..Shared::default() }) };
         let (listener, shared) = (TcpListener::bind((Ipv4Addr::LOCALHOST, link.port)).unwrap(), link.shared.clone());
         thread::spawn(move || {
             for client in listener.incoming().flatten().take_while(|_| !shared.closed.load(SeqCst)) {
-                let (number, shared, route) = (shared.accepted.fetch_add(1, SeqCst), shared.clone(), route.clone());
+                let (number, shared) = (shared.accepted.fetch_add(1, SeqCst), shared.clone());
+                let port = ports[number % ports.len()];
                 thread::spawn(move || {
-                    let server = TcpStream::connect((Ipv4Addr::LOCALHOST, route(number, &client)?)).ok()?;
+                    let server = TcpStream::connect((Ipv4Addr::LOCALHOST, port)).ok()?;
                     let active = Mutex::new(Instant::now());
                     thread::scope(|scope| {
                         scope.spawn(|| shared.carry(number, &active, &client, &server));

@@ -63,11 +63,9 @@ pub(super) fn check_resource(
             "Compare the name with `limen ls`. To get access, open a pull request on the policy repository, where \
              `limen check` explains a denial.",
         ),
-        Some(Cause::LocalPolicy) => (
-            Stage::LocalPolicy,
-            "Ask whoever runs the worker's host to change its --local-policy file. The worker's log has the value \
-             that was refused.",
-        ),
+        Some(Cause::LocalPolicy) => {
+            (Stage::LocalPolicy, "Ask whoever runs the worker's host to change its --local-policy file.")
+        }
         Some(Cause::TargetUnreachable | Cause::TargetUntrusted | Cause::TargetRefused) => (
             Stage::Target,
             "Check that the target is running, that its address in policy is right, and that the worker's host can \

@@ -5,7 +5,7 @@ use std::os::unix::fs::{MetadataExt, PermissionsExt, chown, symlink};
 use std::path::PathBuf;
 use std::process::Command;
 
-use limen_e2e::{Cluster, Options, Run, Signal, binary, program};
+use limen_e2e::{Cluster, Middlebox, Options, Run, Signal, binary, program};
 use tempfile::TempDir;
 
 const SYSTEMCTL: &str = r#"#!/bin/sh
@@ -149,7 +149,10 @@ fn the_unit_runs_a_worker_with_odd_paths_and_never_holds_its_token() {
 fn the_sandbox_lets_the_worker_write_its_token_and_what_the_local_policy_allows() {
     let host = Host::new();
     host.write("etc/token", "secret");
-    host.write("etc/local.toml", "allowed_paths = ['/srv/tls']\n[allowed_commands]\nreload = ['/bin/true']\n");
+    host.write("etc/tsig", "c2VjcmV0");
+    let dns = format!("rfc2136 = {{ server = 'ns', key_name = 'k', secret_file = {:?} }}", host.path("etc/tsig"));
+    let jobs = "allowed_paths = ['/srv/tls']\n[allowed_commands]\nreload = ['/bin/true']";
+    host.write("etc/local.toml", &format!("{dns}\n{jobs}\n"));
     let flags = ["--token-file", "units/../etc/token", "--local-policy", "etc/local.toml"];
     let printed = host.daemon("enable").args(flags).arg("--print").run();
     assert!(printed.stderr.contains("which the worker can write; move it out"), "{printed}");
@@ -164,7 +167,7 @@ fn the_sandbox_lets_the_worker_write_its_token_and_what_the_local_policy_allows(
     assert_eq!(host.setting("User"), [host.path("data").metadata().unwrap().uid().to_string()]);
     let root = host.0.path().display();
     assert_eq!(host.setting("ReadWritePaths"), [format!("-{root}/data -{root}/etc -/srv/tls")]);
-    assert_eq!(host.setting("ReadOnlyPaths"), [format!("-{root}/etc/local.toml")]);
+    assert_eq!(host.setting("ReadOnlyPaths"), [format!("-{root}/etc/tsig -{root}/etc/local.toml")]);
     assert_eq!(host.setting("CapabilityBoundingSet"), ["cap_chown cap_dac_override cap_fowner cap_kill"]);
     host.exposes_at_most(35);
     assert_eq!(host.daemon("enable").args(flags).arg("--print").ok(), fs::read_to_string(host.unit()).unwrap());
@@ -213,4 +216,16 @@ fn what_cannot_become_a_safe_unit_is_refused_and_changes_nothing() {
     }
     enable.fails_with("run this as root");
     assert!(!host.unit().exists() && !host.path("data").exists() && host.calls().is_empty());
+}
+
+#[test]
+fn the_unit_reaches_a_proxy_behind_a_balancer_that_ends_tls() {
+    let (cluster, host) = (Cluster::start(Options::default()), Host::new());
+    let nginx = Middlebox::nginx(&cluster);
+    fs::copy(cluster.path("nginx-ca.pem"), host.path("ca.pem")).unwrap();
+    let mut enable = host.daemon("enable");
+    enable.args(["--name", "unit", "--proxy-addr", &format!("wss://{}", nginx.address())]);
+    enable.args(["--balancer-ca-file", "ca.pem", "--join-token", &cluster.token("workers")]).ok();
+    let _worker = cluster.spawn("unit", &mut host.service());
+    cluster.awaits_worker("unit");
 }

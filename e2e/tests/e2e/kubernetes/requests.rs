@@ -4,10 +4,11 @@ use std::fs;
 use std::process::Command;
 use std::sync::LazyLock;
 
-use limen_e2e::{Cluster, Kubernetes, Person, Process, Run, Signal, eventually};
+use limen_e2e::{Cluster, Kubernetes, Middlebox, Person, Process, Run, Signal, eventually, program};
 use serde_json::{Value, json};
 
 use super::{ALICE, RESOURCE, group, restart_worker, serving, token};
+use crate::networks::{awaits_hang_up, connect, outwaits_an_idle_limit};
 
 static KUBERNETES: LazyLock<Kubernetes> = LazyLock::new(|| {
     let kubernetes = Kubernetes::start();
@@ -161,4 +162,39 @@ fn a_persons_kubeconfig_keeps_all_that_kubectl_read_in_it() {
     restart_worker(&mut cluster, &certified);
     fs::write(&own, alice.limen(&["kubeconfig", "k8s", "--print"]).ok()).unwrap();
     assert_eq!(whoami(&alice)["username"], "limen:alice@example.com");
+}
+
+#[test]
+fn behind_a_balancer_that_ends_tls_kubectl_goes_through_a_forward_and_a_quiet_watch_stays_up() {
+    let (cluster, _) = start(&["viewers"]);
+    let nginx = Middlebox::nginx(&cluster);
+    let [proxy, balancer_ca] = nginx.websocket_flags(&cluster);
+    let alice = cluster.person(ALICE, &[&proxy, &balancer_ca]);
+    let set_up = || {
+        let mut command = alice.limen(&["kubeconfig", "k8s"]);
+        command.env("KUBECONFIG", alice.home.join("kubeconfig"));
+        command
+    };
+    set_up().fails_with("keep `limen forward k8s --port N` running");
+    let forward = alice.forward("k8s");
+    set_up().args(["--port", &forward.port.to_string()]).ok();
+    assert!(whoami(&alice)["username"].as_str().unwrap().contains(ALICE));
+    // No --forwarded-for-from lists this balancer, so its word for the client is not taken.
+    let start = cluster.event("session.start", |_| true);
+    assert!(start["client_address"].as_str().unwrap().starts_with(Middlebox::BALANCER), "{start}");
+
+    alice.limen(&["doctor", "k8s"]).ok();
+
+    // The forward lends its clients no login, and a WebSocket takes no HTTPS, which could hold another WebSocket.
+    let curl = |host: &str| {
+        let url = format!("https://{host}:{}/", forward.port);
+        program("curl").args(["-sik", "--connect-to", "::127.0.0.1:", &url]).run().stdout
+    };
+    assert!(curl("kubernetes.limen").starts_with(b"HTTP/1.1 401") && curl("localhost").is_empty());
+
+    let (stalled, mut watch) = (connect(forward.port), watch(&cluster, &alice, "quiet-behind-nginx"));
+    outwaits_an_idle_limit();
+    awaits_hang_up(&stalled);
+    KUBERNETES.kubectl(&["label", "configmap", "quiet-behind-nginx", "late=yes"]).ok();
+    watch.logs("late=yes");
 }

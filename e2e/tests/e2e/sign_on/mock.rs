@@ -22,7 +22,7 @@ use tokio::runtime::{Builder, Runtime};
 /// Every code, token and secret here has this in it, and no log may.
 pub(super) const SECRET: &str = "hunter2";
 
-pub(super) struct Mock {
+pub(crate) struct Mock {
     pub(super) issuer: String,
     state: Arc<Mutex<State>>,
     secret: NamedTempFile,
@@ -38,7 +38,7 @@ struct State {
 }
 
 impl Mock {
-    pub(super) fn start() -> Self {
+    pub(crate) fn start() -> Self {
         let runtime = Builder::new_multi_thread().worker_threads(1).enable_all().build().unwrap();
         let listener = runtime.block_on(tokio::net::TcpListener::bind("127.0.0.1:0")).unwrap();
         let issuer = format!("http://{}", listener.local_addr().unwrap());
@@ -57,7 +57,7 @@ impl Mock {
         Self { issuer, state, secret, _runtime: runtime }
     }
 
-    pub(super) fn variables(&self) -> Vec<(&'static str, String)> {
+    pub(crate) fn variables(&self) -> Vec<(&'static str, String)> {
         vec![
             ("LIMEN_OIDC_ISSUER", self.issuer.clone()),
             ("LIMEN_OIDC_CLIENT_ID", "limen".into()),

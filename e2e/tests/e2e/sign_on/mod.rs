@@ -1,7 +1,7 @@
 //! People logging in through an identity provider.
 
 mod certified;
-mod mock;
+pub(crate) mod mock;
 mod profiles;
 mod refusals;
 mod renewal;
@@ -28,7 +28,7 @@ fn mocked() -> (Mock, Cluster) {
 }
 
 /// Someone with an empty `LIMEN_HOME`.
-fn newcomer(home: &Path) -> Person {
+pub(crate) fn newcomer(home: &Path) -> Person {
     Person { home: home.to_owned(), ssh_config: home.join("ssh_config") }
 }
 
@@ -39,7 +39,7 @@ fn first_contact(cluster: &Cluster) -> [String; 2] {
 }
 
 /// `limen login`, with a browser that is good enough for the mock.
-fn login(person: &Person) -> Command {
+pub(crate) fn login(person: &Person) -> Command {
     let mut command = person.limen(&["login"]);
     command.env("BROWSER", CURL).env("LIMEN_CALLBACK_PORT", free_port().to_string());
     command

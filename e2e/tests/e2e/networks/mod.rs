@@ -1,23 +1,36 @@
 //! What real networks do to connections.
 
+mod balancers;
+mod doctor;
+
 use std::fs;
 use std::io::{Read, Write};
 use std::net::{Ipv4Addr, Shutdown, TcpListener, TcpStream};
 use std::time::Duration;
 
-use limen_e2e::{Cluster, Link, Options, Process, Run, Signal, eventually, free_port, program};
+use limen_e2e::{Cluster, Link, Options, Process, Run, Signal, eventually, free_port};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
-fn connect(port: u16) -> TcpStream {
+/// That of every balancer here.
+const IDLE_LIMIT: Duration = Duration::from_secs(20);
+
+pub(crate) fn connect(port: u16) -> TcpStream {
     let stream = TcpStream::connect((Ipv4Addr::LOCALHOST, port)).unwrap();
     stream.set_read_timeout(Some(Duration::from_mins(1))).unwrap();
     stream
 }
 
 #[track_caller]
-fn awaits_hang_up(mut stream: &TcpStream) {
+pub(crate) fn awaits_hang_up(mut stream: &TcpStream) {
     let outcome = stream.read_to_end(&mut Vec::new());
     assert!(!outcome.is_err_and(|error| error.kind() == std::io::ErrorKind::WouldBlock), "it was kept open");
+}
+
+/// A connection that really is idle, for a little longer, shows when a balancer would have dropped a quiet one.
+pub(crate) fn outwaits_an_idle_limit() {
+    let mute = TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).unwrap();
+    let control = Link::dropping_idle(mute.local_addr().unwrap().port(), IDLE_LIMIT + Duration::from_secs(2));
+    awaits_hang_up(&connect(control.port));
 }
 
 #[track_caller]
@@ -62,49 +75,13 @@ fn a_link_that_silently_drops_everything_is_noticed_and_replaced() {
 }
 
 #[test]
-fn everything_works_through_an_http_proxy_that_wants_a_password() {
-    let (mut cluster, alice) = Cluster::with_alice(Options::default());
-    cluster.worker.stop(Signal::TERM);
-    // Nothing listens here, so only the HTTP proxy leads anywhere. It takes `egress` with the password `hunter2@:`.
-    let (outside, basic) = (format!("localhost:{}", free_port()), "ZWdyZXNzOmh1bnRlcjJAOg==");
-    let egress = Link::http_proxy(basic, outside.clone(), cluster.proxy_port);
-    let url = |password| format!("http://egress:{password}@127.0.0.1:{}", egress.port);
-    let (right, wrong) = (url("hunter2%40%3A"), url("hunter2"));
-
-    let mut worker = cluster.worker("inside");
-    worker.args(["--proxy-addr", &outside, "--join-token", &cluster.token("workers"), "--log-level", "trace"]);
-    let mut refused = cluster.spawn("refused", worker.env("HTTPS_PROXY", &wrong));
-    refused.logs("proxy authorization required");
-    refused.stop(Signal::TERM);
-    let inside = cluster.spawn("inside", worker.env("HTTPS_PROXY", &right));
-    cluster.awaits_worker("inside");
-    alice.ssh("web", "true").env("HTTPS_PROXY", &right).fails_with("through the HTTP proxy");
-    alice.ssh("web", "true").env("HTTPS_PROXY", &right).env("NO_PROXY", "example.com, localhost").ok();
-
-    let alice = cluster.person("alice@example.com", &["--proxy", &outside]);
-    assert_eq!(alice.ssh("web", "echo through").env("HTTPS_PROXY", &right).ok(), "through\n");
-    assert!(alice.limen(&["ls"]).env("https_proxy", &right).ok().contains("web"));
-    let said = [
-        alice.limen(&["ls"]).env("HTTPS_PROXY", &wrong).fails_with("proxy authorization required"),
-        alice.ssh("web", "true").env("HTTPS_PROXY", &wrong).fails_with("proxy authorization required"),
-        refused.log(),
-        inside.log(),
-    ]
-    .concat();
-    assert!(!said.contains("hunter2") && !said.contains(basic), "{said}");
-}
-
-#[test]
 fn a_quiet_shell_outlasts_a_balancer_that_drops_idle_connections() {
-    let (mut cluster, limit) = (Cluster::with_alice(Options::default()).0, Duration::from_secs(20));
-    let balancer = Link::dropping_idle(cluster.proxy_port, limit);
+    let mut cluster = Cluster::with_alice(Options::default()).0;
+    let balancer = Link::dropping_idle(cluster.proxy_port, IDLE_LIMIT);
     move_worker(&mut cluster, &balancer);
     let mut shell = cluster.person("alice@example.com", &["--proxy", &balancer.address()]).shell("web");
 
-    // A connection that really is idle, for a little longer, shows when the shell's would have been dropped.
-    let mute = TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).unwrap();
-    let control = Link::dropping_idle(mute.local_addr().unwrap().port(), limit + Duration::from_secs(2));
-    awaits_hang_up(&connect(control.port));
+    outwaits_an_idle_limit();
     shell.answers();
     assert!(!cluster.worker.log().contains("reconnecting"));
 }
@@ -189,29 +166,6 @@ fn sigterm_lets_sessions_finish_until_the_deadline_and_takes_no_more() {
     let (mut proxy, mut shell) = drain("1s");
     shell.ends_with("the proxy is shutting down");
     assert!(proxy.exit().success());
-}
-
-#[test]
-fn https_clients_see_the_public_certificate_while_limen_keeps_to_its_own() {
-    let (mut cluster, alice) = Cluster::with_alice(Options::default());
-    let (url, dir) = (format!("https://localhost:{}/readyz", cluster.proxy_port), cluster.path(""));
-    let curl = |ca| program("curl").current_dir(&dir).args(["-sS", "--cacert", ca, &url]).run();
-    let request = "req -x509 -newkey rsa:2048 -nodes -subj /CN=localhost -addext subjectAltName=DNS:localhost \
-                   -keyout public.key -out public.pem";
-    program("openssl").current_dir(&dir).args(request.split(' ')).ok();
-    assert_eq!(curl("control-plane/cluster-ca.pem").ok(), "ready\n");
-
-    cluster.proxy.stop(Signal::TERM);
-    let mut proxy = cluster.proxy("proxy", cluster.proxy_port);
-    proxy.current_dir(&dir).args(["--tls-cert", "public.pem"]);
-    proxy.env("LIMEN_TLS_KEY", "proxy/identity/key.pem").fails_with("--tls-key is not the key of --tls-cert");
-    cluster.proxy = cluster.spawn("proxy", proxy.env("LIMEN_TLS_KEY", "public.key"));
-    cluster.worker.stop(Signal::TERM);
-    let _new = cluster.add_worker("new", "workers");
-    cluster.proxy.logs("tunnel open");
-    assert_eq!(curl("public.pem").ok(), "ready\n");
-    assert!(curl("control-plane/cluster-ca.pem").stderr.contains("certificate"));
-    alice.ssh("web", "true").ok();
 }
 
 #[test]

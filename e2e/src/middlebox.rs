@@ -1,0 +1,128 @@
+//! Real balancers and a real HTTP proxy. The balancers are configured as `docs/networks.md` says.
+
+use std::fs;
+use std::net::{Ipv4Addr, TcpStream};
+use std::process::Command;
+
+use rcgen::{BasicConstraints, CertificateParams, CertifiedIssuer, DnType, IsCa, KeyPair};
+
+use crate::cluster::Site;
+use crate::process::{Process, program};
+use crate::wait::{eventually, free_port};
+
+pub struct Middlebox {
+    pub process: Process,
+    pub port: u16,
+}
+
+impl Middlebox {
+    /// Where a balancer's connections come from, while its clients' come from 127.0.0.1.
+    pub const BALANCER: &str = "127.0.0.2";
+    /// The same for the HTTP proxy.
+    pub const EGRESS: &str = "127.0.0.3";
+
+    /// Ends TLS with a certificate from `nginx-ca.pem`, in front of the site's proxy and of one that is down. It drops
+    /// a connection that is idle for 20 s.
+    pub fn nginx(site: &Site) -> Self {
+        public_certificate(site, "nginx");
+        let (port, dir) = (free_port(), site.path("").display().to_string());
+        let documented = documented(
+            "nginx",
+            &[
+                ("10.0.1.11:3443", &format!("127.0.0.1:{}", free_port())),
+                ("10.0.1.12:3443", &format!("127.0.0.1:{} max_fails=0", site.proxy_port)),
+                ("listen 443", &format!("listen 127.0.0.1:{port}")),
+                ("/etc/nginx/limen", &format!("{dir}/nginx")),
+                ("/etc/nginx", &format!("{dir}/control-plane")),
+                ("limen.example.com", "localhost"),
+                ("connect_timeout 2s", "connect_timeout 60s"),
+                ("read_timeout 60s", "read_timeout 20s"),
+            ],
+        );
+        let scratch = ["client_body", "proxy", "fastcgi", "uwsgi", "scgi"]
+            .map(|it| format!("{it}_temp_path {dir}/{it}-scratch;"));
+        let config = format!(
+            "daemon off; master_process off; pid {dir}/nginx.pid; events {{}}\n\
+             http {{ access_log off; proxy_bind {}; {}\n{documented}}}\n",
+            Self::BALANCER,
+            scratch.concat(),
+        );
+        Self::start(site, "nginx", program("nginx").args(["-e", "stderr", "-c"]), &config, port)
+    }
+
+    /// Passes TCP to the server `one` with version 2 of the PROXY protocol, and to `two` with version 1.
+    pub fn haproxy(site: &Site, [one, two]: [u16; 2]) -> Self {
+        let port = free_port();
+        let documented = documented(
+            "haproxy",
+            &[
+                ("bind :443", &format!("bind 127.0.0.1:{port}")),
+                ("10.0.1.11:3443", &format!("127.0.0.1:{one}")),
+                ("10.0.1.12:3443", &format!("127.0.0.1:{two} no-send-proxy-v2 send-proxy")),
+            ],
+        );
+        let config =
+            format!("global\n maxconn 200\n{documented} source {}\n option log-health-checks\n", Self::BALANCER);
+        Self::start(site, "haproxy", program("haproxy").args(["-db", "-f"]), &config, port)
+    }
+
+    /// An HTTP proxy for the user `egress`, whose password is `hunter2`.
+    pub fn tinyproxy(site: &Site) -> Self {
+        let port = free_port();
+        let config = format!(
+            "Port {port}\nListen 127.0.0.1\nBind {}\nTimeout 600\nMaxClients 100\nBasicAuth egress hunter2\n",
+            Self::EGRESS
+        );
+        Self::start(site, "tinyproxy", program("tinyproxy").args(["-d", "-c"]), &config, port)
+    }
+
+    /// `localhost:PORT`.
+    pub fn address(&self) -> String {
+        format!("localhost:{}", self.port)
+    }
+
+    /// The HTTP proxy, for `HTTPS_PROXY`.
+    pub fn url(&self, password: &str) -> String {
+        format!("http://egress:{password}@127.0.0.1:{}", self.port)
+    }
+
+    /// The flags with which `limen` goes through nginx.
+    pub fn websocket_flags(&self, site: &Site) -> [String; 2] {
+        let ca = site.path("nginx-ca.pem");
+        [format!("--proxy=wss://{}", self.address()), format!("--balancer-ca-file={}", ca.display())]
+    }
+
+    fn start(site: &Site, name: &str, command: &mut Command, config: &str, port: u16) -> Self {
+        let file = site.path(format!("{name}.conf"));
+        fs::write(&file, config).unwrap();
+        let mut process = site.spawn(name, command.arg(file));
+        eventually(&format!("{name} to listen"), || {
+            assert!(process.is_running(), "{name} exited");
+            TcpStream::connect((Ipv4Addr::LOCALHOST, port)).ok()
+        });
+        Self { process, port }
+    }
+}
+
+/// Writes `NAME.pem` for `localhost`, its key `NAME.key`, and `NAME-ca.pem`, which issued nothing else.
+pub fn public_certificate(site: &Site, name: &str) {
+    let mut ca = CertificateParams::default();
+    ca.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
+    ca.distinguished_name.push(DnType::CommonName, format!("{name} CA"));
+    let ca = CertifiedIssuer::self_signed(ca, KeyPair::generate().unwrap()).unwrap();
+    let key = KeyPair::generate().unwrap();
+    let leaf = CertificateParams::new(["localhost".to_owned()]).unwrap().signed_by(&key, &ca).unwrap();
+    for (suffix, pem) in [("-ca.pem", ca.pem()), (".pem", leaf.pem()), (".key", key.serialize_pem())] {
+        fs::write(site.path(format!("{name}{suffix}")), pem).unwrap();
+    }
+}
+
+/// The page's block in `language`, with our values in place of its examples.
+fn documented(language: &str, ours: &[(&str, &str)]) -> String {
+    let page = fs::read_to_string(concat!(env!("CARGO_MANIFEST_DIR"), "/../docs/networks.md")).unwrap();
+    let block = page.split_once(&format!("```{language}\n")).unwrap().1.split_once("```").unwrap().0;
+    ours.iter().fold(block.to_owned(), |block, (example, ours)| {
+        assert!(block.contains(example), "the page has no `{example}`");
+        block.replace(example, ours)
+    })
+}
