@@ -6,6 +6,7 @@ const FILES: &[&str] = &[
     "event.proto",
     "component.proto",
     "admin.proto",
+    "authority.proto",
     "login.proto",
     "workload.proto",
     "console.proto",

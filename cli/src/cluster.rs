@@ -1,6 +1,6 @@
 //! Calls to the control plane, through the proxy and as the person who is logged in, for commands that are not async.
 
-use std::sync::Arc;
+use std::sync::{Arc, Once};
 use std::time::Duration;
 
 use anyhow::anyhow;
@@ -14,6 +14,7 @@ use limen_schemas::wire::{
 use limen_snapshot::MAX_BUNDLE_BYTES;
 use limen_tunnel::control;
 use limen_tunnel::dial::Route;
+use limen_tunnel::version::{VERSION, VERSION_HEADER, is_ahead};
 use rustls::ClientConfig;
 use tokio::runtime::{Builder, Runtime};
 use tonic::transport::Channel;
@@ -63,7 +64,7 @@ impl Cluster {
 
     /// Makes a call, as in `cluster.call(cluster.admin().locks(request))`.
     pub(crate) fn call<T>(&self, call: impl Future<Output = Result<Response<T>, Status>>) -> anyhow::Result<T> {
-        self.wait(DEADLINE, call).map(Response::into_inner)
+        self.wait(DEADLINE, call).map(open)
     }
 
     /// Makes a call that is answered by a stream, waiting up to `patience` for each message.
@@ -104,7 +105,7 @@ impl Cluster {
     /// The live release, unverified; with `manifest_only`, without its parts.
     pub(crate) fn live_release(&self, manifest_only: bool) -> anyhow::Result<Bundle> {
         let deadline = if manifest_only { DEADLINE } else { LONG_DEADLINE };
-        Ok(self.wait(deadline, self.admin().live_release(LiveReleaseRequest { manifest_only }))?.into_inner())
+        self.wait(deadline, self.admin().live_release(LiveReleaseRequest { manifest_only })).map(open)
     }
 
     pub(crate) fn publish(&self, release: Bundle, supersedes: Option<u64>) -> anyhow::Result<()> {
@@ -120,6 +121,22 @@ impl Cluster {
     pub(crate) fn components(&self) -> anyhow::Result<Vec<ComponentInfo>> {
         self.list(self.admin().components(ComponentsRequest { with_revoked: false }))
     }
+}
+
+/// An older control plane ignores the parts of a request that it does not know, so the person is told, once.
+fn open<T>(response: Response<T>) -> T {
+    static WARNED: Once = Once::new();
+    let theirs = response.metadata().get(VERSION_HEADER).and_then(|it| it.to_str().ok()).unwrap_or_default();
+    if is_ahead(VERSION, theirs) {
+        WARNED.call_once(|| {
+            eprintln!(
+                "warning: this `limen` ({VERSION}) is newer than the control plane ({}), which may ignore new options; \
+                 upgrade control planes first",
+                crate::output::safe(theirs)
+            );
+        });
+    }
+    response.into_inner()
 }
 
 pub(crate) fn explain(status: Status) -> anyhow::Error {

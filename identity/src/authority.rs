@@ -13,7 +13,7 @@ use zeroize::Zeroizing;
 
 use crate::bearer::KUBERNETES_SERVER_NAME;
 use crate::certificate::{self, Certificate, CertificateError, Fingerprint, SKEW};
-use crate::key::{KeyError, TlsKey, random};
+use crate::key::{KeyError, TlsKey, random, random_id};
 use crate::name::{Name, NameError, Role};
 
 const CA_LIFETIME: Duration = Duration::from_hours(10 * 365 * 24);
@@ -42,10 +42,8 @@ pub enum IssueError {
 impl Authority {
     pub fn generate(cluster: &str, purpose: &str, now: Timestamp) -> Result<Self, IssueError> {
         let TlsKey(key) = TlsKey::generate()?;
-        let mut params = CertificateParams::default();
-        stamp(&mut params, cluster, &format!("Limen {purpose} CA"), now, CA_LIFETIME);
-        params.is_ca = IsCa::Ca(BasicConstraints::Constrained(0));
-        params.key_usages = vec![KeyUsagePurpose::KeyCertSign, KeyUsagePurpose::CrlSign];
+        // Two that are trusted at once must differ in name, by which many programs choose an issuer.
+        let params = ca_params(cluster, &format!("Limen {purpose} CA {}", random_id::<4>()), now);
         let certificate = params.self_signed(&key)?.into();
         Ok(Self { issuer: Issuer::new(params, key), certificate })
     }
@@ -71,6 +69,17 @@ impl Authority {
     /// The private key, to be sealed.
     pub fn secret(&self) -> Zeroizing<Vec<u8>> {
         Zeroizing::new(self.issuer.key().serialize_der())
+    }
+
+    /// Certifies `successor` as an authority, so that whoever trusts only this one accepts what that one issues.
+    pub fn cross_sign(&self, successor: &Self, now: Timestamp) -> Result<CertificateDer<'static>, IssueError> {
+        let parsed = certificate::parse(&successor.certificate)?;
+        let (cluster, name) = (parsed.subject().iter_organization().next(), parsed.subject().iter_common_name().next());
+        let [cluster, name] = [cluster, name].map(|part| part?.as_str().ok());
+        let (cluster, name) = cluster.zip(name).ok_or(CertificateError::Malformed)?;
+        let mut params = ca_params(cluster, name, now);
+        params.use_authority_key_identifier_extension = true;
+        Ok(params.signed_by(successor.issuer.key(), &self.issuer)?.into())
     }
 
     /// Certifies `public_key`, a DER SubjectPublicKeyInfo, as `name`. `hosts` are a proxy's DNS names or addresses.
@@ -137,6 +146,15 @@ impl Authority {
         params.extended_key_usages = vec![ClientAuth];
         Ok(params.signed_by(&SubjectPublicKeyInfo::from_der(public_key)?, &self.issuer)?.into())
     }
+}
+
+/// The length of a path is not limited, since each rotation adds to it.
+fn ca_params(cluster: &str, name: &str, now: Timestamp) -> CertificateParams {
+    let mut params = CertificateParams::default();
+    stamp(&mut params, cluster, name, now, CA_LIFETIME);
+    params.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
+    params.key_usages = vec![KeyUsagePurpose::KeyCertSign, KeyUsagePurpose::CrlSign];
+    params
 }
 
 /// Sets what every certificate has: a subject for people to read, a serial and a lifetime.

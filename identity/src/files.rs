@@ -32,6 +32,19 @@ pub fn create_dir(dir: &Path) -> Result<(), FileError> {
     DirBuilder::new().recursive(true).mode(0o700).create(dir).map_err(FileError::at("create", dir))
 }
 
+/// Refuses a folder that a later version has changed beyond this one's reach. Such a version leaves the number of its
+/// format in the file `format`; a folder without one has the first.
+pub fn check_format(dir: &Path) -> Result<(), FileError> {
+    match read_text(&dir.join("format")) {
+        Err(error) if error.is_not_found() => Ok(()),
+        Ok(format) if format.trim() == "1" => Ok(()),
+        format => Err(FileError::at("use", dir)(io::Error::other(format!(
+            "a newer version of Limen wrote it, in format `{:.20}`, and this one knows format 1; upgrade this program",
+            format?.trim().escape_debug().to_string()
+        )))),
+    }
+}
+
 pub fn read(path: &Path) -> Result<Vec<u8>, FileError> {
     fs::read(path).map_err(FileError::at("read", path))
 }

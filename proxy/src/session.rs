@@ -106,6 +106,11 @@ async fn route(proxy: &Proxy, request: &Request, open: &Open) -> Result<(Permit,
     let snapshot = proxy.member.feed().fresh().map_err(Refusal::Ours)?;
     let permit = snapshot.admit(request.clone(), Timestamp::now()).map_err(Refusal::Ours)?;
     check_kind(permit.resource(), &open.kind).map_err(Refusal::Ours)?;
+    // OpenSSH would only say that the host's key is unknown.
+    if !open.host_cas.is_empty() && snapshot.state.ssh_host_ca().is_some_and(|ca| !open.host_cas.contains(ca)) {
+        let message = "your login is from before the cluster replaced its SSH host authority; run `limen login`";
+        return Err(Refusal::Ours(Reason::new(Cause::BadCredential, message)));
+    }
     // A worker's labels are its grant's in the live policy, never its own claim.
     let carries = |grant: &str| snapshot.policy().grant(grant).is_some_and(|grant| permit.resource().carried_by(grant));
     let no_worker =

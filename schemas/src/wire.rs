@@ -46,6 +46,18 @@ impl fmt::Display for ComponentKind {
     }
 }
 
+impl fmt::Display for CaPhase {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.as_str_name().trim_start_matches("CA_PHASE_").to_lowercase())
+    }
+}
+
+impl fmt::Display for CaStep {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.as_str_name().trim_start_matches("CA_STEP_").to_lowercase())
+    }
+}
+
 impl fmt::Debug for Attestation {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Attestation").field("grant", &self.grant).finish_non_exhaustive()

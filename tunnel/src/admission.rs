@@ -267,6 +267,9 @@ pub fn identity_of(user: &User) -> Identity {
 pub fn distrusted(error: TrustError) -> Reason {
     match error {
         TrustError::Expired(at) => expired(at),
+        TrustError::Untrusted => {
+            Reason::new(Cause::BadCredential, format!("your login was refused: {error}; run `limen login`"))
+        }
         error => Reason::new(Cause::BadCredential, format!("your login was refused: {error}")),
     }
 }

@@ -1,15 +1,17 @@
 //! A proxy's or worker's membership of a cluster, from joining until it is disowned.
 
+use std::convert::Infallible;
 use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{anyhow, bail};
 use jiff::Timestamp;
 use limen_identity::tls::{self, Protocol};
-use limen_identity::{Certificate, Component, Name, Role, TlsKey};
+use limen_identity::{Certificate, Component, Fingerprint, Name, Role, TlsKey};
 use limen_snapshot::Head;
 use rustls::ClientConfig;
-use tokio::sync::watch;
+use rustls::pki_types::CertificateDer;
+use tokio::sync::{Notify, watch};
 use tonic::transport::Channel;
 
 use crate::control;
@@ -18,10 +20,15 @@ use crate::enroll::{Enroller, MemberArgs};
 use crate::feed::{Feed, Publisher};
 use crate::follow::Follower;
 use crate::keep::{Keep, Kept};
+use crate::metrics::Page;
+use crate::state::State;
 use crate::wallet::Wallet;
 
 /// The monotonic clock stops while a machine is suspended, so the calendar is consulted this often.
 const CALENDAR_CHECK: Duration = Duration::from_secs(30);
+
+/// Over how long components spread their answer to a step in the rotation of the cluster's CA.
+const SPREAD: Duration = Duration::from_secs(1);
 
 /// A component that has joined. [`Self::run`] keeps its certificate and its snapshot current.
 pub struct Member {
@@ -30,6 +37,8 @@ pub struct Member {
     head: Head,
     certificate: watch::Sender<Certificate>,
     control: watch::Sender<Channel>,
+    /// The certificate is due before its time.
+    outdated: Notify,
     publisher: Publisher,
     feed: Feed,
 }
@@ -79,7 +88,8 @@ impl Member {
         let tls = tls::client(Protocol::Control, state.roots(), certificate.der.clone(), &enroller.key)?;
         let control = watch::Sender::new(control::channel(enroller.route.clone(), tls));
         let (publisher, feed) = Feed::new(state);
-        Ok(Self { enroller, component, head, certificate: watch::Sender::new(certificate), control, publisher, feed })
+        let (certificate, outdated) = (watch::Sender::new(certificate), Notify::new());
+        Ok(Self { enroller, component, head, certificate, control, outdated, publisher, feed })
     }
 
     /// Returns only when this component can no longer be part of the cluster, with the reason.
@@ -89,6 +99,7 @@ impl Member {
             error = follower.states() => error,
             error = follower.releases(self.head.clone()) => error,
             error = self.renew() => error,
+            never = self.follow_cas() => match never {},
         }
     }
 
@@ -104,9 +115,14 @@ impl Member {
         &self.enroller.key
     }
 
-    /// The current certificate, and each that replaces it.
+    /// The current certificate, and each that replaces it. It also counts as replaced when the cluster's CAs change.
     pub fn certificate(&self) -> watch::Receiver<Certificate> {
         self.certificate.subscribe()
+    }
+
+    /// What to show as a server.
+    pub fn chain(&self) -> Vec<CertificateDer<'static>> {
+        self.feed.state().chain(self.certificate.borrow().der.clone())
     }
 
     /// For calls to the control plane. Take it anew for each, since it is replaced with the certificate.
@@ -123,16 +139,18 @@ impl Member {
         tls::client(protocol, self.feed.state().roots(), self.certificate.borrow().der.clone(), self.key())
     }
 
+    pub fn measure(&self, page: &mut Page) {
+        self.feed.measure(page);
+        page.gauge("limen_certificate_expiry_timestamp_seconds", "When this component's certificate expires.")
+            .value(self.certificate.borrow().expires.as_second());
+    }
+
     async fn renew(&self) -> anyhow::Error {
         loop {
             let current = self.certificate.borrow().clone();
-            // Around half-life, so that a fleet that joined together does not renew together.
-            let life = current.expires.duration_since(current.issued).unsigned_abs();
-            let due = current.issued + life.mul_f64(0.45 + 0.1 * fastrand::f64());
-            // Even when due at once: a clock that is far ahead must not turn renewal into a busy loop.
-            tokio::time::sleep(CALENDAR_CHECK.min(life / 10)).await;
-            while let Ok(left) = Duration::try_from(due.duration_since(Timestamp::now())) {
-                tokio::time::sleep(CALENDAR_CHECK.min(left)).await;
+            tokio::select! {
+                () = half_life(&current) => {}
+                () = self.outdated.notified() => {}
             }
             match self.enroller.replace(&current, self.feed.state().roots()).await {
                 Ok(renewed) if renewed.name != current.name => {
@@ -146,6 +164,33 @@ impl Member {
                 Err(error) => tracing::warn!(error = format!("{error:#}"), "renewal failed; retrying"),
             }
         }
+    }
+
+    /// Whatever was opened under other CAs is opened again, and sessions finish on the connections that they have.
+    async fn follow_cas(&self) -> Infallible {
+        let mut feed = self.feed.clone();
+        let mut known = feed.state();
+        loop {
+            if !known.would_issue(&self.certificate.borrow()) {
+                self.renew_now();
+            }
+            while feed.state().has_cas_of(&known) {
+                feed.tick().await;
+            }
+            tokio::time::sleep(SPREAD.mul_f64(fastrand::f64())).await;
+            known = feed.state();
+            self.certificate.send_modify(|_| ());
+            self.reconnect();
+        }
+    }
+
+    pub(crate) fn renew_now(&self) {
+        self.outdated.notify_one();
+    }
+
+    /// What to report as [`State::trust_id`], once nothing is left to do about it.
+    pub(crate) fn settled_trust(&self, state: &State) -> Option<Fingerprint> {
+        state.would_issue(&self.certificate.borrow()).then(|| state.trust_id())
     }
 
     /// Joins again after being cut off from a fleet, which the control plane explained with `why`.
@@ -180,5 +225,16 @@ impl Member {
 
     pub(crate) fn disowned(&self, why: &str) -> anyhow::Error {
         anyhow!("{why}; to enroll this host again, remove `{}` and pass a new token", self.keep().dir().display())
+    }
+}
+
+/// Returns around then, so that a fleet that joined together does not renew together.
+async fn half_life(certificate: &Certificate) {
+    let life = certificate.expires.duration_since(certificate.issued).unsigned_abs();
+    let due = certificate.issued + life.mul_f64(0.45 + 0.1 * fastrand::f64());
+    // Even when due at once: a clock that is far ahead must not turn renewal into a busy loop.
+    tokio::time::sleep(CALENDAR_CHECK.min(life / 10)).await;
+    while let Ok(left) = Duration::try_from(due.duration_since(Timestamp::now())) {
+        tokio::time::sleep(CALENDAR_CHECK.min(left)).await;
     }
 }

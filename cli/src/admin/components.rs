@@ -14,6 +14,7 @@ pub(super) fn list(cluster: &Cluster, with_revoked: bool, listing: Listing) -> a
             "version": it.version, "serial": it.serial, "expires": output::time(it.expires_ms), "id": it.id,
             "grant": it.grant, "connected": it.connected, "revoked": it.revoked, "cut_off": it.lapsed,
             "trouble": Some(&it.trouble).filter(|trouble| !trouble.is_empty()),
+            "warning": Some(&it.warning).filter(|warning| !warning.is_empty()),
         })
     };
     let to_row = |it: &ComponentInfo| {
@@ -21,8 +22,9 @@ pub(super) fn list(cluster: &Cluster, with_revoked: bool, listing: Listing) -> a
             ComponentInfo { revoked: true, .. } => "revoked",
             ComponentInfo { lapsed: true, .. } => "cut off: no valid token",
             ComponentInfo { connected: false, .. } => "offline",
-            ComponentInfo { trouble, .. } if trouble.is_empty() => "up",
-            ComponentInfo { trouble, .. } => trouble,
+            ComponentInfo { trouble, .. } if !trouble.is_empty() => trouble,
+            ComponentInfo { warning, .. } if !warning.is_empty() => &format!("up, but {warning}"),
+            _ => "up",
         };
         let ComponentInfo { name, id, version, tunnels, serial, .. } = it.clone();
         let (kind, labels, expires) = (it.kind().to_string(), output::labels(&it.labels), output::time(it.expires_ms));

@@ -11,7 +11,7 @@ use super::{Call, Services, Sink, Stream};
 use crate::cluster::{Live, history, releases};
 use crate::fleet::{shared, tokens};
 use crate::login::accounts;
-use crate::{Result, audit, fleet, people, quoted, sessions, usage};
+use crate::{Result, audit, fleet, people, quoted, rotation, sessions, usage};
 
 #[tonic::async_trait]
 impl access_server::Access for Services {
@@ -217,6 +217,16 @@ impl admin_server::Admin for Services {
             }
         };
         Ok(Response::new(ExportCaReply { text }))
+    }
+
+    async fn authorities(&self, request: Request<AuthoritiesRequest>) -> Result<Response<AuthoritiesReply>> {
+        let (call, _) = Call::open(request)?;
+        rotation::list(call.begin().await?).await.map(Response::new)
+    }
+
+    async fn rotate_ca(&self, request: Request<RotateCaRequest>) -> Result<Response<RotateCaReply>> {
+        let (call, request) = Call::open(request)?;
+        rotation::step(call.begin().await?, &request, &call.by()).await.map(Response::new)
     }
 
     async fn forget_host_key(&self, request: Request<ForgetHostKeyRequest>) -> Result<Response<Done>> {

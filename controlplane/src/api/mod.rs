@@ -7,6 +7,7 @@ mod components;
 mod jobs;
 mod login;
 mod permissions;
+mod shelf;
 mod throttle;
 mod workloads;
 
@@ -34,6 +35,7 @@ use tower::ServiceExt;
 pub(crate) use self::batches::{Batches, Write};
 pub(crate) use self::call::{Call, Peer, RECHECK, Sink, Stream, require_role};
 pub(crate) use self::permissions::Need;
+pub(crate) use self::shelf::Shelf;
 pub(crate) use self::throttle::Throttle;
 use crate::audit::{Event, Source};
 use crate::cluster::Cluster;
@@ -67,6 +69,7 @@ pub(crate) struct Services {
     /// For segments, which may be large.
     pub(crate) shipping: Turns,
     pub(crate) reports: Turns,
+    pub(crate) shelf: Shelf,
 }
 
 pub(crate) struct Gate {

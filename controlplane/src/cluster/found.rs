@@ -56,7 +56,16 @@ impl FirstRelease {
         Keys::create(&mut db, sealer, name).await?;
         let published = releases::store(&mut db, self.release.head(), &self.parts, None, HOST).await?;
         let (audit, outbox) = Default::default();
-        let mut root = Root { epoch: 1, state_seq: 1, serial: 1, release: self.digest(), audit, fleet_seq: 0, keys_seq: 0, outbox };
+        let mut root = Root {
+            epoch: 1,
+            state_seq: 1,
+            serial: 1,
+            release: self.digest(),
+            audit,
+            fleet_seq: 0,
+            keys_seq: 0,
+            outbox,
+        };
         audit::append(&mut db, &mut root.audit, vec![published]).await?;
         root.write(&mut db, sealer).await?;
         db.commit().await

@@ -49,7 +49,7 @@ impl Live {
     ) -> Result<Arc<Self>> {
         let runtime = Runtime::load(db, release.policy()).await?;
         let Runtime { locks, kills, revoked, proxies, void_logins } = runtime.clone();
-        let signed = keys.state.signer.sign(&wire::State {
+        let signed = keys.sign(&wire::State {
             cluster: release.head().manifest().cluster.clone(),
             epoch: root.epoch,
             seq: root.state_seq,
@@ -62,7 +62,7 @@ impl Live {
             proxies,
             void_logins,
             trust: Some(keys.trust.clone()),
-        });
+        })?;
         let state = Arc::new(State::pinned(signed).map_err(internal)?);
         let fleets = Fleet::load_all(db, sealer, root.fleet_seq).await?;
         Ok(Arc::new(Self { snapshot: Snapshot { state, release }, keys, fleets, runtime }))

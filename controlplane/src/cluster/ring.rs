@@ -129,7 +129,8 @@ impl Change<'_> {
         let phase = match (step, row.progress.phase()) {
             (CaStep::Trust, CaPhase::Steady) => {
                 row.other = K::generate(&self.cluster.name, purpose)?.to_vec();
-                if let (Ring { signer, other: Some(next), .. }, true) = (row.open::<K>()?, ENDORSED.contains(&purpose)) {
+                if let (Ring { signer, other: Some(next), .. }, true) = (row.open::<K>()?, ENDORSED.contains(&purpose))
+                {
                     row.lineage.push(Link { elder: signer.public(), endorsement: signer.endorse(&next)? });
                 }
                 CaPhase::Trusting

@@ -5,13 +5,16 @@ use tonic::Status;
 
 use super::seal::Sealer;
 use crate::audit::Outbox;
-use crate::store::{Db, Statement, sql};
+use crate::store::{Db, Statement, check_schema, sql};
 use crate::{Result, internal};
 
-const COLUMNS: &str = "epoch, state_seq, release_serial, release_digest, audit_seq, audit_hash, fleet_seq, outbox, tag";
+const COLUMNS: &str =
+    "epoch, state_seq, release_serial, release_digest, audit_seq, audit_hash, fleet_seq, keys_seq, outbox, tag,
+     (SELECT version FROM schema_version), (SELECT newest FROM schema_version)";
+type Row = (i64, i64, i64, String, i64, String, i64, i64, String, Vec<u8>, i64, String);
 
 /// Tagged under the data key, so that an edit cannot point at another release, hide a rewritten trail, or bring back a
-/// fleet token.
+/// fleet token or a key.
 #[derive(Clone, PartialEq, Eq)]
 pub(super) struct Root {
     pub(super) epoch: u64,
@@ -20,6 +23,7 @@ pub(super) struct Root {
     pub(super) release: String,
     pub(super) audit: Head,
     pub(super) fleet_seq: u64,
+    pub(super) keys_seq: u64,
     pub(super) outbox: Outbox,
 }
 
@@ -35,21 +39,22 @@ impl Root {
 
     async fn fetch(db: &mut Db, sealer: &Sealer, statement: Statement) -> Result<Self> {
         let altered = || Status::data_loss("the database's `cluster` table was altered; restore it from a backup");
-        let row: (i64, i64, i64, String, i64, String, i64, String, Vec<u8>) =
-            db.one(statement).await?.ok_or_else(altered)?;
-        let (epoch, state_seq, serial, release, seq, hash, fleet_seq, json, tag) = row;
+        let row: Row = db.one(statement).await?.ok_or_else(altered)?;
+        let (epoch, state_seq, serial, release, seq, hash, fleet_seq, keys_seq, json, tag, schema, newest) = row;
+        check_schema(schema, &newest)?;
         let outbox = serde_json::from_str(&json).map_err(|_| altered())?;
-        let [epoch, state_seq, serial, fleet_seq] = [epoch, state_seq, serial, fleet_seq].map(i64::cast_unsigned);
-        let root = Self { epoch, state_seq, serial, release, audit: Head { seq, hash }, fleet_seq, outbox };
+        let [epoch, state_seq, serial, fleet_seq, keys_seq] =
+            [epoch, state_seq, serial, fleet_seq, keys_seq].map(i64::cast_unsigned);
+        let root = Self { epoch, state_seq, serial, release, audit: Head { seq, hash }, fleet_seq, keys_seq, outbox };
         if sealer.made(&tag, &["root", &root.text(), &json]) { Ok(root) } else { Err(altered()) }
     }
 
     pub(super) async fn write(&self, db: &mut Db, sealer: &Sealer) -> Result<()> {
-        let Self { epoch, state_seq, serial, release, audit, fleet_seq, outbox } = self;
+        let Self { epoch, state_seq, serial, release, audit, fleet_seq, keys_seq, outbox } = self;
         let json = serde_json::to_string(outbox).map_err(internal)?;
         let update = sql!(
             "UPDATE cluster SET epoch = $1, state_seq = $2, release_serial = $3, release_digest = $4,
-                 audit_seq = $5, audit_hash = $6, fleet_seq = $7, outbox = $8, tag = $9",
+                 audit_seq = $5, audit_hash = $6, fleet_seq = $7, keys_seq = $8, outbox = $9, tag = $10",
             *epoch,
             *state_seq,
             *serial,
@@ -57,6 +62,7 @@ impl Root {
             audit.seq,
             &audit.hash,
             *fleet_seq,
+            *keys_seq,
             &json,
             sealer.tag(&["root", &self.text(), &json]),
         );
@@ -68,7 +74,7 @@ impl Root {
     }
 
     fn text(&self) -> String {
-        let Self { epoch, state_seq, serial, release, audit, fleet_seq, .. } = self;
-        format!("{epoch} {state_seq} {serial} {release} {} {} {fleet_seq}", audit.seq, audit.hash)
+        let Self { epoch, state_seq, serial, release, audit, fleet_seq, keys_seq, .. } = self;
+        format!("{epoch} {state_seq} {serial} {release} {} {} {fleet_seq} {keys_seq}", audit.seq, audit.hash)
     }
 }

@@ -2,7 +2,9 @@
 
 use std::time::Duration;
 
-use limen_identity::{Certificate, Component, Fingerprint, Name, Presented, Role, Trust, TrustError, Verified, random_id};
+use limen_identity::{
+    Certificate, Component, Fingerprint, Name, Presented, Role, Trust, TrustError, Verified, random_id,
+};
 use limen_schemas::wire::join_request::Proof;
 use limen_schemas::wire::{Anchor, Attestation, ComponentKind, JoinReply, JoinRequest, RenewReply};
 use limen_snapshot::Join;
@@ -198,7 +200,10 @@ impl Enroller {
         let tag = change.cluster.sealer.tag(&["component", &holder(component, Fingerprint::of(key))]);
         let (Component { role, id, name, grant }, key) = (component, Fingerprint::of(key).to_string());
         let (names, der) = (names.join(" "), certificate.der.to_vec());
-        change.db.run(sql!(upsert, id, name, role.to_string(), grant, key, names, der, certificate.expires, tag)).await?;
+        change
+            .db
+            .run(sql!(upsert, id, name, role.to_string(), grant, key, names, der, certificate.expires, tag))
+            .await?;
         Ok(certificate)
     }
 }

@@ -143,9 +143,9 @@ fn key_of(call: &Call) -> Result<Vec<u8>> {
     call.peer.presented.public_key().ok_or_else(|| Status::unauthenticated("no key was shown in the TLS handshake"))
 }
 
-/// One for each of the cluster's CAs.
+/// One for each of the cluster's CAs, and for each former one that still leads to them.
 fn audiences(call: &Call) -> Vec<String> {
-    call.live.keys.trust.cluster_cas.iter().map(|ca| limen_tunnel::workload::audience(Fingerprint::of(ca))).collect()
+    call.live.keys.cluster.pins().map(limen_tunnel::workload::audience).collect()
 }
 
 fn no_grant(name: &str) -> Status {

@@ -85,11 +85,11 @@ async fn no_edit_adds_an_authority_or_swaps_the_releases(plane: Plane) {
         ("UPDATE parts SET zstd = (SELECT zstd FROM old_parts LIMIT 1)", "does not match its digest"),
         ("UPDATE cluster SET release_serial = 1, release_digest = first_release", "`cluster` table was altered"),
         ("UPDATE cluster SET first_release = release_digest", "`cluster` table was altered"),
-        ("UPDATE authorities SET purpose = 'people' WHERE purpose = 'service'", "was not sealed by this cluster"),
         (
-            "INSERT INTO authorities SELECT 'x', purpose, 0, sealed FROM authorities WHERE purpose = 'state'",
-            "was not sealed",
+            "UPDATE authorities SET sealed = (SELECT sealed FROM old_authorities WHERE purpose = 'service')",
+            "was not sealed by this cluster",
         ),
+        ("UPDATE cluster SET keys_seq = 1", "`cluster` table was altered"),
         ("DELETE FROM authorities WHERE purpose = 'ssh-host'", "has lost the `ssh-host` authority"),
     ] {
         plane.database.edit(&format!("{restore} {edit}")).await;

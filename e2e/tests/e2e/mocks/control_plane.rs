@@ -12,6 +12,7 @@ use limen_identity::tls::{self, Protocol};
 use limen_identity::{Authority, Certificate, Component, Name, Role, SshAuthority, TlsKey, random_id};
 use limen_schemas::wire::component_server::{self, ComponentServer};
 use limen_schemas::wire::enrollment_server::{Enrollment, EnrollmentServer};
+use limen_schemas::wire::jobs_server::JobsServer;
 use limen_schemas::wire::sessions_server::{Sessions, SessionsServer};
 use limen_schemas::wire::*;
 use tokio::net::{TcpListener, TcpStream};
@@ -23,13 +24,15 @@ use tonic::{Request, Response, Status, Streaming};
 use tower::ServiceExt;
 
 use super::RUNTIME;
+use super::desk::{Desk, Window};
 
 pub(super) const TTL: Duration = Duration::from_hours(1);
 
-type Reply<T> = Result<Response<T>, Status>;
+pub(super) type Reply<T> = Result<Response<T>, Status>;
 
 pub(super) struct ControlPlane {
     pub(super) ca: Authority,
+    pub(super) desk: Arc<Desk>,
     proxy: Script,
     worker: Script,
 }
@@ -56,8 +59,10 @@ impl ControlPlane {
     /// Also returns its port.
     pub(super) fn start() -> (Arc<Self>, u16) {
         let ca = Authority::generate("test", "cluster", Timestamp::now()).unwrap();
-        let (this, key) =
-            (Self { ca, proxy: Script::default(), worker: Script::default() }, TlsKey::generate().unwrap());
+        let (this, key) = (
+            Self { ca, desk: Arc::default(), proxy: Script::default(), worker: Script::default() },
+            TlsKey::generate().unwrap(),
+        );
         let chain = vec![this.issue(&Name::ControlPlane, &key.public()).der, this.ca.certificate().clone()];
         let acceptor = TlsAcceptor::from(tls::server(&[Protocol::Control], chain, &key).unwrap());
         let listener = RUNTIME.block_on(TcpListener::bind((Ipv4Addr::LOCALHOST, 0))).unwrap();
@@ -85,13 +90,15 @@ impl ControlPlane {
     async fn serve(self: Arc<Self>, acceptor: TlsAcceptor, mut tcp: TcpStream) -> Option<()> {
         limen_tunnel::origin::read(&mut tcp).await.ok()?;
         let tls = acceptor.accept(tcp).await.ok()?;
-        let role = match Certificate::from_der(tls.get_ref().1.peer_certificates()?.first()?) {
-            Ok(Certificate { name: Name::Component(component), .. }) => Some(component.role),
-            _ => None,
+        let (role, id) = match Certificate::from_der(tls.get_ref().1.peer_certificates()?.first()?) {
+            Ok(Certificate { name: Name::Component(component), .. }) => (Some(component.role), component.id),
+            _ => (None, String::new()),
         };
+        let window = Window(self.desk.clone(), id);
         let caller = Caller(self, role);
         let routes = Routes::new(EnrollmentServer::new(caller.clone()))
             .add_service(ComponentServer::new(caller.clone()))
+            .add_service(JobsServer::new(window))
             .add_service(SessionsServer::new(caller));
         let service = hyper::service::service_fn(move |request| routes.clone().oneshot(request));
         http2::Builder::new(TokioExecutor::new()).serve_connection(TokioIo::new(tls), service).await.ok()
@@ -111,7 +118,7 @@ impl Caller {
         let (mut offers, mut answers) = (self.script().offer.subscribe(), 0);
         loop {
             let state = Some(offers.borrow_and_update().state.clone());
-            to.send(Ok(Update { answers, state, token: None, time_ms: Timestamp::now().as_millisecond() }))
+            to.send(Ok(Update { answers, state, time_ms: Timestamp::now().as_millisecond(), ..Update::default() }))
                 .await
                 .ok()?;
             answers = tokio::select! {

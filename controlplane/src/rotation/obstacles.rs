@@ -1,0 +1,156 @@
+//! Whom a step of a rotation would cut off.
+
+use jiff::Timestamp;
+use limen_identity::{Fingerprint, is_issued_by};
+use limen_schemas::wire::{CaStep, Report, RotateCaRequest};
+use limen_snapshot::{Kind, PostgresAuth, Resource, Target};
+use prost::Message;
+use tonic::Status;
+
+use super::Ca;
+use crate::cluster::{Change, MAX_LINEAGE, Progress};
+use crate::store::sql;
+use crate::{Result, fleet, jobs};
+
+const MAX_NAMED: usize = 20;
+
+#[derive(Default)]
+pub(super) struct Obstacles {
+    /// Components that are catching up and jobs that are running, which takes moments.
+    passing: Vec<String>,
+    lasting: Vec<String>,
+}
+
+impl Obstacles {
+    pub(super) async fn find(
+        change: &mut Change<'_>,
+        ca: Ca<'_>,
+        request: &RotateCaRequest,
+        progress: Progress,
+    ) -> Result<Self> {
+        let (step, mut found) = (request.step(), Self::default());
+        if matches!(step, CaStep::Sign | CaStep::Retire) && matches!(ca, Ca::Cluster | Ca::People | Ca::SshHost) {
+            found
+                .passing
+                .extend(line("not yet caught up with the last step", &behind(change, request.compromised).await?));
+        }
+        let untold = "not known to trust the new key (give each what `ca export` prints now, then pass --installed)";
+        match (ca, step) {
+            (Ca::Cluster, CaStep::Retire) => {
+                found.lasting = stranded(change, request.compromised).await?;
+                found.lasting.extend(earlier_logins(change, progress).await?.filter(|_| request.compromised));
+            }
+            // A login holds the host authorities that were trusted when it was made.
+            (Ca::People, CaStep::Retire) | (Ca::SshHost, CaStep::Sign) => {
+                found.lasting.extend(earlier_logins(change, progress).await?);
+            }
+            (Ca::Service, CaStep::Sign) if !request.installed => {
+                found.lasting.push(format!("{untold}: the clients of servers that have a certificate from it"));
+            }
+            (Ca::Service, CaStep::Retire) => {
+                found.passing.extend(line("certificates not yet reissued", &jobs::from_former_ca(change).await?));
+            }
+            (Ca::SshUser(_) | Ca::Database(_), CaStep::Sign) if !request.installed => {
+                found.lasting.extend(line(untold, &targets(change, ca)));
+            }
+            _ => {}
+        }
+        Ok(found)
+    }
+
+    pub(super) fn lines(&self) -> Vec<String> {
+        [&self.passing[..], &self.lasting].concat()
+    }
+
+    /// `Aborted` if asking again shortly may shorten the list.
+    pub(super) fn refuse(&self) -> Result<()> {
+        let lines: String = self.lines().iter().map(|line| format!("\n  {line}")).collect();
+        let message =
+            format!("nothing was changed, since this step would cut some off; --force takes it anyway{lines}");
+        match (&self.passing[..], &self.lasting[..]) {
+            ([], []) => Ok(()),
+            ([], _) => Err(Status::failed_precondition(message)),
+            _ => Err(Status::aborted(message)),
+        }
+    }
+}
+
+/// One that is offline is not behind: it gets the state before it serves again. Where there would be no way
+/// back, `patiently` also counts one that has only just left, and may be between two connections.
+async fn behind(change: &mut Change<'_>, patiently: bool) -> Result<Vec<String>> {
+    let select = "SELECT kind, name, report FROM components
+         WHERE revoked_ms IS NULL AND report IS NOT NULL AND seen_ms > $1";
+    let select = sql!(select, change.now - fleet::RECENT).then(if patiently { "" } else { " AND stream IS NOT NULL" });
+    change.db.prolong();
+    let mut rows = change.db.all::<(String, String, Vec<u8>)>(select.then(" ORDER BY kind, name")).await?;
+    let trust = change.live.state.trust_id().to_string();
+    rows.retain(|(.., report)| Report::decode(&report[..]).unwrap_or_default().trust != trust);
+    Ok(rows.iter().map(|(kind, name, _)| format!("{kind} `{name}`")).collect())
+}
+
+/// Those who know the cluster only by a CA that would no longer lead to the signer.
+async fn stranded(change: &mut Change<'_>, compromised: bool) -> Result<Vec<String>> {
+    let (live, now) = (change.live.clone(), change.now);
+    let elders: Vec<_> = live.keys.cluster.elders().collect();
+    let dropped = &elders[..elders.len().saturating_sub(if compromised { 0 } else { MAX_LINEAGE })];
+    if dropped.is_empty() {
+        return Ok(Vec::new());
+    }
+    let select = "SELECT kind, name, grant_name, certificate, expires_ms FROM components
+         WHERE revoked_ms IS NULL ORDER BY kind, name";
+    change.db.prolong();
+    let mut components = Vec::new();
+    for row in change.db.all::<(String, String, String, Vec<u8>, i64)>(sql!(select)).await? {
+        let (kind, name, grant, certificate, expires_ms) = row;
+        let grace = live.policy().grant(&grant).map(|grant| grant.renew_grace).unwrap_or_default();
+        let may_renew = now.checked_sub(grace).ok().is_none_or(|horizon| horizon.as_millisecond() < expires_ms);
+        if may_renew && dropped.iter().any(|ca| is_issued_by(&certificate, ca)) {
+            components.push(format!("{kind} `{name}`"));
+        }
+    }
+    let is_dropped = |pin| dropped.iter().any(|ca| Fingerprint::of(ca) == pin);
+    let fleets = live.fleets.iter().filter(|(_, fleet)| fleet.pin(now).is_some_and(is_dropped));
+    let fleets: Vec<_> = fleets.map(|(name, _)| format!("`{name}`")).collect();
+    // Only a token's hash is stored, so its pin is not known.
+    let mut tokens = fleet::tokens::usable(&mut change.db, &live).await?;
+    tokens.retain(|token| compromised && !live.fleets.contains_key(&token.name));
+    let tokens: Vec<_> = tokens.iter().map(|token| format!("`{}`", token.name)).collect();
+    let lines = [
+        line("certified by the old CA, and would have to join afresh", &components),
+        line("fleet tokens that name the old CA (run `token rotate`)", &fleets),
+        line("join tokens that may name the old CA (use or revoke them)", &tokens),
+    ];
+    Ok(lines.into_iter().flatten().collect())
+}
+
+/// Logging in again elsewhere ends no login, so only time removes this obstacle.
+async fn earlier_logins(change: &mut Change<'_>, progress: Progress) -> Result<Option<String>> {
+    let until = Timestamp::from_millisecond(progress.logins_until_ms).unwrap_or(Timestamp::MAX);
+    if until <= change.now {
+        return Ok(None);
+    }
+    let earliest = change.now.checked_sub(change.live.policy().sessions().login_ttl).unwrap_or(Timestamp::MIN);
+    let select = "SELECT DISTINCT user_name FROM audit
+         WHERE type = 'user.login' AND time_ms > $1 AND time_ms <= $2 AND user_name IS NOT NULL ORDER BY user_name";
+    let users = change.db.all::<(String,)>(sql!(select, earliest, progress.since_ms)).await?;
+    let what = format!("logins from before the last step, of which the last expires at {until}");
+    Ok(line(&what, &Vec::from_iter(users.into_iter().map(|(user,)| user))).or(Some(what)))
+}
+
+/// The resources that take credentials from a grant's authority.
+fn targets(change: &Change<'_>, ca: Ca<'_>) -> Vec<String> {
+    let policy = change.live.policy();
+    let grant = ca.grant().and_then(|grant| policy.grant(grant));
+    let relies = |resource: &&Resource| match ca {
+        Ca::SshUser(_) => resource.kind() == Kind::Ssh,
+        _ => matches!(resource.target, Target::Postgres { auth: PostgresAuth::Certificate, .. }),
+    };
+    let carried = policy.resources().filter(relies).filter(|it| grant.is_some_and(|grant| it.carried_by(grant)));
+    carried.map(|resource| format!("`{}`", resource.name)).collect()
+}
+
+fn line(what: &str, names: &[String]) -> Option<String> {
+    let (named, rest) = names.split_at(names.len().min(MAX_NAMED));
+    let more = if rest.is_empty() { String::new() } else { format!(" and {} more", rest.len()) };
+    (!named.is_empty()).then(|| format!("{what}: {}{more}", named.join(", ")))
+}
