@@ -151,7 +151,7 @@ mod tests {
         let sent = |line: String| {
             let entry = entry(
                 "acme",
-                &Stored { seq: 7, time: jiff::Timestamp::UNIX_EPOCH, line, recording: None },
+                &Stored { seq: 7, time: jiff::Timestamp::UNIX_EPOCH, line, recording: None, kind: String::new() },
                 MAX_EVENT_BYTES,
             );
             assert!(entry.len() < 1_000_000);
