@@ -9,6 +9,7 @@ use tokio::net::{TcpListener, TcpSocket, TcpStream};
 use tokio::signal::unix::{SignalKind, signal};
 use tokio_util::sync::CancellationToken;
 use tracing::level_filters::LevelFilter;
+use tracing_subscriber::Layer;
 use tracing_subscriber::filter::Targets;
 use tracing_subscriber::layer::SubscriberExt;
 use tracing_subscriber::util::SubscriberInitExt;
@@ -18,6 +19,36 @@ pub struct LogArgs {
     /// error, warn, info, debug or trace
     #[arg(long, env = "LIMEN_LOG_LEVEL", default_value = "info", value_name = "LEVEL", global = true)]
     log_level: LevelFilter,
+    /// `json` is one object a line
+    #[arg(long, env = "LIMEN_LOG_FORMAT", default_value = "text", value_name = "FORMAT", global = true)]
+    log_format: LogFormat,
+}
+
+#[derive(Clone, Copy, Debug, clap::ValueEnum)]
+enum LogFormat {
+    Text,
+    Json,
+}
+
+impl LogArgs {
+    fn start(&self) {
+        let colour = io::stderr().is_terminal() && std::env::var_os("NO_COLOR").is_none_or(|set| set.is_empty());
+        let lines = tracing_subscriber::fmt::layer().with_writer(io::stderr).with_target(false);
+        let lines = match self.log_format {
+            LogFormat::Text => lines.with_ansi(colour).boxed(),
+            LogFormat::Json => lines.json().flatten_event(true).boxed(),
+        };
+        // Libraries stay quiet: at their lower levels they log what passes through them.
+        let ours = Targets::new().with_target("limen", self.log_level).with_default(LevelFilter::ERROR);
+        tracing_subscriber::registry().with(lines).with(ours).init();
+    }
+
+    fn fatal(&self, error: &anyhow::Error) {
+        match self.log_format {
+            LogFormat::Text => eprintln!("error: {error:#}"),
+            LogFormat::Json => tracing::error!(error = format!("{error:#}"), "stopped"),
+        }
+    }
 }
 
 /// Parses the command line. Bad usage exits 1 like any other error, since 2 means a denial or a change.
@@ -30,12 +61,7 @@ pub fn parse_args<T: clap::Parser>() -> Result<T, ExitCode> {
 
 /// Runs `daemon` to its end. SIGINT and SIGTERM cancel the token that it is given.
 pub fn run(log: &LogArgs, daemon: impl AsyncFnOnce(CancellationToken) -> anyhow::Result<()>) -> ExitCode {
-    let colour = io::stderr().is_terminal() && std::env::var_os("NO_COLOR").is_none_or(|set| set.is_empty());
-    tracing_subscriber::registry()
-        .with(tracing_subscriber::fmt::layer().with_writer(io::stderr).with_ansi(colour).with_target(false))
-        // Libraries stay quiet: at their lower levels they log what passes through them.
-        .with(Targets::new().with_target("limen", log.log_level).with_default(LevelFilter::ERROR))
-        .init();
+    log.start();
     raise_file_limit();
     let outcome = tokio::runtime::Runtime::new().map_err(anyhow::Error::from).and_then(|runtime| {
         let outcome = runtime.block_on(async { daemon(on_signal()?).await });
@@ -45,7 +71,7 @@ pub fn run(log: &LogArgs, daemon: impl AsyncFnOnce(CancellationToken) -> anyhow:
     match outcome {
         Ok(()) => ExitCode::SUCCESS,
         Err(error) => {
-            eprintln!("error: {error:#}");
+            log.fatal(&error);
             ExitCode::FAILURE
         }
     }

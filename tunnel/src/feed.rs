@@ -35,11 +35,14 @@ pub(crate) struct View {
     pub(crate) heard: Option<Instant>,
     /// The last `heard` at which the release held was the live one.
     confirmed: Option<Instant>,
+    /// What the control plane last asked of [`Feed::stagger`].
+    pub(crate) spread: Duration,
 }
 
 impl Feed {
     pub(crate) fn new(state: State) -> (Publisher, Self) {
-        let view = View { state: Arc::new(state), release: None, trouble: None, heard: None, confirmed: None };
+        let spread = Duration::ZERO;
+        let view = View { state: Arc::new(state), release: None, trouble: None, heard: None, confirmed: None, spread };
         let (sender, receiver) = watch::channel(view);
         (Publisher(sender), Self(receiver))
     }
@@ -102,6 +105,12 @@ impl Feed {
                 Err(reason) => return reason,
             }
         }
+    }
+
+    /// Waits before a dial that a whole fleet may be making. In a small one, that takes no time.
+    pub(crate) async fn stagger(&self) {
+        let spread = self.0.borrow().spread.min(FRESH / 2);
+        tokio::time::sleep(spread.mul_f64(fastrand::f64())).await;
     }
 
     /// Returns when the state names another release as the live one.

@@ -1,34 +1,46 @@
-//! Metrics, served at `/metrics` in Prometheus's text format. A daemon reads its figures afresh for each scrape.
+//! What monitors ask of a daemon: `/metrics` in Prometheus's text format, `/healthz` and `/readyz`. Each answer is
+//! worked out afresh.
 
 use std::convert::Infallible;
 use std::fmt::Display;
 use std::net::SocketAddr;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
-use http::{Request, Response, StatusCode, header};
+use anyhow::Context;
+use http::header::CONTENT_TYPE;
+use http::{HeaderValue, Request, Response, StatusCode};
 use hyper::server::conn::http1;
 use hyper::service::service_fn;
 use hyper_util::rt::TokioIo;
+use tokio::net::TcpListener;
 
-use crate::{Lobby, daemon};
+use crate::{Lobby, VERSION, daemon};
 
 const MAX_SCRAPES: usize = 8;
 const DEADLINE: Duration = Duration::from_secs(10);
 
 #[derive(clap::Args)]
 pub struct MetricsArgs {
-    /// Where to serve /metrics for Prometheus, in plain HTTP and to anyone who can connect [default: nowhere]
+    /// Where to serve /metrics, /healthz and /readyz, in plain HTTP and to anyone who can connect [default: nowhere]
     #[arg(long, env = "LIMEN_METRICS_LISTEN", value_name = "ADDR")]
     metrics_listen: Option<SocketAddr>,
 }
 
 /// Where a daemon's figures come from.
 pub trait Source: Send + Sync + 'static {
+    /// Why it cannot take a new session, if it cannot.
+    fn ready(&self) -> impl Future<Output = anyhow::Result<()>> + Send;
+
     fn measure(&self, page: &mut Page) -> impl Future<Output = anyhow::Result<()>> + Send;
 }
 
-/// The answer to one scrape. Names and labels are constants, so nothing needs escaping and no user can add a series.
+pub struct Monitor<S> {
+    source: OnceLock<Arc<S>>,
+    scrapes: Lobby,
+}
+
+/// The answer to one scrape. Names and labels are Limen's own words, so nothing needs escaping and no user can add a series.
 #[derive(Default)]
 pub struct Page {
     text: String,
@@ -36,40 +48,62 @@ pub struct Page {
 }
 
 impl MetricsArgs {
-    /// Serves in the background, if an address was given.
-    pub fn serve(&self, source: Arc<impl Source>) -> anyhow::Result<()> {
-        let Some(address) = self.metrics_listen else { return Ok(()) };
-        let (listener, scrapes) = (daemon::listen(address, "--metrics-listen")?, Lobby::new(MAX_SCRAPES, DEADLINE));
-        tracing::info!(address = %listener.local_addr()?, "serving metrics");
-        let shared = Arc::new((source, scrapes));
-        tokio::spawn(async move {
-            loop {
-                let ((tcp, _), shared) = (daemon::accept(&listener).await, shared.clone());
-                tokio::spawn(async move {
-                    let (source, scrapes) = &*shared;
-                    let service = service_fn(|request| answer(&**source, request));
-                    let serving = http1::Builder::new().keep_alive(false).serve_connection(TokioIo::new(tcp), service);
-                    scrapes.run(serving).await;
-                });
-            }
-        });
-        Ok(())
+    /// Serves in the background, if an address was given. The daemon is alive from now on, but not yet ready.
+    pub fn serve<S: Source>(&self) -> anyhow::Result<Arc<Monitor<S>>> {
+        let monitor = Arc::new(Monitor { source: OnceLock::new(), scrapes: Lobby::new(MAX_SCRAPES, DEADLINE) });
+        if let Some(address) = self.metrics_listen {
+            let listener = daemon::listen(address, "--metrics-listen")?;
+            tracing::info!(address = %listener.local_addr()?, "serving metrics");
+            tokio::spawn(monitor.clone().accept(listener));
+        }
+        Ok(monitor)
     }
 }
 
-async fn answer<B>(source: &impl Source, request: Request<B>) -> Result<Response<String>, Infallible> {
-    let mut page = Page::default();
-    let (status, text) = match request.uri().path() {
-        "/metrics" => match source.measure(&mut page).await {
-            Ok(()) => (StatusCode::OK, page.text),
+impl<S: Source> Monitor<S> {
+    /// Call it once the daemon has started.
+    pub fn watch(&self, source: Arc<S>) {
+        self.source.get_or_init(|| source);
+    }
+
+    async fn accept(self: Arc<Self>, listener: TcpListener) {
+        loop {
+            let ((tcp, _), monitor) = (daemon::accept(&listener).await, self.clone());
+            tokio::spawn(async move {
+                let service = service_fn(|request| monitor.answer(request));
+                let serving = http1::Builder::new().keep_alive(false).serve_connection(TokioIo::new(tcp), service);
+                monitor.scrapes.run(serving).await;
+            });
+        }
+    }
+
+    async fn answer<B>(&self, request: Request<B>) -> Result<Response<String>, Infallible> {
+        let (status, text) = match self.text(request.uri().path()).await {
+            Ok(Some(text)) => (StatusCode::OK, text),
+            Ok(None) => (StatusCode::NOT_FOUND, "try /metrics, /healthz or /readyz\n".to_owned()),
             Err(error) => (StatusCode::SERVICE_UNAVAILABLE, format!("{error:#}\n")),
-        },
-        _ => (StatusCode::NOT_FOUND, "the metrics are at /metrics\n".to_owned()),
-    };
-    let mut response = Response::new(text);
-    *response.status_mut() = status;
-    response.headers_mut().insert(header::CONTENT_TYPE, header::HeaderValue::from_static("text/plain; version=0.0.4"));
-    Ok(response)
+        };
+        let mut response = Response::new(text);
+        *response.status_mut() = status;
+        response.headers_mut().insert(CONTENT_TYPE, HeaderValue::from_static("text/plain; version=0.0.4"));
+        Ok(response)
+    }
+
+    async fn text(&self, path: &str) -> anyhow::Result<Option<String>> {
+        let source = self.source.get().context("it is still starting");
+        Ok(Some(match path {
+            "/healthz" => "alive\n".to_owned(),
+            "/readyz" => source?.ready().await.map(|()| "ready\n".to_owned())?,
+            "/metrics" => {
+                let (source, mut page) = (source?, Page::default());
+                page.gauge("limen_build_info", "Always 1.").sample(&[("version", VERSION)], 1);
+                page.gauge("limen_ready", "1 while /readyz answers 200.").value(u8::from(source.ready().await.is_ok()));
+                source.measure(&mut page).await?;
+                page.text
+            }
+            _ => return Ok(None),
+        }))
+    }
 }
 
 impl Page {
@@ -81,8 +115,13 @@ impl Page {
         self.family(name, "counter", help)
     }
 
-    /// A value of the gauge or counter that was named last.
-    pub fn sample(&mut self, labels: &[(&'static str, &'static str)], value: impl Display) {
+    /// The one value of the gauge or counter that was named last.
+    pub fn value(&mut self, value: impl Display) {
+        self.sample(&[], value);
+    }
+
+    /// One of its values.
+    pub fn sample(&mut self, labels: &[(&'static str, &str)], value: impl Display) {
         let labels: Vec<_> = labels.iter().map(|(key, value)| format!("{key}=\"{value}\"")).collect();
         let labels = if labels.is_empty() { String::new() } else { format!("{{{}}}", labels.join(",")) };
         self.text += &format!("{}{labels} {value}\n", self.name);

@@ -181,22 +181,12 @@ impl Session {
         local.check_target(&self.dialled.host, self.dialled.address)
     }
 
-    /// A revoked proxy's tunnel may be dropped before the watchdog hears of the revocation.
-    fn explain(&self, seen: Reason) -> Reason {
-        let snapshot = self.worker.member.feed().latest().filter(|_| seen.cause() == Cause::Interrupted);
-        let verdict = snapshot.map(|snapshot| snapshot.recheck(&self.claim, Duration::ZERO, Timestamp::now()));
-        verdict.and_then(Result::err).unwrap_or(seen)
-    }
-
     async fn finish(self, seen: Reason) {
         // The proxy may cut a stream first, but the watchdog knows more about why.
-        let reason = self.revoked.get().cloned().unwrap_or_else(|| self.explain(seen));
+        let reason = self.revoked.get().cloned().unwrap_or_else(|| self.worker.member.feed().explain(&self.claim, seen));
         let request = self.claim.request();
         if self.started.initialized() {
-            let what = if reason.cause() == Cause::LocalPolicy { "rejected running session" } else { "session ended" };
-            let rejection_reason = Some(reason.rejection_reason.as_str()).filter(|code| !code.is_empty());
-            let Reason { message, detail, .. } = &reason;
-            tracing::info!(session = request.session, cause = %reason.cause(), rejection_reason, reason = message, detail, "{what}");
+            self.worker.auditor.ended(request, &reason);
         } else if !self.audited.load(Ordering::Relaxed) && reason.cause() != Cause::Closed {
             self.worker.auditor.denied(request, &self.client_address, &reason).await;
         }

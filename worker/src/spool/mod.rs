@@ -14,6 +14,7 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use limen_identity::files::{self, FileError};
 use limen_schemas::wire::{Cause, Reason};
+use limen_tunnel::metrics::Page;
 use limen_tunnel::{Member, control};
 use tokio::sync::Semaphore;
 use tokio_util::task::TaskTracker;
@@ -67,6 +68,12 @@ impl Spool {
     pub(crate) fn check_room(&self) -> Result<(), Reason> {
         let Quota { used, limit } = &*self.quota;
         if used.load(Ordering::Relaxed) < limit - limit / 8 { Ok(()) } else { Err(full()) }
+    }
+
+    pub(crate) fn measure(&self, page: &mut Page) {
+        let Quota { used, limit } = &*self.quota;
+        page.gauge("limen_spool_bytes", "What is not yet shipped.").value(used.load(Ordering::Relaxed));
+        page.gauge("limen_spool_limit_bytes", "At this size, sessions end.").value(limit);
     }
 
     pub(crate) fn begin(self: &Arc<Self>, session: &str) -> Result<Journal, Reason> {

@@ -1,0 +1,52 @@
+//! The control plane's readiness and figures. Most come from the database, so every replica gives the same.
+
+use std::sync::Arc;
+
+use jiff::Timestamp;
+use limen_identity::Role;
+use limen_tunnel::metrics::{Page, Source};
+use tokio_util::sync::CancellationToken;
+use tonic::Code;
+
+use crate::cluster::Cluster;
+use crate::export::Lag;
+use crate::store::sql;
+use crate::{Result, fleet, plainly};
+
+pub(crate) struct Metrics {
+    pub(crate) cluster: Arc<Cluster>,
+    pub(crate) lag: Lag,
+    pub(crate) stop: CancellationToken,
+}
+
+impl Source for Metrics {
+    async fn ready(&self) -> anyhow::Result<()> {
+        anyhow::ensure!(!self.stop.is_cancelled(), "it is draining");
+        self.cluster.confirm().await.map(drop).map_err(plainly)
+    }
+
+    async fn measure(&self, page: &mut Page) -> anyhow::Result<()> {
+        let serial = self.cluster.live().manifest().serial;
+        page.gauge("limen_release_serial", "The release that is enforced here, or 0.").value(serial);
+        match self.count(page).await {
+            // `limen_ready` says so, and has to be scraped for that.
+            Err(status) if status.code() == Code::Unavailable => Ok(()),
+            counted => counted.map_err(plainly),
+        }
+    }
+}
+
+impl Metrics {
+    async fn count(&self, page: &mut Page) -> Result<()> {
+        let mut db = self.cluster.read().await?;
+        let running = db.one::<(i64,)>(sql!("SELECT COUNT(*) FROM sessions WHERE ended_ms IS NULL")).await?;
+        page.gauge("limen_cluster_sessions", "Running sessions.").value(running.unwrap_or_default().0);
+        page.gauge("limen_cluster_components", "Connected proxies and workers.");
+        for role in [Role::Proxy, Role::Worker] {
+            let connected = db.one::<(i64,)>(fleet::connected("SELECT COUNT(*)", role, Timestamp::now())).await?;
+            page.sample(&[("kind", &role.to_string())], connected.unwrap_or_default().0);
+        }
+        drop(db);
+        self.lag.measure(page).await
+    }
+}
