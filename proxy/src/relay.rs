@@ -8,7 +8,6 @@ use std::task::{Context, Poll};
 use std::time::Duration;
 
 use bytes::{Buf, Bytes, BytesMut};
-use jiff::Timestamp;
 use limen_schemas::wire::{Cause, Reason};
 use limen_tunnel::stream::{FRAME_BYTES, Reader, Stream, Writer, interruption};
 use limen_tunnel::{Permit, frame};
@@ -20,7 +19,7 @@ use crate::Proxy;
 use crate::port::TlsStream;
 
 /// For a worker that was told to end a session to do so.
-const DISMISSAL: Duration = Duration::from_millis(500);
+const DISMISSAL: Duration = Duration::from_secs(1);
 
 /// For a user to take the last frame.
 const LAST_WORDS: Duration = Duration::from_secs(5);
@@ -34,12 +33,13 @@ pub(crate) enum Framing {
 }
 
 pub(crate) async fn run(proxy: &Proxy, permit: &Permit, user: TlsStream, mut worker: Stream, framing: Framing) {
+    proxy.auditor.started(permit.request());
     let (from_user, mut to_user) = tokio::io::split(user);
     let mut from_user = AsyncReadExt::chain(framing.read(), from_user);
     // Outlives the copy, so that a frame that is half written can be finished before the last one.
     let mut unsent = framing.data(Bytes::new());
     let feed = proxy.member.feed();
-    let mut reason = {
+    let seen = {
         let mut download = pin!(download(&mut worker.reader, &mut to_user, &framing, &mut unsent));
         let verdict = tokio::select! {
             biased;
@@ -52,21 +52,17 @@ pub(crate) async fn run(proxy: &Proxy, permit: &Permit, user: TlsStream, mut wor
             Continue(reason) => reason,
             // Nothing more reaches the target. Only the worker can say why inside the session, which is the one place
             // where someone behind a ControlMaster would read it.
-            Break(reason) => match worker.writer.dismiss(&reason) {
-                Ok(()) => {
-                    timeout(DISMISSAL, download).await.ok().filter(|it| it.cause() == Cause::Closed).unwrap_or(reason)
-                }
-                Err(_) => reason,
-            },
+            Break(reason) => {
+                // This fails if the worker has already ended the session, and then its last words are waiting.
+                let _ = worker.writer.dismiss(&reason);
+                timeout(DISMISSAL, download).await.ok().filter(|it| it.cause() == Cause::Closed).unwrap_or(reason)
+            }
         }
     };
-    // A revoked worker's tunnel may be dropped before this session hears of the revocation.
-    if let (Cause::Interrupted, Some(snapshot)) = (reason.cause(), feed.latest()) {
-        reason = snapshot.recheck(permit, Duration::ZERO, Timestamp::now()).err().unwrap_or(reason);
-    }
+    let reason = feed.explain(permit, seen);
     worker.writer.cut(reason.cause());
     drop(worker);
-    tracing::debug!(session = permit.request().session, cause = %reason.cause(), reason = reason.message, "session ended");
+    proxy.auditor.ended(permit.request(), &reason);
     let farewell = async {
         to_user.write_all_buf(&mut unsent.chain(framing.end(&reason))).await?;
         to_user.shutdown().await?;
