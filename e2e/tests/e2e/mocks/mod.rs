@@ -1,6 +1,7 @@
 //! Parts of a cluster gone bad: a control plane that says what it is told to, forged releases, and stolen keys.
 
 mod control_plane;
+mod desk;
 mod holder;
 mod meddler;
 mod signers;

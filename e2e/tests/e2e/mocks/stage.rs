@@ -3,6 +3,7 @@
 use std::cell::Cell;
 use std::fs;
 use std::net::{Ipv4Addr, TcpListener};
+use std::path::PathBuf;
 use std::sync::Arc;
 
 use jiff::Timestamp;
@@ -14,6 +15,7 @@ use limen_tunnel::StateKey;
 use tempfile::TempDir;
 
 use super::control_plane::{ControlPlane, Offer, TTL};
+use super::desk::Desk;
 use super::{Holder, Signers, head};
 
 pub(crate) struct Stage {
@@ -72,7 +74,27 @@ impl Stage {
     /// A genuine release that lets `names` at example.com reach `web`.
     pub(crate) fn release(&self, names: &[&str], previous: Option<&Bundle>) -> Bundle {
         let rules: String = names.iter().map(|name| allow(name, &format!("{name}@example.com"))).collect();
-        self.signers.release(&(rules + &self.inventory), previous)
+        self.release_of(&rules, previous)
+    }
+
+    /// A genuine release with the grants, `web` and these `tables`.
+    pub(crate) fn release_of(&self, tables: &str, previous: Option<&Bundle>) -> Bundle {
+        self.signers.release(&format!("{tables}{}", self.inventory), previous)
+    }
+
+    /// Such as `worker.toml` or `worker.log`.
+    pub(crate) fn path(&self, name: &str) -> PathBuf {
+        self.dir.path().join(name)
+    }
+
+    pub(crate) fn desk(&self) -> &Desk {
+        &self.control_plane.desk
+    }
+
+    pub(crate) fn awaits_heartbeat(&self, role: Role) {
+        let beat = || self.control_plane.script(role).report.lock().unwrap().beat;
+        let last = beat();
+        eventually("a heartbeat", || (beat() != last).then_some(()));
     }
 
     /// A state newer than any before, which makes the last of `chain` live.

@@ -1,0 +1,86 @@
+//! Whatever goes wrong in a job, the host is left with a key and a certificate that match.
+
+use std::fs;
+
+use limen_e2e::{eventually, free_port};
+use limen_identity::{Fingerprint, Role};
+use limen_schemas::wire::JobStep::{Accepted, Deployed, Failed, Issued, Rejected, Reloaded, RolledBack, Succeeded};
+
+use super::staged::Staged;
+use super::{allowing, assert_pair, fingerprint, replace, table, tree};
+
+#[test]
+fn nothing_changes_until_the_step_before_is_stored_and_a_kill_there_leaves_a_pair() {
+    let mut staged = Staged::start(|tls| {
+        let mark = format!("[allowed_commands]\nmark = ['/usr/bin/touch', '{}/../mark']\n", tls.display());
+        (table("web", tls) + "reload = 'mark'\n", mark)
+    });
+    let (tls, mark) = (staged.tls(), staged.host.path().join("mark"));
+    for (step, swapped, reloaded) in
+        [(Accepted, false, false), (Issued, false, false), (Deployed, true, false), (Reloaded, true, true)]
+    {
+        let (id, before) = (step.as_str_name(), tree(&tls));
+        *staged.stage.desk().outage.lock().unwrap() = Some(step);
+        staged.send(id, "web", |_| {});
+        staged.stage.desk().holds_up(id);
+        staged.stage.restart(Role::Worker);
+        assert_eq!((tree(&tls) != before, mark.exists()), (swapped, reloaded), "{id}");
+        assert_pair(&tls);
+    }
+
+    *staged.stage.desk().outage.lock().unwrap() = None;
+    staged.send("whole", "web", |_| {});
+    let end = staged.ends("whole", &[Accepted, Issued, Deployed, Reloaded, Succeeded]);
+    assert_eq!(Fingerprint::of(&end.certificate).to_string(), fingerprint(&tls.join("cert.pem")));
+    assert_eq!(tree(&tls).len(), 2);
+    assert_pair(&tls);
+
+    // The host has the last word up to the last moment.
+    let (desk, before, file) = (staged.stage.desk(), tree(&tls), staged.stage.path("worker.toml"));
+    *desk.outage.lock().unwrap() = Some(Issued);
+    staged.send("late", "web", |_| {});
+    desk.holds_up("late");
+    replace(&file, &allowing(&tls));
+    *desk.outage.lock().unwrap() = None;
+    assert_eq!(staged.ends("late", &[Accepted, Issued, Rejected]).rejection_reason, "command_not_allowlisted");
+    assert_eq!(tree(&tls), before);
+}
+
+#[test]
+fn a_command_that_hangs_is_killed_with_its_children_and_the_previous_files_come_back() {
+    let staged = Staged::start(|tls| {
+        let hang = format!("sleep 600 & echo $! >> {}/../children; wait", tls.display());
+        let commands = format!("command_timeout = '3s'\n[allowed_commands]\nhang = ['/bin/sh', '-c', '{hang}']\n");
+        (table("web", tls) + "reload = 'hang'\n", commands)
+    });
+    let before = tree(&staged.tls());
+    staged.send("hangs", "web", |_| {});
+    let end = staged.ends("hangs", &[Accepted, Issued, Deployed, RolledBack, Failed]);
+    assert!(end.detail.contains("`hang` did not end within 3s, and was killed"), "{end:?}");
+    assert_eq!(tree(&staged.tls()), before);
+    for child in fs::read_to_string(staged.host.path().join("children")).unwrap().lines() {
+        let running = || fs::read_to_string(format!("/proc/{child}/stat")).is_ok_and(|stat| !stat.contains(") Z "));
+        eventually("the end of the command's child", || (!running()).then_some(()));
+    }
+}
+
+#[test]
+fn a_wrong_certificate_or_a_missing_folder_changes_nothing_and_a_silent_server_is_no_mismatch() {
+    let staged = Staged::start(|tls| {
+        let verify = format!("verify = {{ host = '127.0.0.1', port = {} }}\n", free_port());
+        (
+            table("lost", &tls.join("missing")) + &table("web", tls) + &verify,
+            "allowed_verify_hosts = ['127.0.0.1']".into(),
+        )
+    });
+    let before = tree(staged.host.path());
+    staged.send("renamed", "web", |_| *staged.stage.desk().names.lock().unwrap() = vec!["bank.example.com".into()]);
+    assert!(staged.ends("renamed", &[Accepted, Failed]).detail.contains("names `bank.example.com`"));
+    staged.send("lost", "lost", |_| {});
+    assert!(staged.ends("lost", &[Failed]).detail.contains("missing`, but it does not exist"));
+    assert_eq!(tree(staged.host.path()), before);
+
+    staged.send("silent", "web", |_| {});
+    let end = staged.ends("silent", &[Accepted, Issued, Deployed, Failed]);
+    assert!(end.detail.starts_with("cannot verify at `127.0.0.1:") && end.detail.contains("refused"), "{end:?}");
+}
