@@ -97,8 +97,13 @@ need_npm() {
   echo "$*" >"$folder/installed"
 }
 
-can_run_pods() {
-  [ "$(id -u)" = 0 ] && unshare --mount --pid --mount-proc --fork true 2>/dev/null
+can_make_namespaces() {
+  [ "$(id -u)" = 0 ] && unshare --net --mount --pid --mount-proc --fork true 2>/dev/null
+}
+
+# For hosts in network namespaces, and the balancer between them.
+need_hosts() {
+  need haproxy:haproxy ip:iproute2 nft:nftables nsenter:util-linux setpriv:util-linux
 }
 
 need_pods() {

@@ -180,7 +180,7 @@ impl std::ops::Deref for Cluster {
 }
 
 impl Site {
-    pub(crate) fn new(environment: Vec<(&'static str, String)>) -> Self {
+    pub fn new(environment: Vec<(&'static str, String)>) -> Self {
         let dir = tempfile::Builder::new().prefix("limen-").tempdir().unwrap();
         Self { control_port: free_port(), proxy_port: free_port(), replica_ports: Vec::new(), environment, dir }
     }

@@ -4,15 +4,17 @@
 //! bridge is in one too: there is no way from here to the machine's network.
 
 use std::fs::{self, OpenOptions};
-use std::io::Write;
+use std::io::{Read, Write};
 use std::net::Ipv4Addr;
 use std::path::{Path, PathBuf};
-use std::process::Command;
+use std::process::{Command, Stdio};
 use std::sync::atomic::{AtomicU8, Ordering};
 
+use rustix::process::{Pid, Signal, kill_process};
 use tempfile::TempDir;
 
 use crate::process::{Process, Run, around, program};
+use crate::wait::eventually;
 
 /// A partition drops frames as they arrive, so that the sender is told nothing.
 const FIREWALL: &str = "
@@ -29,7 +31,8 @@ pub struct Network {
     dir: TempDir,
 }
 
-/// Has an address, a loopback and mounts of its own. It shares the machine's files and process ids.
+/// Has an address, a loopback and mounts of its own. It shares the machine's files and process ids. What runs on it
+/// ends with it.
 pub struct Host {
     pub address: Ipv4Addr,
     namespace: Namespace,
@@ -41,7 +44,7 @@ impl Network {
     pub fn start() -> Self {
         let dir = tempfile::Builder::new().prefix("limen-network-").tempdir().unwrap();
         fs::write(dir.path().join("hosts"), "127.0.0.1 localhost\n").unwrap();
-        let switch = Namespace::new(&dir.path().join("switch.log"));
+        let switch = Namespace::new();
         switch.script("ip link add switch type bridge && ip link set switch up");
         Self { switch, hosts: AtomicU8::new(0), dir }
     }
@@ -51,7 +54,7 @@ impl Network {
         let number = self.hosts.fetch_add(1, Ordering::Relaxed) + 1;
         let (address, hosts) = (Ipv4Addr::new(10, 0, 0, number), self.dir.path().join("hosts"));
         writeln!(OpenOptions::new().append(true).open(&hosts).unwrap(), "{address} {name}").unwrap();
-        let namespace = Namespace::new(&self.dir.path().join(format!("{number}.log")));
+        let namespace = Namespace::new();
         self.switch.script(&format!(
             "ip link add port{number} type veth peer name eth0 netns {} && ip link set port{number} master switch up",
             namespace.0.child.id()
@@ -107,22 +110,57 @@ impl Host {
         self.script("nft flush set ip test cut");
     }
 
+    /// Signals all that runs on this host.
+    pub fn signal(&self, signal: Signal) {
+        for process in self.processes() {
+            // It may have just exited.
+            let _ = kill_process(process, signal);
+        }
+    }
+
+    /// Ends all that runs on this host, with no warning.
+    pub fn kill(&self) {
+        eventually("the end of a host's processes", || {
+            self.signal(Signal::KILL);
+            self.processes().is_empty().then_some(())
+        });
+    }
+
+    /// Only what the test started can be in a namespace that the test made.
+    fn processes(&self) -> Vec<Pid> {
+        let holder = self.namespace.0.child.id();
+        let Some(own) = network_of(holder) else { return Vec::new() };
+        let all = fs::read_dir("/proc").unwrap().flatten().filter_map(|entry| entry.file_name().to_str()?.parse().ok());
+        let here = all.filter(|&process| process != holder && network_of(process).as_ref() == Some(&own));
+        here.filter_map(|process| Pid::from_raw(process.cast_signed())).collect()
+    }
+
     fn cut(&self, address: Ipv4Addr) {
         self.script(&format!("nft 'add element ip test cut {{ {address} }}'"));
     }
 }
 
+impl Drop for Host {
+    fn drop(&mut self) {
+        self.signal(Signal::KILL);
+    }
+}
+
 impl Namespace {
-    fn new(log: &Path) -> Self {
-        let mut holder =
-            Process::start(program("unshare").args(["--net", "--mount", "sh", "-c", "echo made; exec cat"]), log);
-        holder.logs("made");
+    fn new() -> Self {
+        let mut unshare = program("unshare");
+        unshare.args(["--net", "--mount", "--ipc", "sh", "-c", "echo; exec cat"]);
+        let mut holder = Process::start_unlogged(unshare.stdin(Stdio::piped()).stdout(Stdio::piped()));
+        let made = holder.child.stdout.as_mut().unwrap().read_exact(&mut [0]);
+        assert!(made.is_ok(), "cannot make a namespace; this takes root");
+        let (own, tests) = (network_of(holder.child.id()), network_of(std::process::id()));
+        assert!(own.is_some() && own != tests, "/proc does not show the new namespace");
         Self(holder)
     }
 
     fn enter(&self, command: &Command) -> Command {
         let mut nsenter = program("nsenter");
-        nsenter.args(["--net", "--mount", "--target", &self.0.child.id().to_string()]);
+        nsenter.args(["--net", "--mount", "--ipc", "--target", &self.0.child.id().to_string()]);
         nsenter.args(["env", "--chdir"]).arg(command.get_current_dir().unwrap_or(Path::new("/")));
         around(nsenter, command)
     }
@@ -131,4 +169,8 @@ impl Namespace {
     fn script(&self, script: &str) -> String {
         self.enter(program("sh").args(["-c", script])).ok()
     }
+}
+
+fn network_of(process: u32) -> Option<PathBuf> {
+    fs::read_link(format!("/proc/{process}/ns/net")).ok()
 }

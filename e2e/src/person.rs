@@ -26,6 +26,10 @@ pub struct Forward {
 }
 
 impl Person {
+    pub(crate) fn at(home: PathBuf) -> Self {
+        Self { ssh_config: home.join("ssh_config"), home }
+    }
+
     /// `limen ARGS`.
     pub fn limen(&self, args: &[&str]) -> Command {
         let mut command = binary("limen");

@@ -2,6 +2,7 @@
 
 use std::fs;
 use std::path::{Path, PathBuf};
+use std::process::Command;
 
 use crate::process::{Process, Run, program};
 
@@ -41,10 +42,6 @@ impl Sshd {
     /// The same, but not the machine's own sshd.
     pub fn start_version(executable: &Path, dir: &Path, port: u16, settings: &str) -> Self {
         fs::create_dir_all(dir.join("home")).unwrap();
-        if rustix::process::geteuid().is_root() {
-            // Where root's sshd confines a stranger: Debian's choice, and OpenSSH's.
-            ["/run/sshd", "/var/empty"].into_iter().try_for_each(fs::create_dir_all).unwrap();
-        }
         if !dir.join("host-key").exists() {
             keygen("ed25519", &dir.join("host-key"));
         }
@@ -55,16 +52,7 @@ impl Sshd {
              MaxStartups 200\nMaxSessions 100\nSetEnv HOME={at}/home\nSubsystem sftp internal-sftp\n"
         );
         fs::write(dir.join("config"), config).unwrap();
-        let sshd = || {
-            let mut command = program(executable);
-            command.args(["-e", "-f"]).arg(dir.join("config"));
-            command
-        };
-        // Only versions from 9.8 have this, and it would shut loopback out after a few refused sessions.
-        let no_penalties = "-oPerSourcePenalties=no";
-        let has_penalties = sshd().args(["-t", no_penalties]).run().status.success();
-        let mut process =
-            Process::start(sshd().arg("-D").args(has_penalties.then_some(no_penalties)), &dir.join("log"));
+        let mut process = Process::start(&mut server(executable, &dir.join("config")), &dir.join("log"));
         process.logs("Server listening");
         let host_key = fs::read_to_string(dir.join("host-key.pub")).unwrap().trim().to_owned();
         Self { process, port, host_key, dir: dir.to_owned() }
@@ -90,8 +78,22 @@ impl Sshd {
     }
 }
 
+/// It stays in the foreground, and logs to its standard error.
+pub(crate) fn server(executable: &Path, config: &Path) -> Command {
+    if rustix::process::geteuid().is_root() {
+        // Where root's sshd confines a stranger: Debian's choice, and OpenSSH's.
+        ["/run/sshd", "/var/empty"].into_iter().try_for_each(fs::create_dir_all).unwrap();
+    }
+    // Only versions from 9.8 have this, and it would shut a worker out after a few refused sessions.
+    let no_penalties = "-oPerSourcePenalties=no";
+    let has_penalties = program(executable).args(["-t", no_penalties, "-f"]).arg(config).run().status.success();
+    let mut sshd = program(executable);
+    sshd.args(["-D", "-e", "-f"]).arg(config).args(has_penalties.then_some(no_penalties));
+    sshd
+}
+
 /// The first on `PATH`, so that putting another OpenSSH there tests against it.
-fn executable() -> PathBuf {
+pub(crate) fn executable() -> PathBuf {
     let path = std::env::var_os("PATH").unwrap();
     let found = std::env::split_paths(&path).map(|dir| dir.join("sshd")).find(|sshd| sshd.is_file());
     found.unwrap_or("/usr/sbin/sshd".into())

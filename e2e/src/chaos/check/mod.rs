@@ -1,0 +1,227 @@
+//! The verdict: a pure function of what the target saw, what the trail says and what operators were told.
+
+#[cfg(test)]
+mod tests;
+
+use std::collections::{HashMap, HashSet};
+use std::fmt;
+
+use jiff::Timestamp;
+use limen_snapshot::Digest;
+use limen_tunnel::FRESH;
+use serde_json::Value;
+
+use super::OFFLINE_GRACE;
+use super::schedule::{Fault, Harm, ROUNDS_A_DECK, Role};
+
+/// How long a running session may outlast a revocation: a snapshot's freshness, the grace, and the second between
+/// checks. A new session gets no time at all.
+pub(super) const BOUND_MS: i64 = (FRESH.as_millis() + OFFLINE_GRACE.as_millis()) as i64 + 1000;
+
+#[derive(Default)]
+pub(super) struct Evidence {
+    pub(super) sshd_log: String,
+    /// A line for each input that reached a command: `ASKED_MS TYPED_MS "USER session=ID"`.
+    pub(super) marks: String,
+    pub(super) trail: String,
+    /// Why `limen admin audit verify` failed, if it did.
+    pub(super) unverified: Option<String>,
+    pub(super) revocations: Vec<Revocation>,
+    pub(super) faults: Vec<Fault>,
+    /// What was still amiss once every fault was mended.
+    pub(super) ailments: Vec<String>,
+}
+
+/// It is never undone.
+#[derive(Clone)]
+pub(super) struct Revocation {
+    pub(super) user: String,
+    pub(super) means: Means,
+    /// When the command returned with success.
+    pub(super) acknowledged_ms: i64,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Means {
+    Lock,
+    Apply,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Promise {
+    NothingRunsUnrecorded,
+    EachStartHasOneEnd,
+    RevocationHolds,
+    ChainVerifies,
+    EverythingReconnects,
+    EnoughHappened,
+}
+
+#[derive(Debug, PartialEq, Eq)]
+pub(super) struct Breach(pub(super) Promise, pub(super) String);
+
+/// Whom the target let in, by the id in their certificate.
+#[derive(Clone, Copy)]
+struct Entry<'a> {
+    user: &'a str,
+    session: &'a str,
+}
+
+struct Mark<'a> {
+    asked_ms: i64,
+    typed_ms: i64,
+    by: Entry<'a>,
+}
+
+/// The evidence, read. A line that cannot be read is kept as it is.
+struct Case<'a> {
+    evidence: &'a Evidence,
+    logins: Vec<Result<Entry<'a>, &'a str>>,
+    marks: Vec<Result<Mark<'a>, &'a str>>,
+    events: Vec<Value>,
+}
+
+pub(super) fn breaches(evidence: &Evidence) -> Vec<Breach> {
+    let accepted = evidence.sshd_log.lines().filter(|line| line.contains("Accepted "));
+    let case = Case {
+        evidence,
+        logins: accepted.map(|line| Entry::of_login(line).ok_or(line)).collect(),
+        marks: evidence.marks.lines().map(|line| Mark::read(line).ok_or(line)).collect(),
+        events: evidence.trail.lines().map(|line| serde_json::from_str(line).unwrap_or_default()).collect(),
+    };
+    let found = [
+        (Promise::NothingRunsUnrecorded, case.unrecorded()),
+        (Promise::EachStartHasOneEnd, case.unpaired()),
+        (Promise::RevocationHolds, evidence.revocations.iter().flat_map(|it| case.after(it)).collect()),
+        (Promise::ChainVerifies, case.broken_link().into_iter().chain(evidence.unverified.clone()).collect()),
+        (Promise::EverythingReconnects, evidence.ailments.clone()),
+        (Promise::EnoughHappened, case.missing()),
+    ];
+    found.into_iter().flat_map(|(promise, all)| all.into_iter().map(move |what| Breach(promise, what))).collect()
+}
+
+impl Case<'_> {
+    fn unrecorded(&self) -> Vec<String> {
+        let (starts, commands) = (self.by_session("session.start"), self.by_session("ssh.exec"));
+        let (mut found, mut admitted, mut ran) = (Vec::new(), HashSet::new(), HashSet::new());
+        for login in &self.logins {
+            found.extend(match login {
+                Err(line) => Some(format!("sshd let in someone whom it does not name: {line}")),
+                Ok(Entry { session, .. }) if !admitted.insert(*session) => Some(format!("{session} logged in twice")),
+                Ok(Entry { user, session }) => (!starts.get(session).is_some_and(|start| start[0]["user"] == *user))
+                    .then(|| format!("{user} logged in, in session {session}, with no `session.start`")),
+            });
+        }
+        for mark in &self.marks {
+            found.extend(match mark.as_ref().map(|mark| mark.by.session) {
+                Err(line) => Some(format!("a command ran in no session: {line}")),
+                Ok(id) if !ran.insert(id) => None,
+                Ok(id) if !admitted.contains(id) => Some(format!("a command ran in {id}, which sshd did not log")),
+                Ok(id) => (!commands.contains_key(id)).then(|| format!("a command ran in {id} with no `ssh.exec`")),
+            });
+        }
+        found
+    }
+
+    fn unpaired(&self) -> Vec<String> {
+        let (starts, ends) = (self.by_session("session.start"), self.by_session("session.end"));
+        let unpaired = |id: &&str| {
+            let [starts, ends] = [&starts, &ends].map(|events| events.get(id).map_or(0, Vec::len));
+            ([starts, ends] != [1, 1]).then(|| format!("session {id} has {starts} starts and {ends} ends"))
+        };
+        starts.keys().chain(ends.keys().filter(|id| !starts.contains_key(*id))).filter_map(unpaired).collect()
+    }
+
+    /// Each time is taken before what it times, and the acknowledgement after: so a slow machine can hide a breach, but
+    /// cannot make one.
+    fn after(&self, Revocation { user, means, acknowledged_ms }: &Revocation) -> Vec<String> {
+        let marks = || self.marks.iter().flatten().filter(|mark| mark.by.user == user);
+        let events = |kind| self.events(kind).filter(|event| event["user"] == **user);
+        let time_ms = |event: &Value| Some(event["time"].as_str()?.parse::<Timestamp>().ok()?.as_millisecond());
+        let late = |what, latest: Option<i64>, allowed| {
+            let after = latest.map(|latest| latest - acknowledged_ms).filter(|after| *after > allowed)?;
+            Some(format!("{user} {what} {after} ms after the {means:?} was acknowledged"))
+        };
+        let is_lost = *means == Means::Lock && events("user.lock").next().is_none();
+        let found = [
+            late("started a session", events("session.start").filter_map(time_ms).max(), 0),
+            late("got in with a session asked for", marks().map(|mark| mark.asked_ms).max(), 0),
+            late("reached the target with input typed", marks().map(|mark| mark.typed_ms).max(), BOUND_MS),
+            is_lost.then(|| format!("the lock of {user} was acknowledged, but is not in the trail")),
+        ];
+        found.into_iter().flatten().collect()
+    }
+
+    fn broken_link(&self) -> Option<String> {
+        let hashes = self.evidence.trail.lines().map(hash);
+        let mut links = self.events.iter().zip(std::iter::once("0".repeat(64)).chain(hashes)).zip(1..);
+        let (_, seq) = links.find(|((event, prev), seq)| event["seq"] != *seq || event["prev"] != *prev)?;
+        Some(format!("event {seq} does not follow from the one before"))
+    }
+
+    /// A run in which nothing worked, or nothing failed, would keep every other promise.
+    fn missing(&self) -> Vec<String> {
+        let Evidence { faults, revocations, .. } = self.evidence;
+        let mut found = Vec::new();
+        for (role, harm) in Role::ALL.into_iter().flat_map(|role| Harm::ALL.map(|harm| (role, harm))) {
+            if !faults.iter().any(|fault| fault.part.0 == role && fault.harm == harm) {
+                found.push(format!("no {role:?} suffered a {harm:?}"));
+            }
+        }
+        let ran: HashSet<_> = self.marks.iter().flatten().map(|mark| mark.by.session).collect();
+        if ran.len() < ROUNDS_A_DECK {
+            found.push(format!("commands ran in only {} sessions", ran.len()));
+        }
+        for (means, cause) in [(Means::Lock, "locked"), (Means::Apply, "not_allowed")] {
+            let was_tested = |Revocation { user, .. }: &Revocation| {
+                self.marks.iter().flatten().any(|mark| mark.by.user == user)
+                    && self.events("session.denied").any(|denied| denied["user"] == **user && denied["cause"] == cause)
+            };
+            if !revocations.iter().filter(|it| it.means == means).any(was_tested) {
+                found.push(format!("no {means:?} was of someone who got in and was also refused"));
+            }
+        }
+        found
+    }
+
+    fn events(&self, kind: &'static str) -> impl Iterator<Item = &Value> {
+        self.events.iter().filter(move |event| event["type"] == kind)
+    }
+
+    fn by_session(&self, kind: &'static str) -> HashMap<&str, Vec<&Value>> {
+        let mut found = HashMap::<_, Vec<_>>::new();
+        for event in self.events(kind) {
+            found.entry(event["session"].as_str().unwrap_or_default()).or_default().push(event);
+        }
+        found
+    }
+}
+
+impl<'a> Entry<'a> {
+    fn of_login(line: &'a str) -> Option<Self> {
+        Self::read(line.split_once(" ID ")?.1.split_once(" (serial")?.0)
+    }
+
+    fn read(key_id: &'a str) -> Option<Self> {
+        key_id.split_once(" session=").map(|(user, session)| Self { user, session })
+    }
+}
+
+impl<'a> Mark<'a> {
+    fn read(line: &'a str) -> Option<Self> {
+        let (asked, rest) = line.split_once(' ')?;
+        let (typed, key_id) = rest.split_once(' ')?;
+        let by = Entry::read(key_id.trim_matches('"'))?;
+        Some(Self { asked_ms: asked.parse().ok()?, typed_ms: typed.parse().ok()?, by })
+    }
+}
+
+impl fmt::Display for Breach {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{:?}: {}", self.0, self.1)
+    }
+}
+
+fn hash(line: &str) -> String {
+    Digest::of(line.as_bytes()).to_string()
+}

@@ -1,0 +1,176 @@
+//! What people do all the while: staff run commands and hold sessions, and one guest after another is let in, and then
+//! locked or dropped from policy for good, in mid-session.
+
+use std::io::Write;
+use std::sync::atomic::Ordering::SeqCst;
+use std::sync::atomic::{AtomicBool, AtomicI64, AtomicUsize};
+use std::sync::{Arc, Mutex, OnceLock};
+use std::thread::{Scope, sleep};
+use std::time::{Duration, Instant};
+
+use fastrand::Rng;
+use jiff::Timestamp;
+
+use super::check::{BOUND_MS, Means, Revocation};
+use super::stage::{BALANCER, STAFF, Stage};
+use crate::cluster::allow;
+use crate::person::Person;
+use crate::process::Process;
+use crate::wait::eventually;
+
+/// What the commands write to, on the target.
+pub(super) const MARKS: &str = "marks";
+
+const PULSE: Duration = Duration::from_millis(250);
+
+/// How long someone waits for a command before they try again.
+const PATIENCE: Duration = Duration::from_secs(30);
+
+pub(super) struct Load<'a> {
+    stage: &'a Stage,
+    staff: Person,
+    over: AtomicBool,
+    attempts: AtomicUsize,
+    /// When the newest command that worked was begun.
+    pub(super) worked_ms: AtomicI64,
+    pub(super) revocations: Mutex<Vec<Revocation>>,
+}
+
+/// Ends the load when dropped.
+pub(super) struct Running<'a>(&'a AtomicBool);
+
+#[derive(Default)]
+struct Guest {
+    is_in: AtomicBool,
+    revoked_ms: OnceLock<i64>,
+}
+
+impl<'a> Load<'a> {
+    pub(super) fn new(stage: &'a Stage) -> Self {
+        let staff = eventually("a login", || stage.log_in(STAFF, BALANCER));
+        let (over, attempts, worked_ms, revocations) = Default::default();
+        Self { stage, staff, over, attempts, worked_ms, revocations }
+    }
+
+    pub(super) fn start<'s>(&'s self, scope: &'s Scope<'s, '_>, seed: u64) -> Running<'s> {
+        for _ in 0..2 {
+            scope.spawn(|| {
+                while self.goes_on_after(3 * PULSE) {
+                    let began = now_ms();
+                    if self.command(&self.staff, "web") {
+                        self.worked_ms.fetch_max(began, SeqCst);
+                    }
+                }
+            });
+        }
+        scope.spawn(|| {
+            while self.goes_on_after(4 * PULSE) {
+                self.hold(&self.staff, |_| self.is_on());
+            }
+        });
+        scope.spawn(move || {
+            let (mut random, turns) = (Rng::with_seed(seed), [Means::Lock, Means::Apply].into_iter().cycle());
+            turns.enumerate().try_for_each(|(number, means)| self.host(scope, number, means, &mut random))
+        });
+        Running(&self.over)
+    }
+
+    pub(super) fn attempts(&self) -> usize {
+        self.attempts.load(SeqCst)
+    }
+
+    /// Whether one command ran, from end to end.
+    pub(super) fn command(&self, person: &Person, resource: &str) -> bool {
+        let (mut ssh, began) = (self.open(person, resource), Instant::now());
+        send(&mut ssh);
+        ssh.child.stdin = None;
+        while ssh.is_running() && began.elapsed() < PATIENCE {
+            sleep(PULSE / 10);
+        }
+        !ssh.is_running() && ssh.exit().success()
+    }
+
+    /// Sees one guest in and out. Gives nothing if the load ended first.
+    fn host<'s>(&'s self, scope: &'s Scope<'s, '_>, number: usize, means: Means, random: &mut Rng) -> Option<()> {
+        let (stage, name) = (self.stage, format!("guest-{number}"));
+        let (user, guest) = (format!("{name}@example.com"), Arc::new(Guest::default()));
+        let apply = |rule: &str| {
+            stage.site.commit(&[(&format!("policy/{name}.toml"), rule)]);
+            self.insist(|| stage.attempt(&stage.site.in_repo(&["apply", "--yes"])))
+        };
+        let person = self.insist(|| stage.log_in(&user, BALANCER))?;
+        apply(&allow(&name, &user))?;
+        let visitor = guest.clone();
+        scope.spawn(move || self.visit(&person, &visitor));
+        self.insist(|| guest.is_in.load(SeqCst).then_some(()))?;
+        sleep(Duration::from_millis(random.u64(..4000)));
+        match means {
+            Means::Lock => self.insist(|| stage.admin(&["lock", &user])),
+            Means::Apply => apply(""),
+        }?;
+        let acknowledged_ms = *guest.revoked_ms.get_or_init(now_ms);
+        self.revocations.lock().unwrap().push(Revocation { user, means, acknowledged_ms });
+        Some(())
+    }
+
+    /// Stays in, or tries to get back in, until some seconds past the revocation's bound. The end of the load does not
+    /// cut short a session that has outlived its revocation.
+    fn visit(&self, person: &Person, guest: &Guest) {
+        let is_watched = || guest.revoked_ms.get().map(|revoked| now_ms() < revoked + BOUND_MS + 3000);
+        while self.is_on() && is_watched() != Some(false) {
+            self.hold(person, |answered| {
+                guest.is_in.fetch_or(answered, SeqCst);
+                is_watched().unwrap_or_else(|| self.is_on())
+            });
+            sleep(8 * PULSE);
+        }
+    }
+
+    /// Types into one session until it ends, or `goes_on`, which is told whether it has ever answered, says not to.
+    fn hold(&self, person: &Person, goes_on: impl Fn(bool) -> bool) {
+        let mut ssh = self.open(person, "web");
+        while ssh.is_running() && goes_on(ssh.log().contains("marked")) {
+            send(&mut ssh);
+            sleep(PULSE);
+        }
+    }
+
+    /// For each time that is typed, the target notes when the session was asked for, that time, and who it let in.
+    fn open(&self, person: &Person, resource: &str) -> Process {
+        let script = format!(
+            r#"id=$(cut -d' ' -f2- "$SSH_USER_AUTH" | ssh-keygen -Lf - | grep -o '"[^"]*"') || exit
+               while read -r typed; do echo "{} $typed $id" >>~/{MARKS}; echo mar''ked; done"#,
+            now_ms()
+        );
+        let log = person.home.join(format!("ssh-{}.log", self.attempts.fetch_add(1, SeqCst)));
+        Process::start(&mut self.stage.laptop.enter(&person.ssh(resource, &script)), &log)
+    }
+
+    fn insist<T>(&self, attempt: impl Fn() -> Option<T>) -> Option<T> {
+        std::iter::repeat(()).take_while(|()| self.goes_on_after(2 * PULSE)).find_map(|()| attempt())
+    }
+
+    fn goes_on_after(&self, pause: Duration) -> bool {
+        sleep(pause);
+        self.is_on()
+    }
+
+    fn is_on(&self) -> bool {
+        !self.over.load(SeqCst)
+    }
+}
+
+impl Drop for Running<'_> {
+    fn drop(&mut self) {
+        self.0.store(true, SeqCst);
+    }
+}
+
+fn send(ssh: &mut Process) {
+    // A session that has ended takes no input.
+    let _ = ssh.child.stdin.as_mut().unwrap().write_all(format!("{}\n", now_ms()).as_bytes());
+}
+
+pub(super) fn now_ms() -> i64 {
+    Timestamp::now().as_millisecond()
+}

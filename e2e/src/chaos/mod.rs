@@ -1,0 +1,168 @@
+//! A whole deployment that is harmed in every way while people use it, and then judged from outside. It takes root.
+//!
+//! `stage` builds it, `schedule` says what each `machine` suffers, `load` uses it all the while, and `check` sets the
+//! target's own logs against the trail. The seed fixes the faults, but not where in a session each one falls.
+
+mod check;
+mod load;
+mod machine;
+mod schedule;
+mod stage;
+
+use std::sync::atomic::Ordering::SeqCst;
+use std::time::{Duration, Instant};
+use std::{fs, thread};
+
+use self::check::{Breach, Evidence, Means, Revocation};
+use self::load::{Load, now_ms};
+use self::machine::Machine;
+use self::schedule::{Fault, Part, ROUNDS_A_DECK, Role, Round};
+use self::stage::{STAFF, Stage};
+use crate::person::Person;
+use crate::process::Run;
+use crate::wait::{PATIENCE, eventually};
+
+const OFFLINE_GRACE: Duration = Duration::from_secs(5);
+
+/// Breaches that a failure shows.
+const SHOWN: usize = 20;
+
+pub struct Chaos {
+    pub seed: u64,
+    /// Rounds of faults go on for this long, and at least until every role has suffered every harm.
+    pub duration: Duration,
+    /// The longest that a round lasts; a second at least.
+    pub longest_fault: Duration,
+}
+
+/// The deployment, and what has been done to it.
+struct Storm<'a> {
+    stage: &'a Stage,
+    load: &'a Load<'a>,
+    machines: Vec<Machine>,
+    faults: Vec<Fault>,
+    deaths: Vec<String>,
+}
+
+impl Chaos {
+    /// Prints the seed and each round as it comes, and at the end what happened. Panics if a promise was broken.
+    pub fn run(&self) {
+        println!("Chaos with seed {}", self.seed);
+        let (stage, machines) = Stage::build();
+        let load = Load::new(&stage);
+        let mut storm = Storm { stage: &stage, load: &load, machines, faults: Vec::new(), deaths: Vec::new() };
+        thread::scope(|scope| {
+            let (_running, began) = (load.start(scope, self.seed), Instant::now());
+            storm.recover();
+            for (number, round) in schedule::rounds(self.seed, self.longest_fault).enumerate() {
+                if number >= ROUNDS_A_DECK && began.elapsed() >= self.duration {
+                    break;
+                }
+                println!("{:>5} s  {round}", began.elapsed().as_secs());
+                storm.rage(&round);
+                storm.recover();
+            }
+            storm.awaits("a revocation of each kind", || {
+                load.revocations.lock().unwrap().iter().any(|it| it.means == Means::Apply)
+            });
+        });
+        let (evidence, breaches) = storm.settle();
+        println!("{}", summary(&evidence, load.attempts()));
+        let shown = String::from_iter(breaches.iter().take(SHOWN).map(|breach| format!("\n  {breach}")));
+        assert!(breaches.is_empty(), "{} breaches with seed {}:{shown}", breaches.len(), self.seed);
+    }
+}
+
+impl Storm<'_> {
+    fn rage(&mut self, round: &Round) {
+        for fault in round.faults {
+            let at = |part| self.machines.iter().position(|machine| machine.part == part).unwrap();
+            match (at(fault.part), fault.from.map(at)) {
+                (one, Some(other)) => self.machines[one].host.cut_from(&self.machines[other].host),
+                (one, None) => self.machines[one].suffer(fault.harm),
+            }
+            self.faults.push(fault);
+        }
+        thread::sleep(round.lasts);
+        self.machines.iter_mut().for_each(Machine::mend);
+    }
+
+    /// Waits for one new session, and no more: the next round may find some parts still on their way back.
+    fn recover(&mut self) {
+        let (mended, load) = (now_ms(), self.load);
+        self.awaits("a session, with every fault mended", || load.worked_ms.load(SeqCst) >= mended);
+    }
+
+    #[track_caller]
+    fn awaits(&mut self, what: &str, is_so: impl Fn() -> bool) {
+        eventually(what, || {
+            self.supervise();
+            is_so().then_some(())
+        });
+    }
+
+    fn supervise(&mut self) {
+        self.deaths.extend(self.machines.iter_mut().filter_map(Machine::revive));
+    }
+
+    /// Judges again and again, since tunnels, spools and leases take their time, until all is well or patience is out.
+    fn settle(&mut self) -> (Evidence, Vec<Breach>) {
+        let began = Instant::now();
+        let mut untried: Vec<_> =
+            Role::Proxy.parts().flat_map(|proxy| Role::Worker.parts().map(move |worker| (proxy, worker))).collect();
+        loop {
+            self.supervise();
+            untried.retain(|&(proxy, worker)| !self.has_path(proxy, worker));
+            // The first lock and the first apply are tried once more, now that the refusal is sure to be on record.
+            for Revocation { user, .. } in self.load.revocations.lock().unwrap().iter().take(2) {
+                self.load.command(&Person::at(self.stage.site.path(user)), "web");
+            }
+            let mut evidence = self.gather();
+            evidence.ailments.extend(untried.iter().map(|(proxy, worker)| format!("{proxy} cannot reach {worker}")));
+            let breaches = check::breaches(&evidence);
+            if breaches.is_empty() || began.elapsed() > PATIENCE {
+                return (evidence, breaches);
+            }
+            thread::sleep(Duration::from_secs(2));
+        }
+    }
+
+    fn has_path(&self, proxy: Part, worker: Part) -> bool {
+        let person = self.stage.log_in(STAFF, &proxy.to_string());
+        person.is_some_and(|person| self.load.command(&person, &format!("via-{worker}")))
+    }
+
+    /// The trail is read last, when the spools have said that nothing more is coming.
+    fn gather(&self) -> Evidence {
+        let stage = self.stage;
+        let marks = fs::read_to_string(stage.site.path(load::MARKS)).unwrap_or_default();
+        let sshd_log = stage.sshd_log();
+        let ailing = self.machines.iter().filter_map(|machine| stage.ailment(machine));
+        let ailments = ailing.chain(stage.stragglers()).chain(self.deaths.clone()).collect();
+        let verify = stage.laptop.enter(&stage.site.in_repo(&["admin", "audit", "verify"])).run();
+        Evidence {
+            sshd_log,
+            marks,
+            trail: stage.admin(&["audit"]).unwrap_or_default(),
+            unverified: (!verify.status.success()).then_some(verify.stderr),
+            revocations: self.load.revocations.lock().unwrap().clone(),
+            faults: self.faults.clone(),
+            ailments,
+        }
+    }
+}
+
+fn summary(evidence: &Evidence, attempts: usize) -> String {
+    let events = |kind| evidence.trail.matches(&format!(r#""type":"{kind}""#)).count();
+    format!(
+        "{} faults, {} releases, {} revocations; {attempts} sessions asked for, {} started, {} logins and {} inputs at \
+         the target; {} events",
+        evidence.faults.len(),
+        events("release.publish"),
+        evidence.revocations.len(),
+        events("session.start"),
+        evidence.sshd_log.matches("Accepted ").count(),
+        evidence.marks.lines().count(),
+        evidence.trail.lines().count(),
+    )
+}
