@@ -1,31 +1,42 @@
-//! Thousands of workers in one process. Each joins, follows the control plane and keeps its files with the code that
-//! `limen-worker` uses, and holds tunnels to the proxy, but serves no session.
+//! Thousands of workers in a few processes. Each joins, follows the control plane, keeps its files and holds its
+//! tunnels with the code that `limen-worker` uses, but serves no session.
 
 use std::fs;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU32, Ordering};
 use std::time::Duration;
 
 use clap::Parser;
-use limen_e2e::{Cluster, Run, within};
+use limen_e2e::{Cluster, Process, Run, binary, within};
 use limen_identity::Role;
-use limen_identity::tls::Protocol;
-use limen_schemas::wire::Answer;
-use limen_tunnel::dial::Route;
-use limen_tunnel::{Backoff, Member, MemberArgs, Vitals, frame, stream};
-use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+use limen_tunnel::dial::{Address, Route};
+use limen_tunnel::{Member, MemberArgs, Tunnels, daemon};
+use serde_json::Value;
 use tokio::runtime::Runtime;
 use tokio::sync::Semaphore;
 
-const TUNNELS: u32 = 2;
+/// A worker takes four descriptors or more. Each shard dials a loopback address of its own, for the sake of the ports.
+const WORKERS_A_SHARD: usize = 2500;
+
 const JOINING_AT_ONCE: usize = 8;
+const MAX_SESSIONS: u32 = 4000;
 const PATIENCE: Duration = Duration::from_mins(15);
 
 /// The workers stop when it is dropped.
 pub(crate) struct Swarm {
     pub(crate) token_files: Vec<PathBuf>,
-    _runtime: Runtime,
+    grant: &'static str,
+    _shards: Vec<Process>,
+}
+
+/// One process of a swarm.
+#[derive(clap::Args)]
+pub(crate) struct Shard {
+    proxy: Address,
+    /// Has each worker's folder, by its number.
+    dir: PathBuf,
+    first: usize,
+    end: usize,
 }
 
 #[derive(Parser)]
@@ -34,77 +45,65 @@ struct Flags {
     member: MemberArgs,
 }
 
-struct Worker {
-    member: Member,
-    tunnels: AtomicU32,
-}
-
 impl Swarm {
-    /// Returns once the control plane has heard that `count` members of the fleet `grant` hold all their tunnels.
-    pub(crate) fn start(cluster: &Cluster, grant: &str, count: usize) -> Self {
-        let maximum = getrlimit(Resource::Nofile).maximum;
-        setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum }).unwrap();
-        // This kind of route ignores `HTTPS_PROXY`, and so stays on loopback.
-        let route = Route::to_control_plane(vec![format!("localhost:{}", cluster.proxy_port).parse().unwrap()]);
-        let (runtime, token) = (Runtime::new().unwrap(), cluster.token(grant));
-        let door = Arc::new(Semaphore::new(JOINING_AT_ONCE));
-        let start = |number| {
-            let (name, token_file) = (format!("{grant}-{number}"), cluster.path(format!("{grant}/{number}/token")));
-            let args = install(&name, &token_file, &token);
-            runtime.spawn(run(args, route.clone(), door.clone()));
-            token_file
-        };
-        let token_files = (0..count).map(start).collect();
-        within(PATIENCE, "every worker's tunnels", || {
-            let listed = cluster.admin(&["components", "--format", "json"]).json();
-            let ready = listed.as_array()?.iter().filter(|it| it["grant"] == grant && it["tunnels"] == TUNNELS);
-            (ready.count() == count).then_some(())
-        });
-        Self { token_files, _runtime: runtime }
-    }
-}
-
-fn install(name: &str, token_file: &Path, token: &str) -> MemberArgs {
-    let data_dir = token_file.with_file_name("data");
-    fs::create_dir_all(&data_dir).and_then(|()| fs::write(token_file, token)).unwrap();
-    let [data_dir, token_file] = [&data_dir, token_file].map(|path| path.to_str().unwrap());
-    Flags::parse_from(["limen-worker", "--name", name, "--data-dir", data_dir, "--token-file", token_file]).member
-}
-
-async fn run(args: MemberArgs, route: Route, door: Arc<Semaphore>) {
-    let turn = door.acquire().await.unwrap();
-    let member = Member::start(Role::Worker, args, route, Vec::new()).await.unwrap();
-    drop(turn);
-    let worker = Arc::new(Worker { member, tunnels: AtomicU32::new(0) });
-    for _ in 0..TUNNELS {
-        tokio::spawn(worker.clone().keep_tunnel());
-    }
-    eprintln!("a simulated worker stopped: {:#}", worker.member.run(&*worker).await);
-}
-
-impl Worker {
-    async fn keep_tunnel(self: Arc<Self>) {
-        let mut backoff = Backoff::up_to(Duration::from_secs(10));
-        loop {
-            self.hold_tunnel().await;
-            backoff.wait().await;
+    /// Returns once the control plane has heard that `count` members of the fleet `grant` hold two tunnels. Their
+    /// files are in the cluster's folder `grant`.
+    pub(crate) fn start(cluster: &Cluster, grant: &'static str, count: usize) -> Self {
+        let (dir, token) = (cluster.path(grant), cluster.token(grant));
+        let token_files: Vec<_> = (0..count).map(|number| token_file(&dir, number)).collect();
+        for file in &token_files {
+            fs::create_dir_all(file.with_file_name("data")).and_then(|()| fs::write(file, &token)).unwrap();
         }
+        let spawn = |(first, shard): (usize, u8)| {
+            let mut command = binary("limen-bench");
+            command.args(["shard", &format!("127.0.0.{shard}:{}", cluster.proxy_port)]).arg(&dir);
+            command.args([first, count.min(first + WORKERS_A_SHARD)].map(|number| number.to_string()));
+            cluster.spawn(&format!("shard-{shard}"), &mut command)
+        };
+        let swarm =
+            Self { token_files, grant, _shards: (0..count).step_by(WORKERS_A_SHARD).zip(1..).map(spawn).collect() };
+        within(PATIENCE, "every worker's tunnels", || (swarm.connected(cluster).len() == count).then_some(()));
+        swarm
     }
 
-    /// Returns when the tunnel fails.
-    async fn hold_tunnel(&self) -> Option<()> {
-        let mut tls = self.member.route().tls(&self.member.tls(Protocol::Tunnel).ok()?).await.ok()?;
-        frame::read::<Answer>(&mut tls).await.ok()?;
-        let mut connection = stream::acceptor(stream::MAX_STREAMS).handshake::<_, bytes::Bytes>(tls).await.ok()?;
-        self.tunnels.fetch_add(1, Ordering::Relaxed);
-        while let Some(Ok(_refused_by_dropping)) = connection.accept().await {}
-        self.tunnels.fetch_sub(1, Ordering::Relaxed);
-        None
+    /// What `limen admin components` says of those that follow the control plane and hold two tunnels.
+    pub(crate) fn connected(&self, cluster: &Cluster) -> Vec<Value> {
+        let listed = cluster.admin(&["components", "--format", "json"]).run().stdout;
+        let mut all: Vec<Value> = serde_json::from_slice(&listed).unwrap_or_default();
+        all.retain(|it| it["grant"] == self.grant && it["connected"] == true && it["tunnels"].as_u64() >= Some(2));
+        all
     }
 }
 
-impl Vitals for Worker {
-    fn tunnels(&self) -> u32 {
-        self.tunnels.load(Ordering::Relaxed)
+impl Shard {
+    /// Runs until its input closes.
+    pub(crate) fn run(self) {
+        daemon::raise_file_limit();
+        let route = Route::to_proxy(self.proxy, "localhost".try_into().ok());
+        let (runtime, door) = (Runtime::new().unwrap(), Arc::new(Semaphore::new(JOINING_AT_ONCE)));
+        for number in self.first..self.end {
+            runtime.spawn(work(flags(&self.dir, number), route.clone(), door.clone()));
+        }
+        std::io::copy(&mut std::io::stdin(), &mut std::io::sink()).unwrap();
     }
+}
+
+fn token_file(dir: &Path, number: usize) -> PathBuf {
+    dir.join(format!("{number}/token"))
+}
+
+fn flags(dir: &Path, number: usize) -> MemberArgs {
+    let (name, token_file) = (format!("simulated-{number}"), token_file(dir, number));
+    let data_dir = token_file.with_file_name("data");
+    let [data_dir, token_file] = [&data_dir, &token_file].map(|path| path.to_str().unwrap());
+    Flags::parse_from(["limen-worker", "--name", &name, "--data-dir", data_dir, "--token-file", token_file]).member
+}
+
+async fn work(args: MemberArgs, route: Route, door: Arc<Semaphore>) {
+    let turn = door.acquire().await.unwrap();
+    let member = Arc::new(Member::start(Role::Worker, args, route, Vec::new()).await.unwrap());
+    drop(turn);
+    let tunnels = Tunnels::new(member.clone(), MAX_SESSIONS);
+    tokio::spawn(tunnels.clone().maintain(|_, _refused_by_dropping| {}));
+    eprintln!("a simulated worker stopped: {:#}", member.run(&*tunnels).await);
 }

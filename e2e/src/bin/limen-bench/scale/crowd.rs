@@ -1,0 +1,93 @@
+//! Live TCP sessions through a real worker, to a target that notes when each one ends.
+
+use std::io::{self, Read, Write};
+use std::net::{Ipv4Addr, TcpListener, TcpStream};
+use std::sync::mpsc::{Receiver, Sender, channel};
+use std::thread;
+use std::time::{Duration, Instant};
+
+use limen_e2e::{Cluster, Forward};
+
+const PATIENCE: Duration = Duration::from_secs(10);
+
+/// Echoes. A connection's first byte says whose it is.
+pub(super) struct Target {
+    port: u16,
+    ends: Receiver<(u8, Instant)>,
+}
+
+/// Someone with sessions open.
+pub(super) struct Holder {
+    number: u8,
+    pub(super) email: String,
+    forward: Forward,
+    pub(super) sessions: Vec<TcpStream>,
+}
+
+impl Target {
+    pub(super) fn start() -> Self {
+        let (listener, (ended, ends)) = (TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).unwrap(), channel());
+        let port = listener.local_addr().unwrap().port();
+        thread::spawn(move || {
+            for client in listener.incoming().flatten() {
+                let ended = ended.clone();
+                thread::spawn(move || echo(&client, &ended));
+            }
+        });
+        Self { port, ends }
+    }
+
+    pub(super) fn policy(&self) -> String {
+        format!(
+            "[resource.echo]\nkind = 'tcp'\naddress = '127.0.0.1:{}'\nvia = {{ pool = 'main' }}\n\
+             [allow.echo]\nwho = '*@example.com'\nkind = 'tcp'\non = '*'\n",
+            self.port
+        )
+    }
+
+    /// Milliseconds from `since` until it saw each of `holder`'s sessions end: infinite for one that did not.
+    pub(super) fn ends_of(&self, holder: &Holder, since: Instant) -> Vec<f64> {
+        let ends = std::iter::from_fn(|| self.ends.recv_timeout(PATIENCE.checked_sub(since.elapsed())?).ok());
+        let times = ends.filter(|(whose, at)| *whose == holder.number && *at >= since);
+        let times = times.map(|(_, at)| 1000.0 * (at - since).as_secs_f64()).chain(std::iter::repeat(f64::INFINITY));
+        times.take(holder.sessions.len()).collect()
+    }
+}
+
+impl Holder {
+    /// With `count` sessions, or as many as would start in a minute.
+    pub(super) fn arrive(cluster: &Cluster, number: u8, count: usize) -> Self {
+        let (email, began) = (format!("holder-{number}@example.com"), Instant::now());
+        let forward = cluster.person(&email, &[]).forward("echo");
+        let mut holder = Self { number, email, forward, sessions: Vec::new() };
+        while holder.sessions.len() < count && began.elapsed() < 6 * PATIENCE {
+            holder.sessions.extend(holder.connect().ok());
+        }
+        holder
+    }
+
+    /// A new session that has answered.
+    pub(super) fn connect(&self) -> io::Result<TcpStream> {
+        let session = TcpStream::connect((Ipv4Addr::LOCALHOST, self.forward.port))?;
+        session.set_read_timeout(Some(PATIENCE))?;
+        self.greet(&session).map(|()| session)
+    }
+
+    /// How many of the sessions no longer answer.
+    pub(super) fn lost(&self) -> usize {
+        let deadline = Instant::now() + PATIENCE;
+        self.sessions.iter().filter(|session| Instant::now() > deadline || self.greet(session).is_err()).count()
+    }
+
+    fn greet(&self, mut session: &TcpStream) -> io::Result<()> {
+        session.write_all(&[self.number])?;
+        session.read_exact(&mut [0])
+    }
+}
+
+fn echo(mut client: &TcpStream, ended: &Sender<(u8, Instant)>) -> Option<()> {
+    let mut whose = [0];
+    client.read_exact(&mut whose).ok()?;
+    while client.write_all(&whose).and_then(|()| client.read_exact(&mut [0])).is_ok() {}
+    ended.send((whose[0], Instant::now())).ok()
+}

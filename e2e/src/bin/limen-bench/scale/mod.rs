@@ -1,0 +1,194 @@
+//! A large fleet on PostgreSQL: what it costs a proxy, and how fast it comes back, takes a release, enforces a lock
+//! and gets over the death of a control plane. Every wait is bounded, and one that runs out is a missed goal.
+
+mod crowd;
+mod proxies;
+
+use std::collections::VecDeque;
+use std::fs;
+use std::thread::sleep;
+use std::time::{Duration, Instant};
+
+use limen_e2e::{Cluster, Network, Options, Postgres, Run, Signal, allow, binary, free_port, program};
+use limen_tunnel::daemon;
+
+use self::crowd::{Holder, Target};
+use self::proxies::Proxies;
+use crate::figure::{Goal, median, report, size};
+use crate::swarm::Swarm;
+
+const APPLIES: usize = size(5, 2);
+const HOLDERS: u8 = size(10, 4) as u8;
+const SESSIONS_EACH: usize = size(100, 10);
+
+/// For the fleet to be whole again.
+const PATIENCE: Duration = Duration::from_mins(3);
+
+/// For what one measurement set off to die down before the next.
+const LULL: Duration = Duration::from_secs(size(3, 1) as u64);
+
+/// How long new sessions are tried after a control plane's death.
+const AFTERMATH: Duration = Duration::from_secs(size(20, 5) as u64);
+
+struct Rig {
+    swarm: Swarm,
+    workers: usize,
+    proxies: Proxies,
+    cluster: Cluster,
+}
+
+/// Each size gets a host of its own, whose firewall and mounts it can change.
+pub(crate) fn measure(sizes: &[usize]) {
+    for workers in sizes {
+        let network = Network::start();
+        let host = network.host("scale");
+        let status = host.enter(binary("limen-bench").args(["scale-here", &workers.to_string()])).status().unwrap();
+        assert!(status.success(), "measuring {workers} workers failed");
+    }
+}
+
+pub(crate) fn measure_here(workers: usize) {
+    let [own, parents] = [std::process::id(), std::os::unix::process::parent_id()]
+        .map(|process| fs::read_link(format!("/proc/{process}/ns/net")).unwrap());
+    assert!(own != parents, "this changes the firewall, so run `limen-bench scale`, which makes a host for it");
+    daemon::raise_file_limit();
+    println!("\nWith {workers} simulated workers");
+    let (postgres, target, replica_port) = (Postgres::start(), Target::start(), free_port());
+    let mut cluster = Cluster::start(Options {
+        policy: "[grant.fleet]\nkind = 'worker'\njoin = 'fleet'\nlabels = { pool = 'fleet' }\n".to_owned()
+            + &target.policy(),
+        control_plane: vec![("LIMEN_DATABASE_URL", postgres.url())],
+        replica_ports: vec![replica_port],
+        ..Options::default()
+    });
+    let proxies = Proxies::start(&mut cluster, workers);
+    let (empty_kib, began, disks) = (cluster.proxy.rss_kib(), Instant::now(), cluster.path("fleet"));
+    // Real workers do not queue for one disk.
+    program("mount").args(["--mkdir", "-t", "tmpfs", "disks"]).arg(&disks).ok();
+    let mut rig = Rig { swarm: Swarm::start(&cluster, "fleet", workers), workers, proxies, cluster };
+    rig.until_whole(began, |_| ());
+    println!("They joined in {:.0} s", began.elapsed().as_secs_f64());
+
+    let joined_kib = rig.cluster.proxy.rss_kib();
+    rig.restart();
+    rig.memory(empty_kib, joined_kib);
+    rig.apply();
+    let holders = rig.lock(&target);
+    // Started only now, so that the whole fleet is on the one that dies.
+    let _replica = rig.cluster.start_replica("replica", replica_port);
+    rig.fail_over(&holders);
+    program("umount").arg("--lazy").arg(&disks).ok();
+}
+
+impl Rig {
+    fn restart(&mut self) {
+        let (began, mut curve) = (Instant::now(), Vec::new());
+        self.proxies.restart(&mut self.cluster);
+        let seconds = self.until_whole(began, |share| curve.push((share, began.elapsed())));
+        let point = |percent: usize| match curve.iter().find(|(share, _)| *share >= percent) {
+            Some((_, at)) => format!("{percent}% after {:.1} s", at.as_secs_f64()),
+            None => format!("{percent}% never"),
+        };
+        let measured = format!("of its tunnels, {}", [10, 50, 90, 99, 100].map(point).join(", "));
+        report("All are back after the proxy is killed and restarted", &measured, seconds, Goal::AtMost(60.0), "s");
+    }
+
+    fn memory(&self, empty_kib: u64, joined_kib: u64) {
+        let [empty, joined, back] =
+            [empty_kib, joined_kib, self.cluster.proxy.rss_kib()].map(|kib| kib as f64 / 1024.0);
+        let measured = format!(
+            "{empty:.0} MiB empty, {joined:.0} MiB once they joined, {back:.0} MiB after its restart, with {} tunnels: \
+             {:.0} KiB a worker. The control plane has {} MiB",
+            self.proxies.tunnels(),
+            1024.0 * (joined.max(back) - empty) / self.workers as f64,
+            self.cluster.control_plane.rss_kib() / 1024
+        );
+        report("The proxy's resident memory", &measured, joined.max(back), Goal::AtMost(1024.0), "MiB");
+    }
+
+    fn apply(&self) {
+        let apply = |number| {
+            sleep(LULL);
+            self.cluster.commit(&[("policy/new.toml", &allow("new", &format!("new-{number}@example.com")))]);
+            let began = Instant::now();
+            let printed = self.cluster.in_repo(&["apply", "--yes", "--wait"]).run().stdout;
+            // The command does not wait for a worker that is away, so it must have counted them all.
+            let all = format!("enforced by {} connected", self.workers + 1 + self.proxies.count());
+            if String::from_utf8_lossy(&printed).contains(&all) { began.elapsed().as_secs_f64() } else { f64::INFINITY }
+        };
+        let times: Vec<_> = (0..APPLIES).map(apply).collect();
+        let worst = times.iter().copied().fold(0.0, f64::max);
+        let measured = format!("{:.2} s at the median of {APPLIES}, for the whole command", median(times));
+        report("A new rule is enforced by all", &measured, worst, Goal::AtMost(5.0), "s at worst");
+    }
+
+    /// Locks one holder after another, and lets a new one take each place. Returns those.
+    fn lock(&self, target: &Target) -> VecDeque<Holder> {
+        let arrive = |number| Holder::arrive(&self.cluster, number, SESSIONS_EACH);
+        let (mut holders, mut times) = (VecDeque::from_iter((0..HOLDERS).map(arrive)), Vec::new());
+        let mut fewest = usize::MAX;
+        for number in HOLDERS..2 * HOLDERS {
+            sleep(LULL);
+            fewest = fewest.min(sessions(&holders));
+            let (locked, began) = (holders.pop_front().unwrap(), Instant::now());
+            self.cluster.admin(&["lock", &locked.email]).run();
+            times.extend(target.ends_of(&locked, began));
+            holders.push_back(arrive(number));
+        }
+        times.resize(usize::from(HOLDERS) * SESSIONS_EACH, f64::INFINITY);
+        times.sort_by(f64::total_cmp);
+        let [median, p99, worst] = [50, 99, 100].map(|percent| times[(times.len() * percent).div_ceil(100) - 1]);
+        let measured = format!(
+            "{HOLDERS} locks of {SESSIONS_EACH} sessions each, from the start of the command until the target saw the end: \
+             {median:.0} ms at the median, {worst:.0} ms at worst"
+        );
+        report(
+            &format!("A lock takes effect among {fewest} live sessions"),
+            &measured,
+            p99,
+            Goal::AtMost(100.0),
+            "ms at p99",
+        );
+        holders
+    }
+
+    fn fail_over(&mut self, holders: &VecDeque<Holder>) {
+        sleep(LULL);
+        let began = Instant::now();
+        self.cluster.control_plane.stop(Signal::KILL);
+        let (mut last, mut longest, mut tries, mut refused) = (began, Duration::ZERO, 0, 0);
+        while last - began < AFTERMATH && last.elapsed() < PATIENCE {
+            let started = holders[0].connect().is_ok();
+            longest = longest.max(last.elapsed());
+            last = if started { Instant::now() } else { last };
+            (tries, refused) = (tries + 1, refused + usize::from(!started));
+            sleep(Duration::from_millis(20));
+        }
+        let measured = format!("{refused} of {tries} sessions were refused, one after another");
+        let what = "The longest time without a new session, after a control plane is killed";
+        report(what, &measured, longest.as_secs_f64(), Goal::AtMost(2.0), "s");
+        let seconds = self.until_whole(began, |_| ());
+        let measured = format!("of {}, once the fleet was found whole, {seconds:.0} s later", sessions(holders));
+        let lost = holders.iter().map(Holder::lost).sum::<usize>();
+        report("Sessions that its death ended", &measured, lost as f64, Goal::AtMost(0.0), "sessions");
+    }
+
+    /// Seconds from `began` until the proxy has every worker's tunnels, and each follows the control plane. `note` is
+    /// given the percentage of the tunnels at each look.
+    fn until_whole(&self, began: Instant, mut note: impl FnMut(usize)) -> f64 {
+        let (wanted, waiting) = ((self.workers + 1) * if self.proxies.count() == 1 { 2 } else { 1 }, Instant::now());
+        while waiting.elapsed() < PATIENCE {
+            let tunnels = self.proxies.tunnels();
+            note(100 * tunnels / wanted);
+            if tunnels >= wanted && self.swarm.connected(&self.cluster).len() == self.workers {
+                return began.elapsed().as_secs_f64();
+            }
+            sleep(Duration::from_millis(100).max(waiting.elapsed() / 50));
+        }
+        f64::INFINITY
+    }
+}
+
+fn sessions(holders: &VecDeque<Holder>) -> usize {
+    holders.iter().map(|holder| holder.sessions.len()).sum()
+}

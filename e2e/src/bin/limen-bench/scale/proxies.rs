@@ -1,0 +1,82 @@
+//! The proxies that hold the fleet: one, unless the limit on descriptors forbids it.
+
+use std::process::Command;
+
+use limen_e2e::{Cluster, Process, Run, Signal, free_port, program};
+use rustix::process::{Resource, getrlimit};
+
+/// Descriptors for sessions, handshakes and files.
+const SPARE: usize = 2000;
+
+const MAX_PROXIES: usize = 8;
+
+/// The first is the one that is measured.
+pub(super) struct Proxies {
+    command: Command,
+    metrics_port: u16,
+    others: Vec<Process>,
+}
+
+impl Proxies {
+    /// Restarts the cluster's proxy with metrics, and adds as many more as `workers` take.
+    pub(super) fn start(cluster: &mut Cluster, workers: usize) -> Self {
+        let ports: Vec<_> = [cluster.proxy_port].into_iter().chain((1..needed(workers)).map(|_| free_port())).collect();
+        let join = |port: &u16| {
+            let (name, token) = (format!("proxy-{port}"), cluster.token("proxies"));
+            let mut proxy = cluster.spawn(&name, cluster.proxy(&name, *port).args(["--join-token", &token]));
+            proxy.logs("listening");
+            proxy
+        };
+        let (others, metrics_port) = (ports[1..].iter().map(join).collect(), free_port());
+        let mut command = cluster.proxy("proxy", cluster.proxy_port);
+        command.args(["--metrics-listen", &format!("127.0.0.1:{metrics_port}")]);
+        let mut proxies = Self { command, metrics_port, others };
+        proxies.restart(cluster);
+        cluster.proxy.logs("listening");
+        balance(&ports);
+        proxies
+    }
+
+    pub(super) fn count(&self) -> usize {
+        1 + self.others.len()
+    }
+
+    pub(super) fn restart(&mut self, cluster: &mut Cluster) {
+        cluster.proxy.stop(Signal::KILL);
+        cluster.proxy = cluster.spawn("proxy", &mut self.command);
+    }
+
+    /// As the proxy counts them; none if it does not say.
+    pub(super) fn tunnels(&self) -> usize {
+        let url = format!("http://127.0.0.1:{}/metrics", self.metrics_port);
+        let page = String::from_utf8(program("curl").args(["--max-time", "5", &url]).run().stdout).unwrap();
+        page.lines().find_map(|line| line.strip_prefix("limen_tunnels ")?.parse().ok()).unwrap_or(0)
+    }
+}
+
+/// A lone proxy has two descriptors for a worker's tunnels, and two for its way to the control plane. One of several
+/// has one tunnel, and a share of those ways, which grows while another proxy is down.
+fn needed(workers: usize) -> usize {
+    let limit = getrlimit(Resource::Nofile).maximum.map_or(usize::MAX, |limit| limit as usize);
+    let descriptors = |count| SPARE + if count == 1 { 4 * workers } else { workers + 2 * workers / (count - 1) };
+    let count = (1..=MAX_PROXIES).find(|&count| descriptors(count) <= limit);
+    assert!(count.is_some(), "{workers} workers need `ulimit -Hn` to be {}, not {limit}", descriptors(1));
+    if count != Some(1) {
+        println!(
+            "One proxy would need {} descriptors, and `ulimit -Hn` is {limit}. So there are {}, each with a tunnel \
+             from every worker.",
+            descriptors(1),
+            count.unwrap()
+        );
+    }
+    count.unwrap()
+}
+
+/// Has the kernel, which needs no descriptors for it, deal out connections to the first port, at any loopback address.
+fn balance(ports: &[u16]) {
+    let map = Vec::from_iter(ports.iter().enumerate().map(|(number, port)| format!("{number} : {port}"))).join(", ");
+    let rule = format!("tcp dport {} redirect to : numgen random mod {} map {{ {map} }}", ports[0], ports.len());
+    program("nft")
+        .arg(format!("table ip balancer {{ chain out {{ type nat hook output priority -100; {rule}; }}; }}"))
+        .ok();
+}
