@@ -43,6 +43,13 @@ impl Postgres {
         format!("postgres://limen@127.0.0.1:{}/postgres", self.port)
     }
 
+    /// `psql` or `pg_dump`, as the superuser.
+    pub fn client(&self, name: &str) -> Command {
+        let mut command = client(name);
+        command.args(["--dbname", &self.url()]);
+        command
+    }
+
     /// Puts a file that only the server can read into its data folder.
     pub fn write(&self, name: &str, text: &str) {
         let file = self.dir.path().join("data").join(name);
