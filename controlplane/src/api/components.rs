@@ -44,8 +44,12 @@ impl component_server::Component for Services {
 
     async fn manifests(&self, request: Request<ManifestsRequest>) -> Result<Response<ManifestsReply>> {
         let (call, request) = Call::open(request)?;
-        let mut db = call.cluster.read().await?;
-        let manifests = releases::manifests(&mut db, request.after_serial, call.live.manifest().serial).await?;
+        let live = call.live.release.head();
+        let manifests = match (request.after_serial, live.manifest().serial) {
+            // What the whole fleet asks after each release.
+            (after, last) if after == last - 1 => vec![live.signed().clone()],
+            (after, last) => releases::manifests(&mut call.cluster.read().await?, after, last).await?,
+        };
         Ok(Response::new(ManifestsReply { manifests }))
     }
 
@@ -61,10 +65,11 @@ impl component_server::Component for Services {
                     "the live release has no such part for {component}, or one was asked for twice"
                 ))
             })?;
+        let shelf = self.shelf.clone();
         Ok(call.stream(|call, sink| async move {
             for digest in digests {
-                let part = releases::part(&mut call.cluster.read().await?, digest).await?;
-                sink.send(part).await?;
+                let read = async { releases::part(&mut call.cluster.read().await?, digest).await };
+                sink.send(shelf.part(digest, read).await?).await?;
             }
             Ok(())
         }))
