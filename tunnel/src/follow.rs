@@ -72,6 +72,9 @@ impl<V: Vitals> Follower<'_, V> {
             tracing::warn!(error, "lost the control plane; reconnecting");
             backoff.wait().await;
             self.member.reconnect();
+            if self.vitals.sessions().is_empty() {
+                self.member.feed().stagger().await;
+            }
         }
     }
 
@@ -94,7 +97,8 @@ impl<V: Vitals> Follower<'_, V> {
                         self.member.wallet().take(JoinToken::new(&new.token)).await;
                     }
                     while let Some((_, sent)) = unanswered.pop_front_if(|(beat, _)| *beat <= update.answers) {
-                        self.publisher.update(|view| view.heard = Some(sent));
+                        let spread = Duration::from_millis(update.spread_ms.into());
+                        self.publisher.update(|view| (view.heard, view.spread) = (Some(sent), spread));
                         backoff.reset();
                     }
                     warn_of_skew(update.time_ms);

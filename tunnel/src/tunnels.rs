@@ -30,8 +30,8 @@ pub struct Tunnels {
     streams_each: u32,
     most_to_a_proxy: usize,
     open: watch::Sender<Vec<Arc<Tunnel>>>,
-    /// Told when the tunnels to a proxy are nearly full.
-    crowded: Notify,
+    /// Told of a need that is this worker's alone: its tunnels to a proxy are nearly full, or one has gone silent.
+    urgent: Notify,
 }
 
 struct Tunnel {
@@ -50,7 +50,7 @@ impl Tunnels {
         let streams_each = sessions.div_ceil(4).min(MAX_STREAMS);
         // Enough for every session, and one more on which to refuse the rest.
         let most_to_a_proxy = sessions.div_ceil(streams_each) as usize + 1;
-        Arc::new(Self { member, streams_each, most_to_a_proxy, open: watch::Sender::default(), crowded: Notify::new() })
+        Arc::new(Self { member, streams_each, most_to_a_proxy, open: watch::Sender::default(), urgent: Notify::new() })
     }
 
     /// Dials for ever, and gives `take` each stream that a proxy opens.
@@ -63,16 +63,17 @@ impl Tunnels {
         }
         loop {
             while !self.wants(None) {
-                let crowded = tokio::select! {
+                let is_urgent = tokio::select! {
                     biased;
-                    () = self.crowded.notified() => true,
+                    () = self.urgent.notified() => true,
                     _ = open.changed() => false,
                     () = feed.tick() => false,
                 };
                 backoff.reset();
                 // When a proxy goes or comes, every worker learns of it at the same instant.
-                if !crowded && self.wants(None) {
+                if !is_urgent && self.wants(None) {
                     backoff.wait().await;
+                    feed.stagger().await;
                 }
             }
             match self.dial().await {
@@ -85,7 +86,10 @@ impl Tunnels {
                     continue;
                 }
                 Ok(None) => {}
-                Err(error) => tracing::warn!(error = format!("{error:#}"), "tunnel failed; reconnecting"),
+                Err(error) => {
+                    tracing::warn!(error = format!("{error:#}"), "tunnel failed; reconnecting");
+                    feed.stagger().await;
+                }
             }
             backoff.wait().await;
         }
@@ -158,13 +162,17 @@ async fn serve(listed: Listed, proxy: Component, mut connection: Connection, tak
                         take(proxy.clone(), Stream { reader, writer: writer.into() });
                     }
                     if tunnels.lacks_room(&tunnels.open.borrow(), &proxy.id) {
-                        tunnels.crowded.notify_one();
+                        tunnels.urgent.notify_one();
                     }
                 }
                 Some(Err(error)) => break error.into(),
                 None => break anyhow!("the proxy closed it"),
             },
-            error = &mut silent => break error.into(),
+            error = &mut silent => {
+                drop(listed.take());
+                tunnels.urgent.notify_one();
+                break error.into();
+            }
             reason = &mut cut_off => break reason.into(),
             // The proxy knows a tunnel by the certificate that opened it. This one serves on until its successors are up.
             Ok(()) = certificate.changed(), if listed.is_some() => listed = None,

@@ -21,6 +21,10 @@ use crate::cluster::Cluster;
 /// once would keep a lock from the proxies, and from the workers that have something to end.
 const CROWD: usize = 100;
 
+/// How fast such workers are told to come back when all are cut off together. Faster than their handshakes can be
+/// finished, they would all miss their deadlines and start again.
+const RETURNS_A_SECOND: usize = 600;
+
 pub(crate) struct Followers {
     presence: Presence,
     streams: TaskTracker,
@@ -86,7 +90,9 @@ impl Follower {
                 .map(|token| NewToken { token: token.reveal().to_owned() });
             if state.is_some() || token.is_some() || answer != 0 {
                 let warning = std::mem::take(&mut unsaid);
-                sink.send(Update { answers: answer, state, token, warning, time_ms: now.as_millisecond() }).await?;
+                let spread_ms = if can_wait { (self.presence.streams() * 1000 / RETURNS_A_SECOND) as u32 } else { 0 };
+                let time_ms = now.as_millisecond();
+                sink.send(Update { answers: answer, state, token, warning, spread_ms, time_ms }).await?;
             }
             if let Err(refusal) = standing {
                 return Err(self.explain(refusal).await?);
