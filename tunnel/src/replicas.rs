@@ -36,7 +36,7 @@ pub(crate) struct Replicas {
     pub(crate) favourite: Option<usize>,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 enum Standing {
     Ready,
     /// It gets new connections only if no other takes them.
@@ -63,16 +63,19 @@ impl Replicas {
         F: Future<Output = Result<T, DialError>>,
     {
         let mut failure = DialError::Unreachable("the cluster".into(), "no address was given".into());
-        let mut order = self.order().into_iter().peekable();
-        while let Some(index) = order.next() {
-            let was_ready = self.standings.borrow()[index] == Standing::Ready;
+        let order = self.order();
+        for (tried, &index) in order.iter().enumerate() {
+            let untried = &order[tried + 1..];
+            let has_a_better = |all: &Vec<Standing>| {
+                all[index] != Standing::Ready && untried.iter().any(|other| all[*other] == Standing::Ready)
+            };
             let outcome = tokio::select! {
                 outcome = attempt(index) => outcome,
-                () = self.falls(index, Standing::PassedOver), if was_ready && order.peek().is_some() => continue,
+                () = async { drop(self.standings.subscribe().wait_for(has_a_better).await) } => continue,
             };
             match outcome {
                 Ok(io) => {
-                    return Ok(Connection { io, abandoned: Some(Box::pin(self.falls(index, Standing::Abandoned))) });
+                    return Ok(Connection { io, abandoned: Some(Box::pin(self.abandoned(index))) });
                 }
                 Err(error) => failure = error,
             }
@@ -89,12 +92,12 @@ impl Replicas {
         [ready, rest].concat()
     }
 
-    /// Returns when `index` stands as `low`, while there is somewhere better to go.
-    fn falls(&self, index: usize, low: Standing) -> impl Future<Output = ()> + Send + use<> {
+    /// Returns when `index` is abandoned, while there is somewhere better to go.
+    fn abandoned(&self, index: usize) -> impl Future<Output = ()> + Send + use<> {
         let standings = self.standings.clone();
         async move {
-            let has_fallen = |all: &Vec<Standing>| all[index] >= low && all.contains(&Standing::Ready);
-            let _ = standings.subscribe().wait_for(has_fallen).await;
+            let is_so = |all: &Vec<Standing>| all[index] == Standing::Abandoned && all.contains(&Standing::Ready);
+            let _ = standings.subscribe().wait_for(is_so).await;
         }
     }
 
