@@ -131,7 +131,8 @@ impl Event {
 
     /// Its type and its session's id, if it tells of a session's start, end or refusal.
     pub(crate) fn milestone(&self) -> Option<(String, String)> {
-        (self.kind.starts_with("session.") && self.exported.is_none()).then(|| Some((self.kind.clone(), self.text("session")?)))?
+        (self.kind.starts_with("session.") && self.exported.is_none())
+            .then(|| Some((self.kind.clone(), self.text("session")?)))?
     }
 
     pub(super) fn text(&self, key: &str) -> Option<String> {
