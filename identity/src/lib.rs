@@ -17,7 +17,9 @@ mod trust;
 
 pub use authority::{Authority, IssueError};
 pub use bearer::{Bearer, BearerError, KUBERNETES_SERVER_NAME};
-pub use certificate::{Certificate, CertificateError, Fingerprint, SKEW, expiry, is_issued_by, pem_certificates, to_pem};
+pub use certificate::{
+    Certificate, CertificateError, Fingerprint, SKEW, expiry, is_issued_by, pem_certificates, to_pem,
+};
 pub use key::{KeyError, TlsKey, generate_ssh_key, random, random_id};
 pub use login::{Home, Login, LoginError, LoginKeys, Profile};
 pub use name::{Component, Name, NameError, Role, User, ssh_host_name};
