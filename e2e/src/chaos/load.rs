@@ -12,6 +12,7 @@ use fastrand::Rng;
 use jiff::Timestamp;
 
 use super::check::{BOUND_MS, Means, Revocation};
+use super::schedule::Role;
 use super::stage::{BALANCER, STAFF, Stage};
 use crate::cluster::allow;
 use crate::person::Person;
@@ -63,11 +64,14 @@ impl<'a> Load<'a> {
                 }
             });
         }
-        scope.spawn(|| {
-            while self.goes_on_after(4 * PULSE) {
-                self.hold(&self.staff, |_| self.is_on());
-            }
-        });
+        // So that whichever worker suffers has a session to lose.
+        for worker in Role::Worker.parts() {
+            scope.spawn(move || {
+                while self.goes_on_after(8 * PULSE) {
+                    self.hold(&self.staff, &format!("via-{worker}"), |_| self.is_on());
+                }
+            });
+        }
         scope.spawn(move || {
             let (mut random, turns) = (Rng::with_seed(seed), [Means::Lock, Means::Apply].into_iter().cycle());
             turns.enumerate().try_for_each(|(number, means)| self.host(scope, number, means, &mut random))
@@ -118,7 +122,7 @@ impl<'a> Load<'a> {
     fn visit(&self, person: &Person, guest: &Guest) {
         let is_watched = || guest.revoked_ms.get().map(|revoked| now_ms() < revoked + BOUND_MS + 3000);
         while self.is_on() && is_watched() != Some(false) {
-            self.hold(person, |answered| {
+            self.hold(person, "web", |answered| {
                 guest.is_in.fetch_or(answered, SeqCst);
                 is_watched().unwrap_or_else(|| self.is_on())
             });
@@ -127,8 +131,8 @@ impl<'a> Load<'a> {
     }
 
     /// Types into one session until it ends, or `goes_on`, which is told whether it has ever answered, says not to.
-    fn hold(&self, person: &Person, goes_on: impl Fn(bool) -> bool) {
-        let mut ssh = self.open(person, "web");
+    fn hold(&self, person: &Person, resource: &str, goes_on: impl Fn(bool) -> bool) {
+        let mut ssh = self.open(person, resource);
         while ssh.is_running() && goes_on(ssh.log().contains("marked")) {
             send(&mut ssh);
             sleep(PULSE);

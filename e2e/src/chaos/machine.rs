@@ -35,7 +35,8 @@ impl Machine {
             Harm::Kill => {
                 self.killed = true;
                 self.host.kill();
-                self.process.exit();
+                // One that was only just started may not have reached its host.
+                self.process.stop(Signal::KILL);
             }
             Harm::Pause => self.host.signal(Signal::STOP),
             Harm::Partition => self.host.deafen(),

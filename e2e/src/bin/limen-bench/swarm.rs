@@ -15,8 +15,10 @@ use serde_json::Value;
 use tokio::runtime::Runtime;
 use tokio::sync::Semaphore;
 
+use crate::figure::size;
+
 /// A worker takes four descriptors or more. Each shard dials a loopback address of its own, for the sake of the ports.
-const WORKERS_A_SHARD: usize = 2500;
+const WORKERS_A_SHARD: usize = size(2500, 100);
 
 const JOINING_AT_ONCE: usize = 8;
 const MAX_SESSIONS: u32 = 4000;
