@@ -9,7 +9,7 @@ use prost::Message;
 use tokio::task::block_in_place;
 
 use super::boundary::{self, Permit};
-use super::issue::{self, Issued};
+use super::issue::{Issued, Spares};
 use super::swap::Swapped;
 use super::timeline::Timeline;
 use super::{Challenge, Stop, command};
@@ -22,11 +22,11 @@ struct Attempt<'a, 't> {
     timeline: &'a mut Timeline<'t>,
 }
 
-pub(super) async fn run(worker: &Worker, signed: &SignedJob, challenge: &Challenge) {
+pub(super) async fn run(worker: &Worker, spares: &mut Spares, signed: &SignedJob, challenge: &Challenge) {
     let claimed = Job::decode(signed.job.clone()).unwrap_or_default();
     let mut timeline = Timeline::new(&worker.member, &claimed);
     let outcome = match boundary::admit(worker, &claimed, signed, challenge).await {
-        Ok(permit) => Attempt { worker, permit: &permit, timeline: &mut timeline }.run().await,
+        Ok(permit) => Attempt { worker, permit: &permit, timeline: &mut timeline }.run(spares).await,
         Err(stop) => Err(stop),
     };
     timeline.end(outcome).await;
@@ -34,11 +34,11 @@ pub(super) async fn run(worker: &Worker, signed: &SignedJob, challenge: &Challen
 
 impl Attempt<'_, '_> {
     /// Returns the certificate, as read back from its file.
-    async fn run(mut self) -> Result<Vec<u8>, Stop> {
+    async fn run(mut self, spares: &mut Spares) -> Result<Vec<u8>, Stop> {
         let Permit { job, table, files, probe, .. } = self.permit;
         self.timeline.record(JobStep::Accepted, &format!("as release {} has it", job.serial)).await?;
 
-        let issued = issue::issue(self.worker, self.permit).await?;
+        let issued = spares.reuse_or_issue(self.worker, self.permit).await?;
         let fingerprint = issued.fingerprint();
         self.timeline.record(JobStep::Issued, &format!("SHA-256 {fingerprint}")).await?;
 
@@ -63,6 +63,7 @@ impl Attempt<'_, '_> {
             let address = probe.expect(fingerprint).await?;
             self.timeline.record(JobStep::Verified, &format!("{address} serves SHA-256 {fingerprint}")).await?;
         }
+        spares.spend(self.permit);
         Ok(certificate)
     }
 

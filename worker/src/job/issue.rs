@@ -1,7 +1,8 @@
 //! Making a key, which stays on this host, and having it certified.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeSet, HashMap};
 use std::net::IpAddr;
+use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, ensure};
@@ -29,9 +30,49 @@ pub(super) struct Issued {
     key: KeyPair,
     /// The leaf first.
     pub(super) chain: Vec<CertificateDer<'static>>,
+    /// When half of the life that it came with is gone, in Unix seconds.
+    stale_at: i64,
 }
 
-pub(super) async fn issue(worker: &Worker, permit: &Permit) -> Result<Issued> {
+/// What ACME servers issued for jobs that have yet to succeed.
+///
+/// A public CA rations certificates, so a reload that keeps failing must not spend one on each attempt.
+#[derive(Default)]
+pub(super) struct Spares(HashMap<Order, Arc<Issued>>);
+
+#[derive(PartialEq, Eq, Hash)]
+struct Order {
+    certificate: String,
+    endpoint: String,
+    names: Vec<String>,
+}
+
+impl Spares {
+    pub(super) async fn reuse_or_issue(&mut self, worker: &Worker, permit: &Permit) -> Result<Arc<Issued>> {
+        self.0.retain(|_, spare| Timestamp::now().as_second() < spare.stale_at);
+        let order = Order::of(permit);
+        if let Some(spare) = order.as_ref().and_then(|order| self.0.get(order)) {
+            return Ok(spare.clone());
+        }
+        let issued = Arc::new(issue(worker, permit).await?);
+        self.0.extend(order.map(|order| (order, issued.clone())));
+        Ok(issued)
+    }
+
+    /// The job has succeeded, so the next gets a new key.
+    pub(super) fn spend(&mut self, permit: &Permit) {
+        self.0.retain(|order, _| order.certificate != permit.job.certificate);
+    }
+}
+
+impl Order {
+    fn of(Permit { job, table, .. }: &Permit) -> Option<Self> {
+        let endpoint = table.acme.as_ref()?.endpoint.clone();
+        Some(Self { certificate: job.certificate.clone(), endpoint, names: table.dns_names.clone() })
+    }
+}
+
+async fn issue(worker: &Worker, permit: &Permit) -> Result<Issued> {
     let (key, names) = (KeyPair::generate_for(&PKCS_ECDSA_P256_SHA256)?, &permit.table.dns_names);
     let chain = match &permit.authority {
         Some(authority) => authority.order(&worker.own_paths.data_dir, names, &key).await?,
@@ -59,12 +100,13 @@ impl Issued {
         let parsed = parsed.collect::<Result<Vec<_>>>()?;
         let leaf = parsed.first().context("it holds no certificate")?;
         ensure!(leaf.public_key().raw == key.subject_public_key_info(), "the certificate is for another key");
-        ensure!(leaf.validity().not_after.timestamp() > now.as_second(), "the certificate has expired already");
+        let expires = leaf.validity().not_after.timestamp();
+        ensure!(expires > now.as_second(), "the certificate has expired already");
         let alternatives = leaf.subject_alternative_name().ok().flatten();
         let named: BTreeSet<_> = alternatives.iter().flat_map(|it| &it.value.general_names).map(spell).collect();
         let exact = named.iter().eq(BTreeSet::from_iter(names));
         ensure!(exact, "the certificate names `{}`, not `{}`", Vec::from_iter(named).join(", "), names.join(", "));
-        Ok(Self { key, chain })
+        Ok(Self { key, chain, stale_at: expires.midpoint(now.as_second()) })
     }
 
     pub(super) fn fingerprint(&self) -> Fingerprint {

@@ -30,6 +30,7 @@ use tokio::time::{sleep, timeout};
 use tonic::Status;
 
 pub(crate) use self::check::Check;
+use self::issue::Spares;
 use crate::Worker;
 
 /// How often the local policy is looked at for a new offer.
@@ -55,12 +56,12 @@ enum Stop {
 
 /// Runs jobs, one at a time, until the worker stops.
 pub(crate) async fn work(worker: Arc<Worker>) {
-    let mut offer = Offer::default();
+    let (mut offer, mut spares) = (Offer::default(), Spares::default());
     loop {
         tokio::select! {
             biased;
             _ = worker.stopping.wait() => return,
-            (job, challenge) = take(&worker, &mut offer) => attempt::run(&worker, &job, &challenge).await,
+            (job, challenge) = take(&worker, &mut offer) => attempt::run(&worker, &mut spares, &job, &challenge).await,
         }
     }
 }

@@ -1,5 +1,6 @@
 //! ACME with DNS-01, against Pebble and BIND on loopback.
 
+use std::collections::BTreeSet;
 use std::fs;
 use std::net::{Ipv4Addr, TcpStream};
 
@@ -10,12 +11,14 @@ use rcgen::{BasicConstraints, CertificateParams, CertifiedIssuer, DnType, IsCa, 
 use serde_json::json;
 
 use super::nginx::Nginx;
-use super::{allowing, hasty, job, replace, rerun, says, table, tree};
+use super::{allowing, fingerprint, hasty, job, replace, rerun, says, table, tree};
 
 const ZONE: &str = "$TTL 10\n@ SOA ns.pay.internal. admin.pay.internal. 1 60 60 60 10\n@ NS ns.pay.internal.\n\
                     ns.pay.internal. A 127.0.0.1\n";
 
-/// Holds `pay.internal`, which the key `limen` may update. It holds the root too, and so never asks another server.
+/// Holds `pay.internal`, which the key `limen` may update and `idle` may not.
+///
+/// It holds the root too, and so never asks another server.
 struct Bind {
     _server: Process,
     port: u16,
@@ -38,6 +41,7 @@ impl Bind {
             }};
             controls {{ }};
             key limen {{ algorithm hmac-sha256; secret "{secret}"; }};
+            key idle {{ algorithm hmac-sha256; secret "{secret}"; }};
             zone "." {{ type primary; file "root.zone"; }};
             zone "pay.internal" {{ type primary; file "pay.zone"; update-policy {{ grant limen zonesub TXT; }}; }};"#,
             home.display()
@@ -115,8 +119,22 @@ fn a_certificate_comes_by_acme_with_a_secret_that_stays_on_the_host_and_leaves_n
     assert_eq!(tree(&tls), before);
 
     fs::write(&secret_file, format!("\u{feff}{}\r\n", bind.secret)).unwrap();
-    rerun(&cluster, &failed);
-    let done = job(&cluster, "web", "succeeded");
+    let rerun_with = |local: &str, status| {
+        replace(&cluster.path("worker.toml"), local);
+        rerun(&cluster, &failed);
+        job(&cluster, "web", status)
+    };
+    says(&rerun_with(&local.replace("'limen'", "'idle'"), "failed"), "does not let the key `idle` change this name");
+
+    // Five failed reloads and the success after them cost the CA one certificate.
+    says(&rerun_with(&local.replace("\"reload\"]", "\"nonsense\"]"), "failed"), "the command `reload-nginx` failed");
+    assert_eq!(tree(&tls), before);
+    let (done, first) = (rerun_with(&local, "succeeded"), fingerprint(&tls.join("cert.pem")));
+    let issued = done["timeline"].as_array().unwrap().iter().filter(|entry| entry["step"] == "issued");
+    let issued: Vec<_> = issued.map(|entry| entry["detail"].as_str().unwrap()).collect();
+    assert!(issued.len() > 1, "{done}");
+    assert_eq!(BTreeSet::from_iter(issued), [&*format!("SHA-256 {first}")].into());
+    assert_ne!(rerun_with(&local, "succeeded")["fingerprint"], first);
     for name in ["web.pay.internal", "eu.web.pay.internal"] {
         nginx.is_trusted(name, &cluster.path("acme-root.pem"));
     }
