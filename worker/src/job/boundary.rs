@@ -21,7 +21,7 @@ use super::swap::Files;
 use super::verify::Probe;
 use super::{Challenge, Stop, resolve};
 use crate::Worker;
-use crate::local::{Rules, is_forbidden};
+use crate::local::Rules;
 
 /// A job can overtake the release that it was read from.
 const CATCH_UP: Duration = Duration::from_secs(15);
@@ -163,12 +163,11 @@ async fn probe(rules: &Rules, verify: &Verify, names: &[String]) -> Result<Probe
 
 async fn authority(rules: &Rules, acme: &Acme) -> Result<Authority, Stop> {
     let endpoint: Uri = acme.endpoint.parse().context("the ACME endpoint is not a URL")?;
+    let settings = rfc2136::settings(rules, &acme.dns_provider)?;
     // Behind an HTTP proxy the name may not resolve here at all.
-    let resolved = resolve(endpoint.host().unwrap_or_default().trim_matches(['[', ']']), 0).await.unwrap_or_default();
-    if let Some(address) = resolved.iter().find(|address| is_forbidden(address.ip())) {
-        let detail = format!("`{endpoint}` ({}) is a link-local, unspecified or cloud metadata address", address.ip());
-        return Err(Stop::rejected("ca_endpoint_not_allowlisted", detail));
-    }
-    let zone = Zone::new(rfc2136::settings(rules, &acme.dns_provider)?, &acme.dns_zone)?;
+    let ca = resolve(endpoint.host().unwrap_or_default().trim_matches(['[', ']']), 0).await.unwrap_or_default();
+    let dns = resolve(&settings.server.host, settings.server.port).await;
+    let dns = dns.with_context(|| format!("cannot resolve the DNS server `{}`", settings.server))?;
+    let zone = Zone::new(settings, &acme.dns_zone, Rules::check_acme_addresses(acme, &ca, dns)?)?;
     Ok(Authority::new(endpoint, rules.acme_ca_file.as_deref(), zone)?)
 }

@@ -15,8 +15,7 @@ use tokio::net::TcpStream;
 use tokio::time::timeout;
 use zeroize::Zeroizing;
 
-use super::resolve;
-use crate::local::{Algorithm, Rfc2136, Rules, is_forbidden};
+use crate::local::{Algorithm, DnsServer, Rfc2136, Rules};
 
 const DEADLINE: Duration = Duration::from_secs(10);
 
@@ -28,6 +27,7 @@ const FUDGE_SECONDS: u16 = 300;
 pub(super) struct Zone {
     name: Name,
     settings: Rfc2136,
+    server: DnsServer,
     signer: TSigner,
 }
 
@@ -68,8 +68,8 @@ impl Proof {
 }
 
 impl Zone {
-    pub(super) fn new(settings: &Rfc2136, name: &str) -> Result<Self> {
-        Ok(Self { name: absolute(name)?, settings: settings.clone(), signer: signer(settings)? })
+    pub(super) fn new(settings: &Rfc2136, name: &str, server: DnsServer) -> Result<Self> {
+        Ok(Self { name: absolute(name)?, settings: settings.clone(), server, signer: signer(settings)? })
     }
 
     pub(super) fn propagation(&self) -> Duration {
@@ -98,7 +98,7 @@ impl Zone {
 
     async fn exchange(&self, mut update: Message) -> Result<()> {
         let verifier = update.finalize(&self.signer, Timestamp::now().as_second().cast_unsigned())?;
-        let (update, mut tcp) = (update.to_vec()?, self.connect().await?);
+        let (update, mut tcp) = (update.to_vec()?, TcpStream::connect(self.server.addresses()).await?);
         tcp.write_all(&[&u16::try_from(update.len())?.to_be_bytes()[..], &update].concat()).await?;
         let mut reply = vec![0; tcp.read_u16().await?.into()];
         tcp.read_exact(&mut reply).await?;
@@ -113,13 +113,6 @@ impl Zone {
         let signed = verifier.is_some_and(|mut verifier| verifier.verify(&reply).is_ok());
         ensure!(signed, "its answer is not signed with the key");
         Ok(())
-    }
-
-    async fn connect(&self) -> Result<TcpStream> {
-        let addresses = resolve(&self.settings.server.host, self.settings.server.port).await?;
-        let forbidden = addresses.iter().any(|address| is_forbidden(address.ip()));
-        ensure!(!forbidden, "it is a link-local, unspecified or cloud metadata address");
-        Ok(TcpStream::connect(addresses.as_slice()).await?)
     }
 }
 

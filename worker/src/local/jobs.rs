@@ -15,6 +15,16 @@ const COMMAND_TIMEOUT: Duration = Duration::from_secs(30);
 
 const VERIFY_HOSTS: &str = "allowed_verify_hosts";
 
+/// The addresses of the DNS server, which passed the guard along with the CA's. Only these are dialled.
+#[derive(Debug)]
+pub(crate) struct DnsServer(Vec<SocketAddr>);
+
+impl DnsServer {
+    pub(crate) fn addresses(&self) -> &[SocketAddr] {
+        &self.0
+    }
+}
+
 impl Rules {
     pub(crate) fn offer(&self) -> Offer {
         Offer {
@@ -73,6 +83,21 @@ impl Rules {
             return outside("dns_provider_not_allowlisted", dns_provider, "allowed_dns_providers");
         }
         Ok(())
+    }
+
+    /// `ca` and `dns` are what the endpoint and the DNS server resolved to. No setting has a say.
+    pub(crate) fn check_acme_addresses(
+        acme: &Acme,
+        ca: &[SocketAddr],
+        dns: Vec<SocketAddr>,
+    ) -> Result<DnsServer, Reason> {
+        let guard = |reason, what: &str, addresses: &[SocketAddr]| {
+            let check = |address: &SocketAddr| scope::guard(&format!("{what} ({})", address.ip()), address.ip());
+            addresses.iter().try_for_each(check).map_err(|detail| reject(reason, detail))
+        };
+        guard("ca_endpoint_not_allowlisted", &format!("`{}`", acme.endpoint), ca)?;
+        guard("dns_provider_not_allowlisted", &format!("the server of `{}`", acme.dns_provider), &dns)?;
+        Ok(DnsServer(dns))
     }
 
     /// Whether the job for `names` may verify at `host`, which resolved to `address`.
@@ -168,6 +193,21 @@ mod tests {
     }
 
     #[test]
+    fn neither_a_ca_nor_a_dns_server_may_have_a_link_local_or_metadata_address_among_its_own() {
+        let endpoint = "https://ca.example.com/directory".into();
+        let acme = Acme { endpoint, dns_zone: "pay.internal".into(), dns_provider: "rfc2136".into() };
+        let check = |ca: &[SocketAddr], dns: &[SocketAddr]| Rules::check_acme_addresses(&acme, ca, dns.to_vec());
+        let fine = ["10.0.0.1:53".parse().unwrap()];
+        assert_eq!(check(&fine, &fine).unwrap().addresses(), fine);
+        for ip in ["169.254.169.254", "0.0.0.0", "fe80::1", "fd00:ec2::254", "::ffff:169.254.169.254"] {
+            let mixed = [fine[0], SocketAddr::new(ip.parse().unwrap(), 53)];
+            assert_eq!(reason(check(&mixed, &fine)), "ca_endpoint_not_allowlisted", "{ip}");
+            assert_eq!(reason(check(&fine, &mixed)), "dns_provider_not_allowlisted", "{ip}");
+            assert!(check(&fine, &mixed).unwrap_err().detail.contains(ip));
+        }
+    }
+
+    #[test]
     fn a_value_that_means_nothing_is_an_error_that_names_it() {
         for (text, why) in [
             ("allowed_paths = ['tls']", "`tls` must be absolute"),
@@ -176,7 +216,9 @@ mod tests {
             ("allowed_ca_endpoints = ['ca.example.com']", "is not a URL"),
             ("allowed_commands = { reload = [] }", "needs a program"),
             ("allowed_commands = { reload = ['systemctl reload nginx'] }", "must be absolute"),
+            ("[allowed_commands]\nallowed_dns_zones = ['pay.internal']", "move it above `[allowed_commands]`"),
             ("command_timeout = '1h'", "5 minutes at most"),
+            ("rfc2136 = { server = 'ns:530053' }", "`ns:530053` is not `HOST` or `HOST:PORT`"),
             ("rfc2136 = { server = 'ns:53', key_name = 'k', secret = 'x' }", "unknown field `secret`"),
         ] {
             let error = toml::from_str::<Rules>(text).unwrap_err().to_string();

@@ -18,9 +18,8 @@ use limen_tunnel::{Permit, Snapshot};
 use serde::Deserialize;
 use ssh_key::PublicKey;
 
-pub(crate) use self::jobs::is_own;
+pub(crate) use self::jobs::{DnsServer, is_own};
 use self::scope::Entry;
-pub(crate) use self::scope::is_forbidden;
 use self::values::{Absolute, Endpoint, Host, Wait};
 pub(crate) use self::values::{Algorithm, CommandLine, Rfc2136};
 
@@ -105,8 +104,8 @@ impl LocalPolicy {
 
 impl OwnPaths {
     /// `path` has no links.
-    pub(crate) fn hold(&self, path: &Path) -> bool {
-        let mut own = [&self.data_dir].into_iter().chain(&self.policy);
+    pub(crate) fn hold(&self, rules: &Rules, path: &Path) -> bool {
+        let mut own = [&*self.data_dir].into_iter().chain(self.policy.as_deref()).chain(rules.job_inputs());
         own.any(|own| own.canonicalize().is_ok_and(|own| path.starts_with(own)))
     }
 }
@@ -117,7 +116,7 @@ impl Rules {
             return Err(format!("`{}` is over the limit of {MAX_BYTES} bytes", path.display()));
         }
         let text = files::read_text(path).map_err(|error| error.to_string())?;
-        let parsed = toml::from_str::<Self>(&text).map_err(|error| error.to_string());
+        let parsed = toml::from_str::<Self>(&text).map_err(|error| locate(&text, &error));
         let checked = parsed.and_then(|rules| check_offer(&rules.offer()).map(|()| rules));
         checked.map_err(|error| format!("in `{}`: {error}", path.display()))
     }
@@ -149,6 +148,12 @@ impl Rules {
         }
         Ok(())
     }
+}
+
+/// The parser's own message would quote the line, where someone may have pasted a TSIG secret.
+fn locate(text: &str, error: &toml::de::Error) -> String {
+    let before = error.span().and_then(|span| text.get(..span.start)).unwrap_or_default();
+    format!("line {}: {}", before.split('\n').count(), error.message())
 }
 
 fn reject(rejection_reason: &str, detail: String) -> Reason {
@@ -202,6 +207,14 @@ mod tests {
     fn a_misspelt_key_is_an_error_with_its_place() {
         let error = policy("\ndenied_principal = [\"root\"]").1.err().unwrap().to_string();
         assert!(error.contains("line 2") && error.contains("unknown field `denied_principal`"), "{error}");
+    }
+
+    #[test]
+    fn a_secret_pasted_into_the_file_is_not_repeated() {
+        for line in ["secret = 'aHVudGVyMg=='", "secret \"aHVudGVyMg==\";"] {
+            let error = policy(&format!("[rfc2136]\r\n{line}\r\n")).1.err().unwrap().to_string();
+            assert!(error.contains("line 2: ") && !error.contains("aHVudGVyMg"), "{error}");
+        }
     }
 
     #[test]

@@ -38,9 +38,7 @@ enum Hosts {
 pub(super) fn check(key: &str, allowed: &[Entry], exempt: bool, host: &str, address: SocketAddr) -> Result<(), String> {
     let ip = address.ip().to_canonical();
     let shown = if host == address.ip().to_string() { format!("`{address}`") } else { format!("`{host}` ({address})") };
-    if is_forbidden(ip) {
-        return Err(format!("{shown} is a link-local, unspecified or cloud metadata address"));
-    }
+    guard(&shown, ip)?;
     let covering = || allowed.iter().filter(|entry| entry.covers(host, ip, address.port()));
     if ip.is_loopback() && !covering().any(Entry::says_loopback) {
         return Err(format!("{shown} is loopback, which needs its own entry in `{key}`"));
@@ -51,7 +49,15 @@ pub(super) fn check(key: &str, allowed: &[Entry], exempt: bool, host: &str, addr
     Ok(())
 }
 
-pub(crate) fn is_forbidden(ip: IpAddr) -> bool {
+/// Refuses what no entry permits.
+pub(super) fn guard(shown: &str, ip: IpAddr) -> Result<(), String> {
+    if is_forbidden(ip) {
+        return Err(format!("{shown} is a link-local, unspecified or cloud metadata address"));
+    }
+    Ok(())
+}
+
+fn is_forbidden(ip: IpAddr) -> bool {
     let ip = ip.to_canonical();
     METADATA.contains(&ip)
         || match ip {

@@ -69,7 +69,10 @@ pub(crate) enum Algorithm {
 }
 
 fn address<'de, D: serde::Deserializer<'de>>(from: D) -> Result<Address, D::Error> {
-    let server: Authority = String::deserialize(from)?.parse().map_err(|_| D::Error::custom("expected `HOST:PORT`"))?;
+    let text = String::deserialize(from)?;
+    let invalid = || D::Error::custom(format!("`{}` is not `HOST` or `HOST:PORT`", text.escape_debug()));
+    let server = text.parse().ok().filter(|server: &Authority| server.port().is_some() || server.host() == text);
+    let server = server.ok_or_else(invalid)?;
     Ok(Address { host: server.host().trim_matches(['[', ']']).into(), port: server.port_u16().unwrap_or(53) })
 }
 
@@ -126,7 +129,8 @@ impl TryFrom<Vec<String>> for CommandLine {
     fn try_from(words: Vec<String>) -> Result<Self, String> {
         let mut words = words.into_iter();
         let program = words.next().ok_or("a command needs a program, such as [\"/usr/bin/systemctl\", ...]")?;
-        Ok(Self { program: PathBuf::from(program).try_into()?, arguments: words.collect() })
+        let hint = |why| format!("the program {why}; if this is no command, move it above `[allowed_commands]`");
+        Ok(Self { program: PathBuf::from(program).try_into().map_err(hint)?, arguments: words.collect() })
     }
 }
 

@@ -67,8 +67,11 @@ impl Files {
         let files = Self { key, cert, chain: table.chain_path.as_ref().map(open).transpose()? };
         for (index, slot) in files.slots().enumerate() {
             slot.check_contents(index == 0)?;
-            if own.hold(&slot.path()) {
-                let detail = format!("`{}` is the worker's own data or its local policy", slot.path().display());
+            if own.hold(rules, &slot.path()) {
+                let detail = format!(
+                    "`{}` is the worker's own data, its local policy, or a file which that names",
+                    slot.path().display()
+                );
                 return Err(Stop::rejected("path_not_allowlisted", detail));
             }
             if slot.folder.target(&slot.name).is_some_and(|target| target != files.diversion(index, slot)) {
@@ -196,9 +199,9 @@ impl Turn<'_> {
     pub(super) fn swap(&self, key: &str, chain: &[CertificateDer]) -> Result<Swapped<'_>> {
         let (files, from) = (self.0, |skip| chain.iter().skip(skip).map(|der| to_pem(der)).collect::<String>());
         let (whole, issuers) = (from(0), from(1));
-        let contents = [(key, 0o600), (&whole, 0o644), (&issuers, 0o644)];
+        let contents = [key, &whole, &issuers];
         files.tidy()?;
-        let staged = files.each(|index, slot| slot.stage(contents[index].0, contents[index].1));
+        let staged = files.each(|index, slot| slot.stage(contents[index], index == 0));
         staged.and_then(|()| files.exchange()).inspect_err(|_| files.tidy_or_warn())?;
         Ok(Swapped(files))
     }

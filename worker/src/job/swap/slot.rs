@@ -49,15 +49,18 @@ impl Slot {
 
     /// A file keeps its mode, and its server hands it out. So a key must not take a certificate's place.
     pub(super) fn check_contents(&self, is_key: bool) -> Result<(), Stop> {
-        let text = zeroize::Zeroizing::new(self.folder.read(&self.name, SAMPLE_BYTES).unwrap_or_default());
-        let fault = match (is_key, text.contains("PRIVATE KEY-----")) {
-            (true, false) if text.contains("CERTIFICATE-----") => {
-                "holds a certificate, and the job would put a key there"
-            }
+        let fault = match (is_key, self.holds("PRIVATE KEY")) {
+            (true, false) if self.holds("CERTIFICATE") => "holds a certificate, and the job would put a key there",
             (false, true) => "holds a private key, and the job takes it for a certificate",
             _ => return Ok(()),
         };
         Err(Stop::rejected("key_export_requested", format!("`{}` {fault}", self.path().display())))
+    }
+
+    /// Whether the file has a PEM block whose label ends in `label`.
+    fn holds(&self, label: &str) -> bool {
+        let text = zeroize::Zeroizing::new(self.folder.read(&self.name, SAMPLE_BYTES).unwrap_or_default());
+        text.contains(&format!("{label}-----"))
     }
 
     /// Finds what would stop a swap before a CA, which may ration its certificates, is asked for one.
@@ -80,12 +83,14 @@ impl Slot {
         Ok(self.folder.stat(&self.beside(role))?.is_some())
     }
 
-    /// Writes `next`, with the file's owner and mode. A first file gets `mode`, and from root the folder's owner.
-    pub(super) fn stage(&self, contents: &str, mode: u16) -> io::Result<()> {
+    /// Writes `next`, with the file's owner and mode. From root, a first file gets the folder's owner.
+    pub(super) fn stage(&self, contents: &str, is_key: bool) -> io::Result<()> {
         // A link's mode is 0777, and one may have been put there since the job was admitted.
         let old = self.folder.stat(&self.name)?.filter(|old| FileType::from_raw_mode(old.st_mode).is_file());
         let owner = old.or(Some(fstat(&self.folder.fd)?).filter(|_| geteuid().is_root()));
-        let mode = Mode::from_raw_mode(old.map_or(mode.into(), |old| old.st_mode & 0o777));
+        // The mode of a file that held no key, such as one made by `touch`, was never meant for a secret.
+        let kept = if is_key && !self.holds("PRIVATE KEY") { 0o770 } else { 0o777 };
+        let mode = Mode::from_raw_mode(old.map_or(if is_key { 0o600 } else { 0o644 }, |old| old.st_mode & kept));
         let flags = OFlags::WRONLY | OFlags::CREATE | OFlags::EXCL | OFlags::CLOEXEC;
         let mut file = File::from(step(|| openat(&self.folder.fd, self.beside(NEXT), flags, Mode::RUSR))?);
         step(|| file.write_all(contents.as_bytes()))?;

@@ -65,7 +65,8 @@ impl Host {
     fn open(&self) -> Result<Files, Stop> {
         let [key, cert, chain] = self.paths.map(|path| self.path(path));
         let table = json!({ "via": [], "dns_names": [], "key_path": key, "cert_path": cert, "chain_path": chain });
-        let rules = toml::from_str(&format!("allowed_paths = ['{}']", self.path("tls").display())).unwrap();
+        let [tls, reload] = ["tls", "tls/reload"].map(|path| self.path(path));
+        let rules = toml::from_str(&format!("allowed_paths = [{tls:?}]\nallowed_commands.a = [{reload:?}]")).unwrap();
         let own = OwnPaths { data_dir: self.path("tls/data"), policy: Some(self.path("tls/worker.toml")) };
         Files::open(&serde_json::from_value(table).unwrap(), &rules, &own)
     }
@@ -190,6 +191,16 @@ fn a_first_key_is_for_the_folders_owner_alone() {
 }
 
 #[test]
+fn a_key_is_for_all_to_read_only_if_the_one_before_it_was() {
+    for (old, mode) in [(String::new(), 0o640), (rcgen::KeyPair::generate().unwrap().serialize_pem(), 0o644)] {
+        let host = Host::new(TOGETHER, &[Some(old), None, None]);
+        fs::set_permissions(host.path(TOGETHER[0]), PermissionsExt::from_mode(0o644)).unwrap();
+        host.deploy("new", keep).unwrap();
+        assert_eq!(host.path(TOGETHER[0]).metadata().unwrap().mode() & 0o777, mode);
+    }
+}
+
+#[test]
 fn no_path_leads_out_of_the_allowed_folder_or_to_the_workers_own_files() {
     for (key, why) in [
         ("tls/../tls-old/key.pem", "not in a folder of `allowed_paths`"),
@@ -198,11 +209,13 @@ fn no_path_leads_out_of_the_allowed_folder_or_to_the_workers_own_files() {
         ("tls/linked.pem", "linked.pem` is a link"),
         ("tls/worker.toml", "the worker's own"),
         ("tls/data/key.pem", "the worker's own"),
+        ("tls/reload", "a file which that names"),
     ] {
         let host = Host::new([key, TOGETHER[1], TOGETHER[2]], &Contents::default());
         symlink("../tls-old", host.path("tls/out")).unwrap();
         symlink("../tls-old/key.pem", host.path("tls/linked.pem")).unwrap();
         fs::create_dir(host.path("tls/data")).and_then(|()| fs::write(host.path("tls/worker.toml"), "")).unwrap();
+        fs::write(host.path("tls/reload"), "").unwrap();
         host.refuses("path_not_allowlisted", why);
     }
 }
