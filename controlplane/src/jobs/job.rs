@@ -12,6 +12,7 @@ const MAX_ATTEMPTS: u32 = 5;
 
 /// How long after its last attempt a failed job is followed by another, so that an outage does not end renewal for good.
 const REST: Duration = Duration::from_hours(24);
+const SHORTEST_REST: Duration = Duration::from_hours(1);
 
 #[derive(Serialize, Deserialize)]
 pub(super) struct Job {
@@ -145,7 +146,7 @@ impl Job {
         match self.status {
             _ if self.terms != terms => Some(Cause::Changed),
             Status::Failed | Status::Rejected if self.offer != offer => Some(Cause::Changed),
-            Status::Failed | Status::Succeeded if self.is_due(now) => Some(Cause::Due),
+            Status::Failed | Status::Rejected | Status::Succeeded if self.is_due(now) => Some(Cause::Due),
             _ => None,
         }
     }
@@ -177,14 +178,16 @@ impl Job {
     pub(super) fn fail(&mut self, detail: String, retry: Duration, now: Timestamp) {
         let again = self.spent < MAX_ATTEMPTS;
         let (status, wait) =
-            if again { (Status::Retrying, retry * (1 << self.spent) / 2) } else { (Status::Failed, REST) };
+            if again { (Status::Retrying, retry * (1 << self.spent) / 2) } else { (Status::Failed, self.rest(now)) };
         self.enter(status, Some(detail.clone()), after(now, wait));
         self.audit(self.event("job.failed").with("detail", &*detail).with("retrying", again));
         self.note("failed", Some(detail), now);
     }
 
     pub(super) fn reject(&mut self, reason: String, detail: String, now: Timestamp) {
-        self.enter(Status::Rejected, Some(detail.clone()), None);
+        // A host that holds a certificate must not lose it to a refusal that passes, such as a half-saved file.
+        let next = self.deployed.as_ref().and_then(|_| after(now, self.rest(now)));
+        self.enter(Status::Rejected, Some(detail.clone()), next);
         self.audit(self.event("job.rejected").with("rejection_reason", &*reason).with("detail", &*detail));
         self.note("rejected", Some(detail), now);
         if let Some(entry) = self.unsaved.entries.last_mut() {
@@ -224,6 +227,12 @@ impl Job {
             .with("attempt", self.attempt)
             .with("worker", &*self.worker)
             .with("worker_id", &*self.worker_id)
+    }
+
+    /// Shorter around the expiry of what the host holds, which a whole day's rest could sleep through.
+    fn rest(&self, now: Timestamp) -> Duration {
+        let half_way = |held: &Deployed| Duration::from_millis(held.expires_ms.abs_diff(now.as_millisecond()) / 2);
+        self.deployed.as_ref().map_or(REST, half_way).clamp(SHORTEST_REST, REST)
     }
 
     fn audit(&mut self, event: Event) {
@@ -281,7 +290,23 @@ mod tests {
     }
 
     #[test]
-    fn time_alone_never_reopens_a_rejected_job() {
+    fn a_renewal_that_fails_or_is_rejected_comes_again_before_the_certificate_expires() {
+        let ends: [fn(&mut Job, Timestamp); 2] = [
+            |job, now| job.fail(String::new(), HOUR, now),
+            |job, now| job.reject("policy_unreadable".into(), String::new(), now),
+        ];
+        for (end, (at, again)) in ends.iter().flat_map(|end| [(0, 24), (92, 96), (100, 101)].map(|hours| (end, hours)))
+        {
+            let mut job = Job { spent: MAX_ATTEMPTS, ..running() };
+            job.succeed(String::new(), START + 100 * HOUR, START);
+            end(&mut job, START + at * HOUR);
+            let outdated = [again - 1, again].map(|hours| job.outdated("terms", "offer", START + hours * HOUR));
+            assert_eq!(outdated, [None, Some(Cause::Due)], "at {at}");
+        }
+    }
+
+    #[test]
+    fn time_alone_never_reopens_a_rejected_first_job() {
         let mut job = running();
         job.reject("path_not_allowlisted".into(), String::new(), START);
         assert_eq!(job.outdated("terms", "offer", Timestamp::MAX), None);

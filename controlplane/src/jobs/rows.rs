@@ -1,7 +1,8 @@
 //! Desks and jobs in the database.
 //!
-//! A job is believed only with its tag, so no edit starts an attempt, prolongs one or gives it to another worker. An
-//! offer needs none: a worker repeats its own in every request, and only that one gets it a job.
+//! A job is believed only with its tag, so no edit makes one up or gives it to another worker. Deleting a row, or
+//! putting an old one back, only moves a renewal that the release asks for. An offer needs no tag: a worker repeats its
+//! own in every request, and only that one gets it a job.
 
 use std::collections::BTreeMap;
 use std::mem::take;
