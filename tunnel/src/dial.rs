@@ -12,7 +12,7 @@ use http::Uri;
 use http::uri::Authority;
 use hyper_util::client::legacy::connect::HttpConnector;
 use hyper_util::client::legacy::connect::proxy::Tunnel;
-use hyper_util::client::proxy::matcher::{Intercept, Matcher};
+use hyper_util::client::proxy::matcher::Intercept;
 use limen_identity::{TrustError, tls};
 use rustls::pki_types::ServerName;
 use rustls::{AlertDescription, ClientConfig};
@@ -23,6 +23,7 @@ use tokio::time::timeout;
 use tokio_rustls::TlsConnector;
 use tower::ServiceExt;
 
+use crate::egress::http_proxy_for;
 use crate::replicas::{Connection, Replicas};
 use crate::socket::Socket;
 use crate::websocket::Balancer;
@@ -164,11 +165,8 @@ impl Route {
         let mut direct = HttpConnector::new();
         direct.enforce_http(false);
         let connecting = async {
-            match self.egress.then(|| http_proxy_for(&address.uri)).flatten() {
+            match if self.egress { http_proxy_for(&address.uri)? } else { None } {
                 None => direct.oneshot(address.uri.clone()).await.map_err(|error| root_cause(&error)),
-                Some(proxy) if proxy.uri().scheme_str() != Some("http") => {
-                    Err("HTTPS_PROXY must be an `http://` address".to_owned())
-                }
                 Some(proxy) => {
                     let mut tunnel = Tunnel::new(proxy.uri().clone(), direct);
                     if let Some(password) = proxy.basic_auth() {
@@ -196,12 +194,6 @@ fn is_foreign(error: &io::Error) -> bool {
     let cause = error.get_ref().and_then(|cause| cause.downcast_ref());
     matches!(cause, Some(AlertReceived(NoApplicationProtocol | ProtocolVersion) | PeerIncompatible(_)))
         || matches!(tls::distrust(error), Some(TrustError::Foreign))
-}
-
-fn http_proxy_for(uri: &Uri) -> Option<Intercept> {
-    // The matcher takes `*` for every name but for no IP address, unlike curl and Go.
-    let exempt = std::env::var("NO_PROXY").or_else(|_| std::env::var("no_proxy")).unwrap_or_default();
-    if exempt.split(',').any(|entry| entry.trim() == "*") { None } else { Matcher::from_env().intercept(uri) }
 }
 
 /// Sets a socket up for carrying keystrokes beside bulk data, and for noticing a peer that has vanished.
@@ -234,10 +226,10 @@ impl Address {
         self.balancer.is_some()
     }
 
-    pub fn first_hop(&self) -> FirstHop {
-        let http_proxy = http_proxy_for(&self.uri);
+    pub fn first_hop(&self) -> Result<FirstHop, DialError> {
+        let http_proxy = http_proxy_for(&self.uri).map_err(|why| self.unreachable(why))?;
         let host = http_proxy.as_ref().map_or(&self.uri, Intercept::uri).host().unwrap_or_default();
-        FirstHop { host: host.trim_matches(['[', ']']).to_owned(), is_http_proxy: http_proxy.is_some() }
+        Ok(FirstHop { host: host.trim_matches(['[', ']']).to_owned(), is_http_proxy: http_proxy.is_some() })
     }
 
     fn unreachable(&self, why: impl ToString) -> DialError {

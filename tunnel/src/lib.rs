@@ -10,6 +10,7 @@ mod budget;
 pub mod control;
 pub mod daemon;
 pub mod dial;
+mod egress;
 mod enroll;
 mod feed;
 mod follow;

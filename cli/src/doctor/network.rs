@@ -47,7 +47,8 @@ pub(super) fn check(runtime: &Runtime, place: &Place, report: &mut Report) -> Re
 }
 
 async fn reach(Place { proxy, route, .. }: &Place<'_>, report: &mut Report) -> Result<(), Finding> {
-    let FirstHop { host, is_http_proxy } = proxy.first_hop();
+    let unusable = |error| Stage::Dns.fails(error, "Correct that variable, or list the Limen proxy in NO_PROXY.");
+    let FirstHop { host, is_http_proxy } = proxy.first_hop().map_err(unusable)?;
     let [no_name, no_way] = match is_http_proxy {
         true => [
             "Correct the host in HTTPS_PROXY, or list the Limen proxy in NO_PROXY.",
