@@ -43,6 +43,8 @@ pub(super) fn check_resource(
     target: &str,
     report: &mut Report,
 ) -> Result<(), Finding> {
+    // As it is written for `ssh`.
+    let target = target.strip_suffix(&format!(".{}.limen", login.certificate.cluster)).unwrap_or(target);
     let open = request(link, target).map_err(|error| Stage::ControlPlane.fails(error, CONTROL_PLANE_DOWN))?;
     let refusal = runtime.block_on(connection::open(login, &open)).err();
     let name = &open.resource;

@@ -68,6 +68,10 @@ fn the_doctor_finds_each_break_on_the_way_to_the_cluster_with_no_login() {
     finds(&mut at(&format!("localhost:{}", free_port())), "tcp", "cannot reach", "Check the port");
     let refused = finds(at(&proxy).env("HTTPS_PROXY", egress.url("hunter3")), "tcp", "the HTTP proxy", "password");
     assert!(!refused.to_string().contains("hunter3"));
+    for unencoded in ["my@hunter3", "my hunter3"] {
+        let refused = finds(at(&proxy).env("HTTPS_PROXY", egress.url(unencoded)), "dns", "percent-encode", "Correct");
+        assert!(!refused.to_string().contains("hunter3"));
+    }
 
     let websocket = format!("wss://{}", nginx.address());
     finds(&mut at(&nginx.address()), "tls", "is no Limen proxy", &format!("--proxy {websocket}"));
@@ -106,7 +110,7 @@ fn the_doctor_finds_each_break_on_the_way_to_a_target_and_starts_nothing() {
     let mut sent = Vec::new();
     let _ = target.accept().unwrap().0.read_to_end(&mut sent);
     assert_eq!(sent, b"");
-    let shown = alice.limen(&["doctor", "web"]).ok();
+    let shown = alice.limen(&["doctor", "web.test.limen"]).ok();
     assert!(shown.lines().count() == STAGES.len() && shown.lines().all(|line| line.starts_with("ok ")), "{shown}");
 
     finds(&mut doctor(&alice, &["unserved"]), "worker", "no worker that may carry", "limen admin components");
