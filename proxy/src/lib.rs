@@ -35,8 +35,8 @@ use tokio::time::timeout;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
-pub use crate::invocation::Invocation;
 use crate::balancers::Balancers;
+pub use crate::invocation::Invocation;
 use crate::registry::Registry;
 
 /// The parsers, for the fuzz targets.
@@ -106,8 +106,8 @@ async fn run(args: Args, stop: CancellationToken) -> anyhow::Result<()> {
     let listener = daemon::listen(args.listen, "--listen")?;
     let address = listener.local_addr()?;
     let monitor = args.metrics.serve()?;
-    let joining =
-        Member::start(Role::Proxy, args.member, Route::to_control_plane(args.control_plane_addr).watched(), args.dns_name);
+    let route = Route::to_control_plane(args.control_plane_addr).watched();
+    let joining = Member::start(Role::Proxy, args.member, route, args.dns_name);
     let Some(member) = stop.run_until_cancelled(joining).await.transpose()?.map(Arc::new) else { return Ok(()) };
     let proxy = Arc::new(Proxy {
         auditor: Auditor::spawn(member.clone()),
