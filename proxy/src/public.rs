@@ -27,10 +27,8 @@ struct Files {
 
 /// Loads a chain and its key now, and again whenever they change or SIGHUP comes.
 pub(crate) fn follow(paths: Option<(PathBuf, PathBuf)>) -> anyhow::Result<Public> {
-    // From here on SIGHUP does not end the process, even if there is nothing to reload.
-    let hangup = signal(SignalKind::hangup())?;
     let Some(files) = paths.map(|(chain, key)| Files { chain, key }) else { return Ok(watch::channel(None).1) };
-    let texts = files.read()?;
+    let (hangup, texts) = (signal(SignalKind::hangup())?, files.read()?);
     let (shown, public) = watch::channel(Some(files.parse(&texts)?.0));
     tokio::spawn(files.reload(texts, hangup, shown));
     Ok(public)

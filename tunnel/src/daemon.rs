@@ -59,12 +59,16 @@ pub fn parse_args<T: clap::Parser>() -> Result<T, ExitCode> {
     })
 }
 
-/// Runs `daemon` to its end. SIGINT and SIGTERM cancel the token that it is given.
+/// Runs `daemon` to its end. SIGINT and SIGTERM cancel the token that it is given, and SIGHUP does not end it.
 pub fn run(log: &LogArgs, daemon: impl AsyncFnOnce(CancellationToken) -> anyhow::Result<()>) -> ExitCode {
     log.start();
     raise_file_limit();
     let outcome = tokio::runtime::Runtime::new().map_err(anyhow::Error::from).and_then(|runtime| {
-        let outcome = runtime.block_on(async { daemon(on_signal()?).await });
+        let outcome = runtime.block_on(async {
+            // People send it to ask for a reload, and systemd would take that death for a clean one and not restart.
+            let _hangups = signal(SignalKind::hangup())?;
+            daemon(on_signal()?).await
+        });
         runtime.shutdown_timeout(Duration::from_secs(1));
         outcome
     });

@@ -90,19 +90,24 @@ impl<S: Source> Monitor<S> {
     }
 
     async fn text(&self, path: &str) -> anyhow::Result<Option<String>> {
-        let source = self.source.get().context("it is still starting");
         Ok(Some(match path {
             "/healthz" => "alive\n".to_owned(),
-            "/readyz" => source?.ready().await.map(|()| "ready\n".to_owned())?,
+            "/readyz" => self.ready().await.map(|()| "ready\n".to_owned())?,
             "/metrics" => {
-                let (source, mut page) = (source?, Page::default());
+                let mut page = Page::default();
                 page.gauge("limen_build_info", "Always 1.").sample(&[("version", VERSION)], 1);
-                page.gauge("limen_ready", "1 while /readyz answers 200.").value(u8::from(source.ready().await.is_ok()));
-                source.measure(&mut page).await?;
+                page.gauge("limen_ready", "1 while /readyz answers 200.").value(u8::from(self.ready().await.is_ok()));
+                if let Some(source) = self.source.get() {
+                    source.measure(&mut page).await?;
+                }
                 page.text
             }
             _ => return Ok(None),
         }))
+    }
+
+    async fn ready(&self) -> anyhow::Result<()> {
+        self.source.get().context("it is still starting")?.ready().await
     }
 }
 

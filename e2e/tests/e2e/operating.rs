@@ -67,6 +67,10 @@ fn monitors_follow_a_cluster_through_sessions_and_faults_and_its_logs_join_on_th
         monitor.says("/readyz", "ready\n200");
         monitor.says("/metrics", "limen_release_serial 1\n");
     }
+    // All three must outlive this, for the rest to pass.
+    for daemon in [&mut cluster.control_plane, &mut cluster.proxy, &mut cluster.worker] {
+        daemon.signal(Signal::HUP);
+    }
     proxy.says("/metrics", "limen_tunnels 2\n");
     control_plane.says("/metrics", "limen_cluster_components{kind=\"worker\"} 1\n");
 
@@ -111,8 +115,15 @@ fn monitors_follow_a_cluster_through_sessions_and_faults_and_its_logs_join_on_th
 }
 
 #[test]
-fn a_fatal_error_is_json_too() {
-    let cluster = Cluster::start(Options::default());
+fn a_daemon_that_cannot_join_is_alive_but_not_ready_and_its_fatal_error_is_json_too() {
+    let (cluster, monitor) = (Cluster::start(Options::default()), Monitor(free_port()));
+    let mut lost = cluster.worker("lost");
+    lost.args(["--proxy-addr", &format!("localhost:{}", free_port()), "--join-token", &cluster.token("workers")]);
+    let _lost = cluster.spawn("lost", lost.envs(monitor.environment()));
+    monitor.says("/healthz", "alive\n200");
+    monitor.says("/readyz", "it is still starting\n503");
+    monitor.says("/metrics", "limen_ready 0\n200");
+
     let mut worker = cluster.spawn("new", cluster.worker("new").args(["--log-format", "json", "--join-token", "x\ny"]));
     assert_eq!(worker.exit().code(), Some(1));
     let last = lines(&worker).pop().unwrap();
