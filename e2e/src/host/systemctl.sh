@@ -1,6 +1,7 @@
 #!/usr/bin/env bash
 # Stands in for systemctl, where no systemd runs. It starts a Limen unit's ExecStart with the unit's EnvironmentFile,
-# User, UMask and capabilities, but outside the rest of its sandbox. Other services go to their init scripts.
+# User, UMask and capabilities, but outside the rest of its sandbox, and runs its ExecReload. Other services go to their
+# init scripts.
 set -euo pipefail
 echo "$*" >>/run/systemctl.calls
 name=${*: -1}
@@ -27,5 +28,5 @@ case $action in
       env -i "${variables[@]}" "${command[@]}"
     ;;
   stop) "${daemon[@]}" --stop --retry 90 ;;
-  *) echo "$name has no ExecReload" >&2 && exit 1 ;;
+  reload) setting ExecReload | grep . | MAINPID=$(cat "/run/$name.pid") sh ;;
 esac

@@ -68,6 +68,7 @@ fn the_guide_leads_from_nothing_to_an_apply_by_ci() {
     control.ok("test -s /var/lib/limen/sealing.key; test ! -e /var/lib/limen/limen.db");
     control.hands("proxy.token", &proxy);
     follow("4. The proxy", 0);
+    proxy.ok("systemctl reload limen-proxy");
     control.hands("alice", &laptop);
     follow("5. The first admin", 0);
     laptop.hands("worker.token", &worker);
