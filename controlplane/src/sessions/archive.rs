@@ -22,7 +22,7 @@ const PRUNED_BYTES_AT_ONCE: usize = 8 << 20;
 
 /// Where a segment is: the `place` of its row. That is only a hint, since nothing is removed on its word.
 #[derive(Clone, Copy)]
-enum Place {
+pub(super) enum Place {
     Database = 0,
     Both = 1,
     Bucket = 2,
@@ -146,7 +146,7 @@ impl Recordings {
     /// Fails only if the bucket or the database does. One segment's own trouble must not hold up the rest, or any event.
     async fn upload(self, bucket: Bucket, row: Row) -> anyhow::Result<Moved> {
         let (session, number) = (row.0.clone(), row.1);
-        let place = match Segment::parse(row) {
+        let place = match Segment::parse(row, &self.cluster.sealer) {
             Some(segment) => self.put(&bucket, &segment).await?,
             None => Err("its row was altered"),
         };
@@ -163,7 +163,11 @@ impl Recordings {
         segment: &Segment,
     ) -> anyhow::Result<std::result::Result<Place, &'static str>> {
         let key = segment_key(&segment.session, segment.index);
-        let Some(frames) = self.stored(segment).await.map_err(plainly)? else {
+        let stored = async {
+            let _turn = self.export_reads.take().await?;
+            self.stored(segment).await
+        };
+        let Some(frames) = stored.await.map_err(plainly)? else {
             let there = bucket.read(&key).await?.filter(|there| segment.is(there));
             return Ok(there.map(|_| Place::Bucket).ok_or("the database's copy is missing or altered"));
         };

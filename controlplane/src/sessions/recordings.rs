@@ -11,10 +11,11 @@ use tokio::task::spawn_blocking;
 use tonic::{Code, Response, Status};
 
 use super::Session;
+use super::archive::Place;
 use super::digest::{Filed, Recorded};
 use crate::api::{Call, Sink, Stream, require_role};
 use crate::audit::Event;
-use crate::cluster::Cluster;
+use crate::cluster::{Change, Cluster, Sealer};
 use crate::store::{Statement, Turns, sql};
 use crate::{Result, internal};
 
@@ -24,11 +25,15 @@ const CHUNK_BYTES: usize = 256 << 10;
 const SMALL_BYTES: u64 = 16 << 10;
 const LARGE_AT_ONCE: usize = 2;
 
+/// Well under the pool's size, or every call would queue for a connection behind an export's backlog.
+const EXPORT_READS_AT_ONCE: usize = 3;
+
 #[derive(Clone)]
 pub(crate) struct Recordings {
     pub(super) cluster: Arc<Cluster>,
     pub(super) bucket: Option<Bucket>,
     large: Arc<Turns>,
+    pub(super) export_reads: Arc<Turns>,
 }
 
 /// A segment that is not empty, as the database lists it.
@@ -36,14 +41,15 @@ pub(super) struct Segment {
     /// Always 32 hex digits, and so fit for an object's key.
     pub(super) session: String,
     pub(super) index: u64,
-    sha256: Fingerprint,
+    pub(super) sha256: Fingerprint,
 }
 
-pub(super) type Row = (String, i64, String);
+pub(super) type Row = (String, i64, String, Vec<u8>);
 
 impl Recordings {
     pub(crate) fn new(cluster: Arc<Cluster>, bucket: Option<Bucket>) -> Self {
-        Self { cluster, bucket, large: Arc::new(Turns::new(LARGE_AT_ONCE)) }
+        let [large, export_reads] = [LARGE_AT_ONCE, EXPORT_READS_AT_ONCE].map(|count| Arc::new(Turns::new(count)));
+        Self { cluster, bucket, large, export_reads }
     }
 
     /// Stores `frames` now if they are large. Otherwise it leaves that to the transaction that lists them.
@@ -55,8 +61,7 @@ impl Recordings {
             return Err(Status::invalid_argument("a segment's recording must be whole zstd frames"));
         }
         let (bytes, sha256) = (frames.len() as u64, hash(&frames).await?);
-        let insert = "INSERT INTO frames VALUES ($1, $2, $3, $4) ON CONFLICT DO NOTHING";
-        let insert = sql!(insert, session, index, sha256.to_string(), Vec::from(frames));
+        let insert = Segment { session: session.into(), index, sha256 }.hold(frames);
         if bytes <= SMALL_BYTES {
             return Ok(Some(Filed { bytes, sha256, pending: Some(insert) }));
         }
@@ -123,7 +128,7 @@ impl Recordings {
     }
 
     /// Fails with `DataLoss` unless the recording's first `segments` have the digest `claimed`, and the rest are as
-    /// they were shipped. Without `contents_too`, it takes the database's word for each segment's hash.
+    /// they were shipped. Without `contents_too`, it checks only the segments' hashes.
     pub(crate) async fn check(&self, session: &str, segments: u64, claimed: &str, contents_too: bool) -> Result<()> {
         let recorded = Recorded::of(&mut self.cluster.read().await?, &self.cluster.sealer, session).await?;
         let (mut whole, mut start, mut next) = (RecordingDigest::default(), RecordingDigest::default(), 0);
@@ -147,7 +152,8 @@ impl Recordings {
 
     pub(super) async fn select(&self, statement: Statement) -> Result<Vec<Segment>> {
         let rows = self.cluster.read().await?.all(statement).await?;
-        rows.into_iter().map(Segment::parse).collect::<Option<_>>().ok_or_else(|| damaged("its rows were altered"))
+        let segments = rows.into_iter().map(|row| Segment::parse(row, &self.cluster.sealer));
+        segments.collect::<Option<_>>().ok_or_else(|| damaged("its rows were altered"))
     }
 
     /// Nothing if the database's copy is missing or altered.
@@ -175,15 +181,32 @@ impl Recordings {
 }
 
 impl Segment {
-    pub(super) const SELECT: &str = "SELECT session, number, sha256 FROM segments WHERE ";
+    pub(super) const SELECT: &str = "SELECT session, number, sha256, tag FROM segments WHERE ";
 
-    pub(super) fn parse((session, index, sha256): Row) -> Option<Self> {
-        let sha256 = sha256.parse().ok().filter(|_| is_session_id(&session))?;
-        Some(Self { session, index: index.try_into().ok()?, sha256 })
+    /// Whoever can edit the database can also supply frames. Only the tag keeps those from being played or exported.
+    pub(super) fn parse((session, index, sha256, tag): Row, sealer: &Sealer) -> Option<Self> {
+        let segment = Self { session, index: index.try_into().ok()?, sha256: sha256.parse().ok()? };
+        (is_session_id(&segment.session) && sealer.made(&tag, &["segment", &segment.text()])).then_some(segment)
+    }
+
+    /// Stores what it holds, which counts for nothing until it is listed.
+    pub(super) fn hold(&self, frames: Bytes) -> Statement {
+        let insert = "INSERT INTO frames VALUES ($1, $2, $3, $4) ON CONFLICT DO NOTHING";
+        sql!(insert, &self.session, self.index, self.sha256.to_string(), Vec::from(frames))
+    }
+
+    pub(super) fn list(&self, change: &Change<'_>, place: Place) -> Statement {
+        let tag = change.cluster.sealer.tag(&["segment", &self.text()]);
+        let insert = "INSERT INTO segments VALUES ($1, $2, $3, $4, $5, $6)";
+        sql!(insert, &self.session, self.index, self.sha256.to_string(), change.now, place as i64, tag)
     }
 
     pub(super) fn is(&self, frames: &[u8]) -> bool {
         Fingerprint::of(frames) == self.sha256
+    }
+
+    fn text(&self) -> String {
+        format!("{} {} {}", self.session, self.index, self.sha256)
     }
 }
 

@@ -6,7 +6,9 @@ use limen_identity::Fingerprint;
 use limen_trail::{Bucket, RecordingDigest, segment_key};
 use serde::Deserialize;
 
+use super::archive::Place;
 use super::digest::Recorded;
+use super::recordings::Segment;
 use super::{Session, lease};
 use crate::api::Call;
 use crate::audit::Event;
@@ -101,11 +103,10 @@ async fn copy(cluster: &Cluster, bucket: &Bucket, session: &str, until: u64) -> 
         recorded.digest.add(index, sha256);
         (recorded.segments, recorded.bytes) = (index + 1, recorded.bytes + frames.len() as u64);
         let store = async {
-            let (mut change, sha256) = (cluster.begin().await?, sha256.to_string());
-            let insert = "INSERT INTO frames VALUES ($1, $2, $3, $4) ON CONFLICT DO NOTHING";
-            change.db.run(sql!(insert, session, index, &sha256, Vec::from(frames))).await?;
-            let insert = "INSERT INTO segments VALUES ($1, $2, $3, $4, 1) ON CONFLICT DO NOTHING";
-            change.db.run(sql!(insert, session, index, sha256, change.now)).await?;
+            let (mut change, segment) = (cluster.begin().await?, Segment { session: session.into(), index, sha256 });
+            let list = segment.list(&change, Place::Both).then(" ON CONFLICT DO NOTHING");
+            change.db.run(segment.hold(frames)).await?;
+            change.db.run(list).await?;
             change.commit().await
         };
         store.await.map_err(plainly)?;

@@ -4,8 +4,9 @@ use limen_schemas::wire::event::Kind;
 use limen_schemas::wire::{Cause, Segment};
 use tonic::Status;
 
+use super::archive::Place;
 use super::digest::{Filed, Recorded};
-use super::{Recordings, Session, check_id, revive};
+use super::{Recordings, Session, check_id, recordings, revive};
 use crate::Result;
 use crate::api::{Batches, Call, Write};
 use crate::audit::Event;
@@ -91,8 +92,8 @@ impl Write for Shipment {
             if let Some(insert) = pending {
                 change.db.run(insert).await?;
             }
-            let insert = "INSERT INTO segments (session, number, sha256, stored_ms) VALUES ($1, $2, $3, $4)";
-            change.db.run(sql!(insert, &session.id, index, sha256.to_string(), change.now)).await?;
+            let list = recordings::Segment { session: session.id.clone(), index, sha256 }.list(change, Place::Database);
+            change.db.run(list).await?;
             if ended_ms.is_some() {
                 change.audit(recorded.describe(session.tag(Event::new("recording.extend"))));
             }

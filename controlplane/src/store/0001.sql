@@ -204,6 +204,8 @@ CREATE TABLE segments (
     sha256 TEXT NOT NULL,
     stored_ms BIGINT NOT NULL,
     place BIGINT NOT NULL DEFAULT 0,
+    -- A MAC of the first three columns.
+    tag BYTEA NOT NULL,
     PRIMARY KEY (session, number)
 );
 CREATE INDEX segments_by_place ON segments (place, stored_ms);

@@ -19,6 +19,8 @@ on_both_databases!(
     a_start_is_on_record_before_its_credential_exists,
     each_refused_start_has_its_cause,
     a_start_whose_answer_was_lost_can_be_repeated_but_not_revived,
+    a_repeated_start_is_decided_again,
+    no_edit_to_the_database_puts_other_output_in_a_recording,
     a_large_segment_is_whole_even_if_its_retry_differs,
     in_a_crowd_of_starts_each_gets_its_own_answer,
     a_worker_gets_no_credential_for_a_database_that_is_not_listed,
@@ -190,6 +192,35 @@ async fn a_start_whose_answer_was_lost_can_be_repeated_but_not_revived(plane: Pl
         let Ok(Outcome::Refused(reason)) = scene.start(request).await else { panic!("it got a credential") };
         assert_eq!(reason.message, "the session's id was already used");
     }
+}
+
+async fn a_repeated_start_is_decided_again(plane: Plane) {
+    let scene = Scene::new(plane).await;
+    let (killed, locked) = (scene.request(), scene.request());
+    for request in [&killed, &locked] {
+        assert!(matches!(scene.start(request.clone()).await, Ok(Outcome::Ssh(_))));
+    }
+    let refusal = async |request| match scene.start(request).await {
+        Ok(Outcome::Refused(reason)) => reason.cause(),
+        _ => panic!("it was not refused"),
+    };
+    scene.kill(&killed.session).await.unwrap();
+    assert_eq!(refusal(killed).await, Cause::Killed);
+    scene.plane.owner().admin().lock_user(Lock { user: ALICE.into(), ..Default::default() }).await.unwrap();
+    assert_eq!(refusal(locked).await, Cause::Locked);
+}
+
+async fn no_edit_to_the_database_puts_other_output_in_a_recording(plane: Plane) {
+    let scene = Scene::new(plane).await;
+    let (guilty, innocent) = (scene.session().await, scene.session().await);
+    for (id, text) in [(&guilty, "rm -r"), (&innocent, "ls -l")] {
+        scene.ship(segment(id, 0, vec![end(Cause::Closed)], text)).await.unwrap();
+    }
+    for table in ["segments", "frames"] {
+        let swap = format!("DELETE FROM {table} WHERE session = '{guilty}'; UPDATE {table} SET session = '{guilty}'");
+        scene.plane.database.edit(&swap).await;
+    }
+    assert_refused(play(scene.plane.owner(), &guilty).await, DataLoss, "its rows were altered");
 }
 
 async fn a_large_segment_is_whole_even_if_its_retry_differs(plane: Plane) {
