@@ -4,19 +4,24 @@
 //! once is done twice.
 
 use std::convert::Infallible;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use sqlx::postgres::{PgConnectOptions, PgConnection, PgListener, PgPoolOptions};
 use sqlx::{ConnectOptions, Executor};
 use tokio::time::{sleep, timeout};
 
-use super::{DEADLINE, Store};
+use super::{DEADLINE, Db, Store, sql};
 
 /// How often a connection shows that its process lives, or asks again for a lock.
 const PULSE: Duration = Duration::from_secs(1);
 
+const COMPLAIN_EVERY: Duration = Duration::from_mins(1);
+
 /// Longer than a pulse and its deadline, so a process gives its work up before the server gives it to another.
 const DROP_IF_SILENT: &str = "SET idle_session_timeout = '5s'; SET tcp_user_timeout = '5s'";
+
+/// The `application_name` of the connection on which each serving control plane waits for news.
+const LISTENER: &str = "limen news";
 
 /// What a commit tells other processes.
 #[derive(Clone, Copy)]
@@ -39,9 +44,10 @@ impl Store {
     /// Passes on the news of every process. On SQLite there is none, and this returns.
     pub(crate) async fn listen(&self, heard: impl Fn(News)) {
         let Some(server) = &self.shared else { return };
+        let mut complaint = Complaint::default();
         loop {
             let Err(error) = listen(server, &heard).await;
-            tracing::debug!(%error, "cannot listen to the database");
+            complaint.make("cannot listen to the database, so other control planes' changes come late", &error);
             sleep(PULSE).await;
         }
     }
@@ -49,10 +55,11 @@ impl Store {
     /// Waits until no other process has `duty`, and then does `work`. Gives nothing if it lost the duty meanwhile.
     pub(crate) async fn alone<T>(&self, duty: &str, work: impl Future<Output = T>) -> Option<T> {
         let Some(server) = &self.shared else { return Some(work.await) };
+        let mut complaint = Complaint::default();
         let mut connection = loop {
             match take(server, duty).await {
                 Ok(connection) => break connection,
-                Err(error) => tracing::debug!(duty, %error, "cannot ask for a duty"),
+                Err(error) => complaint.make(&format!("cannot ask the database for the duty `{duty}`"), &error),
             }
             sleep(PULSE).await;
         };
@@ -69,8 +76,31 @@ impl Store {
     }
 }
 
+impl Db {
+    /// Whether any control plane is serving from this database. Only PostgreSQL can tell.
+    pub(crate) async fn has_listeners(&mut self) -> crate::Result<bool> {
+        let select =
+            "SELECT pid::bigint FROM pg_stat_activity WHERE datname = current_database() AND application_name = $1";
+        Ok(!self.is_sqlite() && self.one::<(i64,)>(sql!(select, LISTENER)).await?.is_some())
+    }
+}
+
+/// Calls may work while these connections are refused, as by a server that is too old or full. Then only this tells why
+/// nothing is exported.
+#[derive(Default)]
+struct Complaint(Option<Instant>);
+
+impl Complaint {
+    fn make(&mut self, what: &str, error: &anyhow::Error) {
+        if self.0.is_none_or(|last| last.elapsed() >= COMPLAIN_EVERY) {
+            self.0 = Some(Instant::now());
+            tracing::warn!(%error, "{what}");
+        }
+    }
+}
+
 async fn listen(server: &PgConnectOptions, heard: &impl Fn(News)) -> anyhow::Result<Infallible> {
-    let pool = PgPoolOptions::new().max_connections(1).connect_lazy_with(server.clone().application_name("limen news"));
+    let pool = PgPoolOptions::new().max_connections(1).connect_lazy_with(server.clone().application_name(LISTENER));
     let mut listener = timeout(DEADLINE, PgListener::connect_with(&pool)).await??;
     listener.eager_reconnect(false);
     timeout(DEADLINE, listener.execute(DROP_IF_SILENT)).await??;

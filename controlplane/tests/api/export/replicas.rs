@@ -69,4 +69,7 @@ async fn the_export_is_taken_over_without_a_gap_or_a_repeat() {
     drop(killed);
     export.has_everything_once().await;
     assert!(export.verify(&export.folder, &[]).ok().contains("whole and signed, with 5 recordings"));
+
+    let _hung = export.scene.plane.database.hang().await;
+    eventually(async || export.scene.plane.log().find("cannot ask the database for the duty `events to s3://")).await;
 }
