@@ -125,11 +125,16 @@ impl Following {
         Ok(update)
     }
 
-    /// Returns once `report` is answered.
-    pub(crate) async fn report(&mut self, report: Report) {
+    /// Returns the update that answers `report`.
+    pub(crate) async fn report(&mut self, report: Report) -> Update {
         let beat = u64::from(u32::from_be_bytes(limen_identity::random())) + 1;
         self.reports.send(Report { beat, ..report }).await.unwrap();
-        while self.next().await.unwrap().answers != beat {}
+        loop {
+            let update = self.next().await.unwrap();
+            if update.answers == beat {
+                return update;
+            }
+        }
     }
 
     /// Awaits pushes, sending nothing, until the state is as wanted.

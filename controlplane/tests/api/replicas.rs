@@ -72,6 +72,25 @@ async fn one_that_hangs_while_it_holds_the_cluster_loses_its_hold() {
     assert_eq!(plane.audited("user.lock", "user").await[0], "alice@example.com");
 }
 
+#[tokio::test(flavor = "multi_thread", worker_threads = 1)]
+async fn in_a_large_fleet_only_idle_workers_wait_and_they_too_are_pushed_a_lock() {
+    let plane = Plane::new(Backend::Sqlite).await.serving(&[]).await;
+    let (worker, proxy) = (plane.enroll("blue", "w").await, plane.enroll("edge", "p").await);
+    let mut fleet = vec![proxy.follow().await];
+    while fleet.len() < 103 {
+        fleet.push(worker.follow().await);
+    }
+    let mut waits = Vec::new();
+    for (following, sessions) in fleet.iter_mut().zip([vec![], vec![random_id::<16>()], vec![]]) {
+        waits.push(following.report(Report { sessions, ..Default::default() }).await.spread_ms > 0);
+    }
+    assert_eq!(waits, [false, false, true]);
+    plane.owner().admin().lock_user(Lock { user: "alice@example.com".into(), ..Default::default() }).await.unwrap();
+    for following in &mut fleet {
+        following.until(|state| state.locks.len() == 1).await;
+    }
+}
+
 async fn a_stream_that_was_left_behind_says_nothing_of_its_component(plane: Plane) {
     let plane = plane.serving(&[]).await;
     let worker = plane.enroll("blue", "w").await;
