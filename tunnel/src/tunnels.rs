@@ -20,6 +20,11 @@ use crate::member::{Member, Vitals};
 use crate::stream::{self, MAX_STREAMS, Reader, Stream};
 
 const MIN_TUNNELS: usize = 2;
+
+/// A balancer picks the one proxy that is missing only now and then, so this many misses for each proxy are taken for bad
+/// luck and soon followed by another try. More suggest that it cannot reach that proxy.
+const MISSES_A_PROXY: usize = 10;
+
 const GREETING_DEADLINE: Duration = Duration::from_secs(5);
 
 type Connection = h2::server::Connection<TlsStream, bytes::Bytes>;
@@ -57,6 +62,7 @@ impl Tunnels {
     pub async fn maintain(self: Arc<Self>, take: impl Fn(Component, Stream) + Clone + Send + 'static) {
         let (mut feed, mut open) = (self.member.feed().clone(), self.open.subscribe());
         let mut backoff = Backoff::up_to(Duration::from_secs(10));
+        let (mut misses, mut after_a_miss) = (0, Backoff::up_to(Duration::from_secs(2)));
         // A tunnel is of use only to a worker that can decide.
         while feed.latest().is_none() {
             feed.tick().await;
@@ -69,6 +75,8 @@ impl Tunnels {
                     _ = open.changed() => false,
                     () = feed.tick() => false,
                 };
+                misses = 0;
+                after_a_miss.reset();
                 backoff.reset();
                 // When a proxy goes or comes, every worker learns of it at the same instant.
                 if !is_urgent && self.wants(None) {
@@ -83,6 +91,11 @@ impl Tunnels {
                     self.open.send_modify(|open| open.push(tunnel.clone()));
                     tokio::spawn(serve(Listed(self.clone(), tunnel), proxy, connection, take.clone()));
                     backoff.reset();
+                    continue;
+                }
+                Ok(None) if misses < MISSES_A_PROXY * feed.state().proxies().len() => {
+                    misses += 1;
+                    after_a_miss.wait().await;
                     continue;
                 }
                 Ok(None) => {}

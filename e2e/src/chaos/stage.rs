@@ -152,10 +152,8 @@ impl Stage {
                 command.arg("--first-release").arg(site.path("first.release"));
             }
             Role::Proxy => {
-                // Each prefers its own, so that both control planes have work.
-                let order = format!("control-plane-{}:3444,control-plane-{}:3444", part.1, 3 - part.1);
                 command = member("limen-proxy", "proxies");
-                command.args(["--control-plane-addr", &order]);
+                command.args(["--control-plane-addr", "control-plane-1:3444,control-plane-2:3444"]);
             }
             Role::Worker => {
                 host.refuse_inbound();

@@ -90,7 +90,13 @@ impl Rig {
             None => format!("{percent}% never"),
         };
         let measured = format!("of its tunnels, {}", [10, 50, 90, 99, 100].map(point).join(", "));
-        report("All are back after the proxy is killed and restarted", &measured, seconds, Goal::AtMost(60.0), "s");
+        report(
+            &format!("All are back after a kill and a restart of {}", self.proxies),
+            &measured,
+            seconds,
+            Goal::AtMost(60.0),
+            "s",
+        );
     }
 
     fn memory(&self, empty_kib: u64, joined_kib: u64) {
@@ -103,20 +109,28 @@ impl Rig {
             1024.0 * (joined.max(back) - empty) / self.workers as f64,
             self.cluster.control_plane.rss_kib() / 1024
         );
-        report("The proxy's resident memory", &measured, joined.max(back), Goal::AtMost(1024.0), "MiB");
+        report(
+            &format!("The resident memory of {}", self.proxies),
+            &measured,
+            joined.max(back),
+            Goal::AtMost(1024.0),
+            "MiB",
+        );
+    }
+
+    /// Seconds until every component enforces a new rule.
+    fn add_rule(&self, number: usize) -> f64 {
+        sleep(LULL);
+        self.cluster.commit(&[("policy/new.toml", &allow("new", &format!("new-{number}@example.com")))]);
+        let began = Instant::now();
+        let printed = self.cluster.in_repo(&["apply", "--yes", "--wait"]).run().stdout;
+        // The command does not wait for a worker that is away, so it must have counted them all.
+        let all = format!("enforced by {} connected", self.workers + 1 + self.proxies.count());
+        if String::from_utf8_lossy(&printed).contains(&all) { began.elapsed().as_secs_f64() } else { f64::INFINITY }
     }
 
     fn apply(&self) {
-        let apply = |number| {
-            sleep(LULL);
-            self.cluster.commit(&[("policy/new.toml", &allow("new", &format!("new-{number}@example.com")))]);
-            let began = Instant::now();
-            let printed = self.cluster.in_repo(&["apply", "--yes", "--wait"]).run().stdout;
-            // The command does not wait for a worker that is away, so it must have counted them all.
-            let all = format!("enforced by {} connected", self.workers + 1 + self.proxies.count());
-            if String::from_utf8_lossy(&printed).contains(&all) { began.elapsed().as_secs_f64() } else { f64::INFINITY }
-        };
-        let times: Vec<_> = (0..APPLIES).map(apply).collect();
+        let times: Vec<_> = (0..APPLIES).map(|number| self.add_rule(number)).collect();
         let worst = times.iter().copied().fold(0.0, f64::max);
         let measured = format!("{:.2} s at the median of {APPLIES}, for the whole command", median(times));
         report("A new rule is enforced by all", &measured, worst, Goal::AtMost(5.0), "s at worst");
@@ -167,10 +181,13 @@ impl Rig {
         let measured = format!("{refused} of {tries} sessions were refused, one after another");
         let what = "The longest time without a new session, after a control plane is killed";
         report(what, &measured, longest.as_secs_f64(), Goal::AtMost(2.0), "s");
-        let seconds = self.until_whole(began, |_| ());
-        let measured = format!("of {}, once the fleet was found whole, {seconds:.0} s later", sessions(holders));
-        let lost = holders.iter().map(Holder::lost).sum::<usize>();
-        report("Sessions that its death ended", &measured, lost as f64, Goal::AtMost(0.0), "sessions");
+        self.until_whole(began, |_| ());
+        // A session would live through the grace even if its carriers never found the other control plane.
+        let moved = self.add_rule(APPLIES).is_finite();
+        let lost = if moved { holders.iter().map(Holder::lost).sum::<usize>() as f64 } else { f64::INFINITY };
+        let who = if moved { "all" } else { "NOT all" };
+        let measured = format!("of {}, after {who} had taken a release from the other", sessions(holders));
+        report("Sessions that its death ended", &measured, lost, Goal::AtMost(0.0), "sessions");
     }
 
     /// Seconds from `began` until the proxy has every worker's tunnels, and each follows the control plane. `note` is

@@ -1,5 +1,6 @@
 //! The proxies that hold the fleet: one, unless the limit on descriptors forbids it.
 
+use std::fmt;
 use std::process::Command;
 
 use limen_e2e::{Cluster, Process, Run, Signal, free_port, program};
@@ -51,6 +52,16 @@ impl Proxies {
         let url = format!("http://127.0.0.1:{}/metrics", self.metrics_port);
         let page = String::from_utf8(program("curl").args(["--max-time", "5", &url]).run().stdout).unwrap();
         page.lines().find_map(|line| line.strip_prefix("limen_tunnels ")?.parse().ok()).unwrap_or(0)
+    }
+}
+
+/// The one that is measured.
+impl fmt::Display for Proxies {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self.count() {
+            1 => write!(f, "the only proxy"),
+            count => write!(f, "one proxy of {count}, which has less to do than the lone one of the goal"),
+        }
     }
 }
 
