@@ -34,11 +34,6 @@ impl<'a> Sequel<'a> {
         self.end
     }
 
-    /// The events that have been read, but that no checkpoint has vouched for.
-    pub fn unsigned(&self) -> impl Iterator<Item = &Line> {
-        self.unsigned.iter().map(|(line, _)| line)
-    }
-
     /// The next events of `chain`, ending with a checkpoint, or none at the end. A fault in the export is [`Broken`].
     pub async fn next(&mut self, chain: &mut Chain) -> Result<Vec<(Line, String)>> {
         while let Some(batch) = self.unread.pop_front() {

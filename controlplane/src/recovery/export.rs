@@ -26,24 +26,20 @@ pub(super) async fn take_back(cluster: &Cluster, bucket: &Bucket, accept_loss: b
 
     let mut chain = cluster.chain_after(if end < head.seq { stored(cluster, end, outbox.pruned).await? } else { head });
     loop {
-        let stretch = sequel.next(&mut chain).await;
-        check_keys(stretch.iter().flatten().map(|(line, _)| line).chain(sequel.unsigned()), accept_loss)?;
-        match stretch? {
+        match sequel.next(&mut chain).await? {
             stretch if stretch.is_empty() => break,
-            stretch => replay(cluster, bucket, stretch).await?,
+            stretch => replay(cluster, bucket, stretch, accept_loss).await?,
         }
     }
     revive::catch_up(cluster, bucket).await?;
     Ok(end)
 }
 
-/// Unsigned events count too: if the checkpoints that follow are by a key that the backup lacks, this is why.
-fn check_keys<'a>(mut read: impl Iterator<Item = &'a Line>, accept_loss: bool) -> Result<()> {
-    let Some(Line { seq, time, .. }) = read.find(|line| line.r#type == "ca.rotate") else { return Ok(()) };
+fn lose_key(Line { seq, time, .. }: &Line, accept_loss: bool) -> Result<()> {
     let lost = format!("the backup is from before the `ca rotate` of {time:.0} (event {seq}), and lacks its keys");
     let cost = "the old keys are then trusted again, and whatever has dropped them must join or log in again";
     ensure!(accept_loss, "{lost}; restore a later backup, or pass --accept-loss: {cost}");
-    eprintln!("warning: {lost}");
+    eprintln!("warning: {lost}; {cost}. Rotate that authority again");
     Ok(())
 }
 
@@ -53,12 +49,15 @@ async fn stored(cluster: &Cluster, seq: i64, pruned: Head) -> Result<Head> {
     Ok(Head { seq, hash: select.await.map_err(plainly)?.map_or(pruned.hash, |(hash,)| hash) })
 }
 
-async fn replay(cluster: &Cluster, bucket: &Bucket, stretch: Vec<(Line, String)>) -> Result<()> {
+async fn replay(cluster: &Cluster, bucket: &Bucket, stretch: Vec<(Line, String)>, accept_loss: bool) -> Result<()> {
     // Nothing may wait for the network in a change.
     let (mut facts, mut published) = (Vec::new(), Vec::<(Release, Vec<Part>)>::new());
     for (line, text) in &stretch {
         let unknown = || format!("cannot read event {}; is it from a newer limen-control-plane?", line.seq);
         let fact: Fact = serde_json::from_str(text).with_context(unknown)?;
+        if matches!(&fact, Fact::RotateCa(turned) if turned.made_a_key()) {
+            lose_key(line, accept_loss)?;
+        }
         if let Fact::Publish { serial, digest, .. } = fact {
             let live = cluster.live();
             let before = published.last().map_or(&*live.release, |(release, _)| release);

@@ -8,6 +8,7 @@ use serde::Deserialize;
 
 use crate::cluster::Change;
 use crate::fleet::shared::{self, Fleet};
+use crate::rotation::Turned;
 use crate::sessions::revive::{self, Ended, Recording, Started};
 use crate::store::{Statement, sql};
 use crate::workload::bots;
@@ -49,6 +50,8 @@ pub(super) enum Fact {
 
     #[serde(rename = "ca.create")]
     CreateCa { purpose: String, grant: String },
+    #[serde(rename = "ca.rotate")]
+    RotateCa(Turned),
     #[serde(rename = "ca.destroy")]
     DestroyCa { purpose: String, grant: String },
     #[serde(rename = "host_key.pin")]
@@ -118,6 +121,7 @@ impl Fact {
                 change.db.run(sql!("DELETE FROM authorities WHERE purpose = $1", format!("{purpose}:{grant}"))).await?;
                 change.outdate_rings().await?;
             }
+            Self::RotateCa(turned) => turned.repeat(change).await?,
             Self::Enroll(enrolled) => enrolled.admit(change).await?,
             Self::Start(started) => revive::start(change, started, line.time).await?,
             Self::End(ended) => revive::end(change, ended, line.time).await?,
@@ -201,7 +205,8 @@ impl Enrolled {
         let upsert = "INSERT INTO components (id, name, kind, grant_name, key_hash, key_tag, dns_names, certificate,
                  expires_ms, workload, token_number)
              VALUES ($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11) ON CONFLICT (id) DO UPDATE
-             SET dns_names = $7, expires_ms = $9, workload = $10, token_number = $11, revoked_ms = NULL, lapsed = 0";
+             SET dns_names = $7, workload = $10, token_number = $11, revoked_ms = NULL, lapsed = 0,
+                 expires_ms = CASE WHEN components.expires_ms > $9 THEN components.expires_ms ELSE $9 END";
         let (names, workload) = (dns_names.join(" "), workload.clone());
         change
             .db
@@ -210,5 +215,26 @@ impl Enrolled {
         // The trail lacks the certificate that a retry would be answered with, so the token is no longer known.
         let spend = sql!("UPDATE tokens SET used_by = $2, hash = name WHERE name = $1", token_name.clone(), id);
         change.db.run(spend).await.map(drop)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Their beginnings and ends. They take nothing away, or only what every recovery voids anyway.
+    const PASSED_OVER: &str = ".denied .refused ssh. sftp postgres. kubernetes. job. .prune .repin audit.sink_ \
+        recording.gap recording.read token.reveal cluster.backup cluster.reseal console.logout login.void";
+
+    #[test]
+    fn each_type_of_event_is_replayed_or_is_passed_over_on_purpose() {
+        let tables = include_str!("../../../docs/audit.md").split("\n\n").filter(|text| text.starts_with("| Type |"));
+        let cells = tables.flat_map(str::lines).filter_map(|row| row.split('|').nth(1));
+        let kinds: Vec<_> = cells.flat_map(|cell| cell.split('`').skip(1).step_by(2)).collect();
+        assert!(kinds.contains(&"user.lock"));
+        for kind in kinds {
+            let ignored = matches!(serde_json::from_value(serde_json::json!({ "type": kind })), Ok(Fact::Other));
+            assert_eq!(ignored, PASSED_OVER.split(' ').any(|it| kind.starts_with(it) || kind.ends_with(it)), "{kind}");
+        }
     }
 }

@@ -10,12 +10,14 @@ mod fact;
 mod shelves;
 
 use std::path::{Path, PathBuf};
+use std::time::Duration;
 
 use anyhow::{Context, bail};
 use jiff::Timestamp;
 use limen_identity::files;
 use limen_snapshot::{Digest, Join, Release, Scope, read_bundle};
 use limen_trail::{Broken, Bucket, BucketUrl};
+use tokio::time::sleep;
 
 pub(crate) use self::backup::{backup, note_served, refuse_restored};
 use self::shelves::Shelves;
@@ -27,7 +29,12 @@ use crate::{Result, fleet, plainly, sessions};
 
 const REASON: &str = "the database was restored";
 
+/// Longer than PostgreSQL keeps the connection of a control plane that has vanished.
+const SECONDS_TO_LEAVE: usize = 7;
+
 const LOSS: &str = "  locks and revocations: those people and components are let in again
+  pinned host keys and bound accounts, which go to whoever comes first
+  rotations of authorities: the old keys are trusted again
   releases, unless --release has them
   components that joined, which must join again
   sessions, their recordings and the audit events
@@ -58,6 +65,7 @@ struct Whole {
 
 impl Recover {
     pub(crate) async fn run(self, cluster: &Cluster, dir: &Path) -> anyhow::Result<()> {
+        refuse_if_served(cluster).await?;
         let (shelves, seen) = (Shelves::read(&self.release)?, backup::served(dir)?.0.max(self.above_epoch));
         let backup_seq = cluster.audit_head().await.map_err(plainly)?.seq;
         let whole = self.take_back_export(cluster).await?;
@@ -68,7 +76,7 @@ impl Recover {
         let event = Event::new("cluster.recover").with("by", HOST).with("backup_seq", backup_seq);
         let event = event.with("replayed", replayed).with("url", whole.as_ref().map(|whole| &*whole.url));
         let event = event.with("accepted_loss", self.accept_loss);
-        async { finish(cluster.begin().await?, whole.as_ref(), seen, event).await }.await.map_err(plainly)?;
+        async { finish(cluster.begin().await?, whole.as_ref(), since, seen, event).await }.await.map_err(plainly)?;
 
         let live = cluster.live();
         eprintln!("recovered: {replayed} events were taken back, and release {} is live", live.manifest().serial);
@@ -109,8 +117,25 @@ impl Recover {
     }
 }
 
+/// A control plane that is still running would serve what is half recovered, and write between the events going back.
+async fn refuse_if_served(cluster: &Cluster) -> anyhow::Result<()> {
+    for _ in 0..SECONDS_TO_LEAVE {
+        if !async { cluster.read().await?.has_listeners().await }.await.map_err(plainly)? {
+            return Ok(());
+        }
+        sleep(Duration::from_secs(1)).await;
+    }
+    bail!("a control plane is still running on this database; stop them all, and restore again if one saw the restore")
+}
+
 /// Takes away whatever the lost end of the trail could have, and lets the database be served.
-async fn finish(mut change: Change<'_>, whole: Option<&Whole>, seen: u64, event: Event) -> Result<()> {
+async fn finish(
+    mut change: Change<'_>,
+    whole: Option<&Whole>,
+    since: Timestamp,
+    seen: u64,
+    event: Event,
+) -> Result<()> {
     // With no export, nothing but the clock tells two restores of one backup apart.
     let epoch = (change.epoch.max(seen) + 1).max(change.now.as_millisecond().try_into().unwrap_or(0));
     change.epoch = epoch;
@@ -124,10 +149,9 @@ async fn finish(mut change: Change<'_>, whole: Option<&Whole>, seen: u64, event:
     let logins = change.now.checked_add(change.live.policy().sessions().login_ttl).unwrap_or(Timestamp::MAX);
     change.db.run(sql!("UPDATE cluster SET logins_expire_ms = $1 WHERE logins_expire_ms < $1", logins)).await?;
     change.db.run(sql!("UPDATE locks SET logins_expire_ms = (SELECT logins_expire_ms FROM cluster)")).await?;
-    if whole.is_none() {
-        let longest = change.now + crate::args::MAX_COMPONENT_TTL;
-        change.db.run(sql!("UPDATE components SET expires_ms = $1 WHERE revoked_ms IS NULL", longest)).await?;
-    }
+    let renewed = "UPDATE components SET expires_ms = $1 WHERE revoked_ms IS NULL AND expires_ms > $2";
+    let alive_at = if whole.is_some() { since } else { Timestamp::UNIX_EPOCH };
+    change.db.run(sql!(renewed, change.now + crate::args::MAX_COMPONENT_TTL, alive_at)).await?;
     change.db.run(sql!("UPDATE components SET stream = NULL")).await?;
     sessions::revive::resume(&mut change).await?;
 

@@ -7,6 +7,7 @@ use limen_identity::{Authority, SshAuthority};
 use limen_schemas::wire::{AuthoritiesReply, AuthorityInfo, CaPhase, CaStep, RotateCaReply, RotateCaRequest};
 use limen_snapshot::{GrantKind, Policy};
 use limen_tunnel::StateKey;
+use serde::Deserialize;
 use tonic::Status;
 
 use self::obstacles::Obstacles;
@@ -32,6 +33,20 @@ struct Standing {
     progress: Progress,
     signer: String,
     other: Option<String>,
+}
+
+/// What a `ca.rotate` event says.
+#[derive(Deserialize)]
+pub(crate) struct Turned {
+    purpose: String,
+    grant: Option<String>,
+    step: String,
+    key: String,
+    /// The second key of the rotation.
+    #[serde(alias = "destroyed")]
+    also_trusted: String,
+    #[serde(default)]
+    compromised: bool,
 }
 
 /// Every authority that exists.
@@ -78,6 +93,24 @@ pub(crate) async fn step(mut change: Change<'_>, request: &RotateCaRequest, by: 
     Ok(RotateCaReply { authority: Some(ca.info(after)), cut_off })
 }
 
+impl Turned {
+    /// No other step needs a secret that the step before it lacked.
+    pub(crate) fn made_a_key(&self) -> bool {
+        self.step == CaStep::Trust.to_string()
+    }
+
+    /// Takes the step again after a restore, if the backup has both of its keys.
+    pub(crate) async fn repeat(&self, change: &mut Change<'_>) -> Result<()> {
+        let step = [CaStep::Sign, CaStep::Retire, CaStep::Undo].into_iter().find(|it| it.to_string() == self.step);
+        let (Some(ca), Some(step)) = (Ca::new(&self.purpose, self.grant.as_deref()), step) else { return Ok(()) };
+        let Some(Standing { signer, other: Some(other), .. }) = ca.standing(change).await? else { return Ok(()) };
+        if [&self.key, &self.also_trusted].into_iter().all(|key| [&signer, &other].contains(&key)) {
+            ca.turn(change, step, self.compromised).await?;
+        }
+        Ok(())
+    }
+}
+
 fn next_step(phase: CaPhase) -> CaStep {
     match phase {
         CaPhase::Steady => CaStep::Trust,
@@ -108,17 +141,19 @@ impl<'a> Ca<'a> {
         if let Some(name) = grant.filter(|name| policy.grant(name).is_none_or(|it| it.kind != GrantKind::Worker)) {
             return Err(Status::not_found(format!("the live policy has no worker grant {}", quoted(name))));
         }
-        match (request.purpose.as_str(), grant) {
-            ("cluster", None) => Ok(Self::Cluster),
-            ("people", None) => Ok(Self::People),
-            ("ssh-host", None) => Ok(Self::SshHost),
-            ("service", None) => Ok(Self::Service),
-            ("ssh-user", Some(grant)) => Ok(Self::SshUser(grant)),
-            ("database", Some(grant)) => Ok(Self::Database(grant)),
-            _ => Err(Status::invalid_argument(
+        Self::new(&request.purpose, grant).ok_or_else(|| {
+            Status::invalid_argument(
                 "name `cluster`, `people`, `ssh-host` or `service` without --grant, or `ssh-user` or `database` with it",
-            )),
-        }
+            )
+        })
+    }
+
+    fn new(purpose: &str, grant: Option<&'a str>) -> Option<Self> {
+        let candidates = match grant {
+            None => &[Self::Cluster, Self::People, Self::SshHost, Self::Service][..],
+            Some(grant) => &[Self::SshUser(grant), Self::Database(grant)],
+        };
+        candidates.iter().copied().find(|ca| ca.purpose() == purpose)
     }
 
     fn purpose(self) -> &'static str {

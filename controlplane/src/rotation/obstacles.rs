@@ -104,7 +104,8 @@ async fn stranded(change: &mut Change<'_>, compromised: bool) -> Result<Vec<Stri
         let (kind, name, grant, certificate, expires_ms) = row;
         let grace = live.policy().grant(&grant).map(|grant| grant.renew_grace).unwrap_or_default();
         let may_renew = now.checked_sub(grace).ok().is_none_or(|horizon| horizon.as_millisecond() < expires_ms);
-        if may_renew && dropped.iter().any(|ca| is_issued_by(&certificate, ca)) {
+        // A recovery brings a component back without its certificate, which may be from any CA.
+        if may_renew && (certificate.is_empty() || dropped.iter().any(|ca| is_issued_by(&certificate, ca))) {
             components.push(format!("{kind} `{name}`"));
         }
     }

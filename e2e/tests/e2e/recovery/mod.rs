@@ -1,6 +1,8 @@
 //! The runbooks of `docs/recovery.md`, each run from the page itself.
 
+mod drill;
 mod emergencies;
+mod replaying;
 mod restoring;
 mod signing_keys;
 

@@ -68,7 +68,7 @@ impl Mock {
     /// From now on, `token`, `userinfo` and `redirect` in `script` replace fields of those, null removing one, and
     /// `signer` may be `none`, `stranger` or `secret`. With nothing replaced, it is Alice who logs in. With `replays`,
     /// a code works again; with `hiccup`, the next request for tokens fails.
-    pub(super) fn follow(&self, script: Value) {
+    pub(crate) fn follow(&self, script: Value) {
         self.state.lock().unwrap().script = script;
     }
 

@@ -33,7 +33,7 @@ pub(crate) fn newcomer(home: &Path) -> Person {
 }
 
 /// The flags of a first `limen login`.
-fn first_contact(cluster: &Cluster) -> [String; 2] {
+pub(crate) fn first_contact(cluster: &Cluster) -> [String; 2] {
     let ca = cluster.path("control-plane/cluster-ca.pem");
     [format!("--proxy=localhost:{}", cluster.proxy_port), format!("--ca-file={}", ca.display())]
 }
