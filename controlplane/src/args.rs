@@ -10,8 +10,8 @@ use limen_identity::{JoinToken, Role, files};
 use limen_snapshot::Digest;
 use limen_tunnel::daemon::LogArgs;
 use limen_tunnel::dial::Address;
-use limen_tunnel::websocket::BalancerArgs;
 use limen_tunnel::metrics::MetricsArgs;
+use limen_tunnel::websocket::BalancerArgs;
 
 use crate::cluster::KmsKey;
 use crate::export::ExportArgs;

@@ -183,7 +183,8 @@ impl Session {
 
     async fn finish(self, seen: Reason) {
         // The proxy may cut a stream first, but the watchdog knows more about why.
-        let reason = self.revoked.get().cloned().unwrap_or_else(|| self.worker.member.feed().explain(&self.claim, seen));
+        let reason =
+            self.revoked.get().cloned().unwrap_or_else(|| self.worker.member.feed().explain(&self.claim, seen));
         let request = self.claim.request();
         if self.started.initialized() {
             self.worker.auditor.ended(request, &reason);
