@@ -11,6 +11,8 @@ use http::{Request, Response};
 use reqwest::redirect::Policy;
 use reqwest::{Certificate, Client, ClientBuilder, Url};
 
+use crate::http_proxy_for;
+
 /// Sends requests, and follows no redirect: one would carry a credential to a host that nobody configured.
 ///
 /// Its errors name a request by its origin alone, since a URL's other parts, and headers, may be secrets. Clones share
@@ -51,9 +53,14 @@ impl Http {
 
     /// Returns the reply, whatever its status.
     pub async fn send(&self, request: Request<Bytes>) -> Result<Response<Bytes>> {
+        let http_proxy = http_proxy_for(request.uri());
         let request = reqwest::Request::try_from(request).map_err(|_| anyhow!("a request's URL is not absolute"))?;
         let origin = request.url().origin().ascii_serialization();
-        let client = if self.needs_tls(request.url())? { self.secure()? } else { &self.plain };
+        let client = match self.needs_tls(request.url())? {
+            // reqwest reads the same variables, and would pass over one that is wrong.
+            true => http_proxy.map_err(anyhow::Error::msg).and_then(|_| self.secure())?,
+            false => &self.plain,
+        };
         let late = |_| anyhow!("`{origin}` did not answer within {:?}", self.deadline);
         let exchanged = tokio::time::timeout(self.deadline, self.exchange(client, request)).await.map_err(late)?;
         exchanged.with_context(|| format!("a request to `{origin}` failed"))

@@ -2,7 +2,9 @@
 
 mod aws;
 mod client;
+mod egress;
 mod environment;
 
 pub use aws::{Aws, AwsService};
 pub use client::Http;
+pub use egress::http_proxy_for;

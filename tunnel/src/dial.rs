@@ -14,6 +14,7 @@ use hyper_util::client::legacy::connect::HttpConnector;
 use hyper_util::client::legacy::connect::proxy::Tunnel;
 use hyper_util::client::proxy::matcher::Intercept;
 use limen_identity::{TrustError, tls};
+use limen_outside::http_proxy_for;
 use rustls::pki_types::ServerName;
 use rustls::{AlertDescription, ClientConfig};
 use socket2::{SockRef, TcpKeepalive};
@@ -23,7 +24,6 @@ use tokio::time::timeout;
 use tokio_rustls::TlsConnector;
 use tower::ServiceExt;
 
-use crate::egress::http_proxy_for;
 use crate::replicas::{Connection, Replicas};
 use crate::socket::Socket;
 use crate::websocket::Balancer;

@@ -10,7 +10,6 @@ mod budget;
 pub mod control;
 pub mod daemon;
 pub mod dial;
-mod egress;
 mod enroll;
 mod feed;
 mod follow;

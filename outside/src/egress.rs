@@ -4,7 +4,7 @@ use http::Uri;
 use hyper_util::client::proxy::matcher::{Intercept, Matcher};
 
 /// The one for `target`, if any. An error never quotes the variable, which may hold a password.
-pub(crate) fn http_proxy_for(target: &Uri) -> Result<Option<Intercept>, String> {
+pub fn http_proxy_for(target: &Uri) -> Result<Option<Intercept>, String> {
     let mut set = ["HTTPS_PROXY", "ALL_PROXY"].into_iter().map(|name| (name, variable(name)));
     let Some((name, url)) = set.find(|(_, url)| !url.is_empty()) else { return Ok(None) };
     if is_exempt(target, &variable("NO_PROXY")) {
