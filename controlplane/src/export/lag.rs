@@ -4,12 +4,12 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use jiff::Timestamp;
-use limen_tunnel::metrics::{Page, Source};
+use limen_tunnel::metrics::Page;
 
+use crate::Result;
 use crate::cluster::Cluster;
 use crate::sessions::Recordings;
 use crate::store::sql;
-use crate::{Result, plainly};
 
 pub(crate) struct Lag {
     pub(super) cluster: Arc<Cluster>,
@@ -23,16 +23,10 @@ pub(super) struct Watched {
     pub(super) failures: Arc<AtomicU64>,
 }
 
-impl Source for Lag {
-    async fn measure(&self, page: &mut Page) -> anyhow::Result<()> {
-        self.describe(page).await.map_err(plainly)
-    }
-}
-
 impl Lag {
-    async fn describe(&self, page: &mut Page) -> Result<()> {
+    pub(crate) async fn measure(&self, page: &mut Page) -> Result<()> {
         let (head, outbox) = self.cluster.outbox().await?;
-        page.counter("limen_audit_events_total", "Events that the cluster has stored.").sample(&[], head.seq);
+        page.counter("limen_audit_events_total", "Events that the cluster has stored.").value(head.seq);
 
         page.gauge("limen_audit_sink_lag_events", "Events that the sink does not have yet.");
         for sink in &self.sinks {
@@ -52,8 +46,7 @@ impl Lag {
             page.sample(&[("sink", sink.kind)], sink.failures.load(Ordering::Relaxed));
         }
         if let Some(segments) = self.recordings.unexported().await? {
-            page.gauge("limen_recording_lag_segments", "Segments of recordings that S3 does not have.")
-                .sample(&[], segments);
+            page.gauge("limen_recording_lag_segments", "Segments of recordings that S3 does not have.").value(segments);
         }
         Ok(())
     }
