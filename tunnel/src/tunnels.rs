@@ -144,9 +144,16 @@ impl Tunnels {
         Ok(Some((proxy, greeted?)))
     }
 
-    async fn replaced(&self) {
-        let _ = self.open.subscribe().wait_for(|open| open.len() >= MIN_TUNNELS).await;
+    async fn replaced(&self, old: &Tunnel) {
+        let is_so = |open: &Vec<_>| can_spare(old, open, self.member.feed().state().proxies());
+        let _ = self.open.subscribe().wait_for(is_so).await;
     }
+}
+
+/// A balancer may give the first successors all to one proxy, and the others must not be left without this worker.
+fn can_spare(old: &Tunnel, open: &[Arc<Tunnel>], live_proxies: &[String]) -> bool {
+    let has_successor = open.iter().any(|tunnel| tunnel.proxy == old.proxy);
+    open.len() >= MIN_TUNNELS && (has_successor || !live_proxies.contains(&old.proxy))
 }
 
 impl Vitals for Tunnels {
@@ -189,7 +196,7 @@ async fn serve(listed: Listed, proxy: Component, mut connection: Connection, tak
             reason = &mut cut_off => break reason.into(),
             // The proxy knows a tunnel by the certificate that opened it. This one serves on until its successors are up.
             Ok(()) = certificate.changed(), if listed.is_some() => listed = None,
-            () = tunnels.replaced(), if listed.is_none() => return retire(connection, silent).await,
+            () = tunnels.replaced(&tunnel), if listed.is_none() => return retire(connection, silent).await,
         }
     };
     tracing::warn!(proxy = proxy.name, error = format!("{error:#}"), "tunnel failed; reconnecting");
@@ -212,5 +219,20 @@ async fn retire(mut connection: Connection, silent: impl Future<Output = io::Err
 impl Drop for Listed {
     fn drop(&mut self) {
         self.0.open.send_modify(|open| open.retain(|other| !Arc::ptr_eq(other, &self.1)));
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_tunnel_is_retired_only_once_its_own_proxy_has_a_successor() {
+        let to = |proxy: &str| Arc::new(Tunnel { proxy: proxy.into(), streams: TaskTracker::new() });
+        let live = ["a", "b"].map(String::from);
+        assert!(!can_spare(&to("b"), &[to("b")], &live));
+        assert!(!can_spare(&to("b"), &[to("a"), to("a")], &live));
+        assert!(can_spare(&to("b"), &[to("a"), to("b")], &live));
+        assert!(can_spare(&to("gone"), &[to("a"), to("a")], &live));
     }
 }
