@@ -42,6 +42,8 @@ impl Pairs {
             replica_ports: if wiring == Wiring::Crossed { vec![replica_port] } else { Vec::new() },
             ..Options::default()
         });
+        // Before there is a second proxy, in search of which it would keep opening tunnels to the first.
+        cluster.worker.stop(Signal::TERM);
         let replica = cluster.start_replica("replica", replica_port);
         let mut second = cluster.proxy("second", second_port);
         if wiring == Wiring::Apart {
@@ -60,7 +62,6 @@ impl Pairs {
         eventually("HAProxy", || TcpStream::connect((Ipv4Addr::LOCALHOST, front)).ok());
 
         let (front, before) = (format!("localhost:{front}"), cluster.proxy.log().matches("tunnel open").count());
-        cluster.worker.stop(Signal::TERM);
         cluster.worker = cluster.spawn("worker", cluster.worker("worker").args(["--proxy-addr", &front]));
         second.logs("tunnel open");
         eventually("a tunnel to each", || (cluster.proxy.log().matches("tunnel open").count() > before).then_some(()));
