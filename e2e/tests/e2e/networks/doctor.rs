@@ -71,6 +71,9 @@ fn the_doctor_finds_each_break_on_the_way_to_the_cluster_with_no_login() {
     for unencoded in ["my@hunter3", "my hunter3"] {
         let refused = finds(at(&proxy).env("HTTPS_PROXY", egress.url(unencoded)), "dns", "percent-encode", "Correct");
         assert!(!refused.to_string().contains("hunter3"));
+        // A first login fetches the CA with the client that also calls outside services.
+        let mut login = stranger.limen(&["login", "--no-browser", "--proxy", &proxy]);
+        assert!(!login.env("HTTPS_PROXY", egress.url(unencoded)).fails_with("percent-encode").contains("hunter3"));
     }
 
     let websocket = format!("wss://{}", nginx.address());
