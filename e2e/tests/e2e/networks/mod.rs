@@ -172,7 +172,12 @@ fn sigterm_lets_sessions_finish_until_the_deadline_and_takes_no_more() {
 fn logins_that_race_each_other_and_commands_never_mismatch_key_and_certificate() {
     let (cluster, alice) = Cluster::with_alice(Options::default());
     fs::remove_dir_all(alice.home.join("clusters")).unwrap();
-    let log_in = || cluster.control_plane().args(["identity", "alice@example.com", "--out"]).arg(&alice.home).ok();
+    // SQLite keeps no queue among processes, so on a busy machine one of these five may miss its turn.
+    let log_in = || {
+        let identity =
+            || cluster.control_plane().args(["identity", "alice@example.com", "--out"]).arg(&alice.home).run();
+        eventually("the database", || Some(identity()).filter(|ran| !ran.stderr.contains("deadline has elapsed"))).ok()
+    };
     std::thread::scope(|scope| {
         for _ in 0..4 {
             scope.spawn(|| {

@@ -55,16 +55,18 @@ fn works_and_checks_the_worker([refusal, distrust]: [&str; 2], client: impl Fn(&
     cluster.event("ssh.exec", |exec| exec["command"] == command && exec["user"] == "alice@example.com");
     run(&alice, "missing", "true").fails_with(refusal);
 
-    // As a proxy might, this sends every session to `web`, whose certificate is a real one.
-    let misrouting = format!("#!/bin/sh\nexec {} $1 $2 $3 $4 $5 web.test.limen\n", limen.display());
+    // As a proxy might, this sends every session to `web`, whose certificate is a real one, whatever the client trusts.
+    let copy = cluster.path("copy");
+    program("cp").arg("-a").args([&alice.home, &copy]).ok();
+    let misrouting = format!("#!/bin/sh\nexec {} $1 $2 {} $4 $5 web.test.limen\n", limen.display(), copy.display());
     program("install").args(["-D", "/dev/stdin"]).arg(cluster.path("bin/limen")).feed(misrouting.as_bytes()).ok();
     let pipe = format!("limen ssh-pipe --home {} -- %r %h", alice.home.display());
-    run(&with_option(&alice, "ProxyCommand", &pipe), "db", "true").fails_with(distrust);
-    fs::remove_file(cluster.path("bin/limen")).unwrap();
+    let misrouted = with_option(&alice, "ProxyCommand", &pipe);
+    run(&misrouted, "db", "true").fails_with(distrust);
 
     let stranger = format!("@cert-authority *.test.limen {}\n", keygen("ed25519", &cluster.path("other-ca")));
     fs::write(alice.home.join("clusters/test/known_hosts"), stranger).unwrap();
-    run(&alice, "web", "true").fails_with(distrust);
+    run(&misrouted, "web", "true").fails_with(distrust);
     assert_eq!(cluster.sshd.logins(), 1);
 }
 
