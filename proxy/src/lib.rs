@@ -163,4 +163,9 @@ impl Vitals for Proxy {
     fn port(&self) -> u16 {
         self.port
     }
+
+    /// Tunnels come and go in crowds, so they are only counted now and then.
+    async fn changed(&self) {
+        tokio::time::sleep(Duration::from_secs(1)).await;
+    }
 }

@@ -54,7 +54,7 @@ enum Arrival {
 pub(crate) async fn serve(proxy: &Arc<Proxy>, listener: TcpListener, mut public: Public) -> anyhow::Result<Infallible> {
     let mut feed = proxy.member.feed().clone();
     while feed.latest().is_none() {
-        feed.tick().await;
+        feed.changed().await;
     }
     let mut certificate = proxy.member.certificate();
     let mut faces = Faces::new(&proxy.member, &public)?;

@@ -105,7 +105,7 @@ impl Registry {
                     }
                 }
             }
-            feed.tick().await;
+            feed.changed().await;
         }
     }
 

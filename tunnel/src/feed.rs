@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use jiff::Timestamp;
 use limen_identity::Component;
-use limen_schemas::wire::{Cause, Reason};
+use limen_schemas::wire::{Cause, Reason, SignedManifest};
 use limen_snapshot::{Digest, Release};
 use tokio::sync::watch;
 use tokio::time::{Instant, timeout};
@@ -29,6 +29,8 @@ pub(crate) struct View {
     pub(crate) state: Arc<State>,
     /// None from a start until the first fetch. It may lag the state's.
     pub(crate) release: Option<Arc<Release>>,
+    /// What came with the state, unverified.
+    pub(crate) offered: Option<SignedManifest>,
     /// Why the live release or state was not taken.
     pub(crate) trouble: Option<String>,
     /// When the last heartbeat to be answered was sent. Counting from the answer would let a proxy delay it.
@@ -41,8 +43,8 @@ pub(crate) struct View {
 
 impl Feed {
     pub(crate) fn new(state: State) -> (Publisher, Self) {
-        let spread = Duration::ZERO;
-        let view = View { state: Arc::new(state), release: None, trouble: None, heard: None, confirmed: None, spread };
+        let (release, offered, trouble, heard, confirmed, spread) = Default::default();
+        let view = View { state: Arc::new(state), release, offered, trouble, heard, confirmed, spread };
         let (sender, receiver) = watch::channel(view);
         (Publisher(sender), Self(receiver))
     }
@@ -61,11 +63,16 @@ impl Feed {
         self.0.borrow().state.clone()
     }
 
-    /// Returns at the next push, or after a second.
-    pub async fn tick(&mut self) {
-        if let Ok(Err(_stopping)) = timeout(RECHECK, self.0.changed()).await {
-            tokio::time::sleep(RECHECK).await;
+    /// Returns at the next push, or the next answer to a heartbeat.
+    pub async fn changed(&mut self) {
+        if let Err(_stopping) = self.0.changed().await {
+            std::future::pending().await
         }
+    }
+
+    /// The same, or after a second: for what the time alone can change.
+    pub async fn tick(&mut self) {
+        let _ = timeout(RECHECK, self.changed()).await;
     }
 
     /// Returns when a session that starts now must end. `also` is a further check, made as often as the rest.
@@ -100,8 +107,7 @@ impl Feed {
     pub(crate) async fn cut_off(mut self, component: &Component) -> Reason {
         loop {
             match self.check_component(component) {
-                Ok(()) if self.0.changed().await.is_ok() => {}
-                Ok(()) => std::future::pending().await,
+                Ok(()) => self.changed().await,
                 Err(reason) => return reason,
             }
         }
@@ -116,7 +122,7 @@ impl Feed {
     /// Returns when the state names another release as the live one.
     pub(crate) async fn moves_on_from(&mut self, release: (u64, Digest)) {
         while self.state().release() == release {
-            self.tick().await;
+            self.changed().await;
         }
     }
 

@@ -29,7 +29,7 @@ use crate::{event, repin, shelf};
 
 const HEARTBEAT: Duration = Duration::from_secs(5);
 
-/// A stream that leaves a heartbeat unanswered for this long is replaced.
+/// A stream that leaves a heartbeat unanswered for this long is replaced, at the next one.
 const PATIENCE: Duration = Duration::from_secs(9);
 
 /// Heartbeats that may await an answer.
@@ -91,7 +91,7 @@ impl<V: Vitals> Follower<'_, V> {
                 update = updates.message() => {
                     let update = update?.context("the control plane closed the stream")?;
                     if let Some(state) = update.state {
-                        self.take_state(state).await?;
+                        self.take_state(state, update.manifest).await?;
                     }
                     if let Some(new) = update.token {
                         self.member.wallet().take(JoinToken::new(&new.token)).await;
@@ -112,7 +112,7 @@ impl<V: Vitals> Follower<'_, V> {
                     self.member.wallet().retry_saving().await;
                     true
                 }
-                () = feed.tick() => false,
+                () = feed.changed() => false,
                 () = self.vitals.changed() => false,
             };
             let waited = unanswered.front().map(|(_, sent)| sent.elapsed()).unwrap_or_default();
@@ -142,12 +142,12 @@ impl<V: Vitals> Follower<'_, V> {
         }
     }
 
-    async fn take_state(&self, signed: SignedState) -> anyhow::Result<()> {
+    async fn take_state(&self, signed: SignedState, offered: Option<SignedManifest>) -> anyhow::Result<()> {
         let held = self.member.feed().state();
         let state = Arc::new(held.advance(signed).inspect_err(|error| self.trouble(error.to_string()))?);
         // Enforced before it is saved: a lock does not wait for the disk.
         self.publisher.update(|view| {
-            view.state = state.clone();
+            (view.state, view.offered) = (state.clone(), offered);
             view.trouble
                 .take_if(|_| view.release.as_ref().is_some_and(|held| held.head().digest() == state.release().1));
         });
@@ -166,7 +166,7 @@ impl<V: Vitals> Follower<'_, V> {
         loop {
             let view = feed.view();
             if view.heard.is_none() || view.enforces_live_release() {
-                feed.tick().await;
+                feed.changed().await;
                 continue;
             }
             match self.fetch(head.clone(), &view).await {
@@ -177,7 +177,9 @@ impl<V: Vitals> Follower<'_, V> {
                         commit = head.manifest().commit,
                         "enforcing release"
                     );
-                    self.publisher.update(|view| (view.release, view.trouble) = (Some(Arc::new(release)), None));
+                    self.publisher.update(|view| {
+                        (view.release, view.offered, view.trouble) = (Some(Arc::new(release)), None, None);
+                    });
                     backoff.reset();
                 }
                 Err(error) => {
@@ -194,7 +196,9 @@ impl<V: Vitals> Follower<'_, V> {
     }
 
     async fn fetch(&self, held: Head, view: &View) -> anyhow::Result<Release> {
-        let head = self.follow_chain(held, view.state.release()).await?;
+        // One that does not follow from what is held is asked for with those before it, and refused there if need be.
+        let offered = view.offered.clone().and_then(|offered| held.advance(offered).ok());
+        let head = self.follow_chain(offered.unwrap_or(held), view.state.release()).await?;
         let component = self.member.component();
         let grant = (component.role == Role::Worker).then(|| component.grant.clone());
         let mut wanted = head.parts(grant.as_deref().map_or(Scope::All, Scope::Grant));

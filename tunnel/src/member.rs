@@ -175,7 +175,7 @@ impl Member {
                 self.renew_now();
             }
             while feed.state().has_cas_of(&known) {
-                feed.tick().await;
+                feed.changed().await;
             }
             tokio::time::sleep(SPREAD.mul_f64(fastrand::f64())).await;
             known = feed.state();

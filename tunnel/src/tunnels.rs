@@ -65,7 +65,7 @@ impl Tunnels {
         let (mut misses, mut after_a_miss) = (0, Backoff::up_to(Duration::from_secs(2)));
         // A tunnel is of use only to a worker that can decide.
         while feed.latest().is_none() {
-            feed.tick().await;
+            feed.changed().await;
         }
         loop {
             while !self.wants(None) {
@@ -73,7 +73,7 @@ impl Tunnels {
                     biased;
                     () = self.urgent.notified() => true,
                     _ = open.changed() => false,
-                    () = feed.tick() => false,
+                    () = feed.changed() => false,
                 };
                 misses = 0;
                 after_a_miss.reset();

@@ -93,7 +93,7 @@ impl Call {
         }
         let (mut caller, expires) = identified;
         if let Caller::Component { component, revoked_at } = &mut caller {
-            *revoked_at = fleet::Record::of(&mut cluster.read().await?, component).await?.revoked_at;
+            *revoked_at = fleet::roll::revoked_at(&cluster, component).await?;
         }
         Ok(Self { cluster, live, peer, need, caller, expires, passed_by: None })
     }

@@ -38,6 +38,7 @@ use self::root::Root;
 pub(crate) use self::seal::Sealer;
 use crate::args::Storage;
 use crate::audit::{Outbox, Refusals};
+use crate::fleet::roll::Roll;
 use crate::store::{Db, Store, sql};
 use crate::{Result, plainly};
 
@@ -58,6 +59,7 @@ pub(crate) struct Cluster {
     pub(crate) name: String,
     pub(crate) sealer: Sealer,
     pub(crate) refusals: Refusals,
+    pub(crate) roll: Roll,
     /// Cancelled when this process begins to drain.
     pub(crate) stopping: CancellationToken,
     first_release: String,
@@ -101,11 +103,12 @@ impl Cluster {
         let sealer = Sealer::new(&key.open(&name, &envelope).await?, &name, &first_release)?;
         key.warn_of_leftover(dir);
         let live = watch::Sender::new(load(&store, &sealer, &first_release, None).await.map_err(plainly)?);
-        let (refusals, stopping, appended, catching_up, confirmation) = Default::default();
+        let (refusals, roll, stopping, appended, catching_up, confirmation) = Default::default();
         Ok(Arc::new(Self {
             name,
             sealer,
             refusals,
+            roll,
             stopping,
             first_release,
             store,

@@ -77,6 +77,7 @@ impl Follower {
     async fn push(&self, mut answers: mpsc::Receiver<Answered>, sink: &Sink<Update>) -> Result<()> {
         let (mut lives, opened) = (self.call.cluster.watch(), Timestamp::now());
         let (mut sent, mut answer, mut can_wait) = (None, 0, false);
+        let mut serial = lives.borrow().manifest().serial;
         let (mut held, mut sent_token, mut unsaid) = (String::new(), None, String::new());
         loop {
             // Read after the report was stored, so an answer never vouches for a state older than the database's.
@@ -84,6 +85,8 @@ impl Follower {
             let (standing, now) = (self.call.check(&live), Timestamp::now());
             let order = Some(live.state.order());
             let state = (std::mem::replace(&mut sent, order) != order).then(|| live.state.signed().clone());
+            let is_new = std::mem::replace(&mut serial, live.manifest().serial) != serial;
+            let manifest = (is_new && standing.is_ok()).then(|| live.release.head().signed().clone());
             let fleet = live.fleets.get(&self.component.grant).filter(|_| standing.is_ok());
             let token = (fleet.and_then(|fleet| fleet.successor(&held, opened, now)))
                 .filter(|token| std::mem::replace(&mut sent_token, token.number()) != token.number())
@@ -92,7 +95,7 @@ impl Follower {
                 let warning = std::mem::take(&mut unsaid);
                 let spread_ms = if can_wait { (self.presence.streams() * 1000 / RETURNS_A_SECOND) as u32 } else { 0 };
                 let time_ms = now.as_millisecond();
-                sink.send(Update { answers: answer, state, token, warning, spread_ms, time_ms }).await?;
+                sink.send(Update { answers: answer, state, manifest, token, warning, spread_ms, time_ms }).await?;
             }
             if let Err(refusal) = standing {
                 return Err(self.explain(refusal).await?);

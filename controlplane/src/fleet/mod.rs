@@ -4,6 +4,7 @@ mod enroll;
 mod follow;
 pub(crate) mod join;
 mod presence;
+pub(crate) mod roll;
 pub(crate) mod shared;
 pub(crate) mod tokens;
 mod versions;
@@ -63,11 +64,7 @@ impl Record {
 
     /// A component that the database has lost could be neither listed nor revoked, so its certificate is not enough.
     pub(crate) async fn of(db: &mut Db, component: &Component) -> Result<Self> {
-        Self::by_id(db, &component.id).await?.ok_or_else(|| {
-            Status::unauthenticated(format!(
-                "the control plane does not know {component}; remove `identity` from its data folder and join again"
-            ))
-        })
+        Self::by_id(db, &component.id).await?.ok_or_else(|| unknown(component))
     }
 
     /// Whether its certificate names `host`.
@@ -231,6 +228,12 @@ pub(crate) async fn last_proxy(db: &mut Db) -> Result<Option<String>> {
 pub(crate) fn connected(select: &'static str, role: Role, now: Timestamp) -> Statement {
     sql!(select, role.to_string(), now - RECENT)
         .then(" FROM components WHERE kind = $1 AND stream IS NOT NULL AND seen_ms > $2 AND revoked_ms IS NULL")
+}
+
+fn unknown(component: &Component) -> Status {
+    Status::unauthenticated(format!(
+        "the control plane does not know {component}; remove `identity` from its data folder and join again"
+    ))
 }
 
 async fn ids(db: &mut Db, select: Statement) -> Result<Vec<String>> {

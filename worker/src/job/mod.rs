@@ -96,7 +96,7 @@ async fn ask(worker: &Worker, offer: &Offer, challenge: Challenge) -> Result<Opt
     // A job that came now could not be compared with the release, and would use up an attempt.
     let mut feed = worker.member.feed().clone();
     while feed.fresh().is_err() {
-        feed.tick().await;
+        feed.changed().await;
     }
     let request = NextJobRequest { offer: Some(offer.clone()), challenge: challenge.to_vec().into() };
     let reply = control::within(NEXT_DEADLINE, JobsClient::new(worker.member.control()).next(request)).await?;
