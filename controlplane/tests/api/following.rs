@@ -5,15 +5,18 @@ use std::time::Duration;
 use jiff::Timestamp;
 use limen_identity::Home;
 use limen_schemas::wire::*;
+use tokio::task::JoinSet;
 use tokio::time::timeout;
 use tonic::Code::{InvalidArgument, NotFound, PermissionDenied, Unauthenticated, Unavailable};
 
 use crate::client::collect;
-use crate::plane::{OWNER, Plane, assert_fails, assert_refused};
+use crate::plane::{OWNER, POLICY, Plane, assert_fails, assert_refused};
 
 on_both_databases!(
     locks_are_pushed_whichever_process_changes_them,
     a_component_is_connected_while_it_reports,
+    a_new_release_brings_its_manifest_once,
+    each_of_a_crowd_of_calls_is_judged_by_its_own_components_row,
     the_state_sheds_what_can_no_longer_matter,
     a_hanging_database_stops_everything_until_it_is_back,
 );
@@ -73,6 +76,34 @@ async fn a_component_is_connected_while_it_reports(plane: Plane) {
     plane.database.edit("DELETE FROM components WHERE kind = 'proxy'").await;
     let unknown = proxy.client.component().follow(tokio_stream::empty()).await;
     assert_refused(unknown, Unauthenticated, "does not know proxy `p`");
+}
+
+async fn a_new_release_brings_its_manifest_once(plane: Plane) {
+    let mut plane = plane.serving(&[]).await;
+    let mut following = plane.enroll("blue", "w").await.follow().await;
+    let release = plane.apply(&format!("{POLICY}\n[group.new]\nmembers = ['bob@example.com']\n")).await;
+    assert_eq!(following.next().await.unwrap().manifest, release.manifest);
+    plane.owner().admin().lock_user(lock("bob@example.com")).await.unwrap();
+    let locked = following.next().await.unwrap();
+    assert!(locked.state.is_some() && locked.manifest.is_none());
+}
+
+async fn each_of_a_crowd_of_calls_is_judged_by_its_own_components_row(plane: Plane) {
+    let plane = plane.serving(&[]).await;
+    let mut members = Vec::new();
+    for (name, code) in [("good", None), ("revoked", Some(PermissionDenied)), ("unknown", Some(Unauthenticated))] {
+        members.push((plane.enroll("blue", name).await.client.component(), code));
+    }
+    plane.database.edit("UPDATE components SET revoked_ms = 1, expires_ms = 1 WHERE name = 'revoked'").await;
+    plane.database.edit("DELETE FROM components WHERE name = 'unknown'").await;
+    let mut calls = JoinSet::new();
+    for (mut client, code) in members.into_iter().cycle().take(30) {
+        calls.spawn(async move {
+            let refusal = client.manifests(ManifestsRequest::default()).await.err();
+            assert_eq!(refusal.map(|status| status.code()), code);
+        });
+    }
+    calls.join_all().await;
 }
 
 async fn the_state_sheds_what_can_no_longer_matter(plane: Plane) {
