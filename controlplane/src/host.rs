@@ -56,6 +56,7 @@ async fn log_in(cluster: &Cluster, login: Login) -> anyhow::Result<()> {
     let authorities = &cluster.live().keys;
     let profile = Profile { proxy, cluster_cas: authorities.cluster.pem(), balancer_cas };
     home.save(&profile, &tls, &ssh, &authorities.trust.ssh_host_cas)?;
+    home.choose(&cluster.name)?;
     eprintln!("logged in as {} until {}; use it with LIMEN_HOME={}", tls.name, tls.expires, login.out.display());
     Ok(())
 }

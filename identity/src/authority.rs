@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use jiff::Timestamp;
-use rcgen::ExtendedKeyUsagePurpose::{ClientAuth, ServerAuth};
+use rcgen::ExtendedKeyUsagePurpose::{self, ClientAuth, ServerAuth};
 use rcgen::{
     BasicConstraints, CertificateParams, DistinguishedName, DnType, IsCa, Issuer, KeyPair, KeyUsagePurpose, SanType,
     SubjectPublicKeyInfo, date_time_ymd,
@@ -95,10 +95,7 @@ impl Authority {
         let mut params = CertificateParams::new(hosts)?;
         stamp(&mut params, cluster, &name.to_string(), now, ttl);
         params.subject_alt_names.push(SanType::URI(name.to_uri(cluster)?.try_into()?));
-        params.is_ca = IsCa::ExplicitNoCa;
-        params.use_authority_key_identifier_extension = true;
-        params.key_usages = vec![KeyUsagePurpose::DigitalSignature];
-        params.extended_key_usages = match name {
+        let uses = match name {
             Name::ControlPlane | Name::Resource(_) => vec![ServerAuth],
             Name::Component(component) if component.role == Role::Proxy => {
                 params.subject_alt_names.push(SanType::DnsName(KUBERNETES_SERVER_NAME.try_into()?));
@@ -106,8 +103,7 @@ impl Authority {
             }
             Name::Component(_) | Name::User(_) => vec![ClientAuth],
         };
-        let issued = params.signed_by(&SubjectPublicKeyInfo::from_der(public_key)?, &self.issuer)?;
-        Ok(Certificate::from_der(issued.der())?)
+        Ok(Certificate::from_der(&self.sign_leaf(params, uses, public_key)?)?)
     }
 
     /// Certifies `public_key` as a server at `hosts`. It has no Limen name, and is no good for a client.
@@ -123,11 +119,7 @@ impl Authority {
         // X.509 allows a common name 64 characters.
         let subject = hosts.iter().find(|host| host.len() <= 64).map_or("server", String::as_str);
         stamp(&mut params, cluster, subject, now, ttl);
-        params.is_ca = IsCa::ExplicitNoCa;
-        params.use_authority_key_identifier_extension = true;
-        params.key_usages = vec![KeyUsagePurpose::DigitalSignature];
-        params.extended_key_usages = vec![ServerAuth];
-        Ok(params.signed_by(&SubjectPublicKeyInfo::from_der(public_key)?, &self.issuer)?.into())
+        self.sign_leaf(params, vec![ServerAuth], public_key)
     }
 
     /// Certifies `public_key` to a database as `role`, for long enough to log in. It has no Limen name.
@@ -140,10 +132,19 @@ impl Authority {
     ) -> Result<CertificateDer<'static>, IssueError> {
         let mut params = CertificateParams::default();
         stamp(&mut params, cluster, role, now, ROLE_LIFETIME);
+        self.sign_leaf(params, vec![ClientAuth], public_key)
+    }
+
+    fn sign_leaf(
+        &self,
+        mut params: CertificateParams,
+        uses: Vec<ExtendedKeyUsagePurpose>,
+        public_key: &[u8],
+    ) -> Result<CertificateDer<'static>, IssueError> {
         params.is_ca = IsCa::ExplicitNoCa;
         params.use_authority_key_identifier_extension = true;
         params.key_usages = vec![KeyUsagePurpose::DigitalSignature];
-        params.extended_key_usages = vec![ClientAuth];
+        params.extended_key_usages = uses;
         Ok(params.signed_by(&SubjectPublicKeyInfo::from_der(public_key)?, &self.issuer)?.into())
     }
 }

@@ -44,7 +44,6 @@ impl Certificate {
             _ => None,
         });
         let (cluster, name) = Name::from_uri(uri.ok_or(NameError::Malformed)?)?;
-        let instant = |time: ASN1Time| Timestamp::from_second(time.timestamp()).or(Err(CertificateError::Malformed));
         let issued = instant(parsed.validity().not_before)?.checked_add(SKEW).or(Err(CertificateError::Malformed))?;
         Ok(Self { der: der.to_vec().into(), cluster, name, issued, expires: instant(parsed.validity().not_after)? })
     }
@@ -67,9 +66,13 @@ pub(crate) fn parse(der: &[u8]) -> Result<X509Certificate<'_>, CertificateError>
     X509Certificate::from_der(der).map(|(_, parsed)| parsed).or(Err(CertificateError::Malformed))
 }
 
+fn instant(time: ASN1Time) -> Result<Timestamp, CertificateError> {
+    Timestamp::from_second(time.timestamp()).or(Err(CertificateError::Malformed))
+}
+
 /// When any DER certificate, Limen's or not, expires.
 pub fn expiry(der: &[u8]) -> Result<Timestamp, CertificateError> {
-    Timestamp::from_second(parse(der)?.validity().not_after.timestamp()).or(Err(CertificateError::Malformed))
+    instant(parse(der)?.validity().not_after)
 }
 
 /// Whether `der` names `ca` as its issuer. It checks no signature, and so is only for telling what is due for renewal.

@@ -134,20 +134,8 @@ impl Home {
         Ok(LoginKeys { tls: TlsKey::load_or_create(&dir.join(TLS_KEY))?.public(), ssh: ssh.public_key().clone() })
     }
 
-    /// [`Self::store`], and makes the cluster the current one.
-    pub fn save(
-        &self,
-        profile: &Profile,
-        tls: &Certificate,
-        ssh: &ssh_key::Certificate,
-        ssh_host_cas: &[String],
-    ) -> Result<(), LoginError> {
-        self.store(profile, tls, ssh, ssh_host_cas)?;
-        self.choose(&tls.cluster)
-    }
-
     /// Stores certificates for the keys of [`Self::keys`].
-    pub fn store(
+    pub fn save(
         &self,
         profile: &Profile,
         tls: &Certificate,

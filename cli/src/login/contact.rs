@@ -51,7 +51,7 @@ impl<'a> Contact<'a> {
         ensure!(tls.cluster == *cluster, "the control plane of `{cluster}` sent a login to another cluster");
         let (proxy, balancer_cas) = (self.place.proxy.to_string(), self.place.balancer_cas.clone());
         let profile = Profile { proxy, cluster_cas: credentials.cluster_cas, balancer_cas };
-        self.home.store(&profile, &tls, &credentials.ssh_certificate.parse()?, &credentials.ssh_host_cas)?;
+        self.home.save(&profile, &tls, &credentials.ssh_certificate.parse()?, &credentials.ssh_host_cas)?;
         eprintln!("Logged in to {cluster} as {} until {}.", crate::output::safe(&tls.name.to_string()), tls.expires);
         Ok(())
     }
