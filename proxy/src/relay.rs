@@ -1,19 +1,16 @@
 //! Carrying a session's bytes between a user and a worker for as long as its permit holds.
 
 use std::convert::Infallible;
-use std::future::poll_fn;
 use std::ops::ControlFlow::{Break, Continue};
-use std::pin::{Pin, pin};
-use std::task::{Context, Poll};
+use std::pin::pin;
 use std::time::Duration;
 
-use bytes::{Buf, Bytes, BytesMut};
+use bytes::{Buf, Bytes};
 use limen_schemas::wire::{Cause, Reason};
-use limen_tunnel::stream::{FRAME_BYTES, Reader, Stream, Writer, interruption};
-use limen_tunnel::{Permit, frame};
+use limen_tunnel::stream::{Reader, Stream, Writer, interruption};
+use limen_tunnel::{Intake, Permit, frame};
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 use tokio::time::timeout;
-use tokio_util::io::poll_read_buf;
 
 use crate::Proxy;
 use crate::port::TlsStream;
@@ -111,34 +108,18 @@ async fn download(
         if user.write_all_buf(unsent).await.is_err() || user.flush().await.is_err() {
             return Reason::new(Cause::Closed, "the user disconnected");
         }
+        // Even when it is used up, a frame keeps alive the buffer that it came in.
+        *unsent = Bytes::new().chain(Bytes::new());
     }
 }
 
 /// Never returns: when either side stops, what the worker still has to say ends the session.
 async fn upload(user: &mut (impl AsyncRead + Unpin), worker: &mut Writer) -> Infallible {
-    let mut buffer = BytesMut::new();
-    loop {
-        if buffer.capacity() < FRAME_BYTES / 4 {
-            buffer.reserve(FRAME_BYTES);
-        }
-        let more = poll_fn(|cx| gather(cx, user, &mut buffer)).await;
-        if worker.send(buffer.split().freeze()).await.is_err() || !more {
-            let _ = worker.shutdown().await;
-            return std::future::pending().await;
-        }
-    }
-}
-
-/// Takes all that has come, since TLS yields a record at a time and a frame costs the same whatever its size. Says
-/// whether more may follow.
-fn gather(cx: &mut Context, user: &mut (impl AsyncRead + Unpin), buffer: &mut BytesMut) -> Poll<bool> {
-    while buffer.len() < buffer.capacity() {
-        match poll_read_buf(Pin::new(&mut *user), cx, buffer) {
-            Poll::Ready(Ok(1..)) => {}
-            Poll::Ready(_) => return Poll::Ready(false),
-            Poll::Pending if buffer.is_empty() => return Poll::Pending,
-            Poll::Pending => break,
-        }
-    }
-    Poll::Ready(true)
+    let mut intake = Intake::default();
+    while let Ok(batch) = intake.next(user).await
+        && !batch.is_empty()
+        && worker.send(batch).await.is_ok()
+    {}
+    let _ = worker.shutdown().await;
+    std::future::pending().await
 }

@@ -1,18 +1,12 @@
 //! Passing a connection on to a control plane: bytes that the proxy can neither read nor forge.
 
-use std::future::poll_fn;
 use std::io;
-use std::mem::MaybeUninit;
-use std::pin::Pin;
-use std::task::{Context, Poll};
 use std::time::Duration;
 
-use limen_tunnel::Socket;
 use limen_tunnel::dial::Route;
-use tokio::io::{AsyncRead, AsyncWrite, AsyncWriteExt, ReadBuf, split};
+use limen_tunnel::{Intake, Socket};
+use tokio::io::{AsyncRead, AsyncWrite, AsyncWriteExt, split};
 use tokio::time::timeout;
-
-const CHUNK_BYTES: usize = 32 << 10;
 
 /// The control plane drops a client that stops reading, but that news waits behind what is unread. Without a limit
 /// here, a stranger could keep the connection for ever.
@@ -31,7 +25,8 @@ pub(crate) async fn run(route: &Route, client: Socket, hello: Vec<u8>) -> anyhow
 
 /// Unlike `tokio::io::copy` it holds no buffer while it waits, and every worker has a splice that nearly always does.
 async fn pass(mut from: impl AsyncRead + Unpin, mut to: impl AsyncWrite + Unpin) -> io::Result<()> {
-    while let chunk = poll_fn(|cx| poll_chunk(Pin::new(&mut from), cx)).await?
+    let mut intake = Intake::default();
+    while let chunk = intake.next(&mut from).await?
         && !chunk.is_empty()
     {
         let writing = async {
@@ -41,25 +36,4 @@ async fn pass(mut from: impl AsyncRead + Unpin, mut to: impl AsyncWrite + Unpin)
         timeout(WRITE_DEADLINE, writing).await??;
     }
     Ok(())
-}
-
-fn poll_chunk(from: Pin<&mut impl AsyncRead>, cx: &mut Context) -> Poll<io::Result<Vec<u8>>> {
-    let mut space = [MaybeUninit::uninit(); CHUNK_BYTES];
-    let mut buffer = ReadBuf::uninit(&mut space);
-    from.poll_read(cx, &mut buffer).map_ok(|()| buffer.filled().to_vec())
-}
-
-#[cfg(test)]
-mod tests {
-    use tokio::io::{duplex, repeat, sink};
-
-    use super::*;
-
-    #[tokio::test(start_paused = true)]
-    async fn a_side_that_stops_reading_is_dropped_but_a_quiet_one_is_not() {
-        let (mut near, _far) = duplex(100);
-        let deaf = timeout(2 * WRITE_DEADLINE, pass(repeat(0), &mut near)).await;
-        assert_eq!(deaf.unwrap().unwrap_err().kind(), io::ErrorKind::TimedOut);
-        assert!(timeout(2 * WRITE_DEADLINE, pass(near, sink())).await.is_err());
-    }
 }

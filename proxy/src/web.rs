@@ -18,6 +18,7 @@ use hyper::upgrade::{OnUpgrade, Parts};
 use hyper_util::rt::{TokioIo, TokioTimer};
 use limen_identity::tls::Roots;
 use limen_identity::to_pem;
+use limen_tunnel::metrics::Source;
 use limen_tunnel::{Lobby, Socket, websocket};
 
 use crate::Proxy;
@@ -74,7 +75,7 @@ async fn converse(proxy: &Proxy, tls: TlsStream, peer: SocketAddr, upgrade: &Onc
                 let _ = upgrade.set((hyper::upgrade::on(request), client));
                 Err(answer.map(|()| Full::default()))
             }
-            _ => Err(respond(proxy, &request)),
+            _ => Err(respond(proxy, request.uri().path()).await),
         };
         Ok::<_, Infallible>(response.unwrap_or_else(|own| own.map(Either::Left)))
     });
@@ -92,10 +93,11 @@ async fn converse(proxy: &Proxy, tls: TlsStream, peer: SocketAddr, upgrade: &Onc
     }
 }
 
-fn respond<B>(proxy: &Proxy, request: &Request<B>) -> Response<Full<Bytes>> {
+async fn respond(proxy: &Proxy, path: &str) -> Response<Full<Bytes>> {
     let cas;
-    let (status, text) = match request.uri().path() {
-        "/readyz" if proxy.member.feed().fresh().is_ok() => (StatusCode::OK, "ready\n"),
+    let (status, text) = match path {
+        "/readyz" if proxy.ready().await.is_ok() => (StatusCode::OK, "ready\n"),
+        // The details are for the metrics port, and not for strangers.
         "/readyz" => (StatusCode::SERVICE_UNAVAILABLE, "policy is stale\n"),
         // For a first `limen login`, which can trust it only if `--tls-cert` is one that the system does.
         "/ca.pem" if let Roots::Certificates(all) = proxy.member.feed().state().roots() => {

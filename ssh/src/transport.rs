@@ -1,19 +1,18 @@
 //! One SSH connection: bytes in and out on one side, messages on the other.
 
-use std::{mem, sync::Arc};
+use std::mem;
+use std::sync::Arc;
 
 use bytes::{Buf, BytesMut};
 
-use crate::{
-    Credential, Error, HostKey, HostTrust,
-    error::printable,
-    exchange::{Exchange, Role, VERSION},
-    packet::{Incoming, Key, Outgoing},
-    wire::{
-        DEBUG, DISCONNECT, EXT_INFO, IGNORE, KEXINIT, PING, PONG, Reader, SERVICE_ACCEPT, SERVICE_REQUEST,
-        UNIMPLEMENTED, Writer,
-    },
+use crate::error::printable;
+use crate::exchange::{Exchange, Role, VERSION};
+use crate::packet::{Incoming, Key, Outgoing};
+use crate::wire::{
+    DEBUG, DISCONNECT, EXT_INFO, IGNORE, KEXINIT, PING, PONG, Reader, SERVICE_ACCEPT, SERVICE_REQUEST, UNIMPLEMENTED,
+    Writer,
 };
+use crate::{Credential, Error, HostKey, HostTrust};
 
 const MAX_LINE: usize = 255;
 /// How many lines a server may print before its version.
@@ -69,6 +68,10 @@ impl Transport {
 
     pub fn written(&mut self, length: usize) {
         self.outgoing.buffer.advance(length);
+        // An idle connection holds no buffer.
+        if self.outgoing.buffer.is_empty() {
+            self.outgoing.buffer = BytesMut::new();
+        }
     }
 
     /// The next message for the layers above, never empty, or `None` until there is more input. The transport's own

@@ -203,8 +203,8 @@ impl<V: Vitals> Follower<'_, V> {
         let grant = (component.role == Role::Worker).then(|| component.grant.clone());
         let mut wanted = head.parts(grant.as_deref().map_or(Scope::All, Scope::Grant));
         wanted.retain(|digest| !view.release.as_ref().is_some_and(|release| release.holds(digest)));
-        let parts = self.parts(&wanted).await?;
-        let fetched = parts.clone();
+        let fetched = Arc::new(self.parts(&wanted).await?);
+        let parts = fetched.clone();
         let held = view.release.clone();
         let open =
             move || Release::open(head, grant.as_deref().map_or(Scope::All, Scope::Grant), &parts, held.as_deref());

@@ -12,7 +12,7 @@ use bytes::{Buf, BufMut, Bytes, BytesMut};
 use limen_schemas::wire::answer::Outcome;
 use limen_schemas::wire::{Answer, Cause, Reason};
 use prost::Message;
-use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, ReadBuf};
+use tokio::io::{AsyncBufRead, AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, ReadBuf};
 use tokio::time::{Instant, Sleep, sleep};
 
 /// Room for a user's name with all its groups, or for one HTTP/2 frame of data.
@@ -78,33 +78,35 @@ enum Expecting {
     Nothing(Reason),
 }
 
-impl<S: AsyncRead + Unpin> Unframed<S> {
+impl<S: AsyncBufRead + Unpin> Unframed<S> {
     pub fn new(proxy: S) -> Self {
         Self { proxy, expecting: Expecting::Header, partial: Vec::new(), silence: Box::pin(sleep(SILENCE)) }
     }
 
-    /// Reads on in the current frame, which has `left` bytes to come.
-    fn poll_some(&mut self, cx: &mut Context, buf: &mut [u8], left: usize) -> Poll<io::Result<usize>> {
-        let room = left.min(buf.len());
-        let mut buf = ReadBuf::new(&mut buf[..room]);
-        if Pin::new(&mut self.proxy).poll_read(cx, &mut buf)?.is_pending() {
+    /// Gives `take` at least one byte, and at most `wanted`.
+    fn poll_some(&mut self, cx: &mut Context, wanted: usize, take: impl FnOnce(&[u8])) -> Poll<io::Result<usize>> {
+        let Poll::Ready(come) = Pin::new(&mut self.proxy).poll_fill_buf(cx)? else {
             return self.silence.as_mut().poll(cx).map(|()| Err(io::ErrorKind::TimedOut.into()));
+        };
+        let length = come.len().min(wanted);
+        if length == 0 {
+            return Poll::Ready(Err(io::ErrorKind::UnexpectedEof.into()));
         }
+        take(&come[..length]);
+        Pin::new(&mut self.proxy).consume(length);
         self.silence.as_mut().reset(Instant::now() + SILENCE);
-        Poll::Ready(if buf.filled().is_empty() {
-            Err(io::ErrorKind::UnexpectedEof.into())
-        } else {
-            Ok(buf.filled().len())
-        })
+        Poll::Ready(Ok(length))
     }
 
     fn poll_exact(&mut self, cx: &mut Context, length: usize) -> Poll<io::Result<Bytes>> {
-        while self.partial.len() < length {
-            let mut some = [0; 64];
-            let read = ready!(self.poll_some(cx, &mut some, length - self.partial.len()))?;
-            self.partial.extend_from_slice(&some[..read]);
+        let mut partial = std::mem::take(&mut self.partial);
+        while partial.len() < length {
+            if self.poll_some(cx, length - partial.len(), |some| partial.extend_from_slice(some))?.is_pending() {
+                self.partial = partial;
+                return Poll::Pending;
+            }
         }
-        Poll::Ready(Ok(std::mem::take(&mut self.partial).into()))
+        Poll::Ready(Ok(partial.into()))
     }
 
     /// Returns with some bytes in `buf`, or else with nothing more to expect.
@@ -116,8 +118,7 @@ impl<S: AsyncRead + Unpin> Unframed<S> {
                     header => Expecting::Reason(checked(header & !END)?),
                 },
                 Expecting::Data(left) => {
-                    let read = ready!(self.poll_some(cx, buf.initialize_unfilled(), left))?;
-                    buf.advance(read);
+                    let read = ready!(self.poll_some(cx, left.min(buf.remaining()), |data| buf.put_slice(data)))?;
                     self.expecting = Expecting::Data(left - read);
                     return Poll::Ready(Ok(()));
                 }
@@ -128,7 +129,7 @@ impl<S: AsyncRead + Unpin> Unframed<S> {
     }
 }
 
-impl<S: AsyncRead + Unpin> AsyncRead for Unframed<S> {
+impl<S: AsyncBufRead + Unpin> AsyncRead for Unframed<S> {
     fn poll_read(mut self: Pin<&mut Self>, cx: &mut Context, buf: &mut ReadBuf) -> Poll<io::Result<()>> {
         if buf.remaining() > 0 && ready!(self.poll_frames(cx, buf)).is_err() {
             let lost = Reason::new(Cause::Interrupted, "the connection to the proxy was lost");
@@ -198,10 +199,10 @@ mod tests {
     #[tokio::test(start_paused = true)]
     async fn a_proxy_that_falls_silent_is_lost() {
         let (user, _proxy) = tokio::io::duplex(1);
-        assert_eq!(unframe(user).await.1.cause(), Cause::Interrupted);
+        assert_eq!(unframe(tokio::io::BufReader::new(user)).await.1.cause(), Cause::Interrupted);
     }
 
-    async fn unframe(wire: impl AsyncRead + Unpin) -> (Vec<u8>, Reason) {
+    async fn unframe(wire: impl AsyncBufRead + Unpin) -> (Vec<u8>, Reason) {
         let mut bytes = Vec::new();
         let error = Unframed::new(wire).read_to_end(&mut bytes).await.unwrap_err();
         (bytes, error.downcast().unwrap())

@@ -2,15 +2,14 @@
 
 use std::future::poll_fn;
 use std::io;
-use std::ops::Range;
 use std::pin::Pin;
 use std::task::{Context, Poll, ready};
 
+use bytes::{Buf, Bytes};
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 use tokio_rustls::TlsStream;
 
-/// With the overhead of two layers of TLS, this still fits in one frame of a tunnel.
-const BUFFER_BYTES: usize = crate::stream::FRAME_BYTES - 512;
+use crate::Intake;
 
 /// Which side failed.
 pub enum Broken {
@@ -46,11 +45,10 @@ pub async fn both_ways<S: AsyncRead + AsyncWrite + Unpin>(
 /// One direction.
 #[derive(Default)]
 struct Pump {
-    buffer: Vec<u8>,
-    unsent: Range<usize>,
-    /// How reading ended. What was read before that is passed on first.
-    end: Option<io::Result<()>>,
-    closed: bool,
+    intake: Intake,
+    unsent: Bytes,
+    is_drained: bool,
+    is_closed: bool,
     passed: u64,
 }
 
@@ -67,43 +65,23 @@ impl Pump {
         to: &mut (impl AsyncWrite + Unpin),
     ) -> Poll<Result<(), Fault>> {
         let mut to = Pin::new(to);
-        while !self.closed {
+        while !self.is_closed {
             while !self.unsent.is_empty() {
-                let written = ready!(to.as_mut().poll_write(cx, &self.buffer[self.unsent.clone()]));
-                let written = written.map_err(Fault::Writing)?;
-                self.unsent.start += written;
+                let written = ready!(to.as_mut().poll_write(cx, &self.unsent)).map_err(Fault::Writing)?;
+                self.unsent.advance(written);
                 self.passed += written as u64;
             }
+            self.unsent = Bytes::new();
             ready!(to.as_mut().poll_flush(cx)).map_err(Fault::Writing)?;
-            if let Some(Err(error)) = self.end.take_if(|end| end.is_err()) {
-                return Poll::Ready(Err(Fault::Reading(error)));
-            } else if self.end.is_some() {
+            if self.is_drained {
                 ready!(to.as_mut().poll_shutdown(cx)).map_err(Fault::Writing)?;
-                self.closed = true;
+                self.is_closed = true;
             } else {
-                ready!(self.poll_fill(cx, from));
+                self.unsent = ready!(self.intake.poll_next(cx, from)).map_err(Fault::Reading)?;
+                self.is_drained = self.unsent.is_empty();
             }
         }
         Poll::Ready(Ok(()))
-    }
-
-    /// Takes all that has come, since TLS yields a record at a time and each write is a system call.
-    fn poll_fill(&mut self, cx: &mut Context, from: &mut (impl AsyncRead + Unpin)) -> Poll<()> {
-        if self.buffer.is_empty() {
-            self.buffer = vec![0; BUFFER_BYTES];
-        }
-        let mut buffer = ReadBuf::new(&mut self.buffer);
-        while self.end.is_none() && buffer.remaining() > 0 {
-            let before = buffer.remaining();
-            match Pin::new(&mut *from).poll_read(cx, &mut buffer) {
-                Poll::Ready(Ok(())) if buffer.remaining() < before => {}
-                Poll::Ready(end) => self.end = Some(end),
-                Poll::Pending if buffer.filled().is_empty() => return Poll::Pending,
-                Poll::Pending => break,
-            }
-        }
-        self.unsent = 0..buffer.filled().len();
-        Poll::Ready(())
     }
 }
 

@@ -17,7 +17,7 @@ use tokio_util::io::poll_read_buf;
 
 use super::inspect::Side;
 
-/// Reads start small, for the many sessions that are only typed into, and double while they come back full.
+/// Reads start small, and double while they come back full.
 const MIN_READ: usize = 4 * 1024;
 const MAX_READ: usize = 256 * 1024;
 /// For the peer to take its last bytes and close.
@@ -114,7 +114,13 @@ impl Leg {
     pub(super) fn poll_read(&mut self, cx: &mut Context) -> Poll<Result<(), Fault>> {
         let input = self.transport.input();
         input.reserve(self.read_size);
-        let length = ready!(poll_read_buf(self.stream.as_mut(), cx, input))?;
+        let Poll::Ready(length) = poll_read_buf(self.stream.as_mut(), cx, input)? else {
+            // Most sessions are idle most of the time.
+            if input.is_empty() {
+                *input = BytesMut::new();
+            }
+            return Poll::Pending;
+        };
         if length >= self.read_size {
             self.read_size = MAX_READ.min(2 * self.read_size);
         } else if length < MIN_READ {

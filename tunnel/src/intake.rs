@@ -1,0 +1,73 @@
+//! Reading in batches: TLS yields a record at a time, and a frame or a write costs the same whatever its size.
+
+use std::future::poll_fn;
+use std::io;
+use std::pin::Pin;
+use std::task::{Context, Poll};
+
+use bytes::Bytes;
+use tokio::io::AsyncRead;
+use tokio_util::io::poll_read_buf;
+
+/// With the overhead of two layers of TLS, this still fits in one frame of a tunnel.
+const BATCH_BYTES: usize = crate::stream::FRAME_BYTES - 512;
+
+/// Takes all that has come on one stream. It holds no buffer while it waits, as most sessions mostly do.
+#[derive(Default)]
+pub struct Intake {
+    /// How reading ended, which is told after the bytes that came before.
+    end: Option<io::Result<()>>,
+}
+
+impl Intake {
+    /// Empty at the end. Safe to cancel.
+    pub async fn next(&mut self, from: &mut (impl AsyncRead + Unpin)) -> io::Result<Bytes> {
+        poll_fn(|cx| self.poll_next(cx, from)).await
+    }
+
+    pub(crate) fn poll_next(
+        &mut self,
+        cx: &mut Context,
+        from: &mut (impl AsyncRead + Unpin),
+    ) -> Poll<io::Result<Bytes>> {
+        let mut batch = Vec::with_capacity(BATCH_BYTES);
+        while self.end.is_none() && batch.len() < BATCH_BYTES {
+            match poll_read_buf(Pin::new(&mut *from), cx, &mut batch) {
+                Poll::Ready(Ok(1..)) => {}
+                Poll::Ready(end) => self.end = Some(end.map(drop)),
+                Poll::Pending if batch.is_empty() => return Poll::Pending,
+                Poll::Pending => break,
+            }
+        }
+        Poll::Ready(match self.end.take_if(|_| batch.is_empty()) {
+            Some(end) => end.map(|()| Bytes::new()),
+            // Windows count bytes, so a keystroke that has to wait must not hold a whole batch's memory.
+            None if batch.len() < BATCH_BYTES / 4 => Ok(Bytes::copy_from_slice(&batch)),
+            None => Ok(batch.into()),
+        })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use tokio::io::AsyncReadExt;
+    use tokio_util::io::StreamReader;
+
+    use super::*;
+
+    #[tokio::test]
+    async fn what_has_come_is_one_batch_and_an_error_waits_its_turn() {
+        let reads = [Ok(&b"one "[..]), Ok(b"batch"), Err(io::Error::other("lost"))];
+        let (mut from, mut intake) = (StreamReader::new(tokio_stream::iter(reads)), Intake::default());
+        assert_eq!(intake.next(&mut from).await.unwrap(), "one batch");
+        assert_eq!(intake.next(&mut from).await.unwrap_err().to_string(), "lost");
+    }
+
+    #[tokio::test]
+    async fn a_flood_is_cut_into_batches_that_fit_a_frame() {
+        let (mut from, mut intake) = (tokio::io::repeat(7).take(BATCH_BYTES as u64 + 1), Intake::default());
+        for length in [BATCH_BYTES, 1, 0] {
+            assert_eq!(intake.next(&mut from).await.unwrap().len(), length);
+        }
+    }
+}
