@@ -5,13 +5,14 @@ use std::time::Duration;
 
 use anyhow::anyhow;
 use limen_identity::Login;
-use limen_identity::tls::Protocol;
+use limen_identity::tls::{self, Protocol};
 use limen_schemas::wire::access_client::AccessClient;
 use limen_schemas::wire::admin_client::AdminClient;
 use limen_schemas::wire::{
-    Bundle, ComponentInfo, ComponentsRequest, LiveReleaseRequest, PeopleRequest, Person, PublishRequest,
+    Bundle, ComponentInfo, ComponentsRequest, LiveReleaseRequest, PeopleRequest, Person, PublishRequest, Reachable,
+    ResourcesRequest,
 };
-use limen_snapshot::MAX_BUNDLE_BYTES;
+use limen_snapshot::{MAX_BUNDLE_BYTES, Selector};
 use limen_tunnel::control;
 use limen_tunnel::dial::Route;
 use limen_tunnel::version::{VERSION, VERSION_HEADER, is_ahead};
@@ -39,7 +40,7 @@ impl Cluster {
     }
 
     pub(crate) fn with(login: &Login) -> anyhow::Result<Self> {
-        let (route, tls) = login::dialler(login, Protocol::Control)?;
+        let (route, tls) = login::dialler(tls::provider(), login, Protocol::Control)?;
         Self::over(route, tls)
     }
 
@@ -110,6 +111,12 @@ impl Cluster {
 
     pub(crate) fn publish(&self, release: Bundle, supersedes: Option<u64>) -> anyhow::Result<()> {
         self.wait(LONG_DEADLINE, self.admin().publish(PublishRequest { release: Some(release), supersedes })).map(drop)
+    }
+
+    /// The resource of this name, if policy lets the caller reach it. One that does not exist looks the same.
+    pub(crate) fn reachable(&self, name: &str) -> anyhow::Result<Option<Reachable>> {
+        let labels = [(Selector::NAME.to_owned(), name.to_owned())].into();
+        Ok(self.list(self.access().resources(ResourcesRequest { labels }))?.pop())
     }
 
     /// Everyone who has logged in, with the groups of their last login.

@@ -17,10 +17,11 @@ use limen_identity::tls::{self, Protocol, Roots};
 use limen_identity::{Home, Login, LoginError, Name, User};
 use limen_tunnel::dial::{Address, Route};
 use rustls::ClientConfig;
+use rustls::crypto::CryptoProvider;
 
 pub(crate) use self::browser::Browser;
 pub(crate) use self::command::{Command, run};
-pub(crate) use self::place::{Place, Whereabouts};
+pub(crate) use self::place::{Place, PlaceArgs};
 pub(crate) use self::renewal::renewed;
 
 const FIRST_LOGIN: &str = "run `limen login --proxy HOST`, or for a development stack source its `env` file";
@@ -84,8 +85,12 @@ pub(crate) fn route(login: &Login) -> anyhow::Result<Route> {
 }
 
 /// How to reach the login's cluster for `protocol`.
-pub(crate) fn dialler(login: &Login, protocol: Protocol) -> anyhow::Result<(Route, Arc<ClientConfig>)> {
+pub(crate) fn dialler(
+    provider: Arc<CryptoProvider>,
+    login: &Login,
+    protocol: Protocol,
+) -> anyhow::Result<(Route, Arc<ClientConfig>)> {
     check_unexpired(login)?;
     let roots = Roots::Certificates(login.cluster_cas.clone());
-    Ok((route(login)?, tls::client(protocol, roots, login.certificate.der.clone(), &login.key)?))
+    Ok((route(login)?, tls::client_on(provider, protocol, roots, login.certificate.der.clone(), &login.key)?))
 }

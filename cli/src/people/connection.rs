@@ -1,6 +1,7 @@
 //! Opening a session through the proxy.
 
 use std::io;
+use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, anyhow};
@@ -11,6 +12,7 @@ use limen_schemas::wire::{Answer, Open, Reason};
 use limen_snapshot::Kind;
 use limen_tunnel::dial::TlsStream;
 use limen_tunnel::frame::{self, Unframed};
+use rustls::crypto::CryptoProvider;
 use rustls::pki_types::ServerName;
 use tokio::time::timeout;
 use tokio_rustls::TlsConnector;
@@ -27,7 +29,11 @@ pub(crate) type Connection = Unframed<TlsStream>;
 pub(super) type Secure = tokio_rustls::TlsStream<Connection>;
 
 pub(crate) async fn open(login: &Login, open: &Open) -> anyhow::Result<Connection> {
-    let (route, tls) = login::dialler(login, Protocol::Session)?;
+    open_on(tls::provider(), login, open).await
+}
+
+pub(super) async fn open_on(provider: Arc<CryptoProvider>, login: &Login, open: &Open) -> anyhow::Result<Connection> {
+    let (route, tls) = login::dialler(provider, login, Protocol::Session)?;
     let mut proxy = route.tls(&tls).await?;
     let asking = async {
         frame::write(&mut proxy, open).await?;

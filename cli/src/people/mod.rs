@@ -2,13 +2,13 @@
 
 pub(crate) mod connection;
 mod console;
+mod entropy;
 mod forward;
 mod kubeconfig;
 mod openssh;
 mod pipe;
 mod play;
 mod postgres;
-mod screen;
 mod status;
 
 use std::ffi::OsString;

@@ -10,11 +10,13 @@ use anyhow::Context;
 use limen_identity::Home;
 use limen_schemas::wire::Open;
 use limen_snapshot::Kind;
+use limen_tunnel::Intake;
 use limen_tunnel::stream::FRAME_BYTES;
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 use tokio::net::unix::pipe::{Receiver, Sender};
 
 use super::connection::{self, Connection};
+use super::entropy;
 use crate::{login, output};
 
 #[derive(clap::Args)]
@@ -56,14 +58,14 @@ async fn open(args: &Args) -> anyhow::Result<Connection> {
     let login = login::load(&Home::new(&args.home), Some(cluster))?;
     let host_cas = login.ssh_host_cas()?;
     let open = Open { kind, resource: resource.to_owned(), host, principal, host_cas, ..Open::default() };
-    connection::open(&login, &open).await
+    connection::open_on(entropy::provider(), &login, &open).await
 }
 
 async fn download(proxy: &mut (impl AsyncRead + Unpin), ssh: &mut Sender) -> anyhow::Result<()> {
-    let mut data = vec![0; FRAME_BYTES];
+    let mut intake = Intake::default();
     loop {
-        let length = proxy.read(&mut data).await.map_err(connection::explain)?;
-        if length == 0 || ssh.write_all(&data[..length]).await.is_err() {
+        let batch = intake.next(proxy).await.map_err(connection::explain)?;
+        if batch.is_empty() || ssh.write_all(&batch).await.is_err() {
             return Ok(());
         }
     }
