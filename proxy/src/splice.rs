@@ -37,3 +37,18 @@ async fn pass(mut from: impl AsyncRead + Unpin, mut to: impl AsyncWrite + Unpin)
     }
     Ok(())
 }
+
+#[cfg(test)]
+mod tests {
+    use tokio::io::{duplex, repeat, sink};
+
+    use super::*;
+
+    #[tokio::test(start_paused = true)]
+    async fn a_side_that_stops_reading_is_dropped_but_a_quiet_one_is_not() {
+        let (mut near, _far) = duplex(100);
+        let deaf = timeout(2 * WRITE_DEADLINE, pass(repeat(0), &mut near)).await;
+        assert_eq!(deaf.unwrap().unwrap_err().kind(), io::ErrorKind::TimedOut);
+        assert!(timeout(2 * WRITE_DEADLINE, pass(near, sink())).await.is_err());
+    }
+}
