@@ -24,15 +24,32 @@ pub(crate) fn race<P, const N: usize>(rounds: usize, paths: [P; N], mut sample: 
 
 /// How many seconds `command` takes to succeed.
 pub(crate) fn seconds(command: &mut Command) -> f64 {
+    timed(|| {
+        let status = command.stdout(Stdio::null()).status().unwrap();
+        assert!(status.success(), "{command:?}: {status}");
+    })
+}
+
+/// How many seconds `work` takes.
+pub(crate) fn timed(work: impl FnOnce()) -> f64 {
     let started = Instant::now();
-    let status = command.stdout(Stdio::null()).status().unwrap();
-    assert!(status.success(), "{command:?}: {status}");
+    work();
     started.elapsed().as_secs_f64()
 }
 
 pub(crate) fn median(mut samples: Vec<f64>) -> f64 {
     samples.sort_by(f64::total_cmp);
     samples[samples.len() / 2]
+}
+
+/// The least sample that `percent` of them do not exceed.
+pub(crate) fn percentile(samples: &mut [f64], percent: usize) -> f64 {
+    samples.sort_by(f64::total_cmp);
+    samples[(samples.len() * percent).div_ceil(100) - 1]
+}
+
+pub(crate) fn worst(samples: impl IntoIterator<Item = f64>) -> f64 {
+    samples.into_iter().max_by(f64::total_cmp).unwrap()
 }
 
 pub(crate) fn report(what: &str, measured: &str, figure: f64, goal: Goal, unit: &str) {

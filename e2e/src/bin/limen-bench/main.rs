@@ -8,16 +8,21 @@ mod console;
 mod figure;
 mod haproxy;
 mod kubernetes;
+mod memory;
 mod player;
 mod policy;
 mod postgres;
 mod rotation;
 mod scale;
+mod sessions;
 mod shipper;
 mod ssh;
+mod start;
 mod swarm;
+mod target;
 mod tcp;
 
+use std::path::PathBuf;
 use std::time::Duration;
 
 use clap::{Parser, Subcommand};
@@ -31,6 +36,12 @@ struct Args {
     /// The sizes of the fleet, for `scale`
     #[arg(long, value_delimiter = ',', default_values_t = [1000, 10_000])]
     workers: Vec<usize>,
+    /// How many sessions `sessions` and `soak` open [default: 10,000 and 100,000]
+    #[arg(long)]
+    sessions: Option<usize>,
+    /// Another `limen` for `start` to time, such as the one from `cargo install`
+    #[arg(long)]
+    limen: Option<PathBuf>,
     /// Fixes the faults of `chaos` [default: at random]
     #[arg(long)]
     seed: Option<u64>,
@@ -72,6 +83,10 @@ fn measure(args: &Args) {
     };
     for (group, measure) in [
         ("ssh", &ssh::measure as &dyn Fn()),
+        ("start", &|| start::measure(args.limen.as_deref())),
+        ("sessions", &|| sessions::measure(args.sessions)),
+        ("memory", &memory::measure),
+        ("soak", &|| memory::soak(args.sessions)),
         ("tcp", &tcp::measure),
         ("postgres", &postgres::measure),
         ("kubernetes", &kubernetes::measure),

@@ -2,12 +2,11 @@
 
 use std::fmt::Write;
 use std::process::Stdio;
-use std::time::Instant;
 
 use limen_e2e::{Cluster, Options, Web};
 use serde_json::Value;
 
-use crate::figure::{Goal, median, report, size};
+use crate::figure::{Goal, median, report, size, timed};
 
 const OUTPUT_MB: usize = size(100, 2);
 const VIEWINGS: usize = size(5, 1);
@@ -40,15 +39,14 @@ pub(crate) fn measure() {
             stretch = seek(viewing, stretch["until"].as_u64().unwrap());
         }
     };
-    let starts = median((0..VIEWINGS).map(|viewing| seconds(|| start(viewing))).collect());
+    let starts = median((0..VIEWINGS).map(|viewing| timed(|| start(viewing))).collect());
 
     let mut last = Value::Null;
-    let first_seek = seconds(|| last = seek(VIEWINGS, u64::MAX));
+    let first_seek = timed(|| last = seek(VIEWINGS, u64::MAX));
     assert!(last["frames"].to_string().contains(LAST_LINE) && last["damaged"] == false);
     let length = last["until"].as_u64().unwrap();
-    let later_seeks =
-        median([5, 9, 1, 7, 3].map(|tenths| seconds(|| drop(seek(VIEWINGS, length * tenths / 10)))).into());
-    let search = seconds(|| {
+    let later_seeks = median([5, 9, 1, 7, 3].map(|tenths| timed(|| drop(seek(VIEWINGS, length * tenths / 10)))).into());
+    let search = timed(|| {
         let mut pages = (0..).map(|page| ask(VIEWINGS, &format!("search?text=was+all&page={page}")));
         assert_eq!(
             pages.find(|page| page["hits"][0].is_object() || page["more"] == false).unwrap()["hits"][0]["found"],
@@ -77,10 +75,4 @@ fn megabyte_of_log() -> String {
         writeln!(log, "\x1b[1;{colour}mINFO\x1b[0m request {id:032x} answered in {took} ms").unwrap();
     }
     log
-}
-
-fn seconds(work: impl FnOnce()) -> f64 {
-    let started = Instant::now();
-    work();
-    started.elapsed().as_secs_f64()
 }

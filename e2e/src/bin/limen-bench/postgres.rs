@@ -2,12 +2,12 @@
 
 use std::io::{BufRead, BufReader};
 use std::process::{Command, Stdio};
-use std::time::{Duration, Instant};
 
-use limen_e2e::{Cluster, Database, Options, Process, Run, within};
+use limen_e2e::{Cluster, Database, Options, Process, Run};
 
-use crate::figure::{Goal, median, race, report, size};
+use crate::figure::{Goal, median, race, report, size, timed};
 use crate::haproxy::{Chain, Ends};
+use crate::target::await_ends;
 
 const ROUNDS: usize = size(5, 1);
 const SECONDS: usize = size(3, 4);
@@ -15,8 +15,6 @@ const SCALE: usize = size(10, 1);
 const CLIENTS: [usize; 2] = [1, 8];
 
 const RULE: &str = "[allow.db]\nwho = 'alice@example.com'\nkind = 'postgres'\non = '*'\nas = 'app'\n";
-
-const CATCH_UP: Duration = Duration::from_mins(10);
 
 pub(crate) fn measure() {
     let (cluster, alice) = Cluster::with_alice(Options::default());
@@ -43,7 +41,7 @@ pub(crate) fn measure() {
         let [limen, chain, clear, direct] = race(ROUNDS, paths, |&(port, role, tls)| {
             let [queries, rate] = select_only(pgbench(port, role, tls), clients);
             if port == forward.port {
-                let lag = catch_up(&cluster);
+                let lag = timed(|| await_ends(&cluster));
                 sent += queries as usize;
                 lags.push(lag);
                 stored.push(queries / (queries / rate + lag));
@@ -78,13 +76,6 @@ fn pgbench(port: u16, role: &str, tls: &str) -> Command {
     let mut pgbench = Database::client("pgbench", port);
     pgbench.env("PGUSER", role).env("PGSSLMODE", tls);
     pgbench
-}
-
-/// Seconds until no session is active. A session's end is stored after all of its queries.
-fn catch_up(cluster: &Cluster) -> f64 {
-    let started = Instant::now();
-    within(CATCH_UP, "the trail", || cluster.sessions().iter().all(|session| session["active"] == false).then_some(()));
-    started.elapsed().as_secs_f64()
 }
 
 fn audited(cluster: &Cluster) -> usize {

@@ -5,7 +5,7 @@ use std::time::Instant;
 
 use limen_e2e::{Cluster, Options, Run};
 
-use crate::figure::{Goal, median, report, size};
+use crate::figure::{Goal, median, report, size, worst};
 use crate::swarm::Swarm;
 
 const WORKERS: usize = size(1000, 20);
@@ -16,12 +16,12 @@ pub(crate) fn measure() {
     let cluster = Cluster::start(Options { policy, ..Options::default() });
     let swarm = Swarm::start(&cluster, "fleet", WORKERS);
     let times: Vec<_> = (0..ROTATIONS).map(|_| rotate(&cluster, &swarm)).collect();
-    let worst = times.iter().copied().fold(0.0, f64::max);
+    let slowest = worst(times.clone());
     let measured = format!("{:.2} s at the median of {ROTATIONS}, for the whole command", median(times));
     report(
         &format!("A rotation reaches {WORKERS} connected workers"),
         &measured,
-        worst,
+        slowest,
         Goal::AtMost(5.0),
         "s at worst",
     );

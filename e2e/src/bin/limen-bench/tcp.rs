@@ -1,13 +1,14 @@
 //! Bulk copies through `limen forward`, beside three HAProxy hops and the direct path to the same server.
 
 use std::io::{self, Read, Write};
-use std::net::{Ipv4Addr, TcpListener, TcpStream};
+use std::net::{Ipv4Addr, TcpStream};
 use std::time::Instant;
 
-use limen_e2e::{Cluster, Options, eventually};
+use limen_e2e::{Cluster, Options};
 
 use crate::figure::{Goal, race, report, size};
 use crate::haproxy::{Chain, Ends};
+use crate::target;
 
 const COPIES: usize = size(5, 1);
 const COPY_MIB: usize = size(512, 4);
@@ -17,13 +18,8 @@ const UP: u8 = b'u';
 const DOWN: u8 = b'd';
 
 pub(crate) fn measure() {
-    let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).unwrap();
-    let port = listener.local_addr().unwrap().port();
-    std::thread::spawn(move || listener.incoming().try_for_each(|client| serve(&mut client?)).unwrap());
-    let policy = format!(
-        "[resource.bulk]\nkind = 'tcp'\naddress = '127.0.0.1:{port}'\nvia = {{ pool = 'main' }}\n\
-         [allow.bulk]\nwho = 'alice@example.com'\nkind = 'tcp'\non = '*'\n"
-    );
+    let port = target::listen(serve);
+    let policy = target::policy("bulk", port);
     let (cluster, alice) = Cluster::with_alice(Options { policy, ..Options::default() });
     let (forward, chain) = (alice.forward("bulk"), Chain::to(port, 3, Ends::Tcp));
 
@@ -32,7 +28,7 @@ pub(crate) fn measure() {
         let measured = format!("Limen {limen:.0} MiB/s, three HAProxy hops {chain:.0} MiB/s, direct {direct:.0} MiB/s");
         report(what, &measured, limen / chain, Goal::AtLeast(0.8), "times as fast as the hops");
     }
-    eventually("the end of every session", || (cluster.events("session.end").len() == 2 * COPIES).then_some(()));
+    target::assert_audited(&cluster, 2 * COPIES);
 }
 
 /// MiB/s, from when the server has greeted until all has arrived.
@@ -45,11 +41,11 @@ fn copy(port: u16, way: u8) -> io::Result<f64> {
     Ok(COPY_MIB as f64 / started.elapsed().as_secs_f64())
 }
 
-fn serve(client: &mut TcpStream) -> io::Result<()> {
+fn serve(mut client: TcpStream) -> io::Result<()> {
     let mut way = [0];
     client.write_all(&way)?;
     client.read_exact(&mut way)?;
-    if way == [UP] { receive(client) } else { send(client) }
+    if way == [UP] { receive(&mut client) } else { send(&mut client) }
 }
 
 /// Returns once the peer says that it has everything.

@@ -6,7 +6,7 @@ use jiff::Timestamp;
 use limen_e2e::{ADMIN, Cluster, Page, Web, eventually};
 
 use super::Visitors;
-use crate::figure::{Goal, median, report, size};
+use crate::figure::{Goal, median, report, size, worst};
 use crate::policy::Company;
 
 const RUNS: usize = size(7, 1);
@@ -76,8 +76,8 @@ pub(super) fn measure(cluster: &Cluster, company: &Company, visitors: &Visitors,
             wrong.push(format!("`/console/{path}` lacks `{expected}`"));
         }
         let times: Vec<f64> = runs.iter().map(|(ms, _)| *ms).collect();
-        let (worst, usual) = (times.iter().copied().fold(0.0, f64::max), median(times));
-        lines.push(format!("{usual:5.1} ms, at worst {worst:5.1}  /console/{path}, for the {}", client.name));
+        let (longest, usual) = (worst(times.clone()), median(times));
+        lines.push(format!("{usual:5.1} ms, at worst {longest:5.1}  /console/{path}, for the {}", client.name));
         slowest = slowest.max(usual);
     }
     let what = format!("Each page of the console, at the median of {RUNS} visits");

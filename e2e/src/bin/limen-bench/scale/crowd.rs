@@ -1,12 +1,13 @@
 //! Live TCP sessions through a real worker, to a target that notes when each one ends.
 
 use std::io::{self, Read, Write};
-use std::net::{Ipv4Addr, TcpListener, TcpStream};
+use std::net::{Ipv4Addr, TcpStream};
 use std::sync::mpsc::{Receiver, Sender, channel};
-use std::thread;
 use std::time::{Duration, Instant};
 
 use limen_e2e::{Cluster, Forward};
+
+use crate::target;
 
 const PATIENCE: Duration = Duration::from_secs(10);
 
@@ -26,23 +27,12 @@ pub(super) struct Holder {
 
 impl Target {
     pub(super) fn start() -> Self {
-        let (listener, (ended, ends)) = (TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).unwrap(), channel());
-        let port = listener.local_addr().unwrap().port();
-        thread::spawn(move || {
-            for client in listener.incoming().flatten() {
-                let ended = ended.clone();
-                thread::spawn(move || echo(&client, &ended));
-            }
-        });
-        Self { port, ends }
+        let (ended, ends) = channel();
+        Self { port: target::listen(move |client| echo(&client, &ended)), ends }
     }
 
     pub(super) fn policy(&self) -> String {
-        format!(
-            "[resource.echo]\nkind = 'tcp'\naddress = '127.0.0.1:{}'\nvia = {{ pool = 'main' }}\n\
-             [allow.echo]\nwho = '*@example.com'\nkind = 'tcp'\non = '*'\n",
-            self.port
-        )
+        target::policy("echo", self.port)
     }
 
     /// Milliseconds from `since` until it saw each of `holder`'s sessions end: infinite for one that did not.
@@ -85,9 +75,9 @@ impl Holder {
     }
 }
 
-fn echo(mut client: &TcpStream, ended: &Sender<(u8, Instant)>) -> Option<()> {
+fn echo(mut client: &TcpStream, ended: &Sender<(u8, Instant)>) -> io::Result<()> {
     let mut whose = [0];
-    client.read_exact(&mut whose).ok()?;
+    client.read_exact(&mut whose)?;
     while client.write_all(&whose).and_then(|()| client.read_exact(&mut [0])).is_ok() {}
-    ended.send((whose[0], Instant::now())).ok()
+    ended.send((whose[0], Instant::now())).map_err(io::Error::other)
 }

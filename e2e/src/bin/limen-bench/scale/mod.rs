@@ -14,7 +14,7 @@ use limen_tunnel::daemon;
 
 use self::crowd::{Holder, Target};
 use self::proxies::Proxies;
-use crate::figure::{Goal, median, report, size};
+use crate::figure::{Goal, median, percentile, report, size, worst};
 use crate::swarm::Swarm;
 
 const APPLIES: usize = size(5, 2);
@@ -131,9 +131,9 @@ impl Rig {
 
     fn apply(&self) {
         let times: Vec<_> = (0..APPLIES).map(|number| self.add_rule(number)).collect();
-        let worst = times.iter().copied().fold(0.0, f64::max);
+        let slowest = worst(times.clone());
         let measured = format!("{:.2} s at the median of {APPLIES}, for the whole command", median(times));
-        report("A new rule is enforced by all", &measured, worst, Goal::AtMost(5.0), "s at worst");
+        report("A new rule is enforced by all", &measured, slowest, Goal::AtMost(5.0), "s at worst");
     }
 
     /// Locks one holder after another, and lets a new one take each place. Returns those.
@@ -150,8 +150,7 @@ impl Rig {
             holders.push_back(arrive(number));
         }
         times.resize(usize::from(HOLDERS) * SESSIONS_EACH, f64::INFINITY);
-        times.sort_by(f64::total_cmp);
-        let [median, p99, worst] = [50, 99, 100].map(|percent| times[(times.len() * percent).div_ceil(100) - 1]);
+        let [median, p99, worst] = [50, 99, 100].map(|percent| percentile(&mut times, percent));
         let measured = format!(
             "{HOLDERS} locks of {SESSIONS_EACH} sessions each, from the start of the command until the target saw the end: \
              {median:.0} ms at the median, {worst:.0} ms at worst"
