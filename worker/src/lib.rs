@@ -5,6 +5,7 @@
 //! Beside sessions, `job` keeps this host's server certificates fresh.
 
 mod host_certificates;
+mod invocation;
 mod job;
 mod kubernetes;
 mod local;
@@ -37,11 +38,11 @@ use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
 use crate::host_certificates::HostCertificates;
+pub use crate::invocation::Invocation;
 use crate::kubernetes::Cluster;
 use crate::local::{LocalPolicy, OwnPaths};
 use crate::seats::Seats;
 use crate::spool::Spool;
-pub use crate::systemd::Invocation;
 
 /// The parsers, for the fuzz targets.
 #[cfg(feature = "fuzzing")]
@@ -54,7 +55,7 @@ const STOP_DEADLINE: Duration = Duration::from_secs(5);
 
 /// Reaches targets for a Limen cluster and records sessions. It only dials out.
 #[derive(clap::Parser)]
-#[command(name = "limen-worker", version)]
+#[command(name = "limen-worker")]
 pub struct Args {
     /// The proxy, or the balancer in front of the proxies; with wss:// if that ends TLS
     #[arg(long, env = "LIMEN_PROXY_ADDR", value_name = "[wss://]HOST:PORT")]
@@ -76,7 +77,7 @@ pub struct Args {
     #[arg(long, env = "LIMEN_PGPASS", value_name = "FILE")]
     pgpass: Option<PathBuf>,
     /// Disk for recordings and events not yet shipped. When it is used up, sessions end
-    #[arg(long, env = "LIMEN_SPOOL_MIB", value_name = "MIB", default_value_t = 1024)]
+    #[arg(long, env = "LIMEN_SPOOL_MIB", value_name = "MIB", default_value_t = 1024, value_parser = clap::value_parser!(u32).range(1..))]
     spool_mib: u32,
     /// Sessions at once, from 8 to 10,000. One user may have half
     #[arg(long, env = "LIMEN_MAX_SESSIONS", value_name = "N", default_value_t = 4000, value_parser = clap::value_parser!(u32).range(8..=10_000))]

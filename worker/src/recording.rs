@@ -2,7 +2,9 @@
 //!
 //! Nothing here does I/O or reads a clock: lines gather until they are taken.
 
-use std::{borrow::Cow, fmt, mem, time::Duration};
+use std::borrow::Cow;
+use std::time::Duration;
+use std::{fmt, mem};
 
 use serde_json::json;
 
@@ -167,7 +169,9 @@ fn end_of_last_character(text: &[u8]) -> usize {
 
 #[cfg(test)]
 pub(crate) mod tests {
-    use proptest::{collection::vec, prelude::*, test_runner::RngSeed};
+    use proptest::collection::vec;
+    use proptest::prelude::*;
+    use proptest::test_runner::RngSeed;
 
     use super::*;
 

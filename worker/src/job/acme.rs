@@ -26,7 +26,7 @@ const DEADLINE: Duration = Duration::from_mins(3);
 const POLLING: RetryPolicy = RetryPolicy::new().backoff(1.5).timeout(Duration::from_mins(2));
 
 /// An ACME server, and the zone in which to answer its challenges.
-pub(super) struct Authority {
+pub(super) struct AcmeCa {
     server: Server,
     zone: Zone,
 }
@@ -38,7 +38,7 @@ struct Server {
     directory: Uri,
 }
 
-impl Authority {
+impl AcmeCa {
     pub(super) fn new(directory: Uri, ca_file: Option<&Path>, zone: Zone) -> Result<Self> {
         Ok(Self { server: Server { http: Http::new(ca_file)?, directory }, zone })
     }

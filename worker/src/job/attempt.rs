@@ -8,7 +8,7 @@ use limen_schemas::wire::{Job, JobStep, SignedJob};
 use prost::Message;
 use tokio::task::block_in_place;
 
-use super::boundary::{self, Permit};
+use super::boundary::{self, JobPermit};
 use super::issue::{Issued, Spares};
 use super::swap::Swapped;
 use super::timeline::Timeline;
@@ -18,7 +18,7 @@ use crate::local::Rules;
 
 struct Attempt<'a, 't> {
     worker: &'a Worker,
-    permit: &'a Permit,
+    permit: &'a JobPermit,
     timeline: &'a mut Timeline<'t>,
 }
 
@@ -35,7 +35,7 @@ pub(super) async fn run(worker: &Worker, spares: &mut Spares, signed: &SignedJob
 impl Attempt<'_, '_> {
     /// Returns the certificate, as read back from its file.
     async fn run(mut self, spares: &mut Spares) -> Result<Vec<u8>, Stop> {
-        let Permit { job, table, files, probe, .. } = self.permit;
+        let JobPermit { job, table, files, probe, .. } = self.permit;
         self.timeline.record(JobStep::Accepted, &format!("as release {} has it", job.serial)).await?;
 
         let issued = spares.reuse_or_issue(self.worker, self.permit).await?;

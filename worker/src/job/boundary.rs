@@ -1,6 +1,6 @@
 //! Deciding whether a job may run here. Routing it was the control plane's decision; this one is the host's.
 //!
-//! Nothing here changes the host, and all that does takes a part of a [`Permit`].
+//! Nothing here changes the host, and all that does takes a part of a [`JobPermit`].
 
 use std::path::Path;
 use std::sync::Arc;
@@ -15,7 +15,7 @@ use limen_tunnel::job::{JobError, VerifiedJob};
 use tokio::task::block_in_place;
 use tokio::time::timeout;
 
-use super::acme::Authority;
+use super::acme::AcmeCa;
 use super::rfc2136::{self, Zone};
 use super::swap::Files;
 use super::verify::Probe;
@@ -28,12 +28,12 @@ const CATCH_UP: Duration = Duration::from_secs(15);
 
 /// What a job may do: it is genuine, the signed release asks for it, and the local policy allows all of it.
 #[non_exhaustive]
-pub(super) struct Permit {
+pub(super) struct JobPermit {
     pub(super) job: VerifiedJob,
     pub(super) table: Certificate,
     pub(super) files: Files,
     /// `None` is the cluster's service CA.
-    pub(super) authority: Option<Authority>,
+    pub(super) acme_ca: Option<AcmeCa>,
     pub(super) probe: Option<Probe>,
 }
 
@@ -42,7 +42,7 @@ pub(super) async fn admit(
     claimed: &Job,
     signed: &SignedJob,
     challenge: &Challenge,
-) -> Result<Permit, Stop> {
+) -> Result<JobPermit, Stop> {
     // Before anything else, so that no other fault can hide what the job was after.
     check_export(claimed)?;
     let job = worker.member.feed().state().verify_job(signed, &worker.member.component().id, challenge);
@@ -58,14 +58,14 @@ pub(super) async fn admit(
         None => None,
     };
     let files = block_in_place(|| Files::open(&table, &rules, &worker.own_paths))?;
-    let authority = match &table.acme {
-        Some(acme) => Some(authority(&rules, acme).await?),
+    let acme_ca = match &table.acme {
+        Some(acme) => Some(acme_ca(&rules, acme).await?),
         None => None,
     };
-    Ok(Permit { job, table, files, authority, probe })
+    Ok(JobPermit { job, table, files, acme_ca, probe })
 }
 
-impl Permit {
+impl JobPermit {
     /// Decides again, by the live release and the file as it is now: getting a certificate can take minutes.
     pub(super) async fn confirm(&self, worker: &Worker) -> Result<Arc<Rules>, Stop> {
         check_policies(worker, &self.job, &self.table).await
@@ -161,7 +161,7 @@ async fn probe(rules: &Rules, verify: &Verify, names: &[String]) -> Result<Probe
     Ok(Probe::new(verify, names, permitted)?)
 }
 
-async fn authority(rules: &Rules, acme: &Acme) -> Result<Authority, Stop> {
+async fn acme_ca(rules: &Rules, acme: &Acme) -> Result<AcmeCa, Stop> {
     let endpoint: Uri = acme.endpoint.parse().context("the ACME endpoint is not a URL")?;
     let settings = rfc2136::settings(rules, &acme.dns_provider)?;
     // Behind an HTTP proxy the name may not resolve here at all.
@@ -169,5 +169,5 @@ async fn authority(rules: &Rules, acme: &Acme) -> Result<Authority, Stop> {
     let dns = resolve(&settings.server.host, settings.server.port).await;
     let dns = dns.with_context(|| format!("cannot resolve the DNS server `{}`", settings.server))?;
     let zone = Zone::new(settings, &acme.dns_zone, Rules::check_acme_addresses(acme, &ca, dns)?)?;
-    Ok(Authority::new(endpoint, rules.acme_ca_file.as_deref(), zone)?)
+    Ok(AcmeCa::new(endpoint, rules.acme_ca_file.as_deref(), zone)?)
 }

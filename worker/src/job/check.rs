@@ -12,13 +12,12 @@ use super::folder::Folder;
 use super::rfc2136;
 use crate::local::Rules;
 
-/// Show what a local policy permits, and what is wrong with it on this host. Run it as the worker's account
-#[derive(clap::Parser)]
-#[command(name = "check")]
+#[derive(clap::Args)]
 pub(crate) struct Check {
     /// The file to check
     #[arg(long, env = "LIMEN_LOCAL_POLICY", value_name = "FILE")]
     local_policy: PathBuf,
+    /// For a person or for a program
     #[arg(long, value_enum, default_value = "human")]
     format: Format,
 }
@@ -31,28 +30,25 @@ enum Format {
 
 impl Check {
     pub(crate) fn run(&self) -> Result<()> {
-        let rules = Rules::load(&self.local_policy).map_err(anyhow::Error::msg)?;
+        let rules = Rules::load(&self.local_policy)?;
         let problems = problems(&rules);
         let mut out = io::stdout().lock();
         match self.format {
             Format::Json => {
-                let permits = rules.permits_as_json();
+                let permits = rules.summary_as_json();
                 let problems = problems.iter().map(|(key, why)| json!({ "key": key, "message": format!("{why:#}") }));
                 writeln!(out, "{:#}", json!({ "permits": permits, "problems": Vec::from_iter(problems) }))?;
             }
             Format::Human => {
-                for permit in rules.permits() {
-                    let values = if permit.values.is_empty() { &[permit.if_empty.into()][..] } else { &permit.values };
-                    for (title, value) in [permit.title].into_iter().chain(std::iter::repeat("")).zip(values) {
-                        writeln!(out, "{title:<24}{}", value.replace(char::is_control, "\u{fffd}"))?;
+                let shown = |text: &str| text.replace(char::is_control, "\u{fffd}");
+                for row in rules.summary() {
+                    let values = if row.values.is_empty() { &[row.if_empty.into()][..] } else { &row.values };
+                    for (title, value) in [row.title].into_iter().chain(std::iter::repeat("")).zip(values) {
+                        writeln!(out, "{title:<24}{}", shown(value))?;
                     }
                 }
                 for (key, why) in &problems {
-                    writeln!(
-                        out,
-                        "\nproblem in `{key}`: {}",
-                        format!("{why:#}").replace(char::is_control, "\u{fffd}")
-                    )?;
+                    writeln!(out, "\nproblem in `{key}`: {}", shown(&format!("{why:#}")))?;
                 }
             }
         }

@@ -17,7 +17,7 @@ use x509_parser::extensions::GeneralName;
 use x509_parser::parse_x509_certificate;
 use zeroize::Zeroizing;
 
-use super::boundary::Permit;
+use super::boundary::JobPermit;
 use crate::Worker;
 
 const ISSUE_DEADLINE: Duration = Duration::from_secs(20);
@@ -48,7 +48,7 @@ struct Order {
 }
 
 impl Spares {
-    pub(super) async fn reuse_or_issue(&mut self, worker: &Worker, permit: &Permit) -> Result<Arc<Issued>> {
+    pub(super) async fn reuse_or_issue(&mut self, worker: &Worker, permit: &JobPermit) -> Result<Arc<Issued>> {
         self.0.retain(|_, spare| Timestamp::now().as_second() < spare.stale_at);
         let order = Order::of(permit);
         if let Some(spare) = order.as_ref().and_then(|order| self.0.get(order)) {
@@ -60,22 +60,22 @@ impl Spares {
     }
 
     /// The job has succeeded, so the next gets a new key.
-    pub(super) fn spend(&mut self, permit: &Permit) {
+    pub(super) fn spend(&mut self, permit: &JobPermit) {
         self.0.retain(|order, _| order.certificate != permit.job.certificate);
     }
 }
 
 impl Order {
-    fn of(Permit { job, table, .. }: &Permit) -> Option<Self> {
+    fn of(JobPermit { job, table, .. }: &JobPermit) -> Option<Self> {
         let endpoint = table.acme.as_ref()?.endpoint.clone();
         Some(Self { certificate: job.certificate.clone(), endpoint, names: table.dns_names.clone() })
     }
 }
 
-async fn issue(worker: &Worker, permit: &Permit) -> Result<Issued> {
+async fn issue(worker: &Worker, permit: &JobPermit) -> Result<Issued> {
     let (key, names) = (KeyPair::generate_for(&PKCS_ECDSA_P256_SHA256)?, &permit.table.dns_names);
-    let chain = match &permit.authority {
-        Some(authority) => authority.order(&worker.own_paths.data_dir, names, &key).await?,
+    let chain = match &permit.acme_ca {
+        Some(acme_ca) => acme_ca.order(&worker.own_paths.data_dir, names, &key).await?,
         None => from_service_ca(worker, &permit.job.id, &key).await?,
     };
     Issued::check(key, chain, names, Timestamp::now()).context("the CA's answer cannot be used")

@@ -1,8 +1,8 @@
 //! The host's own policy. The control plane can neither read nor change it, and it beats anything signed upstream.
 
 mod jobs;
-mod permits;
 mod scope;
+mod summary;
 mod values;
 
 use std::collections::BTreeMap;
@@ -11,6 +11,7 @@ use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex, PoisonError};
 use std::time::{Duration, Instant};
 
+use anyhow::{anyhow, ensure};
 use limen_identity::files;
 use limen_schemas::wire::{Cause, Reason};
 use limen_tunnel::job::check_offer;
@@ -72,7 +73,7 @@ struct Signer(PublicKey);
 impl LocalPolicy {
     /// Fails if the file cannot be read now, since such a worker would refuse everything.
     pub(crate) fn open(path: Option<PathBuf>) -> anyhow::Result<Self> {
-        path.as_deref().map(Rules::load).transpose().map_err(anyhow::Error::msg)?;
+        path.as_deref().map(Rules::load).transpose()?;
         Ok(Self { path, last: Mutex::default() })
     }
 
@@ -93,7 +94,7 @@ impl LocalPolicy {
             Some(path) => Rules::load(path).map(Arc::new).map_err(|why| {
                 // The file's contents are the host's own business, so only its log gets them.
                 if was_readable || age.is_zero() {
-                    tracing::error!(error = why, "cannot use the local policy; refusing everything");
+                    tracing::error!(error = format!("{why:#}"), "cannot use the local policy; refusing everything");
                 }
                 reject("policy_unreadable", format!("`{}` cannot be read; see the worker's log", path.display()))
             }),
@@ -111,14 +112,13 @@ impl OwnPaths {
 }
 
 impl Rules {
-    pub(crate) fn load(path: &Path) -> Result<Self, String> {
-        if path.metadata().is_ok_and(|file| file.len() > MAX_BYTES) {
-            return Err(format!("`{}` is over the limit of {MAX_BYTES} bytes", path.display()));
-        }
-        let text = files::read_text(path).map_err(|error| error.to_string())?;
+    pub(crate) fn load(path: &Path) -> anyhow::Result<Self> {
+        let too_long = path.metadata().is_ok_and(|file| file.len() > MAX_BYTES);
+        ensure!(!too_long, "`{}` is over the limit of {MAX_BYTES} bytes", path.display());
+        let text = files::read_text(path)?;
         let parsed = toml::from_str::<Self>(&text).map_err(|error| locate(&text, &error));
         let checked = parsed.and_then(|rules| check_offer(&rules.offer()).map(|()| rules));
-        checked.map_err(|error| format!("in `{}`: {error}", path.display()))
+        checked.map_err(|error| anyhow!("in `{}`: {error}", path.display()))
     }
 
     pub(crate) fn check_session(&self, snapshot: &Snapshot, permit: &Permit) -> Result<(), Reason> {

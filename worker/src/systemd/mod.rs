@@ -6,66 +6,48 @@ mod unit;
 use std::io::{self, Write};
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
-use std::process::{Command, ExitCode};
 
 use anyhow::{Context, Result, anyhow, ensure};
-use clap::{ArgMatches, CommandFactory, FromArgMatches, Parser, Subcommand};
+use clap::ArgMatches;
 use limen_identity::files::{self, FileError};
-use limen_tunnel::Repin;
 use rustix::fs::{Access, access};
 
 use self::service::Service;
 use crate::Args;
-use crate::job::Check;
 
 const UNIT: &str = "limen-worker.service";
 
-/// The whole command line: a worker's flags, or a subcommand.
-pub struct Invocation(Request);
-
-enum Request {
-    Run(Box<Args>),
-    Check(Check),
-    Repin(Repin),
-    /// With the flags as they were given, which go into the unit.
-    Manage(Action, ArgMatches),
-}
-
-/// Install or remove a systemd service that runs this worker
-#[derive(Subcommand)]
-enum Action {
+#[derive(clap::Subcommand)]
+pub(crate) enum Command {
     /// Write a hardened unit that runs the worker with these flags, enable it and start it
     Enable {
         #[command(flatten)]
         worker: Box<Args>,
         #[command(flatten)]
-        place: Place,
+        dir: UnitDir,
         /// Print the unit, and change nothing
         #[arg(long)]
         print: bool,
     },
     /// Stop the service and remove its unit; the data folder and the token stay
-    Disable(Place),
+    Disable(UnitDir),
 }
 
 #[derive(clap::Args)]
-struct Place {
+pub(crate) struct UnitDir {
     /// The folder of the unit
-    #[arg(long, value_name = "DIR", default_value = "/etc/systemd/system")]
-    unit_dir: PathBuf,
+    #[arg(long = "unit-dir", value_name = "DIR", default_value = "/etc/systemd/system")]
+    path: PathBuf,
 }
 
-impl Invocation {
-    pub fn run(self) -> ExitCode {
-        let outcome = match self.0 {
-            Request::Run(args) => return crate::main(*args),
-            Request::Check(check) => check.run(),
-            Request::Repin(repin) => repin.run(),
-            Request::Manage(Action::Disable(place), _) => disable(&place),
-            Request::Manage(Action::Enable { worker, place, print }, given) => Service::new(&worker, &given)
-                .and_then(|service| if print { show(&service) } else { enable(&service, &place) }),
-        };
-        outcome.inspect_err(|error| eprintln!("error: {error:#}")).map_or(ExitCode::FAILURE, |()| ExitCode::SUCCESS)
+impl Command {
+    /// `given` is what this was parsed from.
+    pub(crate) fn run(self, given: &ArgMatches) -> Result<()> {
+        match self {
+            Self::Enable { worker, print: true, .. } => show(&Service::new(&worker, given)?),
+            Self::Enable { worker, dir, .. } => enable(&Service::new(&worker, given)?, &dir),
+            Self::Disable(dir) => disable(&dir),
+        }
     }
 }
 
@@ -77,8 +59,8 @@ fn show(service: &Service) -> Result<()> {
     Ok(io::stdout().write_all(unit.as_bytes())?)
 }
 
-fn enable(service: &Service, place: &Place) -> Result<()> {
-    let (unit, (path, installed)) = (unit::render(service)?, place.open()?);
+fn enable(service: &Service, dir: &UnitDir) -> Result<()> {
+    let (unit, (path, installed)) = (unit::render(service)?, dir.open()?);
     let changed = service.prepare()? || installed.as_ref() != Some(&unit);
     files::write(&path, unit)?;
     std::fs::set_permissions(&path, PermissionsExt::from_mode(0o644)).map_err(FileError::at("write", &path))?;
@@ -92,8 +74,8 @@ fn enable(service: &Service, place: &Place) -> Result<()> {
     Ok(())
 }
 
-fn disable(place: &Place) -> Result<()> {
-    let (path, installed) = place.open()?;
+fn disable(dir: &UnitDir) -> Result<()> {
+    let (path, installed) = dir.open()?;
     if installed.is_none() {
         eprintln!("there is no `{}`, so nothing to disable", path.display());
         return Ok(());
@@ -105,18 +87,18 @@ fn disable(place: &Place) -> Result<()> {
     Ok(())
 }
 
-impl Place {
+impl UnitDir {
     /// The unit's path and its text, if it has been written. Fails unless this process can manage it.
     fn open(&self) -> Result<(PathBuf, Option<String>)> {
         systemctl(&["show", "--property=Version"])
             .context("systemd is not running here; run `limen-worker` under what this host uses in its place")?;
-        match access(&self.unit_dir, Access::WRITE_OK).map_err(io::Error::from) {
+        match access(&self.path, Access::WRITE_OK).map_err(io::Error::from) {
             Err(error) if error.kind() == io::ErrorKind::PermissionDenied => {
-                Err(anyhow!("cannot write in `{}`; run this as root", self.unit_dir.display()))
+                Err(anyhow!("cannot write in `{}`; run this as root", self.path.display()))
             }
-            other => Ok(other.map_err(FileError::at("write in", &self.unit_dir))?),
+            other => Ok(other.map_err(FileError::at("write in", &self.path))?),
         }?;
-        let path = self.unit_dir.join(UNIT);
+        let path = self.path.join(UNIT);
         let installed = read_if_there(&path)?;
         let ours = installed.as_ref().is_none_or(|text| text.starts_with(unit::HEADING));
         ensure!(ours, "`{}` is masked, or was not written by this command; remove it first", path.display());
@@ -129,49 +111,8 @@ fn read_if_there(path: &Path) -> Result<Option<String>, FileError> {
 }
 
 fn systemctl(args: &[&str]) -> Result<()> {
-    let ran = Command::new("systemctl").args(args).output().context("cannot run `systemctl`")?;
+    let ran = std::process::Command::new("systemctl").args(args).output().context("cannot run `systemctl`")?;
     let said = String::from_utf8_lossy(&ran.stderr);
     ensure!(ran.status.success(), "`systemctl {}` failed: {}", args.join(" "), said.trim());
     Ok(())
-}
-
-// By hand, since the derived parser can neither keep the matches nor make flags with groups of their own optional.
-impl Parser for Invocation {}
-
-impl CommandFactory for Invocation {
-    fn command() -> clap::Command {
-        let daemon = Action::augment_subcommands(clap::Command::new("daemon")).subcommand_required(true);
-        Args::command()
-            .subcommand(daemon)
-            .subcommand(Check::command())
-            .subcommand(Repin::command())
-            .subcommand_negates_reqs(true)
-            .args_conflicts_with_subcommands(true)
-    }
-
-    fn command_for_update() -> clap::Command {
-        Self::command()
-    }
-}
-
-impl FromArgMatches for Invocation {
-    fn from_arg_matches(matches: &ArgMatches) -> Result<Self, clap::Error> {
-        if let Some(check) = matches.subcommand_matches("check") {
-            return Check::from_arg_matches(check).map(Request::Check).map(Self);
-        }
-        if let Some(repin) = matches.subcommand_matches("repin") {
-            return Repin::from_arg_matches(repin).map(Request::Repin).map(Self);
-        }
-        Ok(Self(match matches.subcommand_matches("daemon") {
-            None => Request::Run(Box::new(Args::from_arg_matches(matches)?)),
-            Some(daemon) => {
-                let given = daemon.subcommand_matches("enable").cloned().unwrap_or_default();
-                Request::Manage(Action::from_arg_matches(daemon)?, given)
-            }
-        }))
-    }
-
-    fn update_from_arg_matches(&mut self, matches: &ArgMatches) -> Result<(), clap::Error> {
-        Self::from_arg_matches(matches).map(|parsed| *self = parsed)
-    }
 }

@@ -12,7 +12,7 @@ use limen_identity::files::{self, FileError};
 
 use super::read_if_there;
 use crate::Args;
-use crate::local::LocalPolicy;
+use crate::local::Rules;
 
 /// A worker that could write a folder above one of these could take over the host.
 const VITAL: &[&str] = &[
@@ -61,7 +61,7 @@ pub(super) struct GivenToken {
 
 impl Service {
     pub(super) fn new(args: &Args, given: &ArgMatches) -> Result<Self> {
-        let rules = LocalPolicy::open(args.local_policy.clone())?.read().map_err(|why| anyhow::anyhow!("{why}"))?;
+        let rules = args.local_policy.as_deref().map(Rules::load).transpose()?.unwrap_or_default();
         let job_paths = || rules.allowed_paths.iter().map(|path| path.to_path_buf());
         let data_dir = resolve(&args.member.data_dir)?;
         let mut service = Self {

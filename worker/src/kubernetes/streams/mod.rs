@@ -5,7 +5,7 @@
 
 mod forward;
 #[cfg(any(test, feature = "fuzzing"))]
-pub(crate) mod fuzzing;
+pub(super) mod fuzzing;
 mod program;
 mod relay;
 mod spdy;

@@ -2,7 +2,8 @@
 
 use std::collections::BTreeMap;
 
-use super::{Side, Violation, program::Program};
+use super::program::Program;
+use super::{Side, Violation};
 
 const MAX_CHANNELS: usize = 1024;
 /// Session channels cost more to follow. sshd allows 10 by default.

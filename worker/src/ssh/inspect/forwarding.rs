@@ -1,6 +1,7 @@
 //! Everything that needs a feature: forwarded ports and sockets, and the agent.
 
-use limen_schemas::wire::{SshForward, event::Kind};
+use limen_schemas::wire::SshForward;
+use limen_schemas::wire::event::Kind;
 use limen_snapshot::Features;
 use limen_ssh::wire::Reader;
 

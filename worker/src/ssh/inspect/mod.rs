@@ -12,11 +12,14 @@ mod tests;
 
 use std::fmt;
 
-use limen_schemas::wire::{SshRefused, event::Kind};
+use limen_schemas::wire::SshRefused;
+use limen_schemas::wire::event::Kind;
 use limen_snapshot::Features;
 use limen_ssh::wire::{self, Reader, Writer};
 
-use self::{channels::Channels, forwarding::Forwarding, program::Program};
+use self::channels::Channels;
+use self::forwarding::Forwarding;
+use self::program::Program;
 use crate::recording::{Recording, Stream};
 
 /// The most of a path or an address that an event holds.

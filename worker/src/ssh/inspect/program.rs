@@ -1,9 +1,11 @@
 //! A session channel, which runs one shell, command or subsystem.
 
-use limen_schemas::wire::{SshExit, SshStart, event::Kind};
+use limen_schemas::wire::event::Kind;
+use limen_schemas::wire::{SshExit, SshStart};
 use limen_ssh::wire::Reader;
 
-use super::{Notes, Violation, cut, sftp::Sftp, text};
+use super::sftp::Sftp;
+use super::{Notes, Violation, cut, text};
 use crate::recording::{MAX_MARKER, Size, Stream, Track};
 
 /// The most of a command line that an event holds.

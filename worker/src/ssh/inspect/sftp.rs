@@ -2,7 +2,8 @@
 
 use std::collections::VecDeque;
 
-use limen_schemas::wire::{self, event::Kind};
+use limen_schemas::wire::event::Kind;
+use limen_schemas::wire::{self};
 use limen_ssh::wire::Reader;
 
 use super::{MAX_TEXT, Violation, cut};

@@ -6,12 +6,13 @@ mod sftp;
 
 use limen_schemas::wire::{Sftp, SshExit, SshForward, SshStart};
 use limen_ssh::wire::*;
-use proptest::{collection::vec, prelude::*, sample::select, test_runner::RngSeed};
+use proptest::collection::vec;
+use proptest::prelude::*;
+use proptest::sample::select;
+use proptest::test_runner::RngSeed;
 
-use super::{
-    Side::{Target, User},
-    *,
-};
+use super::Side::{Target, User};
+use super::*;
 use crate::recording::tests::texts;
 
 const ALL: Features = Features { port_forward: true, remote_forward: true, agent: true };

@@ -6,7 +6,7 @@ use super::values::{Endpoint, Host};
 use super::{Rules, Signer};
 
 /// What one key permits.
-pub(crate) struct Permitted {
+pub(crate) struct Row {
     key: &'static str,
     pub(crate) title: &'static str,
     pub(crate) values: Vec<String>,
@@ -15,8 +15,8 @@ pub(crate) struct Permitted {
 }
 
 impl Rules {
-    pub(crate) fn permits(&self) -> Vec<Permitted> {
-        let row = |key, title, values, if_empty| Permitted { key, title, values, if_empty };
+    pub(crate) fn summary(&self) -> Vec<Row> {
+        let row = |key, title, values, if_empty| Row { key, title, values, if_empty };
         let hosts = |hosts: &[Host]| all(hosts, |Host(name)| name.clone());
         let signers = all(self.signers.iter().flatten(), |Signer(key)| key.fingerprint(Default::default()).to_string());
         let paths = all(&self.allowed_paths, |path| path.display().to_string());
@@ -39,8 +39,8 @@ impl Rules {
     }
 
     /// By the file's own keys. `signers` is null if any of the cluster's keys will do.
-    pub(crate) fn permits_as_json(&self) -> Value {
-        let mut permits = Value::from_iter(self.permits().into_iter().map(|it| (it.key, it.values)));
+    pub(crate) fn summary_as_json(&self) -> Value {
+        let mut permits = Value::from_iter(self.summary().into_iter().map(|it| (it.key, it.values)));
         let commands = self.allowed_commands.iter().map(|(name, line)| (name.clone(), json!(line.words())));
         permits["allowed_commands"] = Map::from_iter(commands).into();
         if self.signers.is_none() {

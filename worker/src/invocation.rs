@@ -1,0 +1,69 @@
+//! The whole command line: a worker's flags, or a subcommand.
+
+use std::process::ExitCode;
+
+use clap::{ArgMatches, CommandFactory, FromArgMatches, Parser, Subcommand};
+use limen_tunnel::Repin;
+
+use crate::job::Check;
+use crate::{Args, systemd};
+
+pub struct Invocation(Request);
+
+enum Request {
+    Serve(Box<Args>),
+    /// With the flags as they were given, which go into a unit.
+    Other(Command, ArgMatches),
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Install or remove a systemd service that runs this worker
+    #[command(subcommand)]
+    Daemon(systemd::Command),
+    /// Show what a local policy permits, and what is wrong with it on this host. Run it as the worker's account
+    Check(Check),
+    Repin(Repin),
+}
+
+impl Invocation {
+    pub fn run(self) -> ExitCode {
+        let outcome = match self.0 {
+            Request::Serve(args) => return crate::main(*args),
+            Request::Other(Command::Daemon(command), given) => command.run(&given),
+            Request::Other(Command::Check(check), _) => check.run(),
+            Request::Other(Command::Repin(repin), _) => repin.run(),
+        };
+        outcome.inspect_err(|error| eprintln!("error: {error:#}")).map_or(ExitCode::FAILURE, |()| ExitCode::SUCCESS)
+    }
+}
+
+// By hand, since the derived parser can neither keep the matches nor make flags with groups of their own optional.
+impl Parser for Invocation {}
+
+impl CommandFactory for Invocation {
+    fn command() -> clap::Command {
+        Command::augment_subcommands(Args::command())
+            .version(env!("CARGO_PKG_VERSION"))
+            .subcommand_negates_reqs(true)
+            .args_conflicts_with_subcommands(true)
+    }
+
+    fn command_for_update() -> clap::Command {
+        Self::command()
+    }
+}
+
+impl FromArgMatches for Invocation {
+    fn from_arg_matches(matches: &ArgMatches) -> Result<Self, clap::Error> {
+        let nested = std::iter::successors(matches.subcommand(), |(_, outer)| outer.subcommand());
+        Ok(Self(match nested.last() {
+            None => Request::Serve(Box::new(Args::from_arg_matches(matches)?)),
+            Some((_, given)) => Request::Other(Command::from_arg_matches(matches)?, given.clone()),
+        }))
+    }
+
+    fn update_from_arg_matches(&mut self, matches: &ArgMatches) -> Result<(), clap::Error> {
+        Self::from_arg_matches(matches).map(|parsed| *self = parsed)
+    }
+}
