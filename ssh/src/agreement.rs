@@ -1,13 +1,12 @@
 //! Agreeing on a secret: X25519 (RFC 8731), P-256 (RFC 5656), or ML-KEM-768 together with X25519.
 
-use aws_lc_rs::{
-    agreement::{self, ECDH_P256, PrivateKey, UnparsedPublicKey, X25519},
-    digest::{self, SHA256},
-    kem::{DecapsulationKey, EncapsulationKey, ML_KEM_768},
-};
+use aws_lc_rs::agreement::{self, ECDH_P256, PrivateKey, UnparsedPublicKey, X25519};
+use aws_lc_rs::digest::{self, SHA256};
+use aws_lc_rs::kem::{DecapsulationKey, EncapsulationKey, ML_KEM_768};
 use zeroize::Zeroizing;
 
-use crate::{Error, wire::digits};
+use crate::Error;
+use crate::wire::digits;
 
 const X25519_SHARE: usize = 32;
 

@@ -2,15 +2,13 @@
 
 use ssh_key::Certificate;
 
-use crate::{
-    Error, Transport,
-    error::printable,
-    signature::verifies,
-    wire::{
-        Reader, SERVICE_ACCEPT, SERVICE_REQUEST, USERAUTH_FAILURE, USERAUTH_PK_OK, USERAUTH_REQUEST, USERAUTH_SUCCESS,
-        Writer,
-    },
+use crate::error::printable;
+use crate::signature::verifies;
+use crate::wire::{
+    Reader, SERVICE_ACCEPT, SERVICE_REQUEST, USERAUTH_FAILURE, USERAUTH_PK_OK, USERAUTH_REQUEST, USERAUTH_SUCCESS,
+    Writer,
 };
+use crate::{Error, Transport};
 
 /// Every message counts. There is room for a client that first offers each key in a well-filled agent.
 const MAX_ATTEMPTS: u32 = 32;

@@ -1,18 +1,17 @@
 //! The key exchange, first and later ones alike (RFC 4253, sections 7 to 9).
 
-use std::{mem, sync::Arc};
+use std::mem;
+use std::sync::Arc;
 
 use aws_lc_rs::digest::{self, SHA256};
 use zeroize::Zeroizing;
 
-use crate::{
-    Credential, Error, HostKey,
-    agreement::{Ephemeral, Secret},
-    offer::{Choice, Offer},
-    packet::{Incoming, Key, Outgoing},
-    signature::{ALGORITHMS, ED25519_NAMES, verifies},
-    wire::{EXT_INFO, KEX_CLIENT_SHARE, KEX_SERVER_SHARE, KEXINIT, NEWKEYS, Reader, Writer},
-};
+use crate::agreement::{Ephemeral, Secret};
+use crate::offer::{Choice, Offer};
+use crate::packet::{Incoming, Key, Outgoing};
+use crate::signature::{ALGORITHMS, ED25519_NAMES, verifies};
+use crate::wire::{EXT_INFO, KEX_CLIENT_SHARE, KEX_SERVER_SHARE, KEXINIT, NEWKEYS, Reader, Writer};
+use crate::{Credential, Error, HostKey};
 
 /// OpenSSH's client tells a host that nobody reads its output any more (`eow@openssh.com`) only if the name begins like
 /// this. Without that message, `ssh host yes | head -1` never ends.

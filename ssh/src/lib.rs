@@ -19,11 +19,9 @@ mod transport;
 mod trust;
 pub mod wire;
 
-pub use crate::{
-    authenticator::{Authenticator, Login},
-    error::Error,
-    login::{is_logged_in, log_in},
-    signature::Credential,
-    transport::Transport,
-    trust::{HostKey, HostTrust, TrustedHost, Untrusted},
-};
+pub use crate::authenticator::{Authenticator, Login};
+pub use crate::error::Error;
+pub use crate::login::{is_logged_in, log_in};
+pub use crate::signature::Credential;
+pub use crate::transport::Transport;
+pub use crate::trust::{HostKey, HostTrust, TrustedHost, Untrusted};

@@ -1,11 +1,11 @@
 //! The client's side of authentication: one signed request, without the usual round trips that ask what would work.
 
-use crate::{
-    Credential, Error, Transport, TrustedHost,
-    error::printable,
-    signature::ED25519_NAMES,
-    wire::{Reader, SERVICE_ACCEPT, USERAUTH_BANNER, USERAUTH_FAILURE, USERAUTH_REQUEST, USERAUTH_SUCCESS, Writer},
+use crate::error::printable;
+use crate::signature::ED25519_NAMES;
+use crate::wire::{
+    Reader, SERVICE_ACCEPT, USERAUTH_BANNER, USERAUTH_FAILURE, USERAUTH_REQUEST, USERAUTH_SUCCESS, Writer,
 };
+use crate::{Credential, Error, Transport, TrustedHost};
 
 /// Asks to log in as `name`. Pass the messages that follow to [`is_logged_in`].
 pub fn log_in(transport: &mut Transport, host: &TrustedHost, name: &str, credential: &Credential) -> Result<(), Error> {

@@ -2,12 +2,10 @@
 
 use aws_lc_rs::aead::{self, AES_128_GCM, AES_256_GCM};
 
-use crate::{
-    Error,
-    agreement::Method,
-    error::printable,
-    wire::{KEXINIT, Reader, Writer},
-};
+use crate::Error;
+use crate::agreement::Method;
+use crate::error::printable;
+use crate::wire::{KEXINIT, Reader, Writer};
 
 const METHODS: &[(&str, Method)] = &[
     ("mlkem768x25519-sha256", Method::MlKem768X25519),

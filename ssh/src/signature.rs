@@ -4,12 +4,11 @@ use aws_lc_rs::signature::{
     ECDSA_P256_SHA256_FIXED, ECDSA_P384_SHA384_FIXED, ECDSA_P521_SHA512_FIXED, ED25519, Ed25519KeyPair,
     RSA_PKCS1_2048_8192_SHA256, RSA_PKCS1_2048_8192_SHA512, RsaPublicKeyComponents, UnparsedPublicKey,
 };
-use ssh_key::{Certificate, EcdsaCurve, PrivateKey, public::KeyData};
+use ssh_key::public::KeyData;
+use ssh_key::{Certificate, EcdsaCurve, PrivateKey};
 
-use crate::{
-    Error,
-    wire::{Reader, Writer, digits},
-};
+use crate::Error;
+use crate::wire::{Reader, Writer, digits};
 
 /// Each algorithm we verify, best first: its name with a plain key, and with a certificate.
 pub(crate) const ALGORITHMS: [(&str, &str); 6] = [

@@ -1,12 +1,13 @@
 //! Whether to believe a host's key or certificate.
 
-use ssh_key::{Certificate, Fingerprint, HashAlg, PublicKey, certificate::CertType, encoding::Encode, public::KeyData};
+use ssh_key::certificate::CertType;
+use ssh_key::encoding::Encode;
+use ssh_key::public::KeyData;
+use ssh_key::{Certificate, Fingerprint, HashAlg, PublicKey};
 
-use crate::{
-    Error,
-    error::printable,
-    signature::{ALGORITHMS, suits, verifies},
-};
+use crate::Error;
+use crate::error::printable;
+use crate::signature::{ALGORITHMS, suits, verifies};
 
 /// How far a clock may be wrong, in seconds.
 const SKEW: u64 = 60;

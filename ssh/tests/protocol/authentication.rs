@@ -1,7 +1,7 @@
-use limen_ssh::{
-    Authenticator, Credential, Error, HostTrust, Login, Transport, Untrusted, is_logged_in, log_in, wire::*,
-};
-use ssh_key::{Certificate, HashAlg, certificate::CertType};
+use limen_ssh::wire::*;
+use limen_ssh::{Authenticator, Credential, Error, HostTrust, Login, Transport, Untrusted, is_logged_in, log_in};
+use ssh_key::certificate::CertType;
+use ssh_key::{Certificate, HashAlg};
 
 use crate::fixtures::*;
 

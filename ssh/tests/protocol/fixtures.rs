@@ -3,12 +3,10 @@
 use std::sync::Arc;
 
 use limen_ssh::{Credential, Error, HostTrust, Transport};
-use ssh_key::{
-    Certificate, PrivateKey,
-    certificate::{Builder, CertType},
-    private::Ed25519Keypair,
-    public::KeyData,
-};
+use ssh_key::certificate::{Builder, CertType};
+use ssh_key::private::Ed25519Keypair;
+use ssh_key::public::KeyData;
+use ssh_key::{Certificate, PrivateKey};
 
 pub(crate) const NOW: u64 = 1_700_000_000;
 pub(crate) const AUTHORITY: u8 = 1;

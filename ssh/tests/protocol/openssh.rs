@@ -1,17 +1,17 @@
 //! Against the `ssh` and `sshd` found first on `PATH`, over loopback.
 
-use std::{
-    env, fs,
-    io::{Read, Write},
-    net::{TcpListener, TcpStream},
-    os::fd::OwnedFd,
-    path::{Path, PathBuf},
-    process::{Child, Command, Stdio},
-    time::Duration,
-};
+use std::io::{Read, Write};
+use std::net::{TcpListener, TcpStream};
+use std::os::fd::OwnedFd;
+use std::path::{Path, PathBuf};
+use std::process::{Child, Command, Stdio};
+use std::time::Duration;
+use std::{env, fs};
 
-use limen_ssh::{Authenticator, Credential, Error, HostTrust, Transport, is_logged_in, log_in, wire::*};
-use ssh_key::{PublicKey, certificate::CertType};
+use limen_ssh::wire::*;
+use limen_ssh::{Authenticator, Credential, Error, HostTrust, Transport, is_logged_in, log_in};
+use ssh_key::PublicKey;
+use ssh_key::certificate::CertType;
 use tempfile::TempDir;
 
 use crate::fixtures::*;

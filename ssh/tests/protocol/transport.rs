@@ -1,5 +1,8 @@
-use limen_ssh::{Error, Transport, wire::*};
-use proptest::{collection::vec, prelude::*, test_runner::RngSeed};
+use limen_ssh::wire::*;
+use limen_ssh::{Error, Transport};
+use proptest::collection::vec;
+use proptest::prelude::*;
+use proptest::test_runner::RngSeed;
 
 use crate::fixtures::*;
 
