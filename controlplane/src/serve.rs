@@ -11,14 +11,14 @@ use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
 use jiff::Timestamp;
 use limen_identity::tls::{self, Protocol};
 use limen_identity::{Fingerprint, Name, Presented, TlsKey};
-use limen_tunnel::{Lobby, daemon, identity_of, origin, replicas};
+use limen_tunnel::{Lobby, client_address, daemon, replicas};
 use tokio::net::TcpStream;
 use tokio::time::{sleep, timeout};
 use tokio_rustls::TlsAcceptor;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
-use crate::api::{Batches, Gate, Peer, Services, Shelf};
+use crate::api::{Gate, PartCache, Peer, Services};
 use crate::args::{Serve, Storage};
 use crate::cluster::{CA_FILE, Cluster};
 use crate::console::{PolicyPages, Repository, Viewings};
@@ -26,7 +26,7 @@ use crate::fleet::{Enroller, Followers};
 use crate::login::Provider;
 use crate::metrics::Metrics;
 use crate::recovery;
-use crate::sessions::Recordings;
+use crate::sessions::{Recordings, Writer};
 use crate::store::Turns;
 use crate::sweep;
 use crate::workload::Attestor;
@@ -39,7 +39,7 @@ const STRANGER_LIFETIME: Duration = Duration::from_secs(20);
 const MAX_STRANGERS: usize = 4096;
 
 /// Segments, and reports of refusals, that are being stored.
-const SEGMENTS_AT_ONCE: usize = 32;
+const SEGMENTS_AT_ONCE: usize = 64;
 const REPORTS_AT_ONCE: usize = 4;
 
 const PING: Duration = Duration::from_secs(10);
@@ -74,11 +74,10 @@ pub(crate) async fn run(storage: &Storage, args: Serve, stop: CancellationToken)
         provider,
         recordings,
         viewings: Viewings::default(),
-        starts: Batches::spawn(cluster.clone()),
-        shipments: Batches::spawn(cluster.clone()),
+        sessions: Writer::spawn(cluster.clone()),
         shipping: Turns::new(SEGMENTS_AT_ONCE),
         reports: Turns::new(REPORTS_AT_ONCE),
-        shelf: Shelf::default(),
+        parts: PartCache::default(),
     };
     let server = Arc::new(Server {
         cluster: cluster.clone(),
@@ -125,7 +124,7 @@ impl Server {
             if replicas::answer_probe(&mut tcp, async { self.cluster.confirm().await.is_ok() }).await? {
                 return std::io::Result::Ok(None);
             }
-            Ok(Some((origin::read(&mut tcp).await?, acceptor.accept(tcp).await?)))
+            Ok(Some((client_address::read(&mut tcp).await?, acceptor.accept(tcp).await?)))
         };
         let (client, stream) = match self.handshakes.run(greet).await {
             Some(Ok(Some(greeted))) => greeted,
@@ -133,8 +132,8 @@ impl Server {
             Some(Err(error)) => return tracing::debug!(%address, %error, "the TLS handshake failed"),
             None => return tracing::debug!(%address, "the TLS handshake took too long"),
         };
-        let peer = Peer { presented: Presented::of(stream.get_ref().1), address, client };
-        let known = is_known(&self.cluster, &peer.presented);
+        let peer = Peer::new(&self.cluster.live(), Presented::of(stream.get_ref().1), address, client);
+        let known = peer.is_known(&self.cluster.live());
         let (streams, window) = if known { (1024, 4 << 20) } else { (8, 64 << 10) };
         let service = service_fn(|request| {
             let (server, peer) = (self.clone(), peer.clone());
@@ -163,14 +162,6 @@ impl Server {
             tracing::debug!(%address, %error, "the connection failed");
         }
     }
-}
-
-/// Decides only how much a connection may cost. Each of its calls is authenticated afresh.
-fn is_known(cluster: &Cluster, presented: &Presented) -> bool {
-    let (live, now) = (cluster.live(), Timestamp::now());
-    let trust = live.state.trust();
-    trust.user(presented, now).is_ok_and(|user| live.check_user(&identity_of(&user), user.expires(), now).is_ok())
-        || trust.component(presented, now).is_ok_and(|component| live.check_component(&component).is_ok())
 }
 
 /// The control plane's own certificate. Its key is never written down.

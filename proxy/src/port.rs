@@ -11,7 +11,7 @@ use futures_util::FutureExt;
 use limen_identity::KUBERNETES_SERVER_NAME;
 use limen_identity::tls::{self, Protocol};
 use limen_schemas::wire::Open;
-use limen_tunnel::{Lobby, Member, Socket, daemon, frame, origin};
+use limen_tunnel::{Lobby, Member, Socket, client_address, daemon, frame};
 use rustls::ServerConfig;
 use rustls::server::{Accepted, Acceptor};
 use tokio::io::AsyncReadExt;
@@ -144,7 +144,7 @@ fn dispatch(proxy: &Proxy, arrival: Arrival, peer: SocketAddr) -> Serving<'_> {
     match arrival {
         Arrival::Control(socket, hello) => to_its_end(async move {
             if let Err(error) =
-                splice::run(proxy.member.route(), socket, [origin::preamble(peer.ip()), hello].concat()).await
+                splice::run(proxy.member.route(), socket, [client_address::preamble(peer.ip()), hello].concat()).await
             {
                 tracing::debug!(%peer, error = format!("{error:#}"), "a connection to the control plane failed");
             }

@@ -17,7 +17,7 @@ use tokio::time::{Instant, sleep_until, timeout};
 
 use crate::dial::DialError;
 
-/// Neither a TLS record nor an [`crate::origin`] starts with this.
+/// Neither a TLS record nor a [`crate::client_address`] starts with this.
 const PROBE: u8 = b'?';
 const READY: u8 = b'!';
 

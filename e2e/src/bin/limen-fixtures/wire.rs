@@ -5,7 +5,7 @@ use std::path::Path;
 use bytes::Buf;
 use limen_schemas::wire::answer::Outcome;
 use limen_schemas::wire::{Cause, Open, Reason};
-use limen_tunnel::{frame, origin};
+use limen_tunnel::{client_address, frame};
 use prost::Message;
 
 use crate::save;
@@ -25,5 +25,5 @@ pub(crate) fn write(folder: &Path) {
     }
     save(&folder.join("from-user.bin"), asked);
     save(&folder.join("to-user.bin"), answered);
-    save(&folder.join("origin.bin"), origin::preamble([192, 0, 2, 7].into()));
+    save(&folder.join("origin.bin"), client_address::preamble([192, 0, 2, 7].into()));
 }

@@ -6,8 +6,8 @@ use std::fs;
 use limen_identity::tls::Protocol;
 use limen_schemas::wire::answer::Outcome;
 use limen_schemas::wire::{Answer, Cause, Open, Reason};
+use limen_tunnel::client_address;
 use limen_tunnel::frame::{self, Unframed};
-use limen_tunnel::origin;
 use prost::Message;
 use protox::prost_reflect::DescriptorPool;
 use tokio::io::AsyncReadExt;
@@ -67,6 +67,6 @@ async fn a_session_is_framed_as_it_was() {
         assert_eq!(answer.outcome, Some(Outcome::Accepted("0123456789abcdef".repeat(2))));
         let end: Reason = Unframed::new(rest).read_to_end(&mut data).await.unwrap_err().downcast().unwrap();
         assert_eq!((&data[..], end), (&b"hello, world"[..], Reason::new(Cause::Killed, "the session was killed")));
-        assert_eq!(origin::preamble([192, 0, 2, 7].into()), origin);
+        assert_eq!(client_address::preamble([192, 0, 2, 7].into()), origin);
     }
 }
