@@ -19,9 +19,13 @@ use std::process::ExitCode;
 use anyhow::Context;
 use clap::{Parser, Subcommand};
 
+const ENVIRONMENT: &str = "Environment:
+  LIMEN_HOME     The folder that holds your logins [default: ~/.config/limen]
+  LIMEN_CLUSTER  The cluster to use, in place of the current one";
+
 /// Access to SSH hosts, Kubernetes clusters and databases is whatever a git repository says.
 #[derive(Parser)]
-#[command(name = "limen", version)]
+#[command(name = "limen", version, after_help = ENVIRONMENT)]
 struct Cli {
     /// Run as if started in this directory
     #[arg(short = 'C', value_name = "DIR")]
@@ -76,16 +80,4 @@ fn run(Cli { directory, command }: Cli) -> anyhow::Result<ExitCode> {
         Command::Manuals(command) => manuals::run(command)?,
     }
     Ok(ExitCode::SUCCESS)
-}
-
-#[cfg(test)]
-mod tests {
-    use clap::CommandFactory;
-
-    use super::*;
-
-    #[test]
-    fn no_two_flags_clash() {
-        Cli::command().debug_assert();
-    }
 }

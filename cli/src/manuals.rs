@@ -67,3 +67,42 @@ impl Program {
         found.map(|(_, command)| command()).with_context(|| format!("there is no program `{}`", self.program))
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// The program and all its subcommands but the hidden ones.
+    fn walk(command: &clap::Command) -> Vec<&clap::Command> {
+        let shown = command.get_subcommands().filter(|inner| !inner.is_hide_set());
+        [command].into_iter().chain(shown.flat_map(walk)).collect()
+    }
+
+    #[test]
+    fn no_two_flags_clash() {
+        PROGRAMS.iter().for_each(|(_, describe)| describe().debug_assert());
+    }
+
+    #[test]
+    fn every_command_and_argument_has_help() {
+        let mut bare = Vec::new();
+        for (program, describe) in PROGRAMS {
+            for command in walk(&describe()) {
+                let arguments = command.get_arguments().filter(|argument| argument.get_help().is_none());
+                let parts = arguments.map(|it| it.get_id().as_str()).chain(command.get_about().is_none().then_some(""));
+                bare.extend(parts.map(|part| format!("{program} {} {part}", command.get_name())));
+            }
+        }
+        assert_eq!(bare, [""; 0]);
+    }
+
+    #[test]
+    fn every_flag_of_a_daemon_is_also_a_variable_of_the_same_name() {
+        for (program, describe) in &PROGRAMS[1..] {
+            for flag in describe().get_arguments() {
+                let expected = format!("LIMEN_{}", flag.get_long().unwrap().replace('-', "_").to_uppercase());
+                assert_eq!(flag.get_env(), Some(expected.as_ref()), "{program}");
+            }
+        }
+    }
+}

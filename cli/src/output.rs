@@ -1,9 +1,11 @@
 //! Printing results: tables for people, JSON for programs, and no one's text as a terminal's commands.
 
 use std::collections::BTreeMap;
-use std::io::{self, BufWriter, Write};
+use std::fmt::Display;
+use std::io::{self, BufWriter, IsTerminal, Write};
 
 use anstyle::{AnsiColor, Style};
+use anyhow::ensure;
 use jiff::Timestamp;
 use serde_json::Value;
 use unicode_width::UnicodeWidthStr;
@@ -25,6 +27,7 @@ pub(crate) enum Format {
 /// The `--format` of a command that lists things.
 #[derive(Clone, Copy, clap::Args)]
 pub(crate) struct Listing {
+    /// For a person or for a program
     #[arg(long, value_enum, default_value_t)]
     pub(crate) format: Format,
 }
@@ -66,6 +69,28 @@ pub(crate) fn safe_lines(text: &str) -> String {
 pub(crate) fn shell_word(text: &str) -> String {
     let plain = !text.is_empty() && text.chars().all(|c| c.is_ascii_alphanumeric() || "/._-".contains(c));
     if plain { text.to_owned() } else { format!("'{}'", text.replace('\'', r"'\''")) }
+}
+
+/// One line of a result.
+pub(crate) fn line(text: impl Display) -> anyhow::Result<()> {
+    Ok(writeln!(io::stdout(), "{}", safe(&text.to_string()))?)
+}
+
+/// Labels and their values, lined up. One with no value is left out.
+pub(crate) fn facts(facts: &[(&str, String)]) -> anyhow::Result<()> {
+    let width = facts.iter().map(|(label, _)| label.len() + 2).max().unwrap_or_default();
+    let mut known = facts.iter().filter(|(_, value)| !value.is_empty());
+    known.try_for_each(|(label, value)| line(format_args!("{label:width$}{value}")))
+}
+
+/// Fails, saying that nothing was `done`, unless a person at a terminal answers `question` with a yes.
+pub(crate) fn confirm(question: impl Display, done: &str) -> anyhow::Result<()> {
+    ensure!(io::stdin().is_terminal(), "there is no terminal to confirm on, so nothing was {done}; pass `--yes`");
+    eprint!("{question} [y/N] ");
+    let mut answer = String::new();
+    io::stdin().read_line(&mut answer)?;
+    ensure!(matches!(answer.trim().to_lowercase().as_str(), "y" | "yes"), "nothing was {done}");
+    Ok(())
 }
 
 pub(crate) fn json(value: &impl serde::Serialize) -> anyhow::Result<()> {

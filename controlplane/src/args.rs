@@ -124,7 +124,10 @@ pub(crate) enum Command {
         url: String,
     },
     /// Copy the SQLite database to a new file, also while it is served; the sealing key is not in it
-    Backup { file: PathBuf },
+    Backup {
+        /// The file to write, which must not exist
+        file: PathBuf,
+    },
     /// Make a database that was restored from a backup fit to serve; stop every control plane first
     Recover(Recover),
     /// Publish a release that only new signing keys have signed, after the old ones were all lost

@@ -1,6 +1,5 @@
 //! `limen admin audit`.
 
-use std::io::{self, Write};
 use std::time::Duration;
 
 use jiff::Timestamp;
@@ -18,8 +17,8 @@ const BOOKKEEPING: [&str; 5] = ["id", "prev", "hash", "reporter", "signature"];
 #[command(args_conflicts_with_subcommands = true)]
 pub(crate) struct Args {
     #[command(subcommand)]
-    verify: Option<Verify>,
-    /// An instant, such as 2030-01-31T09:00:00Z, or an age, such as 2h
+    pub(super) command: Option<Command>,
+    /// Only events since this instant, such as 2030-01-31T09:00:00Z, or of this age at most, such as 2h
     #[arg(long, value_name = "TIME", value_parser = since)]
     since: Option<Timestamp>,
     /// Only events about this user
@@ -34,37 +33,32 @@ pub(crate) struct Args {
     /// Go on printing events as they happen
     #[arg(long)]
     follow: bool,
+    /// For a person, or a JSON object a line
     #[arg(long, value_enum, default_value = "json")]
     format: Format,
 }
 
 #[derive(clap::Subcommand)]
-enum Verify {
+pub(super) enum Command {
     /// Check the trail and its recordings, in the database or in S3, and name the first event that is wrong
     Verify(verify::Args),
 }
 
-impl Args {
-    /// That takes no login.
-    pub(super) fn export_to_verify(&self) -> Option<verify::Export<'_>> {
-        self.verify.as_ref().and_then(|Verify::Verify(args)| args.export())
-    }
-}
-
-pub(super) fn run(cluster: &Cluster, args: Args) -> anyhow::Result<()> {
-    let Args { verify, since, user, r#type, session, follow, format } = args;
-    if verify.is_some() {
-        return verify::database(cluster);
-    }
+pub(super) fn list(cluster: &Cluster, args: Args) -> anyhow::Result<()> {
+    let Args { since, user, r#type, session, follow, format, .. } = args;
     let mut admin = cluster.admin();
     let request = AuditTrailRequest { since_ms: since.map(Timestamp::as_millisecond), user, r#type, session, follow };
     // A connection that dies while following is noticed by its pings.
     let patience = if follow { Duration::MAX } else { LONG_DEADLINE };
-    let mut out = io::stdout().lock();
+    let mut found = false;
     for event in cluster.stream(patience, admin.audit_trail(request))? {
         let json = event?.json;
-        let line = if format == Format::Json { json } else { for_people(serde_json::from_str(&json)?) };
-        writeln!(out, "{}", output::safe(&line))?;
+        output::line(if format == Format::Json { json } else { for_people(serde_json::from_str(&json)?) })?;
+        found = true;
+    }
+    if !found {
+        // Silence after a misspelt filter would read as proof that nothing happened.
+        eprintln!("No event matches. --type, --user and --session must each be spelt as in the events.");
     }
     Ok(())
 }

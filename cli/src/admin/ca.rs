@@ -9,7 +9,6 @@ use limen_schemas::wire::{
 use serde_json::json;
 use tonic::Code;
 
-use super::done;
 use crate::cluster::{Cluster, LONG_DEADLINE, explain};
 use crate::output::{self, Format, Listing};
 use crate::progress;
@@ -22,7 +21,7 @@ pub(crate) enum Command {
     Export {
         /// ssh-user goes in sshd's TrustedUserCAKeys; cluster is for --ca-file; audit is for `audit verify --key`
         #[arg(value_parser = ["ssh-user", "database", "service", "cluster", "audit"])]
-        purpose: String,
+        authority: String,
         /// For ssh-user and database: the authorities of every grant that may carry this resource
         #[arg(long, value_name = "NAME", conflicts_with = "grant")]
         resource: Option<String>,
@@ -38,8 +37,10 @@ pub(crate) enum Command {
 
 #[derive(clap::Args)]
 pub(crate) struct Rotate {
+    /// The authority, as `ca status` lists it
     #[arg(value_parser = ["cluster", "people", "ssh-host", "service", "ssh-user", "database"])]
     authority: String,
+    /// A rotation is `trust`, `sign` and then `retire`
     step: Step,
     /// For ssh-user and database: the worker grant
     #[arg(long, value_name = "NAME")]
@@ -72,8 +73,9 @@ enum Step {
 
 pub(super) fn run(cluster: &Cluster, command: Command) -> anyhow::Result<()> {
     match command {
-        Command::Export { purpose, resource, grant } => {
-            let exported = cluster.call(cluster.admin().export_ca(ExportCaRequest { purpose, resource, grant }))?;
+        Command::Export { authority, resource, grant } => {
+            let request = ExportCaRequest { purpose: authority, resource, grant };
+            let exported = cluster.call(cluster.admin().export_ca(request))?;
             Ok(writeln!(io::stdout(), "{}", output::safe_lines(&exported.text))?)
         }
         Command::Status(listing) => status(cluster, listing),
@@ -95,8 +97,8 @@ fn status(cluster: &Cluster, listing: Listing) -> anyhow::Result<()> {
     listing.print(&all, to_json, ["AUTHORITY", "GRANT", "PHASE", "SINCE", "SIGNING KEY"], to_row, "")?;
     for it in all.iter().filter(|it| listing.format == Format::Human && !it.obstacles.is_empty()) {
         writeln!(io::stdout())?;
-        done(format_args!("The next step of `{}` would cut off:", words(it)))?;
-        it.obstacles.iter().try_for_each(|line| done(format_args!("  {line}")))?;
+        output::line(format_args!("The next step of `{}` would cut off:", words(it)))?;
+        it.obstacles.iter().try_for_each(|line| output::line(format_args!("  {line}")))?;
     }
     Ok(())
 }
@@ -104,17 +106,17 @@ fn status(cluster: &Cluster, listing: Listing) -> anyhow::Result<()> {
 impl Rotate {
     fn run(self, cluster: &Cluster) -> anyhow::Result<()> {
         let RotateCaReply { authority, cut_off } = progress::during("Waiting for components", || self.ask(cluster))?;
-        cut_off.iter().try_for_each(|line| done(format_args!("Forced past: {line}")))?;
+        cut_off.iter().try_for_each(|line| output::line(format_args!("Forced past: {line}")))?;
         let it = authority.unwrap_or_default();
         let (name, signer, other) = (words(&it), &it.signer, it.other());
         match it.phase() {
-            CaPhase::Trusting => done(format_args!(
+            CaPhase::Trusting => output::line(format_args!(
                 "{other} is trusted beside {signer}, which signs. Next: `limen admin ca rotate {name} sign`."
             )),
-            CaPhase::Signing => done(format_args!(
+            CaPhase::Signing => output::line(format_args!(
                 "{signer} signs, and {other} is still trusted. Next: `limen admin ca rotate {name} retire`."
             )),
-            CaPhase::Steady => done(format_args!(
+            CaPhase::Steady => output::line(format_args!(
                 "Only {signer} is trusted. Replace each copy of the authority outside Limen, and back the database up."
             )),
         }

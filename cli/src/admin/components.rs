@@ -36,5 +36,5 @@ pub(super) fn list(cluster: &Cluster, with_revoked: bool, listing: Listing) -> a
 
 pub(super) fn revoke(cluster: &Cluster, component: String, reason: String) -> anyhow::Result<()> {
     cluster.call(cluster.admin().revoke(RevokeRequest { component: component.clone(), reason }))?;
-    super::done(format_args!("Revoked {component}."))
+    output::line(format_args!("Revoked {component}."))
 }

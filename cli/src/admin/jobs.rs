@@ -28,12 +28,14 @@ pub(crate) struct Args {
 enum Command {
     /// Show one job, with its timeline
     Show {
+        /// As `limen admin jobs` lists it
         id: String,
         #[command(flatten)]
         listing: Listing,
     },
     /// Run a job again now, such as after its worker's local policy was fixed
     Rerun {
+        /// As `limen admin jobs` lists it
         id: String,
         #[command(flatten)]
         listing: Listing,
@@ -50,14 +52,14 @@ pub(super) fn run(cluster: &Cluster, Args { command, all, certificate, listing }
         }
         Some(Command::Show { id, listing }) => {
             let job = cluster.call(client.show_job(JobRequest { job: id }))?;
-            if listing.format == Format::Json { output::json(&with_timeline(&job)) } else { Ok(show(&job)?) }
+            if listing.format == Format::Json { output::json(&with_timeline(&job)) } else { show(&job) }
         }
         Some(Command::Rerun { id, listing }) => {
             let job = cluster.call(client.rerun_job(JobRequest { job: id.clone() }))?;
             if listing.format == Format::Json {
                 return output::json(&with_timeline(&job));
             }
-            super::done(format_args!(
+            output::line(format_args!(
                 "Queued {} on {}; see `limen admin jobs show {id}`.",
                 job.certificate,
                 job.worker()
@@ -93,8 +95,8 @@ fn to_row(it: &JobInfo) -> [String; 6] {
     [it.id.clone(), it.certificate.clone(), it.worker().to_owned(), it.status.clone(), expires, detail]
 }
 
-fn show(job: &JobInfo) -> io::Result<()> {
-    let facts = [
+fn show(job: &JobInfo) -> anyhow::Result<()> {
+    output::facts(&[
         ("Job", job.id.clone()),
         ("Certificate", job.certificate.clone()),
         ("Names", job.dns_names.join(", ")),
@@ -105,10 +107,7 @@ fn show(job: &JobInfo) -> io::Result<()> {
         ("SHA-256", job.fingerprint().to_owned()),
         ("Expires", time(job.expires_ms)),
         (if job.status == "succeeded" { "Renews" } else { "Next attempt" }, time(job.next_ms)),
-    ];
-    for (label, value) in facts.iter().filter(|(_, value)| !value.is_empty()) {
-        writeln!(io::stdout(), "{label:<14}{}", output::safe(value))?;
-    }
+    ])?;
     if job.timeline.is_empty() {
         return Ok(());
     }
@@ -117,7 +116,7 @@ fn show(job: &JobInfo) -> io::Result<()> {
         let attempt = if it.attempt == 0 { String::new() } else { it.attempt.to_string() };
         [output::time(it.time_ms), attempt, it.step.clone(), explain(it.rejection_reason.as_deref(), it.detail())]
     };
-    output::table(["TIME", "ATTEMPT", "STEP", "DETAIL"], job.timeline.iter().map(row))
+    Ok(output::table(["TIME", "ATTEMPT", "STEP", "DETAIL"], job.timeline.iter().map(row))?)
 }
 
 fn explain(rejection_reason: Option<&str>, detail: &str) -> String {

@@ -10,17 +10,16 @@ mod token;
 mod users;
 mod verify;
 
-use std::io::{self, Write};
 use std::time::Duration;
 
 use limen_schemas::wire::ForgetHostKeyRequest;
 
 use crate::cluster::Cluster;
-use crate::output::Listing;
+use crate::output::{self, Listing};
 
 #[derive(clap::Subcommand)]
 pub(crate) enum Command {
-    /// Join tokens for workers and proxies
+    /// Create, list, rotate or revoke the join tokens of workers and proxies
     #[command(subcommand)]
     Token(token::Command),
     /// List workers and proxies
@@ -35,14 +34,16 @@ pub(crate) enum Command {
     Revoke {
         /// Its name or id
         component: String,
+        /// For the audit trail
         #[arg(long, default_value = "", hide_default_value = true)]
         reason: String,
     },
-    /// List the people who have logged in, with their groups, or release an address
+    /// List the people who have logged in, with their groups, or unbind an address
     Users(users::Args),
     /// List releases, newest first
     Releases {
-        #[arg(long, default_value_t = 50)]
+        /// How many at most
+        #[arg(long, value_name = "N", default_value_t = 50, value_parser = clap::value_parser!(u32).range(1..))]
         limit: u32,
         #[command(flatten)]
         listing: Listing,
@@ -69,25 +70,30 @@ pub(crate) enum Command {
         reason: String,
     },
     /// Lift a lock
-    Unlock { user: String },
+    Unlock {
+        /// An address, or bot:NAME
+        user: String,
+    },
     /// List the locks in force
     Locks(Listing),
     /// Read the audit trail, or verify it or its export
     Audit(audit::Args),
     /// List certificate jobs, show one, or run one again
     Jobs(jobs::Args),
-    /// Certificate authorities
+    /// Export, list or rotate the certificate authorities
     #[command(subcommand)]
     Ca(ca::Command),
     /// Forget a host key that was pinned at first use, so that the next session pins the rebuilt host's
-    ForgetHostKey { resource: String },
+    ForgetHostKey {
+        /// The SSH resource
+        resource: String,
+    },
 }
 
 pub(crate) fn run(command: Command) -> anyhow::Result<()> {
-    if let Command::Audit(args) = &command
-        && let Some(export) = args.export_to_verify()
-    {
-        return verify::export(export);
+    // Verifying an export takes no login.
+    if let Command::Audit(audit::Args { command: Some(audit::Command::Verify(args)), .. }) = command {
+        return verify::run(args);
     }
     let cluster = &Cluster::connect()?;
     match command {
@@ -102,16 +108,11 @@ pub(crate) fn run(command: Command) -> anyhow::Result<()> {
         Command::Unlock { user } => sessions::unlock(cluster, user),
         Command::Jobs(args) => jobs::run(cluster, args),
         Command::Locks(listing) => sessions::locks(cluster, listing),
-        Command::Audit(args) => audit::run(cluster, args),
+        Command::Audit(args) => audit::list(cluster, args),
         Command::Ca(command) => ca::run(cluster, command),
         Command::ForgetHostKey { resource } => {
             cluster.call(cluster.admin().forget_host_key(ForgetHostKeyRequest { resource: resource.clone() }))?;
-            done(format_args!("The next session to {resource} pins whichever key it shows."))
+            output::line(format_args!("The next session to {resource} pins whichever key it shows."))
         }
     }
-}
-
-/// Reports a change that was made.
-fn done(what: std::fmt::Arguments) -> anyhow::Result<()> {
-    Ok(writeln!(io::stdout(), "{}", crate::output::safe(&what.to_string()))?)
 }

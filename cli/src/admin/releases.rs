@@ -19,11 +19,5 @@ pub(super) fn list(cluster: &Cluster, limit: u32, listing: Listing) -> anyhow::R
         let signers = it.signers.join(", ") + if it.repinned { " (re-pinned)" } else { "" };
         [it.serial.to_string(), commit, signers, it.published_by.clone(), time]
     };
-    listing.print(
-        &releases,
-        to_json,
-        ["SERIAL", "COMMIT", "SIGNERS", "BY", "TIME"],
-        to_row,
-        "No release was asked for.",
-    )
+    listing.print(&releases, to_json, ["SERIAL", "COMMIT", "SIGNERS", "BY", "TIME"], to_row, "No releases.")
 }

@@ -7,7 +7,6 @@ use jiff::Timestamp;
 use limen_schemas::wire::{Kill, ListSessionsRequest, Lock, LocksRequest, SessionInfo, UnlockRequest};
 use serde_json::json;
 
-use super::done;
 use crate::cluster::Cluster;
 use crate::output::{self, Listing};
 
@@ -20,7 +19,7 @@ pub(crate) struct ListArgs {
     #[arg(long)]
     user: Option<String>,
     /// How many at most
-    #[arg(long, default_value_t = 1000, value_parser = clap::value_parser!(u32).range(1..))]
+    #[arg(long, value_name = "N", default_value_t = 1000, value_parser = clap::value_parser!(u32).range(1..))]
     limit: u32,
     #[command(flatten)]
     listing: Listing,
@@ -36,7 +35,7 @@ pub(super) fn list(cluster: &Cluster, ListArgs { active, user, limit, listing }:
         json!({
             "id": it.id, "user": it.user, "resource": it.resource, "as": it.principal, "active": it.ended_ms.is_none(),
             "worker": it.worker, "started": output::time(it.started_ms), "ended": it.ended_ms.map(output::time),
-            "cause": it.end,
+            "cause": it.end_cause,
         })
     };
     let to_row = |it: &SessionInfo| {
@@ -57,9 +56,9 @@ pub(super) fn list(cluster: &Cluster, ListArgs { active, user, limit, listing }:
 
 pub(super) fn kill(cluster: &Cluster, session: String, reason: String) -> anyhow::Result<()> {
     if cluster.call(cluster.admin().kill_session(Kill { session: session.clone(), reason }))?.killed {
-        done(format_args!("Killed the session {session}."))
+        output::line(format_args!("Killed the session {session}."))
     } else {
-        done(format_args!("The session {session} had already ended."))
+        output::line(format_args!("The session {session} had already ended."))
     }
 }
 
@@ -68,12 +67,12 @@ pub(super) fn lock(cluster: &Cluster, user: String, duration: Option<Duration>, 
         duration.map(|duration| Timestamp::now().checked_add(duration)).transpose().context("--for is too long")?;
     let until_ms = until.map(Timestamp::as_millisecond);
     cluster.call(cluster.admin().lock_user(Lock { user: user.clone(), reason, until_ms }))?;
-    done(format_args!("Locked {user} until {}.", until_ms.map_or("unlocked".into(), output::time)))
+    output::line(format_args!("Locked {user} until {}.", until_ms.map_or("unlocked".into(), output::time)))
 }
 
 pub(super) fn unlock(cluster: &Cluster, user: String) -> anyhow::Result<()> {
     cluster.call(cluster.admin().unlock_user(UnlockRequest { user: user.clone() }))?;
-    done(format_args!("Unlocked {user}."))
+    output::line(format_args!("Unlocked {user}."))
 }
 
 pub(super) fn locks(cluster: &Cluster, listing: Listing) -> anyhow::Result<()> {

@@ -22,23 +22,25 @@ pub(crate) struct Args {
 #[derive(clap::Subcommand)]
 enum Command {
     /// Free an address from its account at the identity provider, so that the next account to log in with it gets it
-    Release {
+    Unbind {
+        /// As `limen admin users` lists it
         #[arg(required_unless_present = "issuer")]
         address: Option<String>,
         /// Every address that is bound to an account at this issuer, for a move to another provider
         #[arg(long, value_name = "URL", conflicts_with = "address")]
         issuer: Option<String>,
+        /// For the audit trail
         #[arg(long, default_value = "", hide_default_value = true)]
         reason: String,
     },
 }
 
 pub(super) fn run(cluster: &Cluster, Args { command, listing }: Args) -> anyhow::Result<()> {
-    let Some(Command::Release { address, issuer, reason }) = command else { return list(cluster, listing) };
+    let Some(Command::Unbind { address, issuer, reason }) = command else { return list(cluster, listing) };
     let whom = address.clone().map(Whom::Address).or(issuer.map(Whom::Issuer));
     let count = cluster.call(cluster.admin().unbind(UnbindRequest { whom, reason }))?.addresses;
     let what = address.unwrap_or_else(|| format!("that issuer's addresses, {count} in all"));
-    super::done(format_args!("Released {what}. Logins that were already issued last until they expire."))
+    output::line(format_args!("Unbound {what}. Logins that were already issued last until they expire."))
 }
 
 fn list(cluster: &Cluster, listing: Listing) -> anyhow::Result<()> {

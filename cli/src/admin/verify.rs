@@ -9,8 +9,8 @@ use limen_identity::files;
 use limen_schemas::wire::{VerifyAuditReply, VerifyAuditRequest};
 use limen_trail::{Bucket, BucketUrl, HEARTBEAT, PublicKeys, Verified};
 
-use super::done;
 use crate::cluster::Cluster;
+use crate::output;
 
 #[derive(clap::Args)]
 pub(super) struct Args {
@@ -28,44 +28,40 @@ pub(super) struct Args {
     through: Option<i64>,
 }
 
-pub(super) struct Export<'a> {
-    url: &'a BucketUrl,
-    key: &'a Path,
-    from: Option<i64>,
-    through: Option<i64>,
-}
-
-impl Args {
-    pub(super) fn export(&self) -> Option<Export<'_>> {
-        Some(Export { url: self.s3_url.as_ref()?, key: self.key.as_ref()?, from: self.from, through: self.through })
+pub(super) fn run(Args { s3_url, key, from, through }: Args) -> anyhow::Result<()> {
+    match s3_url.zip(key) {
+        Some((url, key)) => export(url, &key, from, through),
+        None => database(&Cluster::connect()?),
     }
 }
 
-pub(super) fn database(cluster: &Cluster) -> anyhow::Result<()> {
+fn database(cluster: &Cluster) -> anyhow::Result<()> {
     // It takes as long as the recordings take to read. A connection that dies meanwhile is noticed by its pings.
     let reply = cluster.wait(Duration::MAX, cluster.admin().verify_audit(VerifyAuditRequest {}))?.into_inner();
     let VerifyAuditReply { events, head, pruned, signed, recordings, exported, recoveries } = reply;
-    done(format_args!("Events {} to {events} are whole, with {}.", pruned + 1, counted(recordings)))?;
-    done(format_args!("The head of the chain is {head}."))?;
+    output::line(format_args!("Events {} to {events} are whole, with {}.", pruned + 1, counted(recordings)))?;
+    output::line(format_args!("The head of the chain is {head}."))?;
     recovered(&recoveries)?;
     if pruned > 0 {
-        done(format_args!("Retention has removed events 1 to {pruned}."))?;
+        output::line(format_args!("Retention has removed events 1 to {pruned}."))?;
     }
     if signed < events {
         let first = signed.max(pruned) + 1;
-        done(format_args!(
+        output::line(format_args!(
             "Events {first} to {events} await a checkpoint; until then only the sealing key vouches for them."
         ))?;
     }
-    exported.iter().try_for_each(|(url, sent)| done(format_args!("{url} has been sent the events up to {sent}.")))
+    exported
+        .iter()
+        .try_for_each(|(url, sent)| output::line(format_args!("{url} has been sent the events up to {sent}.")))
 }
 
-pub(super) fn export(Export { url, key, from, through }: Export) -> anyhow::Result<()> {
+fn export(url: BucketUrl, key: &Path, from: Option<i64>, through: Option<i64>) -> anyhow::Result<()> {
     let keys = PublicKeys::from_pem(&files::read_text(key)?).with_context(|| {
         format!("`{}` is not the cluster's audit key; get that with `limen admin ca export audit`", key.display())
     })?;
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
-    let verifying = async { limen_trail::verify(&Bucket::open(url.clone()).await?, keys, from).await };
+    let verifying = async { limen_trail::verify(&Bucket::open(url).await?, keys, from).await };
     let Verified { first, last, recordings, recoveries } = runtime.block_on(verifying)?;
     let (seq, time) = (last.seq, last.time);
     ensure!(
@@ -73,15 +69,13 @@ pub(super) fn export(Export { url, key, from, through }: Export) -> anyhow::Resu
         "event {} is missing: the export ends with the checkpoint of {time:.0}, so it is behind or its end was cut off",
         seq + 1
     );
-    done(format_args!("Events {first} to {seq} are whole and signed, with {}.", counted(recordings)))?;
-    done(format_args!("The last checkpoint is from {time:.0}."))?;
+    output::line(format_args!("Events {first} to {seq} are whole and signed, with {}.", counted(recordings)))?;
+    output::line(format_args!("The last checkpoint is from {time:.0}."))?;
     recovered(&recoveries)?;
     if time < Timestamp::now() - 2 * HEARTBEAT {
-        done(format_args!(
-            "A cluster signs one every hour, so it has stopped, its export is behind, or the end was cut off."
-        ))
+        output::line("A cluster signs one every hour, so it has stopped, its export is behind, or the end was cut off.")
     } else if through.is_none() {
-        done(format_args!("The bucket alone cannot show whether later events were cut off; see --through."))
+        output::line("The bucket alone cannot show whether later events were cut off; see --through.")
     } else {
         Ok(())
     }
@@ -89,7 +83,9 @@ pub(super) fn export(Export { url, key, from, through }: Export) -> anyhow::Resu
 
 fn recovered(recoveries: &[i64]) -> anyhow::Result<()> {
     recoveries.iter().try_for_each(|seq| {
-        done(format_args!("Event {seq} is a recovery from a backup: whatever happened just before it may be missing."))
+        output::line(format_args!(
+            "Event {seq} is a recovery from a backup: whatever happened just before it may be missing."
+        ))
     })
 }
 

@@ -32,6 +32,7 @@ pub(crate) struct Args {
 enum Command {
     /// Log LIMEN_HOME in to a development stack as anyone, from the stack's own keys
     Login {
+        /// The person's address
         email: String,
         /// The stack's folder
         #[arg(long)]

@@ -29,7 +29,7 @@ const WRITTEN: [&str; 11] = [
 ];
 
 /// Below the ports that the kernel gives to outgoing connections, any of which could hold one that a stack needs.
-const PORTS: Range<u16> = 10_000..32_000;
+const PORTS: Range<u16> = 20_000..32_000;
 
 pub(super) struct Layout {
     pub(super) dir: PathBuf,

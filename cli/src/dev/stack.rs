@@ -66,6 +66,8 @@ pub(super) fn run(dir: &Path, port: u16, sign_on: &SignOnArgs) -> anyhow::Result
 /// The command that logs the folder `home` in as `email`.
 pub(super) fn identity(layout: &Layout, email: &str, home: &Path, ttl: Option<&str>) -> anyhow::Result<Command> {
     let mut command = control_plane(layout)?;
+    // In a person's shell this names their own cluster's proxy, where a login to the stack is no good.
+    command.env_remove("LIMEN_PROXY");
     command.args(["identity", "--ttl", ttl.unwrap_or("max"), "--out"]).arg(home).arg(email);
     Ok(command)
 }

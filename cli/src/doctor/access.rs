@@ -1,8 +1,8 @@
 //! The stages that need a login: from the login itself to a resource's target.
 
 use limen_identity::{Home, Login};
-use limen_schemas::wire::{Cause, Open, Reason, ResourcesRequest, StatusRequest};
-use limen_snapshot::{Kind, Selector};
+use limen_schemas::wire::{Cause, Open, Reason, StatusRequest};
+use limen_snapshot::Kind;
 use limen_tunnel::control;
 use tokio::runtime::Runtime;
 
@@ -86,8 +86,7 @@ pub(super) fn check_resource(
 fn request(link: &Cluster, target: &str) -> anyhow::Result<Open> {
     let (principal, name) = target.rsplit_once('@').map_or((None, target), |(principal, name)| (Some(principal), name));
     let (host, resource) = name.rsplit_once('.').map_or((None, name), |(host, fleet)| (Some(host.to_owned()), fleet));
-    let labels = [(Selector::NAME.to_owned(), resource.to_owned())].into();
-    let listed = link.list(link.access().resources(ResourcesRequest { labels }))?.pop();
+    let listed = link.reachable(resource)?;
     let (kind, principals) = listed.map_or((Kind::Ssh.to_string(), Vec::new()), |it| (it.kind, it.principals));
     let principal = principal.map(str::to_owned).or(principals.into_iter().next());
     Ok(Open { kind, resource: resource.to_owned(), host, principal, ..Open::default() })

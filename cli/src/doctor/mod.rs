@@ -9,8 +9,8 @@ mod report;
 use std::process::ExitCode;
 
 use self::report::{Finding, Report};
-use crate::login::{self, Whereabouts};
-use crate::output::Format;
+use crate::login::{self, PlaceArgs};
+use crate::output::Listing;
 
 #[derive(clap::Args)]
 pub(crate) struct Args {
@@ -18,14 +18,14 @@ pub(crate) struct Args {
     #[arg(value_name = "[AS@]RESOURCE")]
     target: Option<String>,
     #[command(flatten)]
-    whereabouts: Whereabouts,
-    #[arg(long, value_enum, default_value_t)]
-    format: Format,
+    place: PlaceArgs,
+    #[command(flatten)]
+    listing: Listing,
 }
 
 pub(crate) fn run(args: &Args) -> anyhow::Result<ExitCode> {
     let (home, mut report) = (login::home()?, Report::default());
-    let place = args.whereabouts.locate(&home, None)?;
+    let place = args.place.locate(&home, None)?;
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
     let mut examine = || -> Result<(), Finding> {
         let cluster = network::check(&runtime, &place, &mut report)?;
@@ -38,6 +38,6 @@ pub(crate) fn run(args: &Args) -> anyhow::Result<ExitCode> {
     }
     // A name server that never answers would otherwise keep this process waiting.
     runtime.shutdown_background();
-    report.print(args.format)?;
+    report.print(args.listing.format)?;
     Ok(if report.is_ok() { ExitCode::SUCCESS } else { ExitCode::FAILURE })
 }

@@ -7,10 +7,10 @@ use limen_schemas::wire::workloads_client::WorkloadsClient;
 use limen_tunnel::workload::{self, Workload};
 
 use super::contact::Contact;
-use super::place::Whereabouts;
+use super::place::PlaceArgs;
 
 #[derive(clap::Args)]
-pub(super) struct Bot {
+pub(super) struct BotArgs {
     /// Log in as the bot of this `oidc` or `aws-iam` grant
     #[arg(long, value_name = "NAME")]
     grant: Option<String>,
@@ -19,9 +19,9 @@ pub(super) struct Bot {
     jwt_file: Option<PathBuf>,
 }
 
-impl Bot {
+impl BotArgs {
     /// None if it is a person who logs in.
-    pub(super) fn workload(&self, given: &Whereabouts) -> anyhow::Result<Option<Workload<'_>>> {
+    pub(super) fn workload(&self, given: &PlaceArgs) -> anyhow::Result<Option<Workload<'_>>> {
         let new = |grant| Workload::new(grant, self.jwt_file.as_deref(), given.ca_pin, given.ca_file.as_deref());
         self.grant.as_deref().map(new).transpose()
     }

@@ -4,10 +4,10 @@ use anyhow::{Context, ensure};
 use limen_identity::{Home, Login, Profile};
 use serde_json::json;
 
-use super::bot::{self, Bot};
+use super::bot::{self, BotArgs};
 use super::contact::Contact;
-use super::person::{self, Manner};
-use super::place::Whereabouts;
+use super::person::{self, PersonArgs};
+use super::place::PlaceArgs;
 use super::renewal::Prompt;
 use super::{chosen, has_expired};
 use crate::output::Listing;
@@ -18,7 +18,7 @@ pub(crate) enum Command {
     Login(Box<Args>),
     /// Destroy this machine's keys and certificates for a cluster
     Logout {
-        /// [default: the current one]
+        /// As `limen clusters` lists it [default: the current one]
         cluster: Option<String>,
         /// For every cluster
         #[arg(long, conflicts_with = "cluster")]
@@ -30,7 +30,10 @@ pub(crate) enum Command {
     /// List the clusters that you have logged in to
     Clusters(Listing),
     /// Make another cluster the current one. LIMEN_CLUSTER does that for one command
-    Use { cluster: String },
+    Use {
+        /// As `limen clusters` lists it
+        cluster: String,
+    },
 }
 
 #[derive(clap::Args)]
@@ -38,11 +41,11 @@ pub(crate) struct Args {
     /// One that you have logged in to before [default: the current one]
     cluster: Option<String>,
     #[command(flatten)]
-    whereabouts: Whereabouts,
+    place: PlaceArgs,
     #[command(flatten)]
-    manner: Manner,
+    person: PersonArgs,
     #[command(flatten)]
-    bot: Bot,
+    bot: BotArgs,
 }
 
 pub(crate) fn run(command: Command) -> anyhow::Result<()> {
@@ -66,14 +69,14 @@ pub(crate) fn run(command: Command) -> anyhow::Result<()> {
 }
 
 fn log_in(home: &Home, args: &Args) -> anyhow::Result<()> {
-    let workload = args.bot.workload(&args.whereabouts)?;
-    let contact = Contact::make(home, &args.whereabouts, args.cluster.as_deref())?;
+    let workload = args.bot.workload(&args.place)?;
+    let contact = Contact::make(home, &args.place, args.cluster.as_deref())?;
     // Other commands wait for this login. It waits for none, since theirs may have been abandoned.
     let prompt = Prompt::open(home, &contact.cluster)?;
     prompt.claim()?;
     match workload {
         Some(workload) => bot::log_in(&contact, &workload)?,
-        None => person::log_in(&contact, &args.manner)?,
+        None => person::log_in(&contact, &args.person)?,
     }
     Ok(home.choose(&contact.cluster)?)
 }

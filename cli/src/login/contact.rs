@@ -5,7 +5,7 @@ use limen_identity::tls::Roots;
 use limen_identity::{Certificate, Home, LoginKeys, Profile, TlsKey};
 use limen_schemas::wire::Credentials;
 
-use super::place::{self, Place, Whereabouts};
+use super::place::{self, Place, PlaceArgs};
 use crate::cluster::Cluster;
 
 /// A control plane that has proved itself, and the keys for it to certify.
@@ -20,7 +20,7 @@ pub(super) struct Contact<'a> {
 
 impl<'a> Contact<'a> {
     /// With the cluster at `--proxy`, or else the one `named`, or else the chosen one.
-    pub(super) fn make(home: &'a Home, given: &'a Whereabouts, named: Option<&str>) -> anyhow::Result<Self> {
+    pub(super) fn make(home: &'a Home, given: &'a PlaceArgs, named: Option<&str>) -> anyhow::Result<Self> {
         let place = given.locate(home, named)?;
         let mut roots = place.roots()?;
         let cluster = place.describe(&roots)?.cluster;

@@ -26,7 +26,7 @@ const TOO_LATE: &str = "the login was not finished in time; run `limen login` ag
 const PORT_VARIABLE: &str = "LIMEN_CALLBACK_PORT";
 
 #[derive(clap::Args)]
-pub(super) struct Manner {
+pub(super) struct PersonArgs {
     /// Open no browser here, and print what to open on another machine
     #[arg(long)]
     no_browser: bool,
@@ -35,19 +35,19 @@ pub(super) struct Manner {
     callback_port: Option<u16>,
     /// Standard input is another command's.
     #[arg(skip)]
-    in_passing: bool,
+    in_another_command: bool,
 }
 
-impl Manner {
-    pub(super) fn in_passing() -> Self {
+impl PersonArgs {
+    pub(super) fn in_another_command() -> Self {
         let callback_port = std::env::var(PORT_VARIABLE).ok().and_then(|port| port.parse().ok());
-        Self { no_browser: false, callback_port, in_passing: true }
+        Self { no_browser: false, callback_port, in_another_command: true }
     }
 }
 
-pub(super) fn log_in(contact: &Contact, manner: &Manner) -> anyhow::Result<()> {
-    let ports = manner.callback_port.map_or(PORTS.to_vec(), |port| vec![port]);
-    let (flow, query) = match Browser::find().filter(|_| !manner.no_browser) {
+pub(super) fn log_in(contact: &Contact, args: &PersonArgs) -> anyhow::Result<()> {
+    let ports = args.callback_port.map_or(PORTS.to_vec(), |port| vec![port]);
+    let (flow, query) = match Browser::find().filter(|_| !args.no_browser) {
         Some(browser) => {
             let callback = Callback::listen(&ports)?;
             let flow = Flow::begin(contact, callback.port()?, false)?;
@@ -65,7 +65,7 @@ pub(super) fn log_in(contact: &Contact, manner: &Manner) -> anyhow::Result<()> {
                 return contact.save(flow.poll(Duration::from_secs(device.interval_s.into()))?);
             }
             eprintln!("After you log in, it fails to load a page at 127.0.0.1. Paste that page's address here:");
-            let query = pasted(manner.in_passing, flow.lasts())?;
+            let query = pasted(args.in_another_command, flow.lasts())?;
             (flow, query)
         }
     };

@@ -18,7 +18,7 @@ use crate::cluster::Cluster;
 
 /// Needed only the first time.
 #[derive(Default, clap::Args)]
-pub(crate) struct Whereabouts {
+pub(crate) struct PlaceArgs {
     /// The cluster's proxy, or with wss:// a balancer that ends TLS; needed only the first time
     #[arg(long, env = "LIMEN_PROXY", value_name = "[wss://]HOST[:PORT]")]
     proxy: Option<Address>,
@@ -36,11 +36,11 @@ pub(crate) struct Place<'a> {
     pub(crate) proxy: Address,
     pub(crate) route: Route,
     pub(crate) balancer_cas: Option<String>,
-    given: &'a Whereabouts,
+    given: &'a PlaceArgs,
     known: Option<Profile>,
 }
 
-impl Whereabouts {
+impl PlaceArgs {
     /// The cluster at `--proxy`, or else the one `named`, or else the chosen one.
     pub(crate) fn locate(&self, home: &Home, named: Option<&str>) -> anyhow::Result<Place<'_>> {
         let (proxy, known) = self.look_up(home, named)?;

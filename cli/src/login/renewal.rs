@@ -8,8 +8,8 @@ use anyhow::{Context, ensure};
 use limen_identity::{Home, Login, Name, User};
 
 use super::contact::Contact;
-use super::person::{self, Manner};
-use super::place::Whereabouts;
+use super::person::{self, PersonArgs};
+use super::place::PlaceArgs;
 use super::{check_unexpired, has_expired, load};
 
 /// Longer than a login may take.
@@ -31,9 +31,9 @@ pub(crate) fn renewed(home: &Home, login: Login) -> anyhow::Result<Login> {
         prompt.await_other()?;
     } else if has_expired(&load(home, Some(cluster))?) {
         eprintln!("Your login to {cluster} has expired.");
-        let remembered = Whereabouts::default();
+        let remembered = PlaceArgs::default();
         let contact = Contact::make(home, &remembered, Some(cluster));
-        let logging_in = contact.and_then(|contact| person::log_in(&contact, &Manner::in_passing()));
+        let logging_in = contact.and_then(|contact| person::log_in(&contact, &PersonArgs::in_another_command()));
         logging_in.with_context(|| format!("your login expired at {expired}, and a new one failed"))?;
     }
     let login = load(home, Some(cluster))?;

@@ -1,7 +1,5 @@
 //! `limen console`: opening the web console with this login.
 
-use std::io::{self, Write};
-
 use limen_schemas::wire::InviteRequest;
 use limen_schemas::wire::console_client::ConsoleClient;
 
@@ -10,12 +8,12 @@ use crate::login::{self, Browser};
 use crate::output;
 
 pub(super) fn open(no_browser: bool) -> anyhow::Result<()> {
-    let login = login::current()?;
+    let login = login::usable()?;
     let cluster = Cluster::with(&login)?;
     let invitation = cluster.call(ConsoleClient::new(cluster.channel()).invite(InviteRequest {}))?;
     let link = format!("https://{}{}", login::address(&login)?.authority(), invitation.target);
     eprintln!("This link signs one browser in as you, within {} s:", invitation.lasts_s);
-    writeln!(io::stdout(), "{}", output::safe(&link))?;
+    output::line(&link)?;
     if let Some(browser) = Browser::find().filter(|_| !no_browser) {
         browser.open(&link);
     }

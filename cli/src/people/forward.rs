@@ -7,8 +7,8 @@ use std::time::Duration;
 
 use anyhow::{bail, ensure};
 use limen_identity::Login;
-use limen_schemas::wire::{Cause, Reachable, Reason, ResourcesRequest};
-use limen_snapshot::{Kind, Selector};
+use limen_schemas::wire::{Cause, Reachable, Reason};
+use limen_snapshot::Kind;
 use limen_tunnel::daemon;
 use limen_tunnel::dial::Route;
 use limen_tunnel::pump::{self, Broken};
@@ -75,10 +75,7 @@ impl Forward {
     /// resource of another kind is refused, naming the command for it.
     pub(super) fn find(target: &str, only: Option<Kind>) -> anyhow::Result<Self> {
         let (principal, resource) = target.rsplit_once('@').map_or((None, target), |(role, name)| (Some(role), name));
-        let (cluster, labels) = (Cluster::connect()?, [(Selector::NAME.to_owned(), resource.to_owned())].into());
-        let Some(Reachable { kind, principals, databases, .. }) =
-            cluster.list(cluster.access().resources(ResourcesRequest { labels }))?.pop()
-        else {
+        let Some(Reachable { kind, principals, databases, .. }) = Cluster::connect()?.reachable(resource)? else {
             bail!("policy does not let you reach `{resource}`; `limen ls` lists what it does")
         };
         let kind = match (kind.as_str(), principal) {

@@ -1,7 +1,6 @@
 //! `limen status` and `limen ls`: who I am, and what I can reach.
 
 use std::collections::BTreeMap;
-use std::io::{self, Write};
 
 use limen_identity::{Name, User};
 use limen_schemas::wire::{Reachable, ResourcesRequest, StatusRequest};
@@ -29,17 +28,14 @@ pub(super) fn status(listing: Listing) -> anyhow::Result<()> {
             "commit": live.map(|live| &live.commit),
         }))?;
     } else {
-        let lines = [
+        output::facts(&[
             ("User", user),
             ("Groups", groups.join(", ")),
             ("Cluster", format!("{cluster}, through {proxy}")),
             ("Expires", expires.to_string()),
             ("Roles", live.map(|live| live.roles.join(", ")).unwrap_or_default()),
             ("Release", live.map(|live| format!("{}, commit {:.12}", live.serial, live.commit)).unwrap_or_default()),
-        ];
-        for (name, value) in lines.iter().filter(|(_, value)| !value.is_empty()) {
-            writeln!(io::stdout(), "{name:9}{}", output::safe(value))?;
-        }
+        ])?;
     }
     answer.map(drop)
 }
@@ -50,7 +46,11 @@ pub(super) fn list(labels: BTreeMap<String, String>, listing: Listing) -> anyhow
         if labels.is_empty() { "Policy lets you reach nothing." } else { "Nothing you can reach has those labels." };
     let mut resources = cluster.list(cluster.access().resources(ResourcesRequest { labels }))?;
     resources.sort_by(|a, b| a.name.cmp(&b.name));
-    let to_json = |Reachable { name, kind, labels, principals, workers, .. }: &_| json!({ "name": name, "kind": kind, "as": principals, "labels": labels, "workers": workers });
+    let to_json = |it: &Reachable| {
+        json!({
+            "name": it.name, "kind": it.kind, "as": it.principals, "labels": it.labels, "workers": it.workers,
+        })
+    };
     let to_row = |Reachable { name, kind, labels, principals, workers, .. }: &_| {
         let workers = if *workers == 0 { "none up".to_owned() } else { format!("{workers} up") };
         [name.clone(), kind.clone(), principals.join(","), workers, output::labels(labels)]

@@ -1,6 +1,6 @@
 //! `limen apply`: everything that could refuse a release is asked before anyone is asked to sign it.
 
-use std::io::{self, IsTerminal, Write};
+use std::io::{self, Write};
 use std::path::PathBuf;
 use std::process::ExitCode;
 use std::time::{Duration, Instant};
@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Result, bail, ensure};
 use clap::Args;
 use jiff::Timestamp;
-use limen_schemas::wire::{ComponentInfo, SignedManifest};
+use limen_schemas::wire::{ComponentInfo, RolloutReply, RolloutRequest, SignedManifest};
 use limen_snapshot::{Head, Manifest};
 
 use super::plan::{Report, Usage};
@@ -16,10 +16,10 @@ use super::release::Unverified;
 use super::sign::Keys;
 use super::{Commit, count, plan, short};
 use crate::cluster::Cluster;
-use crate::progress;
+use crate::{output, progress};
 
 const POLL: Duration = Duration::from_millis(50);
-const SLOWEST_POLL: Duration = Duration::from_secs(1);
+const SLOWEST_POLL: Duration = Duration::from_millis(200);
 const MAX_NAMED: usize = 20;
 
 #[derive(Args)]
@@ -84,8 +84,9 @@ impl Apply {
 
         if self.wait {
             let components = progress::during("Waiting for components", || {
+                let ask = || cluster.call(cluster.admin().rollout(RolloutRequest { serial }));
                 // A second try may reach another control plane.
-                wait(serial, self.wait_timeout, || cluster.components().or_else(|_| cluster.components()))
+                wait(serial, self.wait_timeout, || ask().or_else(|_| ask()))
             })?;
             writeln!(io::stdout(), "It is enforced by {}.", count(components, "connected component"))?;
         }
@@ -121,12 +122,7 @@ impl Apply {
         if self.yes {
             return Ok(());
         }
-        ensure!(io::stdin().is_terminal(), "there is no terminal to confirm on, so nothing was applied; pass `--yes`");
-        anstream::eprint!("\nApply this to `{}` as release {}? [y/N] ", next.cluster, next.serial);
-        let mut answer = String::new();
-        io::stdin().read_line(&mut answer)?;
-        ensure!(matches!(answer.trim().to_lowercase().as_str(), "y" | "yes"), "nothing was applied");
-        Ok(())
+        output::confirm(format_args!("\nApply this to `{}` as release {}?", next.cluster, next.serial), "applied")
     }
 
     /// Signs, unless a file came with enough signatures, and verifies the result as the cluster will.
@@ -160,30 +156,28 @@ fn check_understood(requires: &[String], components: &[ComponentInfo]) -> Result
         let behind = connected(components).filter(|component| !component.features.contains(feature));
         let behind: Vec<_> =
             behind.map(|component| format!("`{}` (version {})", component.name, component.version)).collect();
-        ensure!(behind.is_empty(), "the release requires `{feature}`; first upgrade {}", some_of(&behind));
+        ensure!(behind.is_empty(), "the release requires `{feature}`; first upgrade {}", some_of(&behind, behind.len()));
     }
     Ok(())
 }
 
 /// Returns how many components enforce `serial`, once all that are connected do.
-fn wait(serial: u64, timeout: Duration, mut list: impl FnMut() -> Result<Vec<ComponentInfo>>) -> Result<usize> {
+fn wait(serial: u64, timeout: Duration, mut ask: impl FnMut() -> Result<RolloutReply>) -> Result<usize> {
     let started = Instant::now();
     loop {
-        let components = list()?;
+        let RolloutReply { connected, behind, laggards } = ask()?;
+        if behind == 0 {
+            return Ok(connected.try_into()?);
+        }
         let describe = |component: &ComponentInfo| match component.trouble.as_str() {
             "" => format!("`{}` (at release {})", component.name, component.serial),
             trouble => format!("`{}` (at release {}: {trouble})", component.name, component.serial),
         };
-        let behind: Vec<_> =
-            connected(&components).filter(|component| component.serial < serial).map(describe).collect();
-        if behind.is_empty() {
-            return Ok(connected(&components).count());
-        }
         ensure!(
             started.elapsed() < timeout,
             "release {serial} is live, but after {} it is not enforced by {}; see their logs",
             humantime::format_duration(timeout),
-            some_of(&behind)
+            some_of(&Vec::from_iter(laggards.iter().map(describe)), behind.try_into()?)
         );
         std::thread::sleep((started.elapsed() / 4).clamp(POLL, SLOWEST_POLL));
     }
@@ -193,10 +187,11 @@ fn connected(components: &[ComponentInfo]) -> impl Iterator<Item = &ComponentInf
     components.iter().filter(|component| component.connected)
 }
 
-fn some_of(names: &[String]) -> String {
-    match names.split_at(names.len().min(MAX_NAMED)) {
-        (named, []) => named.join(", "),
-        (named, rest) => format!("{} and {} more", named.join(", "), rest.len()),
+fn some_of(names: &[String], total: usize) -> String {
+    let named = &names[..names.len().min(MAX_NAMED)];
+    match total.saturating_sub(named.len()) {
+        0 => named.join(", "),
+        more => format!("{} and {more} more", named.join(", ")),
     }
 }
 
@@ -219,16 +214,17 @@ mod tests {
 
     #[test]
     fn waiting_ends_when_the_last_connected_component_catches_up() {
-        let mut reports = [1, 2].into_iter();
-        let list = || Ok(vec![component("slow", true, reports.next().unwrap()), component("away", false, 1)]);
-        assert_eq!(wait(2, Duration::from_secs(60), list).unwrap(), 1);
+        let mut reports = [1, 0].into_iter();
+        let ask = || Ok(RolloutReply { connected: 1, behind: reports.next().unwrap(), laggards: Vec::new() });
+        assert_eq!(wait(2, Duration::from_secs(60), ask).unwrap(), 1);
         assert_eq!(reports.next(), None);
     }
 
     #[test]
     fn waiting_names_a_component_that_never_does() {
         let stuck = ComponentInfo { trouble: "bad signature".into(), ..component("stuck", true, 1) };
-        let error = wait(2, Duration::ZERO, || Ok(vec![component("fine", true, 2), stuck.clone()])).unwrap_err();
-        assert!(error.to_string().contains("not enforced by `stuck` (at release 1: bad signature);"), "{error}");
+        let rollout = RolloutReply { connected: 9, behind: 3, laggards: vec![stuck] };
+        let error = wait(2, Duration::ZERO, || Ok(rollout.clone())).unwrap_err();
+        assert!(error.to_string().contains("not enforced by `stuck` (at release 1: bad signature) and 2 more;"), "{error}");
     }
 }

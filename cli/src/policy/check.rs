@@ -22,7 +22,7 @@ const DENIED: u8 = 2;
 #[derive(Args)]
 #[command(after_help = "Exits 0 if the request is allowed, 2 if it is denied, and 1 on an error.")]
 pub(crate) struct Check {
-    /// An address, or bot:GRANT
+    /// An address, or bot:NAME
     #[arg(required_unless_present = "batch")]
     user: Option<String>,
     /// What they ask for; a tcp resource takes no AS@
@@ -37,6 +37,7 @@ pub(crate) struct Check {
     /// Decide each JSON line of standard input: {"user","idp_groups","resource","as","at"}
     #[arg(long, conflicts_with_all = ["user", "target", "idp_groups", "format"])]
     batch: bool,
+    /// For a person or for a program
     #[arg(long, value_enum, default_value_t)]
     format: Format,
     #[command(flatten)]

@@ -20,6 +20,7 @@ use crate::output::{self, Format, safe};
 pub(crate) struct Inspect {
     /// A file from `limen compile`
     file: PathBuf,
+    /// For a person or for a program
     #[arg(long, value_enum, default_value_t)]
     format: Format,
     /// Also write manifest.json and each signature to this directory, for `ssh-keygen -Y verify`

@@ -32,7 +32,7 @@ pub(crate) struct Who {
 
 #[derive(Args)]
 pub(crate) struct What {
-    /// An address, or bot:GRANT
+    /// An address, or bot:NAME
     user: String,
     /// One of the person's groups at the identity provider
     #[arg(long = "idp-group", value_name = "GROUP", conflicts_with = "live")]
@@ -49,6 +49,7 @@ struct Options {
     /// Decide at this instant, such as 2031-01-31T00:00:00Z [default: now]
     #[arg(long, value_name = "TIME", value_parser = instant)]
     at: Option<Timestamp>,
+    /// For a person or for a program
     #[arg(long, value_enum, default_value_t)]
     format: Format,
     #[command(flatten)]

@@ -15,6 +15,7 @@ use crate::{output, progress};
 pub(crate) struct Validate {
     #[command(flatten)]
     input: Input,
+    /// For a person or for a program
     #[arg(long, value_enum, default_value_t)]
     format: Format,
 }

@@ -41,12 +41,12 @@ impl Account {
                 Some((same, ..)) => (format!("{address} belongs to another account of the identity provider"), same),
             };
         Err(Status::permission_denied(format!(
-            "{why}; if both are the same person, an admin can run `limen admin users release {bound}`"
+            "{why}; if both are the same person, an admin can run `limen admin users unbind {bound}`"
         )))
     }
 }
 
-/// Returns how many addresses were released.
+/// Returns how many addresses were unbound.
 pub(crate) async fn unbind(mut change: Change<'_>, request: &UnbindRequest, by: &str) -> Result<u64> {
     let reason = people::reason(&request.reason)?;
     let (delete, named) = match &request.whom {
@@ -57,17 +57,17 @@ pub(crate) async fn unbind(mut change: Change<'_>, request: &UnbindRequest, by: 
         Some(Whom::Issuer(issuer)) => (sql!("DELETE FROM accounts WHERE issuer = $1", issuer), issuer),
         None => return Err(Status::invalid_argument("name an address or an issuer")),
     };
-    let released: Vec<(String, String, String)> =
+    let unbound: Vec<(String, String, String)> =
         change.db.all(delete.then(" RETURNING address, issuer, subject")).await?;
-    if released.is_empty() {
+    if unbound.is_empty() {
         let named = quoted(named);
         return Err(Status::not_found(format!(
             "no account is bound to {named}; `limen admin users` lists those that are"
         )));
     }
-    let count = released.len() as u64;
-    for (address, issuer, subject) in released {
-        let event = Event::new("user.release").with("user", address).with("by", by).with("reason", reason);
+    let count = unbound.len() as u64;
+    for (address, issuer, subject) in unbound {
+        let event = Event::new("user.unbind").with("user", address).with("by", by).with("reason", reason);
         change.audit(event.with("issuer", issuer).with("subject", subject));
     }
     change.commit().await?;

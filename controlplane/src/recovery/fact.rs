@@ -30,8 +30,8 @@ pub(super) enum Fact {
     Unlock { user: String },
     #[serde(rename = "user.login", alias = "console.login")]
     Login { user: String, expires: Timestamp, issuer: Option<String>, subject: Option<String> },
-    #[serde(rename = "user.release")]
-    Release { user: String },
+    #[serde(rename = "user.unbind")]
+    Unbind { user: String },
 
     #[serde(rename = "token.create")]
     CreateToken(Token),
@@ -149,7 +149,7 @@ impl Fact {
                 all.extend(issuer.zip(subject).map(|(issuer, subject)| sql!(bind, user, issuer, subject)));
                 all
             }
-            Self::Release { user } => vec![sql!("DELETE FROM accounts WHERE address = $1", user)],
+            Self::Unbind { user } => vec![sql!("DELETE FROM accounts WHERE address = $1", user)],
             Self::CreateToken(token) => token.row().into_iter().collect(),
             Self::EndToken { token_name } => {
                 vec![sql!("UPDATE tokens SET revoked_ms = $2 WHERE name = $1", token_name, time)]

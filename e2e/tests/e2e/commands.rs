@@ -21,6 +21,8 @@ fn a_commit_grants_a_recorded_session_and_a_revert_cuts_it() {
     let start = cluster.event("session.start", |_| true);
     assert_eq!((&start["commit"], &start["rule"]), (&commit.trim().into(), &"allow.alice".into()));
     assert_eq!(cluster.event("session.end", |end| end["session"] == start["session"])["cause"], "not_allowed");
-    assert!(cluster.admin.limen(&["play", start["session"].as_str().unwrap()]).ok().contains("on the record"));
+    assert!(cluster.play(start["session"].as_str().unwrap()).contains("on the record"));
     cluster.admin(&["audit", "verify"]).ok();
+    let misspelt = cluster.admin(&["audit", "--type", "sesion.start"]).run();
+    assert!(misspelt.stdout.is_empty() && misspelt.stderr.starts_with(b"No event matches."), "{misspelt:?}");
 }

@@ -73,7 +73,9 @@ fn the_stack_serves_sessions_stops_cleanly_and_resumes() {
     dev(&dir, free_port()).fails_with("a stack is already running");
 
     let as_bob = |groups: &str| {
-        let log_in = format!("export LIMEN_HOME=../../bob; limen dev login bob@example.com --dir .. {groups}");
+        let log_in = format!(
+            "export LIMEN_HOME=../../bob; LIMEN_PROXY=localhost:1 limen dev login bob@example.com --dir .. {groups}"
+        );
         stack.sh(&format!("{log_in}; limen ssh {}@demo true", login()))
     };
     let rule = format!("[allow.team]\nwho = 'idp:A Team'\nkind = 'ssh'\non = {{ env = 'dev' }}\nas = '{}'\n", login());

@@ -2,10 +2,9 @@
 
 mod rotate;
 
-use std::io::{self, IsTerminal, Write};
+use std::io::{self, Write};
 use std::time::Duration;
 
-use anyhow::ensure;
 use limen_schemas::wire::{
     ComponentKind, CreateTokenRequest, RevealTokenRequest, RevokeTokenRequest, RotateTokenRequest, TokenInfo,
     TokensRequest,
@@ -19,6 +18,7 @@ use crate::output::{self, Format, Listing};
 pub(crate) enum Command {
     /// Print a token that works once or, for a fleet's grant, that fleet's token
     Create {
+        /// What may join with it
         #[arg(long)]
         kind: Kind,
         /// Picks the grant that gives this label
@@ -38,6 +38,7 @@ pub(crate) enum Command {
     List(Listing),
     /// Replace a fleet's token, and push the new one to its connected members
     Rotate {
+        /// The fleet's grant
         name: String,
         /// How long the new token lasts [default: as long as the old one did]
         #[arg(long, value_name = "DURATION", value_parser = humantime::parse_duration)]
@@ -50,6 +51,7 @@ pub(crate) enum Command {
     },
     /// Print a fleet's token. This is audited
     Reveal {
+        /// The fleet's grant
         name: String,
         /// Do not ask first
         #[arg(long, short)]
@@ -61,7 +63,10 @@ pub(crate) enum Command {
         listing: Listing,
     },
     /// Make a token unusable. For a fleet's, this cuts off every member
-    Revoke { name: String },
+    Revoke {
+        /// As `token list` shows it
+        name: String,
+    },
 }
 
 #[derive(Clone, clap::ValueEnum)]
@@ -103,18 +108,14 @@ pub(super) fn run(cluster: &Cluster, command: Command) -> anyhow::Result<()> {
         }
         Command::Revoke { name } => {
             cluster.call(cluster.admin().revoke_token(RevokeTokenRequest { name: name.clone() }))?;
-            super::done(format_args!("Revoked the token {name}."))
+            output::line(format_args!("Revoked the token {name}."))
         }
     }
 }
 
 fn reveal(cluster: &Cluster, name: String, yes: bool, as_json: bool) -> anyhow::Result<()> {
     if !yes && !as_json {
-        ensure!(io::stdin().is_terminal(), "there is no terminal to confirm on, so nothing was revealed; pass `--yes`");
-        eprint!("Whoever sees this token can join its fleet, and showing it is audited. Show it? [y/N] ");
-        let mut answer = String::new();
-        io::stdin().read_line(&mut answer)?;
-        ensure!(matches!(answer.trim().to_lowercase().as_str(), "y" | "yes"), "nothing was revealed");
+        output::confirm("Whoever sees this token can join its fleet, and showing it is audited. Show it?", "revealed")?;
     }
     let revealed = cluster.call(cluster.admin().reveal_token(RevealTokenRequest { name }))?;
     if !as_json {

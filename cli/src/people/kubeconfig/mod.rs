@@ -13,17 +13,21 @@ use base64::prelude::BASE64_STANDARD;
 use jiff::Timestamp;
 use limen_identity::{Bearer, Home, KUBERNETES_SERVER_NAME, Login, to_pem};
 use limen_schemas::policy::is_name;
+use limen_schemas::wire::Reachable;
+use limen_snapshot::Kind;
 use limen_tunnel::kubernetes::PATH_PREFIX;
 use serde_json::{Value, json};
 
+use crate::cluster::Cluster;
 use crate::{login, output};
 
 const PLUGIN_API: &str = "client.authentication.k8s.io/v1";
 
 #[derive(clap::Args)]
 pub(crate) struct Args {
+    /// A Kubernetes resource, as `limen ls` lists it
     resource: String,
-    /// Print a kubeconfig with this context alone, and change no file
+    /// Print a kubeconfig with this context alone; change no file, and do not ask whether you can reach it
     #[arg(long)]
     print: bool,
     /// Go through `limen forward RESOURCE --port N`, as kubectl must when the proxy's address is wss://
@@ -42,7 +46,10 @@ pub(crate) struct TokenArgs {
 
 pub(super) fn run(Args { resource, print, port }: &Args) -> anyhow::Result<()> {
     ensure!(is_name(resource), "`{resource}` is not a resource's name; `limen ls` lists those you can reach");
-    let login = login::current()?;
+    let login = if *print { login::current() } else { login::usable() }?;
+    if !print {
+        check_reachable(&login, resource)?;
+    }
     let name = format!("{resource}.{}.limen", login.certificate.cluster);
     let server = match (port, login::address(&login)?) {
         (Some(port), _) => {
@@ -60,7 +67,17 @@ pub(super) fn run(Args { resource, print, port }: &Args) -> anyhow::Result<()> {
     }
     let path = file::chosen()?;
     file::merge(&path, &config).with_context(|| format!("`{}` is left as it was", path.display()))?;
-    Ok(writeln!(io::stdout(), "kubectl now uses the context `{name}`, in `{}`", output::safe(text(&path)?))?)
+    output::line(format_args!("kubectl now uses the context `{name}`, in `{}`", text(&path)?))
+}
+
+/// A mistake must not take the place of the context that kubectl uses.
+fn check_reachable(login: &Login, resource: &str) -> anyhow::Result<()> {
+    let Some(Reachable { kind, .. }) = Cluster::with(login)?.reachable(resource)? else {
+        bail!("policy does not let you reach `{resource}`; `limen ls` lists what it does")
+    };
+    let is_cluster = kind == Kind::Kubernetes.to_string();
+    ensure!(is_cluster, "`{resource}` is of kind `{kind}`, not `kubernetes`; `limen ls` lists each resource's kind");
+    Ok(())
 }
 
 /// kubectl waits for this on every call, so while the login lasts it uses no network and starts no runtime.

@@ -39,6 +39,7 @@ pub(crate) struct PlanArgs {
     /// Compare decisions at this instant, such as 2031-01-31T00:00:00Z [default: now]
     #[arg(long, value_name = "TIME", value_parser = instant)]
     at: Option<Timestamp>,
+    /// For a person or for a program
     #[arg(long, value_enum, default_value_t)]
     format: Format,
     /// Exit 2 if there are changes

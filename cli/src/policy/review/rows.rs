@@ -21,8 +21,8 @@ pub(super) type Logins = HashMap<String, Person>;
 #[derive(Clone, Copy, Default, clap::ValueEnum)]
 pub(super) enum Format {
     #[default]
-    #[value(alias = "human")]
-    Table,
+    #[value(alias = "table")]
+    Human,
     Json,
     Csv,
 }
@@ -42,8 +42,8 @@ pub(super) fn print<'a>(
     let mut rows = found.map(|found| Row { found, logins }).peekable();
     let live = |heading| logins.map(|_| heading);
     match format {
-        Format::Table if rows.peek().is_none() => writeln!(io::stderr(), "{if_empty}"),
-        Format::Table => output::table(TABLE.into_iter().chain(live("LAST LOGIN")), rows.map(|row| row.for_table())),
+        Format::Human if rows.peek().is_none() => writeln!(io::stderr(), "{if_empty}"),
+        Format::Human => output::table(TABLE.into_iter().chain(live("LAST LOGIN")), rows.map(|row| row.for_table())),
         Format::Json => output::json_list(rows.map(|row| row.to_json())),
         Format::Csv => {
             let headings = CSV.into_iter().chain(live("last_login")).chain(live("idp_groups"));

@@ -29,15 +29,14 @@ fn screen_has(browser: &Browser, shown: &str, hidden: &str) {
 
 #[track_caller]
 fn player_is(browser: &Browser, state: &str) {
-    let read = "return document.getElementById('player').dataset.state";
-    eventually(&format!("a player that is {state}"), || (browser.run(read) == state).then_some(()));
+    browser.awaits(&format!("document.getElementById('player').dataset.state == '{state}'"));
 }
 
 #[test]
 fn a_session_is_followed_live_then_played_sought_and_searched_until_a_lock() {
     let (cluster, alice) = cluster();
     let mut shell = alice.shell("web");
-    let session = cluster.sessions()[0]["id"].as_str().unwrap().to_owned();
+    let session = cluster.newest_session();
     let browser = Browser::start();
     let page = format!("{}/console/sessions/{session}", browser.enter(&cluster.person("auditor@example.com", &[])));
 
@@ -78,7 +77,7 @@ fn a_session_is_followed_live_then_played_sought_and_searched_until_a_lock() {
     assert_eq!(readers, ["auditor@example.com"; 2]);
 
     cluster.admin(&["lock", "auditor@example.com"]).ok();
-    eventually("the player to go", || (browser.run("return !document.getElementById('player')") == true).then_some(()));
+    browser.awaits("!document.getElementById('player')");
 }
 
 #[test]
@@ -124,7 +123,7 @@ fn a_recording_is_for_its_user_and_auditors_and_plays_in_asciinema() {
     let played = in_terminal(format!("asciinema play {} </dev/null", cluster.path("session.cast").display()));
     assert!(played.contains("\x1b[1mbold\x1b[m é"), "{played:?}");
     let limen = alice.limen(&[]).get_program().display().to_string();
-    assert!(in_terminal(format!("{limen} play {session} --speed 1.5 --idle-limit 0")).contains("\x1b[1mbold"));
+    assert!(in_terminal(format!("{limen} play {session} --speed 1.5 --idle-limit 0s")).contains("\x1b[1mbold"));
     alice.limen(&["play", &session, "--speed", "0"]).fails_with("from 0.01 to 1000");
 
     cluster.admin(&["lock", "alice@example.com"]).ok();
@@ -141,7 +140,7 @@ fn a_long_timeline_is_paged_and_a_responder_may_kill_from_it() {
         alice.openssh("ssh").args(["-o", &socket, &host, &format!("true {number}")]).ok();
     }
     eventually("every exit", || (cluster.events("ssh.exit").len() == 51).then_some(()));
-    let session = cluster.sessions()[0]["id"].as_str().unwrap().to_owned();
+    let session = cluster.newest_session();
     let (web, path) = (Web::enter(&cluster.admin), format!("/console/sessions/{session}"));
 
     let (first, commands) = (web.get(&path), |page: &limen_e2e::Page| page.all("<code>true ", "<"));

@@ -4,11 +4,11 @@ use std::fs;
 use std::process::Command;
 use std::sync::LazyLock;
 
-use limen_e2e::{Cluster, Kubernetes, Middlebox, Person, Process, Run, Signal, eventually, program};
+use limen_e2e::{Cluster, Kubernetes, Middlebox, Person, Process, Run, Signal, connect, eventually, program};
 use serde_json::{Value, json};
 
 use super::{ALICE, RESOURCE, group, restart_worker, serving, token};
-use crate::networks::{awaits_hang_up, connect, outwaits_an_idle_limit};
+use crate::networks::{awaits_hang_up, outwaits_an_idle_limit};
 
 static KUBERNETES: LazyLock<Kubernetes> = LazyLock::new(|| {
     let kubernetes = Kubernetes::start();
@@ -24,7 +24,7 @@ fn start(groups: &[&str]) -> (Cluster, Person) {
 }
 
 fn set_up(person: &Person, resource: &str) {
-    person.limen(&["kubeconfig", resource]).env("KUBECONFIG", person.home.join("kubeconfig")).ok();
+    fs::write(person.home.join("kubeconfig"), person.limen(&["kubeconfig", resource, "--print"]).ok()).unwrap();
 }
 
 fn kubectl(person: &Person, line: &str) -> Command {
@@ -128,7 +128,7 @@ fn kubectl_prints_why_it_was_refused() {
         ("allowed_targets = ['127.0.0.1:1']", "target_out_of_scope"),
         ("allowed_targets = ['127.0.0.1']\ndenied_principals = ['viewers']", "`viewers` is in `denied_principals`"),
     ] {
-        fs::write(cluster.path("worker.toml"), local).unwrap();
+        cluster.set_local_policy(local);
         kubectl(&alice, "get configmaps").fails_with(why);
     }
 
@@ -143,11 +143,17 @@ fn kubectl_prints_why_it_was_refused() {
 #[test]
 fn a_persons_kubeconfig_keeps_all_that_kubectl_read_in_it() {
     let (mut cluster, alice) = serving(&KUBERNETES.worker_kubeconfig(), &["viewers"]);
+    cluster
+        .apply(&[("policy/test.toml", &(RESOURCE.to_owned() + &limen_e2e::allow("ssh", ALICE) + &group("viewers")))]);
     let (own, missing) = (alice.home.join("kubeconfig"), alice.home.join("missing"));
     fs::write(&own, KUBERNETES.kubectl(&["config", "view", "--flatten"]).ok()).unwrap();
     kubectl(&alice, "config set-credentials cloud --exec-command=cloud --exec-arg=no --exec-env=A=1_000").ok();
     let view = || kubectl(&alice, "config view --raw -o json").json();
     let before = view();
+    for (resource, why) in [("k9s", "policy does not let you reach `k9s`"), ("web", "`web` is of kind `ssh`")] {
+        alice.limen(&["kubeconfig", resource]).env("KUBECONFIG", &own).fails_with(why);
+    }
+    assert_eq!(view(), before);
     alice.limen(&["kubeconfig", "k8s"]).env("KUBECONFIG", std::env::join_paths([&missing, &own]).unwrap()).ok();
     let after = view();
     for list in ["clusters", "users", "contexts"] {

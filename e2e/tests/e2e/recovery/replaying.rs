@@ -2,13 +2,13 @@
 
 use std::fs;
 
-use limen_e2e::{Postgres, Run, Signal, free_port};
+use limen_e2e::{Person, Postgres, Run, Signal, free_port};
 use serde_json::json;
 
 use super::drill::{Drill, RECOVER_FIRST};
-use super::{gets_in, on_host};
+use super::on_host;
 use crate::sign_on::mock::Mock;
-use crate::sign_on::{first_contact, login, newcomer};
+use crate::sign_on::{first_contact, login};
 
 /// All that a replay must leave exactly as it was.
 const ROWS: [&str; 4] = [
@@ -28,7 +28,7 @@ fn pins_accounts_kills_members_and_the_rest_of_a_rotation_are_as_they_were() {
     drill.start_member().stop(Signal::TERM);
     let unpinned = |name| cluster.sshd.resource(name, "main").replace("host_keys", "# host_keys");
     cluster.apply(&[("policy/web.toml", &unpinned("early"))]);
-    let (bob, alice) = (cluster.person("bob@example.com", &[]), newcomer(&cluster.path("home")));
+    let (bob, alice) = (cluster.person("bob@example.com", &[]), Person::at(cluster.path("home")));
     bob.ssh("early", "true").ok();
     login(&alice).args(first_contact(cluster)).ok();
     rotate(&drill, "trust");
@@ -40,7 +40,7 @@ fn pins_accounts_kills_members_and_the_rest_of_a_rotation_are_as_they_were() {
 
     cluster.admin(&["forget-host-key", "early"]).ok();
     cluster.apply(&[("policy/web.toml", &unpinned("web"))]);
-    cluster.admin(&["users", "release", "alice@example.com"]).ok();
+    cluster.admin(&["users", "unbind", "alice@example.com"]).ok();
     mock.follow(json!({ "token": { "sub": "2" }, "userinfo": { "sub": "2" } }));
     login(&alice).ok();
     let mut shell = bob.shell("web");
@@ -67,7 +67,7 @@ fn pins_accounts_kills_members_and_the_rest_of_a_rotation_are_as_they_were() {
     let cluster = &drill.cluster;
     let _replica = cluster.start_replica("replica", replica_port);
     assert_eq!(ROWS.map(|select| psql(&drill, select)), rows);
-    gets_in(&bob);
+    bob.gets_in("web");
     assert_eq!(cluster.admin(&["ca", "export", "cluster"]).ok(), ca);
     // Any may have renewed in the seconds that were lost, and a revocation must outlast that certificate.
     let forgotten = format!("SELECT name FROM components WHERE revoked_ms IS NULL AND expires_ms <= {last_expiry}");

@@ -1,6 +1,6 @@
 //! Each way for a login to be refused.
 
-use limen_e2e::{Cluster, Postgres, Process, Run, eventually, free_port, program};
+use limen_e2e::{Cluster, Person, Postgres, Process, Run, eventually, free_port, program};
 use limen_identity::tls::{self, Protocol, Roots};
 use limen_identity::{TlsKey, files, generate_ssh_key, pem_certificates};
 use limen_schemas::wire::sign_on_client::SignOnClient;
@@ -10,7 +10,7 @@ use limen_tunnel::dial::Route;
 use serde_json::{Value, json};
 
 use super::mock::{Mock, SECRET};
-use super::{cluster, first_contact, login, mocked, newcomer};
+use super::{cluster, first_contact, login, mocked};
 
 fn groups(count: usize) -> Value {
     (0..count).map(|index| format!("group-{index}")).collect()
@@ -27,7 +27,7 @@ fn last_refusal(cluster: &Cluster, reason: &str) -> Value {
 #[test]
 fn whatever_the_provider_gets_wrong_is_refused_and_audited_without_a_secret() {
     let (mock, cluster) = mocked();
-    let person = newcomer(&cluster.path("home"));
+    let person = Person::at(cluster.path("home"));
     let cases = [
         (json!({ "token": { "iss": "https://other.example.com" } }), "Invalid issuer"),
         (json!({ "token": { "aud": "other" } }), "Invalid audiences"),
@@ -99,7 +99,7 @@ fn an_address_stays_with_its_first_account_until_an_admin_releases_it() {
         ("LIMEN_DATABASE_URL", postgres.url()),
     ];
     let cluster = cluster([mock.variables(), settings.into()].concat());
-    let person = newcomer(&cluster.path("home"));
+    let person = Person::at(cluster.path("home"));
     let listed = || cluster.admin(&["users", "--format", "json"]).json()[1].take();
     mock.follow(json!({ "userinfo": { "roles": "Ops" } }));
     login(&person).args(first_contact(&cluster)).ok();
@@ -113,17 +113,17 @@ fn an_address_stays_with_its_first_account_until_an_admin_releases_it() {
     cluster.admin(&["unlock", "alice@example.com"]).ok();
 
     mock.follow(json!({ "token": { "sub": "2", "email": "Alice@Example.com" }, "userinfo": { "sub": "2" } }));
-    login(&person).fails_with("an admin can run `limen admin users release alice@example.com`");
+    login(&person).fails_with("an admin can run `limen admin users unbind alice@example.com`");
     assert_eq!(last_refusal(&cluster, "belongs to another account")["subject"], "2");
-    person.limen(&["admin", "users", "release", "alice@example.com"]).fails_with("lacks the Limen role `admin`");
-    cluster.admin(&["users", "release", "bob@example.com"]).fails_with("no account is bound to `bob@example.com`");
-    cluster.admin(&["users", "release", "Alice@example.com", "--reason", "rehired"]).ok();
-    let event = cluster.event("user.release", |_| true);
+    person.limen(&["admin", "users", "unbind", "alice@example.com"]).fails_with("lacks the Limen role `admin`");
+    cluster.admin(&["users", "unbind", "bob@example.com"]).fails_with("no account is bound to `bob@example.com`");
+    cluster.admin(&["users", "unbind", "Alice@example.com", "--reason", "rehired"]).ok();
+    let event = cluster.event("user.unbind", |_| true);
     assert_eq!([&event["by"], &event["subject"], &event["reason"]], ["admin@example.com", "1", "rehired"]);
     login(&person).ok();
     assert_eq!([&listed()["subject"], &listed()["idp_groups"]], [&json!("2"), &json!([])]);
 
-    assert!(cluster.admin(&["users", "release", "--issuer", &mock.issuer]).ok().contains("1 in all"));
+    assert!(cluster.admin(&["users", "unbind", "--issuer", &mock.issuer]).ok().contains("1 in all"));
     assert_eq!([&listed()["user"], &listed()["subject"]], [&json!("alice@example.com"), &Value::Null]);
 }
 

@@ -1,12 +1,14 @@
 //! `limen play`: a recording, replayed in the terminal or written out as asciicast v2.
 
+mod screen;
+
 use std::io::{self, BufRead, BufReader, IsTerminal, Read, Write};
 use std::time::Duration;
 
 use anyhow::Context;
 use limen_schemas::wire::{RecordingChunk, RecordingRequest};
 
-use super::screen::Screen;
+use self::screen::Screen;
 use crate::cluster::{Cluster, LONG_DEADLINE};
 
 /// The worker writes no line near this long.
@@ -16,14 +18,15 @@ const MAX_LINE_BYTES: u64 = 16 << 20;
 pub(crate) struct Args {
     /// A session's id, or its first 8 characters or more
     session: String,
+    /// For a person or for a player
     #[arg(long, value_enum, default_value_t)]
     format: Format,
     /// Times as fast as it happened, such as 0.5 or 4
     #[arg(long, default_value_t = 1.0, value_parser = speed)]
     speed: f64,
     /// Cut longer pauses to this
-    #[arg(long, value_name = "SECONDS", default_value_t = 2)]
-    idle_limit: u16,
+    #[arg(long, value_name = "DURATION", default_value = "2s", value_parser = humantime::parse_duration)]
+    idle_limit: Duration,
 }
 
 #[derive(Clone, Copy, Default, PartialEq, clap::ValueEnum)]
@@ -43,9 +46,10 @@ pub(super) fn run(args: Args) -> anyhow::Result<()> {
         return Ok(writeln!(io::stderr(), "The session has no recorded output.")?);
     }
     let mut cast = BufReader::new(zstd::Decoder::with_buffer(compressed)?);
+    let mut cast = limen_trail::missing_header(cast.fill_buf()?).chain(cast);
     match args.format {
         Format::Asciicast => Ok(io::copy(&mut cast, &mut io::stdout().lock()).map(drop)?),
-        Format::Human => replay(cast, args.speed, args.idle_limit.into()),
+        Format::Human => replay(cast, args.speed, args.idle_limit.as_secs_f64()),
     }
 }
 
