@@ -20,6 +20,15 @@ impl RecordingDigest {
     }
 }
 
+/// What must go before a recording that begins with `start`, for it to be an asciicast. A restore can lose a session's
+/// first segments, and its header with them, and a player would take the first output for that.
+pub fn missing_header(start: &[u8]) -> &'static [u8] {
+    const STAND_IN: &[u8] = br#"{"version":2,"width":80,"height":24}
+[0.0,"m","the start of the recording was lost"]
+"#;
+    if start.starts_with(b"[") { STAND_IN } else { b"" }
+}
+
 pub fn segment_key(session: &str, index: u64) -> String {
     format!("{}{index:010}.zst", folder(session))
 }

@@ -63,7 +63,7 @@ pub(super) async fn page(mut visit: Visit) -> Result<Reply> {
     let context = json!({
         "id": session.id, "user": session.user, "resource": session.resource, "principal": session.principal,
         "started": session.started.as_millisecond(), "standing": standing, "start": start, "end": end,
-        "playable": session.recorded_bytes > 0 || (standing.running && start["kind"] == "ssh"),
+        "playable": session.recorded.bytes > 0 || (standing.running && start["kind"] == "ssh"),
         "rule_url": rule_url, "timeline": timeline, "longest_search": MAX_WANTED_CHARS,
     });
     Ok(Reply::page("session.html", context))
@@ -113,16 +113,18 @@ pub(super) async fn download(mut visit: Visit) -> Result<Reply> {
     let damaged = || Status::data_loss("the recording is damaged");
     let lines = visit.call.stream(|_, sink| async move {
         let (_slot, mut read) = (slot, 0);
-        for index in 0..session.segments {
+        for index in 0..session.recorded.segments {
             let frames = services.recordings.segment(&session, index).await?;
+            let is_first = read == 0;
             read += frames.len() as u64;
             let lines = services.viewings.in_turn(move || cast::inflate(&frames)).await?.ok_or_else(damaged)?;
-            for chunk in lines.chunks(64 << 10) {
+            let header = if is_first { limen_trail::missing_header(&lines) } else { b"" };
+            for chunk in [header, &lines].into_iter().flat_map(|part| part.chunks(64 << 10)) {
                 let sent = timeout(STALL, sink.send(chunk.to_vec())).await;
                 sent.map_err(|_| Status::deadline_exceeded("the download stalled"))??;
             }
         }
-        if read == session.recorded_bytes { Ok(()) } else { Err(damaged()) }
+        if read == session.recorded.bytes { Ok(()) } else { Err(damaged()) }
     });
     Ok(Reply::stream("application/x-asciicast", lines.into_inner()).with("content-disposition", name))
 }
@@ -136,7 +138,7 @@ async fn find(visit: &mut Visit) -> Result<(Session, Standing)> {
     let (ended, cause, kill_reason, segments) = row.unwrap_or_default();
     let until = ended.and_then(|ended| Timestamp::from_millisecond(ended).ok()).unwrap_or_else(Timestamp::now);
     // If it ended between the two reads, a player must come back for the last segment.
-    let running = ended.is_none() || segments.cast_unsigned() > session.segments;
+    let running = ended.is_none() || segments.cast_unsigned() > session.recorded.segments;
     let standing = Standing { running, length: timeline::since(session.started, until), cause, kill_reason };
     Ok((session, standing))
 }

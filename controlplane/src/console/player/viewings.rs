@@ -117,7 +117,7 @@ impl Viewings {
                 turn.set(Some(runtime.block_on(turns.clone().acquire_owned()).map_err(internal)?));
                 Ok(segment)
             };
-            let stored = Stored { segments: session.segments, bytes: session.recorded_bytes };
+            let stored = Stored { segments: session.recorded.segments, bytes: session.recorded.bytes };
             job(&mut state, &mut Tape::new(stored, &read, Instant::now() + WORK))
         };
         spawn_blocking(run).await.map_err(internal)?
