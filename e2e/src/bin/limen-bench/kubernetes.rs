@@ -6,6 +6,7 @@ use std::process::Command;
 use limen_e2e::{Cluster, Kubernetes, Options, Run, Signal, eventually, program};
 use serde_json::Value;
 
+use crate::chart;
 use crate::figure::{Goal, median, race, report, seconds, size};
 use crate::haproxy::{Chain, Ends};
 
@@ -77,6 +78,7 @@ pub(crate) fn measure() {
     let [limen, chain, direct] = race(ROUNDS, [through_limen, chained, direct], Path::milliseconds);
     let measured = format!("Limen {limen:.2} ms, two HAProxy hops {chain:.2} ms, direct {direct:.2} ms");
     report("A Kubernetes request on a warm connection", &measured, limen - direct, Goal::AtMost(1.0), "ms added");
+    chart::keep("kubernetes", [limen, chain, direct]);
 
     let audited = || cluster.events("kubernetes.request").iter().filter(|request| request["name"] == "small").count();
     eventually("an event for every request", || (audited() == ROUNDS * (WARM_UP + REQUESTS)).then_some(()));

@@ -4,6 +4,7 @@
 #![expect(clippy::unwrap_used, reason = "a benchmark that cannot run should stop")]
 
 mod audit;
+mod chart;
 mod console;
 mod figure;
 mod haproxy;
@@ -25,16 +26,16 @@ mod tcp;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use clap::{Parser, Subcommand};
+use clap::{Parser, Subcommand, ValueEnum};
 use limen_e2e::Chaos;
 
 #[derive(Parser)]
 #[command(args_conflicts_with_subcommands = true)]
 struct Args {
     /// What to measure [default: all]
-    groups: Vec<String>,
-    /// The sizes of the fleet, for `scale`
-    #[arg(long, value_delimiter = ',', default_values_t = [1000, 10_000])]
+    groups: Vec<Group>,
+    /// The sizes of the fleet, for `scale` [default: 1,000 and 10,000, or as many as this machine allows]
+    #[arg(long, value_delimiter = ',')]
     workers: Vec<usize>,
     /// How many sessions `sessions` and `soak` open [default: 10,000 and 100,000]
     #[arg(long)]
@@ -48,8 +49,35 @@ struct Args {
     /// How long `chaos` goes on
     #[arg(long, default_value_t = 10)]
     minutes: u64,
+    /// Where to draw the last figures of each group, as SVG
+    #[arg(long)]
+    chart: Option<PathBuf>,
     #[command(subcommand)]
     child: Option<Child>,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+enum Group {
+    Connect,
+    Copy,
+    Distance,
+    Keystrokes,
+    Ansible,
+    Stop,
+    Start,
+    Sessions,
+    Memory,
+    Soak,
+    Tcp,
+    Postgres,
+    Kubernetes,
+    Rotation,
+    Policy,
+    Audit,
+    Console,
+    Player,
+    Scale,
+    Chaos,
 }
 
 /// What this program runs in a process of its own.
@@ -71,35 +99,55 @@ fn main() {
 }
 
 fn measure(args: &Args) {
-    let cores = std::thread::available_parallelism().unwrap();
-    let cpuinfo = std::fs::read_to_string("/proc/cpuinfo").unwrap_or_default();
-    let model = cpuinfo.lines().find_map(|line| line.strip_prefix("model name")?.split_once(": ")).unzip().1;
-    println!("{cores} cores of {}\n", model.unwrap_or("an unknown processor"));
-    let chaos = Chaos {
+    let machine = machine();
+    println!("{machine}\n");
+    for group in if args.groups.is_empty() { Group::value_variants() } else { &args.groups } {
+        group.measure(args);
+    }
+    if let Some(path) = &args.chart {
+        chart::draw(path, &machine);
+    }
+}
+
+impl Group {
+    fn measure(self, args: &Args) {
+        match self {
+            Self::Connect => ssh::nearby::connect(),
+            Self::Copy => ssh::nearby::copy(),
+            Self::Distance => ssh::distance::measure(),
+            Self::Keystrokes => ssh::keystrokes::measure(),
+            Self::Ansible => ssh::ansible::measure(),
+            Self::Stop => ssh::stop::measure(),
+            Self::Start => start::measure(args.limen.as_deref()),
+            Self::Sessions => sessions::measure(args.sessions),
+            Self::Memory => memory::measure(),
+            Self::Soak => memory::soak(args.sessions),
+            Self::Tcp => tcp::measure(),
+            Self::Postgres => postgres::measure(),
+            Self::Kubernetes => kubernetes::measure(),
+            Self::Rotation => rotation::measure(),
+            Self::Policy => policy::measure(),
+            Self::Audit => audit::measure(),
+            Self::Console => console::measure(),
+            Self::Player => player::measure(),
+            Self::Scale => scale::measure(&args.workers),
+            Self::Chaos => chaos(args).run(),
+        }
+    }
+}
+
+fn chaos(args: &Args) -> Chaos {
+    Chaos {
         seed: args.seed.unwrap_or_else(|| fastrand::u32(..).into()),
         duration: Duration::from_mins(args.minutes),
         // Past a revocation's bound, and past a session's lease.
         longest_fault: Duration::from_mins(1),
-    };
-    for (group, measure) in [
-        ("ssh", &ssh::measure as &dyn Fn()),
-        ("start", &|| start::measure(args.limen.as_deref())),
-        ("sessions", &|| sessions::measure(args.sessions)),
-        ("memory", &memory::measure),
-        ("soak", &|| memory::soak(args.sessions)),
-        ("tcp", &tcp::measure),
-        ("postgres", &postgres::measure),
-        ("kubernetes", &kubernetes::measure),
-        ("rotation", &rotation::measure),
-        ("policy", &policy::measure),
-        ("audit", &audit::measure),
-        ("console", &console::measure),
-        ("player", &player::measure),
-        ("scale", &|| scale::measure(&args.workers)),
-        ("chaos", &|| chaos.run()),
-    ] {
-        if args.groups.is_empty() || args.groups.iter().any(|wanted| wanted == group) {
-            measure();
-        }
     }
+}
+
+fn machine() -> String {
+    let cores = std::thread::available_parallelism().unwrap();
+    let cpuinfo = std::fs::read_to_string("/proc/cpuinfo").unwrap_or_default();
+    let model = cpuinfo.lines().find_map(|line| line.strip_prefix("model name")?.split_once(": ")).unzip().1;
+    format!("{cores} cores of {}", model.unwrap_or("an unknown processor"))
 }

@@ -5,6 +5,7 @@ use std::process::{Command, Stdio};
 
 use limen_e2e::{Cluster, Database, Options, Process, Run};
 
+use crate::chart;
 use crate::figure::{Goal, median, race, report, size, timed};
 use crate::haproxy::{Chain, Ends};
 use crate::target::await_ends;
@@ -56,6 +57,7 @@ pub(crate) fn measure() {
         );
         let what = format!("pgbench select-only, {clients} at a time");
         report(&what, &measured, limen / chain, Goal::AtLeast(0.8), "times as fast as the hops");
+        chart::keep(&format!("postgres {clients}"), [limen, chain, direct]);
     }
     assert_eq!(audited(&cluster), sent, "queries in the trail");
 }

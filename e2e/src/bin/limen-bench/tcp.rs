@@ -8,7 +8,7 @@ use limen_e2e::{Cluster, Options};
 
 use crate::figure::{Goal, race, report, size};
 use crate::haproxy::{Chain, Ends};
-use crate::target;
+use crate::{chart, target};
 
 const COPIES: usize = size(5, 1);
 const COPY_MIB: usize = size(512, 4);
@@ -23,10 +23,11 @@ pub(crate) fn measure() {
     let (cluster, alice) = Cluster::with_alice(Options { policy, ..Options::default() });
     let (forward, chain) = (alice.forward("bulk"), Chain::to(port, 3, Ends::Tcp));
 
-    for (what, way) in [("TCP bulk up", UP), ("TCP bulk down", DOWN)] {
+    for (name, way) in [("up", UP), ("down", DOWN)] {
         let [limen, chain, direct] = race(COPIES, [forward.port, chain.port, port], |&port| copy(port, way).unwrap());
         let measured = format!("Limen {limen:.0} MiB/s, three HAProxy hops {chain:.0} MiB/s, direct {direct:.0} MiB/s");
-        report(what, &measured, limen / chain, Goal::AtLeast(0.8), "times as fast as the hops");
+        report(&format!("TCP bulk {name}"), &measured, limen / chain, Goal::AtLeast(0.8), "times as fast as the hops");
+        chart::keep(&format!("tcp {name}"), [limen, chain, direct]);
     }
     target::assert_audited(&cluster, 2 * COPIES);
 }

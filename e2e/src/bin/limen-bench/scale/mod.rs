@@ -6,7 +6,7 @@ mod proxies;
 
 use std::collections::VecDeque;
 use std::fs;
-use std::thread::sleep;
+use std::thread::{available_parallelism, sleep};
 use std::time::{Duration, Instant};
 
 use limen_e2e::{Cluster, Network, Options, Postgres, Run, Signal, allow, binary, free_port, program};
@@ -16,6 +16,11 @@ use self::crowd::{Holder, Target};
 use self::proxies::Proxies;
 use crate::figure::{Goal, median, percentile, report, size, worst};
 use crate::swarm::Swarm;
+
+/// The fleet that the goals are set for, and a smaller one.
+const FLEETS: [usize; 2] = [size(1000, 20), size(10_000, 40)];
+/// Beyond this, tunnels time out before the fleet is whole.
+const WORKERS_A_CORE: usize = 2500;
 
 const APPLIES: usize = size(5, 2);
 const HOLDERS: u8 = size(10, 4) as u8;
@@ -39,12 +44,26 @@ struct Rig {
 
 /// Each size gets a host of its own, whose firewall and mounts it can change.
 pub(crate) fn measure(sizes: &[usize]) {
-    for workers in sizes {
+    for workers in if sizes.is_empty() { sizes_that_fit() } else { sizes.to_vec() } {
         let network = Network::start();
         let host = network.host("scale");
         let status = host.enter(binary("limen-bench").args(["scale-here", &workers.to_string()])).status().unwrap();
         assert!(status.success(), "measuring {workers} workers failed");
     }
+}
+
+fn sizes_that_fit() -> Vec<usize> {
+    let (by_descriptors, by_cores) = (proxies::room_in_one(), WORKERS_A_CORE * available_parallelism().unwrap().get());
+    let mut sizes = FLEETS.map(|workers| workers.min(by_descriptors).min(by_cores)).to_vec();
+    if sizes != FLEETS {
+        println!(
+            "\nThe goals are for {} workers, which are NOT measured: `ulimit -Hn` lets a proxy hold {by_descriptors}, \
+             and the cores can simulate {by_cores}. `--workers` sets other sizes.",
+            FLEETS[1]
+        );
+    }
+    sizes.dedup();
+    sizes
 }
 
 pub(crate) fn measure_here(workers: usize) {

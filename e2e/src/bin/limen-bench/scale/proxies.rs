@@ -65,10 +65,19 @@ impl fmt::Display for Proxies {
     }
 }
 
+/// As many workers as the limit on descriptors lets one proxy hold.
+pub(super) fn room_in_one() -> usize {
+    descriptor_limit().saturating_sub(SPARE) / 4
+}
+
+fn descriptor_limit() -> usize {
+    getrlimit(Resource::Nofile).maximum.map_or(usize::MAX, |limit| limit as usize)
+}
+
 /// A lone proxy has two descriptors for a worker's tunnels, and two for its way to the control plane. One of several
 /// has one tunnel, and a share of those ways, which grows while another proxy is down.
 fn needed(workers: usize) -> usize {
-    let limit = getrlimit(Resource::Nofile).maximum.map_or(usize::MAX, |limit| limit as usize);
+    let limit = descriptor_limit();
     let descriptors = |count| SPARE + if count == 1 { 4 * workers } else { workers + 2 * workers / (count - 1) };
     let count = (1..=MAX_PROXIES).find(|&count| descriptors(count) <= limit);
     assert!(count.is_some(), "{workers} workers need `ulimit -Hn` to be {}, not {limit}", descriptors(1));
