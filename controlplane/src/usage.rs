@@ -1,16 +1,22 @@
 //! Who has logged in, what is running and what was used: all that a live plan needs besides the release.
 
+use std::collections::BTreeSet;
+
 use limen_schemas::wire::{Person, RecentUse, RecentUsesRequest, RunningSession};
 use limen_snapshot::Identity;
 use limen_tunnel::Request;
 
 use crate::api::{Call, Sink};
 use crate::cluster::Change;
-use crate::store::{Db, sql};
+use crate::store::{BATCH, Db, Value, sql, storable};
 use crate::{Result, internal};
 
 const PAGE: u64 = 512;
 const MAX_USES: u32 = 50_000;
+
+/// Distinct requests that started sessions, each as its user, resource and principal.
+#[derive(Default)]
+pub(crate) struct Uses(BTreeSet<[String; 3]>);
 
 pub(crate) async fn note_login(change: &mut Change<'_>, address: &str, idp_groups: &[String]) -> Result<()> {
     let upsert = "INSERT INTO people VALUES ($1, $2, $3) ON CONFLICT (address) DO UPDATE
@@ -18,14 +24,22 @@ pub(crate) async fn note_login(change: &mut Change<'_>, address: &str, idp_group
     change.db.run(sql!(upsert, address, groups_column(idp_groups)?, change.now)).await.map(drop)
 }
 
-pub(crate) async fn note_use(change: &mut Change<'_>, request: &Request) -> Result<()> {
-    let upsert = "INSERT INTO uses VALUES ($1, $2, $3, $4) ON CONFLICT (user_name, resource, principal) DO UPDATE
-         SET last_used_ms = excluded.last_used_ms";
-    let principals: Vec<_> = request.principals().chain(request.principal.is_none().then_some("")).collect();
-    for principal in principals {
-        change.db.run(sql!(upsert, request.user.to_string(), &request.resource, principal, change.now)).await?;
+impl Uses {
+    pub(crate) fn note(&mut self, request: &Request) {
+        let principals = request.principals().chain(request.principal.is_none().then_some(""));
+        let row = |principal| [&request.user.to_string(), &*request.resource, principal].map(storable);
+        self.0.extend(principals.map(row));
     }
-    Ok(())
+
+    pub(crate) async fn store(self, change: &mut Change<'_>) -> Result<()> {
+        let (uses, now) = (Vec::from_iter(self.0), change.now);
+        let row = |names: &[String; 3]| names.clone().map(Value::from).into_iter().chain([now.into()]);
+        let upsert = " ON CONFLICT (user_name, resource, principal) DO UPDATE SET last_used_ms = excluded.last_used_ms";
+        for batch in uses.chunks(BATCH) {
+            change.db.run(sql!("INSERT INTO uses VALUES ").rows(batch.iter().map(row)).then(upsert)).await?;
+        }
+        Ok(())
+    }
 }
 
 pub(crate) async fn people(call: Call, sink: Sink<Person>) -> Result<()> {
@@ -58,12 +72,13 @@ pub(crate) async fn identities(db: &mut Db) -> Result<Vec<Identity>> {
 pub(crate) async fn running(call: Call, sink: Sink<RunningSession>) -> Result<()> {
     type Row = (String, String, String, String, Option<String>, String, String, String, i64);
     let select = "SELECT id, user_name, idp_groups, resource, principal, features, worker, proxy, started_ms
-         FROM sessions WHERE ended_ms IS NULL AND kill_reason IS NULL AND id > $1 ORDER BY id LIMIT $2";
-    let mut after = String::new();
+         FROM sessions WHERE ended_ms IS NULL AND kill_reason IS NULL AND (started_ms, id) > ($1, $2)
+         ORDER BY started_ms, id LIMIT $3";
+    let mut after = (i64::MIN, String::new());
     loop {
-        let page: Vec<Row> = call.cluster.read().await?.all(sql!(select, after, PAGE)).await?;
-        let Some((last, ..)) = page.last() else { return Ok(()) };
-        after = last.clone();
+        let page: Vec<Row> = call.cluster.read().await?.all(sql!(select, after.0, after.1, PAGE)).await?;
+        let Some((id, .., started_ms)) = page.last() else { return Ok(()) };
+        after = (*started_ms, id.clone());
         for (id, user, idp_groups, resource, principal, features, worker, proxy, started_ms) in page {
             let (idp_groups, carriers) = (groups(&idp_groups)?, vec![worker, proxy]);
             let features = features.split_whitespace().map(str::to_owned).collect();

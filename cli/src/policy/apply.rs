@@ -8,13 +8,14 @@ use std::time::{Duration, Instant};
 use anyhow::{Result, bail, ensure};
 use clap::Args;
 use jiff::Timestamp;
+use limen_compiler::plan::outline::count;
 use limen_schemas::wire::{ComponentInfo, RolloutReply, RolloutRequest, SignedManifest};
 use limen_snapshot::{Head, Manifest};
 
 use super::plan::{Report, Usage};
 use super::release::Unverified;
 use super::sign::Keys;
-use super::{Commit, count, plan, short};
+use super::{Commit, plan, short};
 use crate::cluster::Cluster;
 use crate::{output, progress};
 
@@ -156,7 +157,11 @@ fn check_understood(requires: &[String], components: &[ComponentInfo]) -> Result
         let behind = connected(components).filter(|component| !component.features.contains(feature));
         let behind: Vec<_> =
             behind.map(|component| format!("`{}` (version {})", component.name, component.version)).collect();
-        ensure!(behind.is_empty(), "the release requires `{feature}`; first upgrade {}", some_of(&behind, behind.len()));
+        ensure!(
+            behind.is_empty(),
+            "the release requires `{feature}`; first upgrade {}",
+            some_of(&behind, behind.len())
+        );
     }
     Ok(())
 }
@@ -225,6 +230,9 @@ mod tests {
         let stuck = ComponentInfo { trouble: "bad signature".into(), ..component("stuck", true, 1) };
         let rollout = RolloutReply { connected: 9, behind: 3, laggards: vec![stuck] };
         let error = wait(2, Duration::ZERO, || Ok(rollout.clone())).unwrap_err();
-        assert!(error.to_string().contains("not enforced by `stuck` (at release 1: bad signature) and 2 more;"), "{error}");
+        assert!(
+            error.to_string().contains("not enforced by `stuck` (at release 1: bad signature) and 2 more;"),
+            "{error}"
+        );
     }
 }

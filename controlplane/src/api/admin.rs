@@ -2,7 +2,7 @@
 
 use jiff::Timestamp;
 use limen_schemas::wire::*;
-use limen_snapshot::{Grant, GrantKind, Kind, Resource, Scope, Selector, Target};
+use limen_snapshot::{Grant, GrantKind, Kind, Resource, Scope, Target};
 use limen_tunnel::is_session_id;
 use tonic::{Request, Response, Status};
 
@@ -27,7 +27,6 @@ impl access_server::Access for Services {
                 .unwrap_or_default(),
             serial: manifest.serial,
             commit: manifest.commit.clone(),
-            time_ms: now.as_millisecond(),
         }))
     }
 
@@ -43,14 +42,13 @@ async fn reachable(call: Call, request: ResourcesRequest, sink: Sink<Reachable>)
     let actor = policy.actor(call.user()?);
     for resource in policy.resources() {
         tokio::task::coop::consume_budget().await;
-        let label = |key: &str| if key == Selector::NAME { Some(&resource.name) } else { resource.labels.get(key) };
-        let selected = request.labels.iter().all(|(key, value)| label(key) == Some(value));
+        let selected = request.labels.iter().all(|(key, value)| resource.label(key) == Some(value));
         if !selected || resource.kind() == Kind::Limen {
             continue;
         }
         let principals: Vec<_> = actor.principals(resource, now).into_iter().map(str::to_owned).collect();
         if !principals.is_empty() || (resource.kind() == Kind::Tcp && actor.decide(resource, None, now).is_allowed()) {
-            let (name, kind, labels) = (resource.name.clone(), resource.kind().to_string(), resource.labels.clone());
+            let (name, kind, labels) = (resource.name.clone(), resource.kind().to_string(), resource.labels.to_map());
             let workers = workers.carrying(resource);
             let databases = match &resource.target {
                 Target::Postgres { databases, .. } => databases.iter().flatten().cloned().collect(),
@@ -146,6 +144,11 @@ impl admin_server::Admin for Services {
     async fn reveal_token(&self, request: Request<RevealTokenRequest>) -> Result<Response<Token>> {
         let (call, request) = Call::open(request)?;
         shared::reveal(call.begin().await?, &request.name, &call.by()).await.map(Response::new)
+    }
+
+    async fn rollout(&self, request: Request<RolloutRequest>) -> Result<Response<RolloutReply>> {
+        let (call, request) = Call::open(request)?;
+        fleet::rollout(&call, request.serial).await.map(Response::new)
     }
 
     async fn components(&self, request: Request<ComponentsRequest>) -> Result<Response<Stream<ComponentInfo>>> {

@@ -1,11 +1,11 @@
 //! A call whose caller is known, and may make it.
 
-use std::net::{IpAddr, SocketAddr};
+use std::net::IpAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
 use jiff::Timestamp;
-use limen_identity::{Component, Presented, Role};
+use limen_identity::{Component, Role};
 use limen_snapshot::{Identity, Resource};
 use limen_tunnel::{distrusted, identity_of};
 use tokio::sync::mpsc;
@@ -13,9 +13,9 @@ use tokio::time::timeout;
 use tokio_stream::wrappers::ReceiverStream;
 use tonic::{Request, Response, Status};
 
-use super::permissions::Need;
-use crate::audit::Event;
+use super::{Need, Peer};
 use crate::cluster::{Change, Cluster, Live};
+use crate::fleet::Record;
 use crate::{Result, fleet, internal};
 
 /// Certificates, locks and rules run out with no push to say so.
@@ -30,20 +30,10 @@ const STREAM_DRAIN: Duration = Duration::from_secs(2);
 /// Messages that wait for a slow reader.
 const STREAM_BUFFER: usize = 8;
 
-/// The other end of a connection.
-#[derive(Clone)]
-pub(crate) struct Peer {
-    pub(crate) presented: Presented,
-    /// A proxy's, for all that it splices.
-    pub(crate) address: SocketAddr,
-    /// Whose connection it says that it is splicing.
-    pub(crate) client: Option<IpAddr>,
-}
-
 #[derive(Clone)]
 pub(crate) struct Call {
     pub(crate) cluster: Arc<Cluster>,
-    /// The cluster as the database had it when the call came.
+    /// The cluster as the database had it when the call came, unless its [`Need`] leaves that for later.
     pub(crate) live: Arc<Live>,
     pub(crate) peer: Peer,
     need: Need,
@@ -70,26 +60,27 @@ pub(crate) type Stream<T> = ReceiverStream<Result<T>>;
 /// Where a streaming method puts its messages.
 pub(crate) struct Sink<T>(mpsc::Sender<Result<T>>);
 
-impl Peer {
-    /// Adds where the call came from.
-    pub(crate) fn note(&self, event: Event) -> Event {
-        event.with("peer", self.address.to_string()).with("client_address", self.client.map(|ip| ip.to_string()))
-    }
-}
-
 impl Call {
     /// Finds out who is calling. Whether they may is for [`Self::check`].
     pub(super) async fn authenticate(cluster: Arc<Cluster>, peer: Peer, need: Need) -> Result<Self> {
         // A stranger costs the database nothing.
         let known = cluster.live();
-        let mut identified = identify(&known, &peer.presented, need)?;
-        if need == Need::Proxy {
+        let mut identified = identify(&known, &peer, need)?;
+        let can_wait = match (&identified.0, need) {
+            (_, Need::Proxy) => true,
+            // For `confirm`. Only a refusal must not rest on what may be out of date.
+            (Caller::Component { component, .. }, Need::Starter | Need::Shipper) => {
+                known.check_component(component).is_ok()
+            }
+            _ => false,
+        };
+        if can_wait {
             let (caller, expires) = identified;
             return Ok(Self { cluster, live: known, peer, need, caller, expires, passed_by: None });
         }
         let live = cluster.confirm().await?;
-        if live.keys.trust != known.keys.trust {
-            identified = identify(&live, &peer.presented, need)?;
+        if live.state.trust_id() != known.state.trust_id() {
+            identified = identify(&live, &peer, need)?;
         }
         let (mut caller, expires) = identified;
         if let Caller::Component { component, revoked_at } = &mut caller {
@@ -100,7 +91,7 @@ impl Call {
 
     /// What this proxy passes on for a browser at `client` that has not signed in.
     pub(crate) fn stranger(&self, client: Option<IpAddr>) -> Self {
-        let peer = Peer { client, ..self.peer.clone() };
+        let peer = self.peer.passing_on(client);
         let passed_by = self.component().ok().map(|proxy| proxy.id.clone());
         Self { peer, passed_by, need: Need::Proof, caller: Caller::Stranger, expires: Timestamp::MAX, ..self.clone() }
     }
@@ -135,12 +126,14 @@ impl Call {
             if now >= self.expires {
                 return Err(Status::unauthenticated("your login ended"));
             }
-        } else if now >= self.expires || live.keys.trust != self.live.keys.trust {
-            identify(live, &self.peer.presented, self.need)?;
+        } else if now >= self.expires || live.state.trust_id() != self.live.state.trust_id() {
+            identify(live, &self.peer, self.need)?;
         }
         match (&self.caller, self.need) {
             (Caller::Stranger, _) => Ok(()),
-            (Caller::Component { component, .. }, Need::Worker | Need::Shipper) if component.role != Role::Worker => {
+            (Caller::Component { component, .. }, Need::Worker | Need::Starter | Need::Shipper)
+                if component.role != Role::Worker =>
+            {
                 Err(Status::permission_denied(format!("only a worker may do this, and {component} is not one")))
             }
             (Caller::Component { component, .. }, Need::Proxy) if component.role != Role::Proxy => {
@@ -164,6 +157,20 @@ impl Call {
                 }
             }
         }
+    }
+
+    /// Checks a component's call against its row, as read by the transaction that found `live`.
+    pub(crate) fn confirm(&mut self, live: &Live, row: Option<&Record>) -> Result<()> {
+        if let Caller::Component { component, revoked_at } = &mut self.caller {
+            *revoked_at = row.ok_or_else(|| fleet::unknown(component))?.revoked_at;
+        }
+        self.check(live)
+    }
+
+    /// Like [`Self::check`], for a call that lasts for hours. It lets go of the release that it began under, and
+    /// verifies its certificate once for each change of authorities.
+    pub(crate) fn carry_on(&mut self, live: &Arc<Live>) -> Result<()> {
+        self.check(live).map(|()| self.live = live.clone())
     }
 
     /// From here on the call is only for holders of `roles`.
@@ -237,18 +244,17 @@ impl Call {
     }
 }
 
-fn identify(live: &Live, presented: &Presented, need: Need) -> Result<(Caller, Timestamp)> {
+fn identify(live: &Live, peer: &Peer, need: Need) -> Result<(Caller, Timestamp)> {
     let (trust, now) = (live.state.trust(), Timestamp::now());
     match need {
         Need::Proof => Ok((Caller::Stranger, Timestamp::MAX)),
         need if need.is_for_users() => {
             let user =
-                trust.user(presented, now).map_err(|error| Status::unauthenticated(distrusted(error).message))?;
+                trust.user(&peer.presented, now).map_err(|error| Status::unauthenticated(distrusted(error).message))?;
             Ok((Caller::User(identity_of(&user)), user.expires()))
         }
         _ => {
-            let verified =
-                trust.component(presented, now).map_err(|error| Status::unauthenticated(error.to_string()))?;
+            let verified = peer.component(live, now).map_err(|error| Status::unauthenticated(error.to_string()))?;
             Ok((Caller::Component { component: (*verified).clone(), revoked_at: None }, verified.expires()))
         }
     }

@@ -65,11 +65,11 @@ impl component_server::Component for Services {
                     "the live release has no such part for {component}, or one was asked for twice"
                 ))
             })?;
-        let shelf = self.shelf.clone();
+        let cache = self.parts.clone();
         Ok(call.stream(|call, sink| async move {
             for digest in digests {
                 let read = async { releases::part(&mut call.cluster.read().await?, digest).await };
-                sink.send(shelf.part(digest, read).await?).await?;
+                sink.send(cache.part(digest, read).await?).await?;
             }
             Ok(())
         }))
@@ -121,13 +121,14 @@ impl sessions_server::Sessions for Services {
     async fn start(&self, request: Request<StartRequest>) -> Result<Response<StartReply>> {
         let (call, request) = Call::open(request)?;
         let start = sessions::Start::new(&call.live, request)?;
-        Ok(Response::new(StartReply { outcome: Some(self.starts.submit(call, start).await?) }))
+        Ok(Response::new(StartReply { outcome: Some(self.sessions.start(call, start).await?) }))
     }
 
     async fn ship(&self, request: Request<Segment>) -> Result<Response<Done>> {
         let (call, segment) = Call::open(request)?;
         let _turn = self.shipping.take().await?;
-        sessions::ship(call, &self.recordings, &self.shipments, segment).await.map(done)
+        let shipment = sessions::Shipment::new(&call, &self.recordings, segment).await?;
+        self.sessions.ship(call, shipment).await.map(done)
     }
 }
 

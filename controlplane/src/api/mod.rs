@@ -1,13 +1,13 @@
 //! The gRPC API, and the gate that every call passes before its message is even read.
 
 mod admin;
-mod batches;
 mod call;
 mod components;
 mod jobs;
 mod login;
+mod parts;
+mod peer;
 mod permissions;
-mod shelf;
 mod throttle;
 mod workloads;
 
@@ -32,10 +32,10 @@ use tonic::service::Routes;
 use tonic::{Code, Status};
 use tower::ServiceExt;
 
-pub(crate) use self::batches::{Batches, Write};
-pub(crate) use self::call::{Call, Peer, RECHECK, Sink, Stream, require_role};
+pub(crate) use self::call::{Call, RECHECK, Sink, Stream, require_role};
+pub(crate) use self::parts::PartCache;
+pub(crate) use self::peer::Peer;
 pub(crate) use self::permissions::Need;
-pub(crate) use self::shelf::Shelf;
 pub(crate) use self::throttle::Throttle;
 use crate::audit::{Event, Source};
 use crate::cluster::Cluster;
@@ -43,7 +43,7 @@ use crate::console::{Console, PolicyPages, Viewings};
 use crate::fleet::{Enroller, Followers};
 use crate::login::Provider;
 use crate::quoted;
-use crate::sessions::{Recordings, Shipment, Start};
+use crate::sessions::{Recordings, Writer};
 use crate::store::Turns;
 use crate::workload::Attestor;
 
@@ -64,12 +64,11 @@ pub(crate) struct Services {
     pub(crate) provider: Option<Provider>,
     pub(crate) recordings: Recordings,
     pub(crate) viewings: Viewings,
-    pub(crate) starts: Batches<Start>,
-    pub(crate) shipments: Batches<Shipment>,
+    pub(crate) sessions: Writer,
     /// For segments, which may be large.
     pub(crate) shipping: Turns,
     pub(crate) reports: Turns,
-    pub(crate) shelf: Shelf,
+    pub(crate) parts: PartCache,
 }
 
 pub(crate) struct Gate {

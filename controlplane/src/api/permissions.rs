@@ -12,7 +12,9 @@ pub(crate) enum Need {
     /// A proxy that passes on what a browser asks. The database is asked about it only once the browser is known.
     Proxy,
     Worker,
-    /// A worker, or for a minute one that was revoked.
+    /// A worker, of which the database is asked in the transaction that serves the call.
+    Starter,
+    /// The same, or for a minute one that was revoked.
     Shipper,
     /// A person or a bot who is not locked.
     Login,
@@ -22,7 +24,7 @@ pub(crate) enum Need {
     Minter,
 }
 
-use Need::{Component, Follower, Login, Minter, Proof, Proxy, Role, Shipper, Worker};
+use Need::{Component, Follower, Login, Minter, Proof, Proxy, Role, Shipper, Starter, Worker};
 
 pub(super) const RENEW: &str = "Enrollment/Renew";
 pub(super) const PUBLISH: &str = "Admin/Publish";
@@ -42,7 +44,7 @@ const METHODS: &[(&str, Need)] = &[
     ("Sessions/IssueHostCertificate", Worker),
     ("Sessions/IssueResourceCertificate", Worker),
     ("Sessions/PinHostKey", Worker),
-    ("Sessions/Start", Worker),
+    ("Sessions/Start", Starter),
     ("Sessions/Ship", Shipper),
     ("Jobs/Next", Worker),
     ("Jobs/Issue", Worker),
@@ -66,6 +68,7 @@ const METHODS: &[(&str, Need)] = &[
     ("Admin/ConfirmRotation", Role(&["admin"])),
     ("Admin/RevealToken", Role(&["admin"])),
     ("Admin/Components", Need::READ_COMPONENTS),
+    ("Admin/Rollout", Need::READ_COMPONENTS),
     ("Admin/Revoke", Need::RESPOND),
     ("Admin/ListSessions", Need::READ_SESSIONS),
     ("Admin/KillSession", Need::RESPOND),
@@ -91,8 +94,8 @@ pub(super) fn lookup(path: &str) -> Option<(&'static str, Need)> {
     METHODS.iter().copied().find(|(method, _)| *method == name)
 }
 
-/// What both a method and a route of the console need.
 impl Need {
+    // What both a method and a route of the console need.
     pub(crate) const READ_RELEASES: Self = Role(&["planner", "deployer", "auditor", "admin"]);
     pub(crate) const READ_TOKENS: Self = Role(&["admin"]);
     pub(crate) const READ_COMPONENTS: Self = Role(&["admin", "responder", "planner", "deployer"]);
@@ -101,9 +104,7 @@ impl Need {
     pub(crate) const READ_AUDIT: Self = Role(&["auditor"]);
     pub(crate) const JOBS: Self = Role(&["admin"]);
     pub(crate) const RESPOND: Self = Role(&["responder"]);
-}
 
-impl Need {
     pub(super) fn is_for_users(self) -> bool {
         matches!(self, Login | Role(_) | Minter)
     }

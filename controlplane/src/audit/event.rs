@@ -144,14 +144,14 @@ impl Event {
         if let Some(line) = self.exported {
             return line;
         }
-        let mut line = Map::new();
+        let mut line = Map::with_capacity(self.fields.len() + 5);
         line.insert("seq".into(), seq.into());
         line.insert("id".into(), self.id.into());
         line.insert("time".into(), format!("{:.3}", self.time).into());
         line.insert("type".into(), self.kind.into());
         line.extend(self.fields);
         line.insert("prev".into(), previous.into());
-        escape_controls(&Value::Object(line).to_string())
+        escape_controls(Value::Object(line).to_string())
     }
 }
 
@@ -169,7 +169,10 @@ fn id_at(time_ms: i64, unique: impl ToString) -> String {
 }
 
 /// JSON leaves these as they are, and terminals act on them: they can move the cursor or reverse a command's text.
-fn escape_controls(json: &str) -> String {
+fn escape_controls(json: String) -> String {
+    if json.is_ascii() && !json.contains('\x7f') {
+        return json;
+    }
     json.chars().fold(String::with_capacity(json.len()), |mut line, c| {
         if c.is_control() || limen_compiler::reorders(c) {
             line.push_str(&format!("\\u{:04x}", u32::from(c)));

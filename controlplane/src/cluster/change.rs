@@ -74,11 +74,6 @@ impl<'a> Change<'a> {
         &mut self.outbox
     }
 
-    /// How many events it holds so far.
-    pub(crate) fn audited(&self) -> usize {
-        self.events.len()
-    }
-
     /// Has the commit sign and push a new state.
     pub(crate) fn restate(&mut self) {
         self.next.get_or_insert_with(|| self.live.release.clone());

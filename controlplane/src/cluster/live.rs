@@ -10,6 +10,7 @@ use limen_identity::SKEW;
 use limen_schemas::wire::{self, Kill, Lock};
 use limen_snapshot::{Manifest, Policy, Release};
 use limen_tunnel::{FRESH, Snapshot, State};
+use tokio::time::Instant;
 
 use super::Sealer;
 use super::keys::Keys;
@@ -26,6 +27,7 @@ pub(crate) struct Live {
     /// Whatever changes a token makes a new state, so these are as current as the rest.
     pub(crate) fleets: Fleets,
     pub(super) runtime: Runtime,
+    pub(crate) loaded: Instant,
 }
 
 /// The part of a state that comes from tables. It leaves out whatever can no longer affect anything.
@@ -65,7 +67,7 @@ impl Live {
         })?;
         let state = Arc::new(State::pinned(signed).map_err(internal)?);
         let fleets = Fleet::load_all(db, sealer, root.fleet_seq).await?;
-        Ok(Arc::new(Self { snapshot: Snapshot { state, release }, keys, fleets, runtime }))
+        Ok(Arc::new(Self { snapshot: Snapshot { state, release }, keys, fleets, runtime, loaded: Instant::now() }))
     }
 
     pub(crate) fn manifest(&self) -> &Manifest {

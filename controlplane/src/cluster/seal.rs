@@ -50,18 +50,18 @@ impl Sealer {
         Some(secret)
     }
 
-    pub(crate) fn tag(&self, fields: &[&str]) -> Vec<u8> {
+    pub(crate) fn tag(&self, fields: &[impl AsRef<str>]) -> Vec<u8> {
         hmac::sign(&self.mac, &framed(fields)).as_ref().to_vec()
     }
 
-    pub(crate) fn made(&self, tag: &[u8], fields: &[&str]) -> bool {
+    pub(crate) fn made(&self, tag: &[u8], fields: &[impl AsRef<str>]) -> bool {
         hmac::verify(&self.mac, &framed(fields), tag).is_ok()
     }
 }
 
 /// No two lists have the same encoding.
-fn framed(fields: &[&str]) -> Vec<u8> {
-    fields.iter().flat_map(|field| format!("{}:{field}", field.len()).into_bytes()).collect()
+fn framed(fields: &[impl AsRef<str>]) -> Vec<u8> {
+    fields.iter().map(AsRef::as_ref).map(|field| format!("{}:{field}", field.len())).collect::<String>().into_bytes()
 }
 
 #[cfg(test)]

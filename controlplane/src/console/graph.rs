@@ -202,7 +202,7 @@ impl Node {
     }
 
     fn rule(rule: &Rule) -> Self {
-        let principals = rule.principals.iter().map(|names| format!("as {}", Vec::from_iter(names.clone()).join(", ")));
+        let principals = rule.principals.iter().map(|names| format!("as {}", Vec::from_iter(names).join(", ")));
         let excepted = Vec::from_iter(rule.except.iter().map(Subject::to_string)).join(", ");
         let terms = principals.chain((!excepted.is_empty()).then(|| format!("except {excepted}")));
         Self::new(&rule.name, Vec::from_iter(terms).join("; "), Tone::of(rule))

@@ -1,12 +1,13 @@
 //! The stream that each component keeps open: its reports come up, and states and answers go down.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use jiff::Timestamp;
 use limen_identity::{Component, Role, random_id};
 use limen_schemas::wire::{NewToken, Report, Update};
 use tokio::sync::mpsc;
-use tokio::time::sleep;
+use tokio::time::{sleep, sleep_until};
 use tokio_util::task::TaskTracker;
 use tonic::{Code, Response, Status, Streaming};
 
@@ -20,6 +21,9 @@ use crate::cluster::Cluster;
 /// With more streams than this, a worker that has no session gets a new state at its next recheck. Waking them all at
 /// once would keep a lock from the proxies, and from the workers that have something to end.
 const CROWD: usize = 100;
+
+/// Nor is it sent one that is younger than this. Those that have sessions to end get the processors to themselves.
+const HEAD_START: Duration = Duration::from_millis(150);
 
 /// How fast such workers are told to come back when all are cut off together. Faster than their handshakes can be
 /// finished, they would all miss their deadlines and start again.
@@ -39,7 +43,7 @@ struct Answered {
 }
 
 struct Follower {
-    call: Call,
+    cluster: Arc<Cluster>,
     component: Component,
     stream: String,
     presence: Presence,
@@ -53,14 +57,15 @@ impl Followers {
 
     pub(crate) fn follow(&self, call: Call, reports: Streaming<Report>) -> Result<Response<Stream<Update>>> {
         let (component, cluster) = (call.component()?.clone(), call.cluster.clone());
-        let follower = Follower { call, component, stream: random_id::<8>(), presence: self.presence.clone() };
+        let follower =
+            Follower { cluster: cluster.clone(), component, stream: random_id::<8>(), presence: self.presence.clone() };
         let (sink, updates) = Sink::new();
         self.streams.spawn(async move {
             // The halves run side by side, so that a lock is pushed even while a report waits for the database.
             let (confirmed, answers) = mpsc::channel(1);
             let outcome = tokio::select! {
                 biased;
-                outcome = follower.push(answers, &sink) => outcome,
+                outcome = follower.push(call, answers, &sink) => outcome,
                 outcome = follower.listen(reports, confirmed) => outcome,
                 () = sink.closed() => Ok(()),
                 () = cluster.stopping.cancelled() => Err(Status::unavailable("the control plane is stopping")),
@@ -74,15 +79,15 @@ impl Followers {
 }
 
 impl Follower {
-    async fn push(&self, mut answers: mpsc::Receiver<Answered>, sink: &Sink<Update>) -> Result<()> {
-        let (mut lives, opened) = (self.call.cluster.watch(), Timestamp::now());
+    async fn push(&self, mut call: Call, mut answers: mpsc::Receiver<Answered>, sink: &Sink<Update>) -> Result<()> {
+        let (mut lives, opened) = (self.cluster.watch(), Timestamp::now());
         let (mut sent, mut answer, mut can_wait) = (None, 0, false);
         let mut serial = lives.borrow().manifest().serial;
         let (mut held, mut sent_token, mut unsaid) = (String::new(), None, String::new());
         loop {
             // Read after the report was stored, so an answer never vouches for a state older than the database's.
             let live = lives.borrow_and_update().clone();
-            let (standing, now) = (self.call.check(&live), Timestamp::now());
+            let (standing, now) = (call.carry_on(&live), Timestamp::now());
             let order = Some(live.state.order());
             let state = (std::mem::replace(&mut sent, order) != order).then(|| live.state.signed().clone());
             let is_new = std::mem::replace(&mut serial, live.manifest().serial) != serial;
@@ -109,17 +114,19 @@ impl Follower {
                 _ = lives.changed(), if !can_wait => 0,
                 () = sleep(RECHECK) => 0,
             };
+            let due = lives.borrow().loaded + HEAD_START;
+            if can_wait && lives.has_changed().unwrap_or_default() {
+                sleep_until(due).await;
+            }
         }
     }
 
     /// A member that only lacks a valid token must not take it that it was revoked for good.
     async fn explain(&self, refusal: Status) -> Result<Status> {
-        if refusal.code() != Code::PermissionDenied
-            || !self.call.cluster.live().fleets.contains_key(&self.component.grant)
-        {
+        if refusal.code() != Code::PermissionDenied || !self.cluster.live().fleets.contains_key(&self.component.grant) {
             return Ok(refusal);
         }
-        let record = Record::of(&mut self.call.cluster.read().await?, &self.component).await?;
+        let record = Record::of(&mut self.cluster.read().await?, &self.component).await?;
         let why = members::why_cut_off(&self.component);
         Ok(if record.is_revoked_for_good() { refusal } else { Status::failed_precondition(why) })
     }
@@ -142,7 +149,7 @@ impl Follower {
     }
 
     async fn warning(&self, version: &str) -> Result<String> {
-        Ok(Upstream::load(&mut self.call.cluster.read().await?).await?.warning(self.component.role, version))
+        Ok(Upstream::load(&mut self.cluster.read().await?).await?.warning(self.component.role, version))
     }
 
     async fn tell(&self, report: Option<Report>, first: bool) -> bool {

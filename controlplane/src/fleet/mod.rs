@@ -14,7 +14,7 @@ use std::time::Duration;
 
 use jiff::Timestamp;
 use limen_identity::{Component, Role};
-use limen_schemas::wire::{Cause, ComponentInfo, ComponentKind, Reason, Report, RevokeRequest};
+use limen_schemas::wire::{Cause, ComponentInfo, ComponentKind, Reason, Report, RevokeRequest, RolloutReply};
 use prost::Message;
 use rustls::pki_types::ServerName;
 use tonic::Status;
@@ -35,6 +35,9 @@ pub(crate) const RECENT: Duration = Duration::from_secs(15);
 /// How long a component that can no longer renew may still join again as itself, and how many are forgotten at once.
 const REMEMBERED: Duration = Duration::from_hours(30 * 24);
 const FORGOTTEN_AT_ONCE: u64 = 1000;
+
+/// How many of those that a release has yet to reach are described.
+const LAGGARDS: u64 = 20;
 
 const MAX_DNS_NAMES: usize = 32;
 
@@ -60,6 +63,10 @@ pub(crate) struct Record {
 impl Record {
     pub(crate) async fn by_id(db: &mut Db, id: &str) -> Result<Option<Self>> {
         Ok(Self::select(db, sql!(SELECT).when("WHERE id = ?", Some(id))).await?.pop())
+    }
+
+    pub(crate) async fn by_ids(db: &mut Db, ids: impl IntoIterator<Item = &str>) -> Result<Vec<Self>> {
+        Self::select(db, sql!(SELECT).then("WHERE id IN ").list(ids)).await
     }
 
     /// A component that the database has lost could be neither listed nor revoked, so its certificate is not enough.
@@ -106,6 +113,21 @@ pub(crate) async fn list(call: Call, with_revoked: bool, sink: Sink<ComponentInf
         sink.send(component).await?;
     }
     Ok(())
+}
+
+/// How far release `serial` has come, at a cost that lets `apply --wait` ask often of a large fleet.
+pub(crate) async fn rollout(call: &Call, serial: u64) -> Result<RolloutReply> {
+    let connected = |select: Statement| {
+        select.when("WHERE stream IS NOT NULL AND revoked_ms IS NULL AND seen_ms > ?", Some(Timestamp::now() - RECENT))
+    };
+    let count = sql!("SELECT COUNT(*), COUNT(*) FILTER (WHERE release_serial < $1) FROM components ", serial);
+    let mut db = call.cluster.read().await?;
+    let (all, behind) = db.one::<(i64, i64)>(connected(count)).await?.unwrap_or_default();
+    let narrow = |select| {
+        connected(select).when(" AND release_serial < ?", Some(serial)).when(" ORDER BY name LIMIT ?", Some(LAGGARDS))
+    };
+    let laggards = describe(&mut db, &call.live, narrow).await?;
+    Ok(RolloutReply { connected: all.unsigned_abs(), behind: behind.unsigned_abs(), laggards })
 }
 
 /// The components that `narrow` leaves, by adding to a query of them all.
@@ -230,7 +252,7 @@ pub(crate) fn connected(select: &'static str, role: Role, now: Timestamp) -> Sta
         .then(" FROM components WHERE kind = $1 AND stream IS NOT NULL AND seen_ms > $2 AND revoked_ms IS NULL")
 }
 
-fn unknown(component: &Component) -> Status {
+pub(crate) fn unknown(component: &Component) -> Status {
     Status::unauthenticated(format!(
         "the control plane does not know {component}; remove `identity` from its data folder and join again"
     ))

@@ -108,13 +108,20 @@ async fn note(
     if reports.len() == 0 {
         return Ok(Vec::new());
     }
-    let row = |(beat, report): (&Beat, &Report)| -> [Value; 4] {
+    let row = |(beat, report): (&Beat, &Report)| -> [Value; 5] {
         let Beat { component, stream, first, .. } = beat;
-        [(&component.id).into(), stream.into(), summary(report).encode_to_vec().into(), i64::from(*first).into()]
+        [
+            (&component.id).into(),
+            stream.into(),
+            summary(report).encode_to_vec().into(),
+            report.serial.into(),
+            i64::from(*first).into(),
+        ]
     };
-    let update = sql!("WITH beats (component, via, said, is_first) AS (VALUES ", change.now, change.now - RECENT);
+    let update =
+        sql!("WITH beats (component, via, said, enforced, is_first) AS (VALUES ", change.now, change.now - RECENT);
     let update = update.rows(reports.map(row)).then(
-        ") UPDATE components SET stream = via, report = said, seen_ms = $1 FROM beats
+        ") UPDATE components SET stream = via, report = said, release_serial = enforced, seen_ms = $1 FROM beats
          WHERE id = component AND (is_first = 1 OR stream = via OR stream IS NULL OR seen_ms <= $2)
          RETURNING id, token_number",
     );

@@ -3,7 +3,7 @@
 use limen_identity::SshPermits;
 use limen_schemas::wire::start_reply::Outcome;
 use limen_schemas::wire::start_request::Protocol;
-use limen_schemas::wire::{Credential, PostgresLogin, SshCertificate, SshLogin};
+use limen_schemas::wire::{PostgresLogin, SshCertificate, SshLogin, TargetCredential};
 use limen_snapshot::{PostgresAuth, Target};
 use limen_tunnel::{Permit, Request};
 use tonic::Status;
@@ -22,7 +22,7 @@ pub(super) async fn sign(
     match protocol {
         Protocol::Ssh(login) => ssh(change, permit, login, grant).await.map(Outcome::Ssh),
         Protocol::Postgres(login) => postgres(change, permit, login, grant).await.map(Outcome::Started),
-        Protocol::Tcp(_) | Protocol::Kubernetes(_) => Ok(Outcome::Started(Credential::default())),
+        Protocol::Tcp(_) | Protocol::Kubernetes(_) => Ok(Outcome::Started(TargetCredential::default())),
     }
 }
 
@@ -38,15 +38,20 @@ async fn ssh(change: &mut Change<'_>, permit: &Permit, login: &SshLogin, grant: 
     Ok(SshCertificate { certificate: certificate.map_err(internal)?.to_openssh().map_err(internal)? })
 }
 
-async fn postgres(change: &mut Change<'_>, permit: &Permit, login: &PostgresLogin, grant: &str) -> Result<Credential> {
+async fn postgres(
+    change: &mut Change<'_>,
+    permit: &Permit,
+    login: &PostgresLogin,
+    grant: &str,
+) -> Result<TargetCredential> {
     let server_cas = change.live.keys.service.iter().map(|ca| ca.certificate().to_vec().into()).collect();
     let (Target::Postgres { auth: PostgresAuth::Certificate, .. }, Some(role)) =
         (&permit.resource().target, &permit.request().principal)
     else {
-        return Ok(Credential { server_cas, ..Credential::default() });
+        return Ok(TargetCredential { server_cas, ..TargetCredential::default() });
     };
     let ca = change.database_ca(grant).await?.signer;
     let certificate = ca.issue_role(&change.live.manifest().cluster, role, &login.public_key, change.now);
     let certificate = certificate.map_err(|error| Status::invalid_argument(error.to_string()))?;
-    Ok(Credential { certificate: certificate.to_vec().into(), server_cas })
+    Ok(TargetCredential { certificate: certificate.to_vec().into(), server_cas })
 }

@@ -12,7 +12,6 @@ use tonic::{Code, Response, Status};
 
 use super::Session;
 use super::archive::Place;
-use super::digest::{Filed, Recorded};
 use crate::api::{Call, Sink, Stream, require_role};
 use crate::audit::Event;
 use crate::cluster::{Change, Cluster, Sealer};
@@ -22,7 +21,7 @@ use crate::{Result, internal};
 const CHUNK_BYTES: usize = 256 << 10;
 
 /// A segment up to this size is quicker to write under the root row, with others, than to give a commit of its own.
-const SMALL_BYTES: u64 = 16 << 10;
+const SMALL_BYTES: usize = 16 << 10;
 const LARGE_AT_ONCE: usize = 2;
 
 /// Well under the pool's size, or every call would queue for a connection behind an export's backlog.
@@ -44,6 +43,14 @@ pub(super) struct Segment {
     pub(super) sha256: Fingerprint,
 }
 
+/// A segment on its way in.
+pub(super) struct Filed {
+    pub(super) segment: Segment,
+    pub(super) bytes: u64,
+    /// Stores its frames, if that is still to do.
+    pub(super) pending: Option<Statement>,
+}
+
 pub(super) type Row = (String, i64, String, Vec<u8>);
 
 impl Recordings {
@@ -60,14 +67,14 @@ impl Recordings {
         if !are_whole(&frames) {
             return Err(Status::invalid_argument("a segment's recording must be whole zstd frames"));
         }
-        let (bytes, sha256) = (frames.len() as u64, hash(&frames).await?);
-        let insert = Segment { session: session.into(), index, sha256 }.hold(frames);
-        if bytes <= SMALL_BYTES {
-            return Ok(Some(Filed { bytes, sha256, pending: Some(insert) }));
+        let (segment, bytes) =
+            (Segment { session: session.into(), index, sha256: hash(&frames).await? }, frames.len() as u64);
+        if !is_large(&frames) {
+            return Ok(Some(Filed { pending: Some(segment.hold(frames)), segment, bytes }));
         }
         let _turn = self.large.take().await?;
-        self.cluster.aside().await?.run(insert).await?;
-        Ok(Some(Filed { bytes, sha256, pending: None }))
+        self.cluster.aside().await?.run(segment.hold(frames)).await?;
+        Ok(Some(Filed { segment, bytes, pending: None }))
     }
 
     /// The session whose id starts with `prefix`, if the caller is its user or an auditor. For another's session,
@@ -91,11 +98,11 @@ impl Recordings {
     pub(crate) async fn admit(call: &mut Call, prefix: &str) -> Result<Session> {
         let session = Self::find(call, prefix).await?;
         let mut change = call.begin().await?;
-        change.audit(session.tag(Event::new("recording.read")).with("by", call.by()));
+        change.audit(session.attribute(Event::new("recording.read")).with("by", call.by()));
         change.commit().await.map(|()| session)
     }
 
-    /// Whole zstd frames, or nothing if the segment held only events. `index` is below `session.segments`.
+    /// Whole zstd frames, or nothing if the segment held only events. `index` is below the number of its segments.
     pub(crate) async fn segment(&self, session: &Session, index: u64) -> Result<Bytes> {
         match self.select(sql!(Segment::SELECT, &session.id, index).then("session = $1 AND number = $2")).await?.pop() {
             Some(segment) => self.read(&segment).await,
@@ -111,15 +118,15 @@ impl Recordings {
 
     async fn send(self, session: Session, sink: Sink<RecordingChunk>) -> Result<()> {
         let mut sent = 0;
-        for index in 0..session.segments {
+        for index in 0..session.recorded.segments {
             let frames = self.segment(&session, index).await?;
             sent += frames.len() as u64;
             for chunk in frames.chunks(CHUNK_BYTES) {
                 sink.send(RecordingChunk { zstd: frames.slice_ref(chunk) }).await?;
             }
         }
-        if sent != session.recorded_bytes {
-            let stored = session.recorded_bytes;
+        if sent != session.recorded.bytes {
+            let stored = session.recorded.bytes;
             return Err(Status::data_loss(format!(
                 "the recording is damaged: {stored} bytes were stored, and {sent} are there"
             )));
@@ -130,7 +137,8 @@ impl Recordings {
     /// Fails with `DataLoss` unless the recording's first `segments` have the digest `claimed`, and the rest are as
     /// they were shipped. Without `contents_too`, it checks only the segments' hashes.
     pub(crate) async fn check(&self, session: &str, segments: u64, claimed: &str, contents_too: bool) -> Result<()> {
-        let recorded = Recorded::of(&mut self.cluster.read().await?, &self.cluster.sealer, session).await?;
+        let found = Session::by_id(&mut self.cluster.read().await?, &self.cluster.sealer, session).await?;
+        let recorded = found.unwrap_or_default().recorded;
         let (mut whole, mut start, mut next) = (RecordingDigest::default(), RecordingDigest::default(), 0);
         let some = "session = $1 AND number >= $2 AND number < $3 ORDER BY number LIMIT 1024";
         while let page = self.select(sql!(Segment::SELECT, session, next, recorded.segments).then(some)).await?
@@ -210,6 +218,10 @@ impl Segment {
     }
 }
 
+pub(super) fn is_large(frames: &[u8]) -> bool {
+    frames.len() > SMALL_BYTES
+}
+
 fn damaged(how: &str) -> Status {
     Status::data_loss(format!("the recording is damaged: {how}"))
 }
@@ -227,6 +239,9 @@ fn are_whole(mut frames: &[u8]) -> bool {
 }
 
 async fn hash(frames: &Bytes) -> Result<Fingerprint> {
+    if !is_large(frames) {
+        return Ok(Fingerprint::of(frames));
+    }
     let frames = frames.clone();
     spawn_blocking(move || Fingerprint::of(&frames)).await.map_err(internal)
 }

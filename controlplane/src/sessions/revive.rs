@@ -7,11 +7,9 @@ use limen_trail::{Bucket, RecordingDigest, segment_key};
 use serde::Deserialize;
 
 use super::archive::Place;
-use super::digest::Recorded;
 use super::recordings::Segment;
+use super::session::{Opening, Recorded};
 use super::{Session, lease};
-use crate::api::Call;
-use crate::audit::Event;
 use crate::cluster::{Change, Cluster};
 use crate::store::sql;
 use crate::{Result, plainly};
@@ -46,24 +44,9 @@ pub(crate) struct Recording {
 pub(crate) async fn start(change: &mut Change<'_>, event: &Started, started: Timestamp) -> Result<()> {
     let Started { session: id, user, resource, r#as, features, worker_id, proxy_id } = event;
     let [id, user, resource, worker] = [id, user, resource, worker_id].map(String::clone);
-    let session =
-        Session { id, user, resource, principal: r#as.clone(), worker, started, segments: 0, recorded_bytes: 0 };
-    let insert = sql!(
-        "INSERT INTO sessions (id, user_name, idp_groups, resource, principal, features, worker, proxy, started_ms,
-             lease_ms, tag)
-         VALUES ($1, $2, '[]', $3, $4, $5, $6, $7, $8, $8, $9)",
-        &session.id,
-        &session.user,
-        &session.resource,
-        session.principal.clone(),
-        features.join(" "),
-        &session.worker,
-        proxy_id,
-        started,
-        hex::encode(change.cluster.sealer.tag(&session.facts().each_ref().map(String::as_str))),
-    );
-    change.db.run(insert).await?;
-    write(change, &session.id, &Recorded::default()).await
+    let session = Session { id, user, resource, principal: r#as.clone(), worker, started, ..Session::default() };
+    let opening = Opening { session, idp_groups: "[]".into(), features: features.join(" "), proxy: proxy_id.clone() };
+    Session::insert(change, &[opening]).await
 }
 
 pub(crate) async fn end(change: &mut Change<'_>, Ended { cause, recording }: &Ended, time: Timestamp) -> Result<()> {
@@ -81,27 +64,25 @@ impl Recording {
         else {
             return Ok(());
         };
-        write(change, &self.session, &Recorded { segments, bytes, digest: RecordingDigest(digest) }).await
+        write(change, &self.session, Recorded { segments, bytes, digest: RecordingDigest(digest) }).await
     }
 }
 
-async fn write(change: &mut Change<'_>, session: &str, recorded: &Recorded) -> Result<()> {
-    let update = "UPDATE sessions SET segments = $2, recorded_bytes = $3, recording_digest = $4, recording_tag = $5 WHERE id = $1";
-    let tag = recorded.tag(&change.cluster.sealer, session);
-    change.db.run(sql!(update, session, recorded.segments, recorded.bytes, &recorded.digest.0, tag)).await.map(drop)
+async fn write(change: &mut Change<'_>, session: &str, recorded: Recorded) -> Result<()> {
+    let Some(session) = Session::by_id(&mut change.db, &change.cluster.sealer, session).await? else { return Ok(()) };
+    Session::update(change, &[Session { recorded, ..session }]).await
 }
 
 /// Stores the bucket's segments of `session`, from where its row stops to before `until`. Returns the recording with
 /// them, and leaves the row as it is.
 async fn copy(cluster: &Cluster, bucket: &Bucket, session: &str, until: u64) -> anyhow::Result<Recorded> {
-    let held = async { Recorded::of(&mut cluster.read().await?, &cluster.sealer, session).await };
-    let mut recorded = held.await.map_err(plainly)?;
+    let held = async { Session::by_id(&mut cluster.read().await?, &cluster.sealer, session).await };
+    let mut recorded = held.await.map_err(plainly)?.unwrap_or_default().recorded;
     let wanted = recorded.segments..until;
     for index in limen_trail::segments(bucket, session).await?.into_iter().filter(|index| wanted.contains(index)) {
         let Some(frames) = bucket.read(&segment_key(session, index)).await? else { continue };
         let sha256 = Fingerprint::of(&frames);
-        recorded.digest.add(index, sha256);
-        (recorded.segments, recorded.bytes) = (index + 1, recorded.bytes + frames.len() as u64);
+        recorded.add(index, sha256, frames.len() as u64);
         let store = async {
             let (mut change, segment) = (cluster.begin().await?, Segment { session: session.into(), index, sha256 });
             let list = segment.list(&change, Place::Both).then(" ON CONFLICT DO NOTHING");
@@ -128,7 +109,7 @@ pub(crate) async fn catch_up(cluster: &Cluster, bucket: &Bucket) -> anyhow::Resu
         let recorded = copy(cluster, bucket, &session, u32::MAX.into()).await?;
         let note = async {
             let mut change = cluster.begin().await?;
-            write(&mut change, &session, &recorded).await?;
+            write(&mut change, &session, recorded).await?;
             change.commit().await
         };
         note.await.map_err(plainly)?;
@@ -144,18 +125,4 @@ pub(crate) async fn resume(change: &mut Change<'_>) -> Result<()> {
     change.db.run(sql!(unlisted)).await?;
     let update = sql!("UPDATE sessions SET lease_ms = $1, may_skip = 1 WHERE ended_ms IS NULL", lease(change));
     change.db.run(update).await.map(drop)
-}
-
-/// Makes `index` the session's next segment, if a restore may have lost those before it. Says whether it did.
-pub(super) async fn skip_to(call: &Call, session: &Session, index: u64) -> Result<bool> {
-    let mut change = call.begin().await?;
-    let spend = "UPDATE sessions SET may_skip = 0 WHERE id = $1 AND may_skip = 1 AND segments = $2";
-    if index > u32::MAX.into() || change.db.run(sql!(spend, &session.id, session.segments)).await? == 0 {
-        return Ok(false);
-    }
-    let recorded = Recorded::of(&mut change.db, &change.cluster.sealer, &session.id).await?;
-    write(&mut change, &session.id, &Recorded { segments: index, ..recorded }).await?;
-    let event = session.tag(Event::new("recording.gap"));
-    change.audit(event.with("first_segment", session.segments).with("segments", index - session.segments));
-    change.commit().await.map(|()| true)
 }

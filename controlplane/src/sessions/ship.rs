@@ -1,106 +1,123 @@
 //! Taking a session's events and recording from its worker, a segment at a time.
 
+use limen_identity::Component;
 use limen_schemas::wire::event::Kind;
-use limen_schemas::wire::{Cause, Segment};
+use limen_schemas::wire::{self, Segment};
 use tonic::Status;
 
 use super::archive::Place;
-use super::digest::{Filed, Recorded};
-use super::{Recordings, Session, check_id, recordings, revive};
+use super::batch::Batch;
+use super::recordings::{self, Filed};
+use super::writer::Write;
+use super::{Recordings, Session, check_id};
 use crate::Result;
-use crate::api::{Batches, Call, Write};
+use crate::api::Call;
 use crate::audit::Event;
-use crate::cluster::Change;
-use crate::store::sql;
 
 const MAX_EVENTS: usize = 1024;
 
-/// A segment that has been checked.
+/// A well-formed segment.
 pub(crate) struct Shipment {
-    session: Session,
+    session: String,
     index: u64,
+    events: Vec<wire::Event>,
     filed: Option<Filed>,
-    /// With this segment.
-    recorded: Recorded,
-    during: Vec<Event>,
-    end: Option<(Cause, Event)>,
 }
 
-pub(crate) async fn ship(
-    call: Call,
-    recordings: &Recordings,
-    batches: &Batches<Shipment>,
-    segment: Segment,
-) -> Result<()> {
-    let (worker, Segment { session: id, index, events, recording }) = (call.component()?, segment);
-    check_id(&id)?;
-    if events.len() > MAX_EVENTS {
-        return Err(Status::invalid_argument(format!("a segment may hold {MAX_EVENTS} events at most")));
-    }
-    let session = Session::by_id(&mut call.cluster.read().await?, &call.cluster.sealer, &id).await?;
-    let session = session.filter(|found| found.worker == worker.id);
-    let session = session.ok_or_else(|| Status::not_found(format!("session {id} never started on {worker}")))?;
-    if index < session.segments {
-        return Ok(());
-    }
-    if index > session.segments && !revive::skip_to(&call, &session, index).await? {
-        let message = format!("segment {index} of session {id} is out of order: {} comes next", session.segments);
-        return Err(Status::failed_precondition(message));
-    }
-    let (mut during, mut end) = (Vec::with_capacity(events.len()), None);
-    for reported in &events {
-        let event = Event::reported(worker, reported, session.started)?;
-        match &reported.kind {
-            Some(Kind::SessionDenied(_)) => {
-                return Err(Status::invalid_argument("`session.denied` is not an event of a session that started"));
+impl Shipment {
+    pub(crate) async fn new(call: &Call, recordings: &Recordings, segment: Segment) -> Result<Self> {
+        let Segment { session, index, events, recording } = segment;
+        check_id(&session)?;
+        check_events(&events)?;
+        let mut shipment = Self { session, index, events, filed: None };
+        // Large frames are stored ahead of the transaction, and only those that it is going to list.
+        if recordings::is_large(&recording) {
+            let found =
+                Session::by_id(&mut call.cluster.read().await?, &call.cluster.sealer, &shipment.session).await?;
+            if shipment.awaited_by(found.as_ref(), call.component()?)?.is_none() {
+                return Ok(shipment);
             }
-            Some(Kind::ComponentRepin(_)) => {
-                return Err(Status::invalid_argument("`component.repin` is not an event of a session"));
-            }
-            Some(Kind::SessionEnd(ended)) => {
-                end.get_or_insert((ended.reason.clone().unwrap_or_default().cause(), event.with_own_id()));
-            }
-            _ => during.push(session.tag(event)),
         }
+        shipment.filed = recordings.file(&shipment.session, index, recording).await?;
+        Ok(shipment)
     }
 
-    let filed = recordings.file(&id, index, recording).await?;
-    let recorded = Recorded::of(&mut call.cluster.read().await?, &call.cluster.sealer, &id).await?.then(filed.as_ref());
-    batches.submit(call, Shipment { session, index, filed, recorded, during, end }).await
+    pub(super) fn session(&self) -> &str {
+        &self.session
+    }
+
+    /// Its session, unless that has this segment already.
+    fn awaited_by<'a>(&self, found: Option<&'a Session>, worker: &Component) -> Result<Option<&'a Session>> {
+        let Self { session: id, index, .. } = self;
+        let session = found.filter(|found| found.worker == worker.id);
+        let session = session.ok_or_else(|| Status::not_found(format!("session {id} never started on {worker}")))?;
+        let next = session.recorded.segments;
+        if *index > next && !(session.may_skip && *index <= u32::MAX.into()) {
+            let message = format!("segment {index} of session {id} is out of order: {next} comes next");
+            return Err(Status::failed_precondition(message));
+        }
+        Ok((*index >= next).then_some(session))
+    }
 }
 
 impl Write for Shipment {
     type Done = ();
 
-    async fn apply(self, _: &Call, change: &mut Change<'_>) -> Result<()> {
-        let Self { session, index, filed, recorded, during, end } = self;
-        let advance = sql!(
-            "UPDATE sessions SET segments = segments + 1, recorded_bytes = $3, recording_digest = $4, recording_tag = $5
-             WHERE id = $1 AND segments = $2 RETURNING ended_ms",
-            &session.id,
-            index,
-            recorded.bytes,
-            &recorded.digest.0,
-            recorded.tag(&change.cluster.sealer, &session.id),
-        );
-        let Some((ended_ms,)) = change.db.one::<(Option<i64>,)>(advance).await? else {
-            // A retry overtook this attempt.
-            return Ok(());
-        };
+    fn events(&self) -> usize {
+        self.events.len()
+    }
+
+    async fn apply(&mut self, call: &Call, batch: &mut Batch<'_>) -> Result<()> {
+        let (worker, index) = (call.component()?, self.index);
+        let Some(mut session) = self.awaited_by(batch.session(&self.session), worker)?.cloned() else { return Ok(()) };
+        let (mut during, mut end) = (Vec::with_capacity(self.events.len()), None);
+        for reported in &self.events {
+            let event = Event::reported(worker, reported, session.started)?;
+            if let Some(Kind::SessionEnd(ended)) = &reported.kind {
+                end.get_or_insert((ended.reason.clone().unwrap_or_default().cause(), event.with_own_id()));
+            } else {
+                during.push(session.attribute(event));
+            }
+        }
+
+        let (change, next) = (&mut batch.change, session.recorded.segments);
+        if index > next {
+            session.may_skip = false;
+            let gap = Event::new("recording.gap");
+            change.audit(session.attribute(gap).with("first_segment", next).with("segments", index - next));
+        }
+        session.recorded.segments = index + 1;
         during.into_iter().for_each(|event| change.audit(event));
-        if let Some(Filed { sha256, pending, .. }) = filed {
+        if let Some(Filed { segment, bytes, pending }) = self.filed.take() {
             if let Some(insert) = pending {
                 change.db.run(insert).await?;
             }
-            let list = recordings::Segment { session: session.id.clone(), index, sha256 }.list(change, Place::Database);
+            let list = segment.list(change, Place::Database);
             change.db.run(list).await?;
-            if ended_ms.is_some() {
-                change.audit(recorded.describe(session.tag(Event::new("recording.extend"))));
+            session.recorded.add(index, segment.sha256, bytes);
+            if session.ended_ms.is_some() {
+                change.audit(session.recorded.describe(session.attribute(Event::new("recording.extend"))));
             }
         }
-        match end {
-            Some((cause, event)) => session.end(change, cause, event).await,
-            None => Ok(()),
+        if let Some((cause, event)) = end {
+            session.end(change, cause, event);
         }
+        batch.update(session);
+        Ok(())
     }
+}
+
+fn check_events(events: &[wire::Event]) -> Result<()> {
+    if events.len() > MAX_EVENTS {
+        return Err(Status::invalid_argument(format!("a segment may hold {MAX_EVENTS} events at most")));
+    }
+    events.iter().try_for_each(|event| match event.kind {
+        Some(Kind::SessionDenied(_)) => {
+            Err(Status::invalid_argument("`session.denied` is not an event of a session that started"))
+        }
+        Some(Kind::ComponentRepin(_)) => {
+            Err(Status::invalid_argument("`component.repin` is not an event of a session"))
+        }
+        _ => Ok(()),
+    })
 }

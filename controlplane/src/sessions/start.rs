@@ -12,13 +12,13 @@ use limen_tunnel::{Permit, Request, check_kind, distrusted, identity_of};
 use prost::Message;
 use tonic::Status;
 
-use super::digest::Recorded;
-use super::{Session, check_id, credential, lease};
-use crate::api::{Call, Write};
+use super::batch::Batch;
+use super::session::Opening;
+use super::writer::Write;
+use super::{Session, check_id, credential};
+use crate::api::Call;
 use crate::audit::Event;
 use crate::cluster::{Change, Live};
-use crate::fleet::Record;
-use crate::store::sql;
 use crate::{Result, usage};
 
 /// For how long a worker may ask again, when the control plane that it asked died before answering.
@@ -31,6 +31,8 @@ pub(crate) struct Start {
     digest: String,
     protocol: Protocol,
     user: Result<Verified<User>, Reason>,
+    /// The authorities under which `user` was verified.
+    trust: Fingerprint,
 }
 
 impl Start {
@@ -38,28 +40,26 @@ impl Start {
         check_id(&request.session)?;
         let digest = Fingerprint::of(&request.encode_to_vec()).to_string();
         let unknown = || Status::invalid_argument("the session is of an unknown protocol; upgrade the control plane");
-        let (protocol, trust, now) =
-            (request.protocol.take().ok_or_else(unknown)?, live.state.trust(), Timestamp::now());
-        let user = match &protocol {
-            Protocol::Ssh(login) => ssh_key::Certificate::from_openssh(&login.user_certificate)
-                .or(Err(TrustError::Untrusted))
-                .and_then(|certificate| trust.ssh_user(&certificate, now)),
-            _ => trust.user(&Presented::relayed(&request.user_certificate), now),
-        };
-        Ok(Self { request, digest, protocol, user: user.map_err(distrusted) })
+        let protocol = request.protocol.take().ok_or_else(unknown)?;
+        let (user, trust) = (verify(live, &request, &protocol), live.state.trust_id());
+        Ok(Self { request, digest, protocol, user, trust })
+    }
+
+    pub(super) fn session(&self) -> &str {
+        &self.request.session
+    }
+
+    pub(super) fn proxy(&self) -> &str {
+        &self.request.proxy
     }
 
     /// Returns the permit, and the proxy that it is for.
-    fn decide(
-        &self,
-        change: &Change<'_>,
-        worker: &Component,
-        proxy: Option<Record>,
-    ) -> Result<(Permit, Component), Reason> {
+    fn decide(&self, batch: &Batch<'_>, worker: &Component) -> Result<(Permit, Component), Reason> {
         let (Self { request, protocol, .. }, user) = (self, self.user.as_ref().map_err(Reason::clone)?);
+        let proxy = batch.component(&request.proxy);
         let proxy = proxy.filter(|proxy| proxy.component.role == Role::Proxy && proxy.revoked_at.is_none());
         let no_proxy = || Reason::new(Cause::ComponentRevoked, "the session's proxy is not part of the cluster");
-        let proxy = proxy.ok_or_else(no_proxy)?.component;
+        let proxy = proxy.ok_or_else(no_proxy)?.component.clone();
         let request = Request {
             session: request.session.clone(),
             user: identity_of(user),
@@ -69,7 +69,7 @@ impl Start {
             principal: request.principal.clone(),
             carriers: vec![worker.clone(), proxy.clone()],
         };
-        let permit = change.live.admit(request, change.now)?;
+        let permit = batch.change.live.admit(request, batch.change.now)?;
         let kind = match protocol {
             Protocol::Ssh(_) => Kind::Ssh,
             Protocol::Tcp(_) => Kind::Tcp,
@@ -98,15 +98,36 @@ impl Start {
             .with("worker_id", &*worker.id)
     }
 
-    /// Whether this very request started the session moments ago. No edit to the database can make it seem so.
-    async fn is_repeated(&self, change: &mut Change<'_>, worker: &Component) -> Result<bool> {
-        let select =
-            "SELECT started_ms, start_tag FROM sessions WHERE id = $1 AND ended_ms IS NULL AND started_ms > $2";
-        let found = change.db.one::<(i64, String)>(sql!(select, &self.request.session, change.now - RETRY_WINDOW));
-        Ok(found.await?.is_some_and(|(started_ms, tag)| {
-            let facts = ["start", &worker.id, &self.digest, &started_ms.to_string()];
-            change.cluster.sealer.made(&hex::decode(tag).unwrap_or_default(), &facts)
-        }))
+    /// What a session's `start_tag` is a MAC of.
+    fn facts(&self, worker: &Component, started: Timestamp) -> [String; 4] {
+        ["start".into(), worker.id.clone(), self.digest.clone(), started.as_millisecond().to_string()]
+    }
+
+    /// Whether this very request started `session` moments ago. No edit to the database can make it seem so.
+    fn repeats(&self, session: &Session, change: &Change<'_>, worker: &Component) -> bool {
+        session.ended_ms.is_none()
+            && session.started > change.now - RETRY_WINDOW
+            && change.cluster.sealer.made(&session.start_tag, &self.facts(worker, session.started))
+    }
+
+    fn opening(&self, change: &Change<'_>, permit: &Permit, worker: &Component, proxy: &Component) -> Result<Opening> {
+        let Request { session, user, resource, principal, .. } = permit.request();
+        let session = Session {
+            id: session.clone(),
+            user: user.to_string(),
+            resource: resource.clone(),
+            principal: principal.clone(),
+            worker: worker.id.clone(),
+            started: change.now,
+            start_tag: change.cluster.sealer.tag(&self.facts(worker, change.now)),
+            ..Session::default()
+        };
+        let idp_groups = usage::groups_column(match user {
+            Identity::Person { idp_groups, .. } => idp_groups,
+            Identity::Bot { .. } => &[],
+        })?;
+        let features = permit.features().names().collect::<Vec<_>>().join(" ");
+        Ok(Opening { session, idp_groups, features, proxy: proxy.id.clone() })
     }
 
     fn refuse(&self, change: &mut Change<'_>, worker: &Component, reason: Reason) -> Outcome {
@@ -118,24 +139,29 @@ impl Start {
 impl Write for Start {
     type Done = Outcome;
 
-    async fn apply(self, call: &Call, change: &mut Change<'_>) -> Result<Outcome> {
-        let (worker, proxy) = (call.component()?, Record::by_id(&mut change.db, &self.request.proxy).await?);
-        let (permit, proxy) = match self.decide(change, worker, proxy) {
+    fn events(&self) -> usize {
+        1
+    }
+
+    async fn apply(&mut self, call: &Call, batch: &mut Batch<'_>) -> Result<Outcome> {
+        let (worker, live) = (call.component()?, batch.change.live.clone());
+        if self.trust != live.state.trust_id() {
+            self.user = verify(&live, &self.request, &self.protocol);
+        }
+        let (permit, proxy) = match self.decide(batch, worker) {
             Ok(admitted) => admitted,
-            Err(reason) => return Ok(self.refuse(change, worker, reason)),
+            Err(reason) => return Ok(self.refuse(&mut batch.change, worker, reason)),
         };
-        let credential = credential::sign(change, &permit, &self.protocol, &worker.grant).await?;
-        if !open(change, &permit, worker, &proxy, &self.digest).await? {
-            if self.is_repeated(change, worker).await? {
+        let credential = credential::sign(&mut batch.change, &permit, &self.protocol, &worker.grant).await?;
+        if let Some(session) = batch.session(self.session()) {
+            if self.repeats(session, &batch.change, worker) {
                 return Ok(credential);
             }
-            return Ok(self.refuse(
-                change,
-                worker,
-                Reason::new(Cause::ProtocolError, "the session's id was already used"),
-            ));
+            let reason = Reason::new(Cause::ProtocolError, "the session's id was already used");
+            return Ok(self.refuse(&mut batch.change, worker, reason));
         }
-        let (manifest, rule, features) = (change.live.manifest(), permit.rule(), permit.features());
+        batch.open(self.opening(&batch.change, &permit, worker, &proxy)?, permit.request());
+        let (manifest, rule, features) = (live.manifest(), permit.rule(), permit.features());
         let started = self
             .describe("session.start", worker)
             .with("proxy", proxy.name)
@@ -148,54 +174,18 @@ impl Write for Start {
             .with("file", &*rule.file)
             .with("line", rule.line)
             .with("features", features.names().collect::<Vec<_>>());
-        change.audit(started);
-        usage::note_use(change, permit.request()).await?;
+        batch.change.audit(started);
         Ok(credential)
     }
 }
 
-/// Stores the session, and says whether its id was new.
-async fn open(
-    change: &mut Change<'_>,
-    permit: &Permit,
-    worker: &Component,
-    proxy: &Component,
-    digest: &str,
-) -> Result<bool> {
-    let Request { session, user, resource, principal, .. } = permit.request();
-    let groups = usage::groups_column(match user {
-        Identity::Person { idp_groups, .. } => idp_groups,
-        Identity::Bot { .. } => &[],
-    })?;
-    let session = Session {
-        id: session.clone(),
-        user: user.to_string(),
-        resource: resource.clone(),
-        principal: principal.clone(),
-        worker: worker.id.clone(),
-        started: change.now,
-        segments: 0,
-        recorded_bytes: 0,
+fn verify(live: &Live, request: &StartRequest, protocol: &Protocol) -> Result<Verified<User>, Reason> {
+    let (trust, now) = (live.state.trust(), Timestamp::now());
+    let user = match protocol {
+        Protocol::Ssh(login) => ssh_key::Certificate::from_openssh(&login.user_certificate)
+            .or(Err(TrustError::Untrusted))
+            .and_then(|certificate| trust.ssh_user(&certificate, now)),
+        _ => trust.user(&Presented::relayed(&request.user_certificate), now),
     };
-    let (sealer, recorded) = (&change.cluster.sealer, Recorded::default());
-    let insert = sql!(
-        "INSERT INTO sessions (id, user_name, idp_groups, resource, principal, features, worker, proxy, started_ms,
-             lease_ms, recording_digest, recording_tag, tag, start_tag)
-         VALUES ($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11, $12, $13, $14) ON CONFLICT DO NOTHING",
-        &session.id,
-        &session.user,
-        groups,
-        &session.resource,
-        session.principal.clone(),
-        permit.features().names().collect::<Vec<_>>().join(" "),
-        &session.worker,
-        &proxy.id,
-        session.started,
-        lease(change),
-        &recorded.digest.0,
-        recorded.tag(sealer, &session.id),
-        hex::encode(sealer.tag(&session.facts().each_ref().map(String::as_str))),
-        hex::encode(sealer.tag(&["start", &worker.id, digest, &change.now.as_millisecond().to_string()])),
-    );
-    Ok(change.db.run(insert).await? == 1)
+    user.map_err(distrusted)
 }

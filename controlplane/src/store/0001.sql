@@ -62,7 +62,7 @@ CREATE INDEX audit_newest ON audit (time_ms, seq);
 CREATE INDEX audit_newest_of_type ON audit (type, time_ms, seq);
 CREATE INDEX audit_newest_of_user ON audit (user_name, time_ms, seq) WHERE user_name IS NOT NULL;
 CREATE INDEX audit_newest_by ON audit (by_name, time_ms, seq) WHERE by_name IS NOT NULL;
-CREATE INDEX audit_by_session ON audit (session, seq);
+CREATE INDEX audit_by_session ON audit (session, seq) WHERE session IS NOT NULL;
 
 CREATE TABLE tokens (
     hash TEXT PRIMARY KEY,
@@ -107,8 +107,9 @@ CREATE TABLE components (
     replaced BIGINT NOT NULL DEFAULT 0,
     -- Which of its fleet's tokens it last showed.
     token_number BIGINT NOT NULL DEFAULT 0,
-    -- Its last report, when that came, and the stream that carried it if that is still open.
+    -- Its last report, the release that it named, when it came, and the stream that carried it if that is still open.
     report BYTEA,
+    release_serial BIGINT NOT NULL DEFAULT 0,
     seen_ms BIGINT NOT NULL DEFAULT 0,
     stream TEXT
 );
@@ -181,20 +182,19 @@ CREATE TABLE sessions (
     recorded_bytes BIGINT NOT NULL DEFAULT 0,
     recording_digest TEXT NOT NULL DEFAULT '',
     -- A MAC of the id and of the three columns before it.
-    recording_tag TEXT NOT NULL DEFAULT '',
+    recording_tag BYTEA,
     -- A MAC of `id`, `user_name`, `resource`, `principal`, `worker` and `started_ms`.
-    tag TEXT NOT NULL DEFAULT '',
+    tag BYTEA,
     -- A MAC of `worker`, `started_ms` and the request that started it.
-    start_tag TEXT NOT NULL DEFAULT '',
+    start_tag BYTEA,
     -- 1 from a restore until its worker has skipped the segments that were lost.
     may_skip BIGINT NOT NULL DEFAULT 0
 );
 CREATE INDEX sessions_by_start ON sessions (started_ms, id);
 CREATE INDEX sessions_of_user ON sessions (user_name, started_ms, id);
 CREATE INDEX sessions_of_resource ON sessions (resource, started_ms, id);
-CREATE INDEX sessions_live ON sessions (started_ms, id) WHERE ended_ms IS NULL;
-CREATE INDEX sessions_active ON sessions (worker) WHERE ended_ms IS NULL;
-CREATE INDEX sessions_running ON sessions (id) WHERE ended_ms IS NULL;
+CREATE INDEX sessions_running ON sessions (started_ms, id) WHERE ended_ms IS NULL;
+CREATE INDEX sessions_running_on_worker ON sessions (worker) WHERE ended_ms IS NULL;
 CREATE INDEX sessions_killed ON sessions (id) WHERE ended_ms IS NULL AND kill_reason IS NOT NULL;
 
 -- The segments of recordings, but for empty ones. `place` is 0 in `frames`, 1 there and in S3, 2 only in S3, 3 set aside.

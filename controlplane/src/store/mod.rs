@@ -90,15 +90,17 @@ impl Store {
             Ok(Err(error)) => bail!("cannot open the database: {error}"),
             Err(_) => bail!("cannot open the database: it does not answer"),
         }
+        let is_shared = url.starts_with("postgres");
         let pool = |size| {
             AnyPoolOptions::new()
                 .max_connections(size)
+                .test_before_acquire(is_shared)
                 .after_connect(move |connection, _| {
                     Box::pin(async move { connection.execute(settings).await.map(drop) })
                 })
                 .connect_lazy_with(options.clone())
         };
-        let shared = url.starts_with("postgres").then(|| url.parse::<PgConnectOptions>());
+        let shared = is_shared.then(|| url.parse::<PgConnectOptions>());
         let shared = shared.transpose().map_err(malformed)?.map(ConnectOptions::disable_statement_logging);
         let store = Self { readers: pool(READERS), writer: pool(1), shared };
         schema::migrate(&store).await?;

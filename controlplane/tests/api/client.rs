@@ -1,7 +1,8 @@
 //! The control plane's callers: people, joiners and components.
 
-use std::time::Duration;
+use std::collections::BTreeMap;
 
+use limen_e2e::PATIENCE;
 use limen_identity::tls::{self, Protocol, Roots};
 use limen_identity::{Certificate, Name, TlsKey, files, pem_certificates};
 use limen_schemas::wire::access_client::AccessClient;
@@ -16,10 +17,11 @@ use limen_tunnel::{State, control};
 use prost::Message;
 use rustls::pki_types::CertificateDer;
 use tokio::sync::mpsc;
+use tokio::task::JoinSet;
 use tokio_stream::StreamExt;
 use tokio_stream::wrappers::ReceiverStream;
 use tonic::transport::Channel;
-use tonic::{Response, Status, Streaming};
+use tonic::{Code, Response, Status, Streaming};
 
 use crate::plane::Plane;
 
@@ -89,6 +91,23 @@ impl Joiner<'_> {
     }
 }
 
+/// All ask at once, and each asks until the control plane has had time for it. The answers are in the racers' order.
+pub(crate) async fn race(racers: &[Joiner<'_>], token: &str) -> Vec<Result<wire::JoinReply, Status>> {
+    let (mut running, mut answers) = (JoinSet::new(), BTreeMap::new());
+    let enter = |running: &mut JoinSet<_>, nth: usize| {
+        let attempt = racers[nth].attempt(token);
+        running.spawn(async move { (nth, attempt.await) });
+    };
+    (0..racers.len()).for_each(|nth| enter(&mut running, nth));
+    while let Some(finished) = running.join_next().await {
+        match finished.unwrap() {
+            (nth, Err(status)) if status.code() == Code::Unavailable => enter(&mut running, nth),
+            (nth, answer) => drop(answers.insert(nth, answer)),
+        }
+    }
+    answers.into_values().collect()
+}
+
 pub(crate) struct Member {
     pub(crate) id: String,
     pub(crate) certificate: Certificate,
@@ -117,7 +136,7 @@ impl Member {
 
 impl Following {
     pub(crate) async fn next(&mut self) -> Result<Update, Status> {
-        let update = control::within(Duration::from_secs(30), self.updates.message()).await?.unwrap();
+        let update = control::within(PATIENCE, self.updates.message()).await?.unwrap();
         if let Some(signed) = update.state.clone() {
             self.state = wire::State::decode(signed.state.clone()).unwrap();
             self.verified = self.verified.advance(signed).unwrap();

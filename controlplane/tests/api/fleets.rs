@@ -6,10 +6,10 @@ use limen_schemas::wire::rotated_member::Outcome;
 use limen_schemas::wire::*;
 use limen_tunnel::INVALID_TOKEN;
 use tokio::task::JoinSet;
-use tonic::Code::{AlreadyExists, FailedPrecondition, InvalidArgument, NotFound, PermissionDenied, Unavailable};
+use tonic::Code::{AlreadyExists, FailedPrecondition, InvalidArgument, NotFound, PermissionDenied};
 use tonic::Status;
 
-use crate::client::{Client, collect};
+use crate::client::{Client, collect, race};
 use crate::plane::{POLICY, Plane, assert_refused, eventually};
 
 on_both_databases!(
@@ -98,24 +98,18 @@ async fn a_fleet_has_one_token_which_only_an_admin_handles(plane: Plane) {
 async fn racers_fill_a_fleet_exactly(plane: Plane) {
     let (plane, token) = with_fleet(plane).await;
     let racers: Vec<_> = (0..12).map(|n| plane.joiner(Worker, &format!("racer-{n}"))).collect();
-    let (mut race, mut winners) = (JoinSet::new(), Vec::new());
-    let enter = |race: &mut JoinSet<_>, n: usize| {
-        let attempt = racers[n].attempt(&token);
-        race.spawn(async move { (n, attempt.await) });
-    };
-    (0..racers.len()).for_each(|n| enter(&mut race, n));
-    while let Some(finished) = race.join_next().await {
-        match finished.unwrap() {
-            (n, Ok(_)) => winners.push(n),
-            (n, Err(status)) if status.code() == Unavailable => enter(&mut race, n),
-            (_, refused) => assert_refused(refused, FailedPrecondition, "`max_members` of 3"),
+    let mut winners = Vec::new();
+    for (racer, answer) in racers.iter().zip(race(&racers, &token).await) {
+        match answer {
+            Ok(_) => winners.push(racer),
+            refused => assert_refused(refused, FailedPrecondition, "`max_members` of 3"),
         }
     }
     assert_eq!(winners.len(), 3);
     // Neither a retry nor a lost data folder needs another place.
-    racers[winners[0]].attempt(&token).await.unwrap();
+    winners[0].attempt(&token).await.unwrap();
     plane.database.edit(LONG_UNSEEN).await;
-    plane.joiner(Worker, &format!("racer-{}", winners[1])).attempt(&token).await.unwrap();
+    plane.joiner(Worker, &winners[1].request.name).attempt(&token).await.unwrap();
 }
 
 async fn a_name_passes_only_from_an_absent_member_of_the_same_fleet(plane: Plane) {
@@ -161,11 +155,11 @@ async fn racing_retries_make_one_rotation(plane: Plane) {
     let other = plane.log_in("admin@example.com", &[]).await;
     old.report(Report { version: "0.0.1".into(), ..Default::default() }).await;
 
-    let mut race = JoinSet::new();
+    let mut retries = JoinSet::new();
     for mut admin in std::iter::repeat_n(plane.owner().admin(), 5) {
-        race.spawn(async move { admin.rotate_token(request(true)).await.unwrap().into_inner() });
+        retries.spawn(async move { admin.rotate_token(request(true)).await.unwrap().into_inner() });
     }
-    let rotations = race.join_all().await;
+    let rotations = retries.join_all().await;
     assert!(rotations.iter().all(|rotation| rotation.token == rotations[0].token));
     assert_eq!(rotations.iter().filter(|rotation| !rotation.repeated).count(), 1);
     assert_eq!((rotations[0].members[0].outcome(), &*rotations[0].members[0].detail), (Outcome::Unable, "0.0.1"));

@@ -67,6 +67,10 @@ async fn a_component_is_connected_while_it_reports(plane: Plane) {
     let seen: Vec<_> = listed.iter().map(|c| (&*c.name, c.connected, c.tunnels, &*c.trouble)).collect();
     assert_eq!(seen, [("p", false, 0, ""), ("w", true, 2, "a b")]);
     assert_eq!(listed[1].labels["pool"], "blue");
+    for (serial, behind, laggards) in [(1, 0, vec![]), (2, 1, vec![listed[1].clone()])] {
+        let rollout = plane.owner().admin().rollout(RolloutRequest { serial }).await.unwrap().into_inner();
+        assert_eq!(rollout, RolloutReply { connected: 1, behind, laggards });
+    }
 
     let alice = plane.log_in("alice@example.com", &[]).await;
     let reachable = collect(alice.access().resources(ResourcesRequest::default()).await).await.unwrap();

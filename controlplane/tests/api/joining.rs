@@ -8,7 +8,7 @@ use limen_tunnel::INVALID_TOKEN;
 use tokio::task::JoinSet;
 use tonic::Code::{FailedPrecondition, InvalidArgument, PermissionDenied, Unauthenticated, Unavailable};
 
-use crate::client::collect;
+use crate::client::{collect, race};
 use crate::plane::{POLICY, Plane, assert_fails, assert_refused, eventually};
 
 on_both_databases!(
@@ -27,21 +27,15 @@ async fn of_fifty_racers_exactly_one_joins(plane: Plane) {
     let token = plane.run(&["token", "--grant", "blue"]).await.unwrap();
     assert_eq!(token.lines().count(), 1);
     let racers: Vec<_> = (0..50).map(|n| plane.joiner(Worker, &format!("racer-{n}"))).collect();
-    let (mut race, mut winners) = (JoinSet::new(), Vec::new());
-    let enter = |race: &mut JoinSet<_>, n: usize| {
-        let attempt = racers[n].attempt(&token);
-        race.spawn(async move { (n, attempt.await) });
-    };
-    (0..racers.len()).for_each(|n| enter(&mut race, n));
-    while let Some(finished) = race.join_next().await {
-        match finished.unwrap() {
-            (n, Ok(reply)) => winners.push((n, reply.certificate)),
-            (n, Err(status)) if status.code() == Unavailable => enter(&mut race, n),
-            (_, Err(status)) => assert_eq!(status.message(), INVALID_TOKEN),
+    let mut winners = Vec::new();
+    for (racer, answer) in racers.iter().zip(race(&racers, &token).await) {
+        match answer {
+            Ok(reply) => winners.push((racer, reply.certificate)),
+            Err(status) => assert_eq!(status.message(), INVALID_TOKEN),
         }
     }
     let [(winner, certificate)] = &winners[..] else { panic!("{} joined", winners.len()) };
-    assert_eq!(&racers[*winner].attempt(&token).await.unwrap().certificate, certificate, "a retry gets the same");
+    assert_eq!(&winner.attempt(&token).await.unwrap().certificate, certificate, "a retry gets the same");
     assert_eq!(plane.audited("worker.enroll", "token_type").await, ["single-use"]);
     let secret = token.trim().rsplit('.').next().unwrap();
     assert!(!format!("{:?} {}", plane.trail(Default::default()).await, plane.log()).contains(secret));

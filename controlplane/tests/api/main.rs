@@ -24,6 +24,7 @@ mod authorities;
 mod catalogue;
 mod client;
 mod console;
+mod crowds;
 mod database;
 mod export;
 mod fleets;

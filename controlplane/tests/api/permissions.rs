@@ -40,7 +40,7 @@ fn callers_of(method: &str) -> &'static str {
         ("Admin", "Tokens" | "RevokeToken" | "Unbind" | "ExportCa" | "ForgetHostKey") => "admin",
         ("Admin", "RotateToken" | "ConfirmRotation" | "RevealToken") => "admin",
         ("Admin", "Authorities" | "RotateCa") => "admin",
-        ("Admin", "Components") => "admin deployer planner responder",
+        ("Admin", "Components" | "Rollout") => "admin deployer planner responder",
         ("Admin", "Revoke" | "KillSession" | "LockUser" | "UnlockUser") => "responder",
         ("Admin", "ListSessions" | "Locks") => "auditor responder",
         ("Admin", "AuditTrail" | "VerifyAudit") => "auditor",

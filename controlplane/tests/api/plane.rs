@@ -6,7 +6,7 @@ use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
 use limen_compiler::{Source, release};
-use limen_e2e::Process;
+use limen_e2e::{PATIENCE, Process, free_port};
 use limen_identity::{Home, generate_ssh_key};
 use limen_schemas::policy::ROLES;
 use limen_schemas::wire::{AuditTrailRequest, Bundle, ComponentKind, CreateTokenRequest, PublishRequest};
@@ -70,7 +70,8 @@ impl Plane {
             server.kill().await.unwrap();
         }
         let log = fs::File::create(self.path("log")).unwrap();
-        let listen = if self.address.is_empty() { "127.0.0.1:0" } else { &self.address };
+        // Not one of the kernel's choosing, which it could give to another test between two starts.
+        let listen = if self.address.is_empty() { format!("127.0.0.1:{}", free_port()) } else { self.address.clone() };
         let mut server = self.command(flags).env("LIMEN_LISTEN", listen).stderr(log).spawn().unwrap();
         self.address = eventually(async || match server.try_wait().unwrap() {
             Some(status) => {
@@ -206,12 +207,12 @@ pub(crate) fn head_of(release: &Bundle) -> Head {
 }
 
 pub(crate) async fn eventually<T>(mut attempt: impl AsyncFnMut() -> Option<T>) -> T {
-    let deadline = Instant::now() + Duration::from_mins(1);
+    let deadline = Instant::now() + PATIENCE;
     loop {
         if let Some(done) = attempt().await {
             return done;
         }
-        assert!(Instant::now() < deadline, "it did not happen within a minute");
+        assert!(Instant::now() < deadline, "it did not happen within {PATIENCE:?}");
         tokio::time::sleep(Duration::from_millis(25)).await;
     }
 }

@@ -6,8 +6,8 @@ use limen_schemas::wire::start_reply::Outcome;
 use limen_schemas::wire::*;
 use limen_tunnel::event;
 use serde_json::json;
+use sqlx::{AssertSqlSafe, Executor};
 use ssh_key::{Certificate, HashAlg, PublicKey};
-use tokio::task::JoinSet;
 use tonic::Code::{DataLoss, FailedPrecondition, InvalidArgument, NotFound, PermissionDenied, Unavailable};
 use tonic::Status;
 
@@ -19,10 +19,10 @@ on_both_databases!(
     a_start_is_on_record_before_its_credential_exists,
     each_refused_start_has_its_cause,
     a_start_whose_answer_was_lost_can_be_repeated_but_not_revived,
+    a_start_that_is_being_stored_is_not_taken_for_one_that_never_was,
     a_repeated_start_is_decided_again,
     no_edit_to_the_database_puts_other_output_in_a_recording,
     a_large_segment_is_whole_even_if_its_retry_differs,
-    in_a_crowd_of_starts_each_gets_its_own_answer,
     a_worker_gets_no_credential_for_a_database_that_is_not_listed,
     segments_are_stored_once_and_in_order,
     a_recording_is_for_auditors_and_its_own_user,
@@ -32,7 +32,7 @@ on_both_databases!(
     a_planner_learns_of_last_logins_running_sessions_and_distinct_uses,
 );
 
-const ALICE: &str = "alice@example.com";
+pub(crate) const ALICE: &str = "alice@example.com";
 
 pub(crate) struct Scene {
     pub(crate) plane: Plane,
@@ -48,7 +48,7 @@ impl Scene {
         Self { alice: plane.log_in(ALICE, &[]).await, worker, proxy, plane }
     }
 
-    fn request(&self) -> StartRequest {
+    pub(crate) fn request(&self) -> StartRequest {
         StartRequest {
             session: random_id::<16>(),
             resource: "web".into(),
@@ -60,7 +60,7 @@ impl Scene {
         }
     }
 
-    async fn start(&self, request: StartRequest) -> Result<Outcome, Status> {
+    pub(crate) async fn start(&self, request: StartRequest) -> Result<Outcome, Status> {
         Ok(self.worker.client.sessions().start(request).await?.into_inner().outcome.unwrap())
     }
 
@@ -79,15 +79,15 @@ impl Scene {
         Ok(self.plane.owner().admin().kill_session(kill).await?.into_inner().killed)
     }
 
-    async fn story(&self, session: &str) -> Vec<serde_json::Value> {
+    pub(crate) async fn story(&self, session: &str) -> Vec<serde_json::Value> {
         let events = self.plane.trail(AuditTrailRequest { session: Some(session.into()), ..Default::default() }).await;
         events.iter().map(|event| event["type"].clone()).collect()
     }
 
     /// The cause of each session's end, newest first.
-    async fn ends(&self) -> Vec<String> {
+    pub(crate) async fn ends(&self) -> Vec<String> {
         let sessions = collect(self.plane.owner().admin().list_sessions(ListSessionsRequest::default()).await).await;
-        sessions.unwrap().into_iter().map(|session| session.end.unwrap_or("active".into())).collect()
+        sessions.unwrap().into_iter().map(|session| session.end_cause.unwrap_or("active".into())).collect()
     }
 }
 
@@ -194,6 +194,21 @@ async fn a_start_whose_answer_was_lost_can_be_repeated_but_not_revived(plane: Pl
     }
 }
 
+async fn a_start_that_is_being_stored_is_not_taken_for_one_that_never_was(plane: Plane) {
+    let scene = Scene::new(plane).await;
+    let (id, database) = (scene.session().await, &scene.plane.database);
+    database.edit("UPDATE sessions SET id = 'not yet'").await;
+    let mut storing = database.connect().await;
+    let store = format!("BEGIN; UPDATE cluster SET id = 1; UPDATE sessions SET id = '{id}'");
+    storing.execute(AssertSqlSafe(store)).await.unwrap();
+
+    let given_up = segment(&id, 0, vec![end(Cause::Interrupted)], "");
+    assert_refused(scene.ship(given_up.clone()).await, Unavailable, "database");
+    storing.execute("COMMIT").await.unwrap();
+    eventually(async || scene.ship(given_up.clone()).await.ok()).await;
+    assert_eq!(scene.ends().await, ["interrupted"]);
+}
+
 async fn a_repeated_start_is_decided_again(plane: Plane) {
     let scene = Scene::new(plane).await;
     let (killed, locked) = (scene.request(), scene.request());
@@ -290,32 +305,6 @@ async fn segments_are_stored_once_and_in_order(plane: Plane) {
     assert_eq!(play(scene.plane.owner(), &id).await.unwrap(), "one two");
     scene.plane.database.edit("DELETE FROM frames WHERE number = 0").await;
     assert_refused(play(scene.plane.owner(), &id).await, DataLoss, "the recording is damaged");
-}
-
-async fn in_a_crowd_of_starts_each_gets_its_own_answer(plane: Plane) {
-    let scene = Scene::new(plane).await;
-    let (twice, mut crowd) = (scene.request(), JoinSet::new());
-    let user_certificate = scene.plane.ssh_certificate(ALICE);
-    let keyless = start_request::Protocol::Ssh(SshLogin { user_certificate, public_key: "junk".into() });
-    for number in 0..16 {
-        let request = match number % 4 {
-            0 => StartRequest { session: twice.session.clone(), ..scene.request() },
-            1 => StartRequest { protocol: Some(keyless.clone()), ..scene.request() },
-            _ => scene.request(),
-        };
-        let mut sessions = scene.worker.client.sessions();
-        crowd.spawn(async move {
-            match sessions.start(request).await.map(|reply| reply.into_inner().outcome.unwrap()) {
-                Ok(Outcome::Refused(reason)) => reason.cause().to_string(),
-                Ok(_) => "started".into(),
-                Err(status) => format!("{:?}", status.code()),
-            }
-        });
-    }
-    let answers = crowd.join_all().await;
-    let count = |answer| answers.iter().filter(|given| *given == answer).count();
-    assert_eq!(["started", "protocol_error", "InvalidArgument"].map(count), [9, 3, 4], "{answers:?}");
-    assert_eq!((scene.plane.events("session.start").await.len(), scene.ends().await.len()), (9, 9));
 }
 
 async fn a_recording_is_for_auditors_and_its_own_user(plane: Plane) {

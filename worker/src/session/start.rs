@@ -8,7 +8,7 @@ use limen_identity::{Presented, Trust, TrustError, User, Verified, generate_ssh_
 use limen_schemas::wire::sessions_client::SessionsClient;
 use limen_schemas::wire::start_reply::Outcome;
 use limen_schemas::wire::start_request::Protocol;
-use limen_schemas::wire::{Cause, Credential, HostKey, Reason, SshLogin, StartRequest};
+use limen_schemas::wire::{Cause, HostKey, Reason, SshLogin, StartRequest, TargetCredential};
 use limen_snapshot::Features;
 use limen_tunnel::{Permit, Request, control, distrusted, identity_of};
 use ssh_key::{Certificate, PrivateKey, PublicKey};
@@ -20,7 +20,7 @@ use crate::spool::Journal;
 /// A session whose `session.start` is stored.
 pub(crate) struct Start<'a> {
     pub(crate) journal: &'a Journal,
-    pub(crate) credential: Credential,
+    pub(crate) credential: TargetCredential,
 }
 
 /// The same for SSH, which has certificates of its own.

@@ -67,7 +67,7 @@ fn who_reaches(visit: &Visit, resource: &Resource, about: Value, known: &[Identi
 fn describe(resource: &Resource, search: &Search, workers: &Workers<'_>) -> Value {
     let address = match &resource.target {
         Target::Ssh { address, .. } | Target::Postgres { address, .. } | Target::Tcp { address } => address.to_string(),
-        Target::SshFleet { hosts, .. } => list(&Vec::from_iter(hosts.iter().map(ToString::to_string))),
+        Target::SshFleet { hosts, .. } => list(hosts.iter().map(ToString::to_string)),
         Target::Kubernetes | Target::Limen => String::new(),
     };
     json!({
@@ -81,12 +81,12 @@ fn terms(visit: &Visit, rule: &Rule) -> Value {
         let mut subjects = Vec::from_iter(subjects);
         // A group may be any number of people, and must not be among the "and 12 more".
         subjects.sort_by_key(|subject| matches!(subject, Subject::Address(_) | Subject::Bot(_)));
-        list(&Vec::from_iter(subjects.iter().map(ToString::to_string)))
+        list(subjects.iter().map(ToString::to_string))
     };
     json!({
         "name": rule.name, "allowed": rule.effect != Effect::Deny, "until": rule.until.map(Timestamp::as_millisecond),
         "who": subjects(&rule.who), "except": subjects(&rule.except),
-        "principals": rule.principals.as_ref().map(|names| list(&Vec::from_iter(names))),
+        "principals": rule.principals.as_ref().map(list),
         "place": visit.services.policy_pages.repository.place(&visit.call.live.manifest().commit, rule),
     })
 }

@@ -1,10 +1,8 @@
 //! What a list of resources was asked for: words, a kind, and a page.
 
-use std::collections::{BTreeMap, BTreeSet};
-
 use limen_compiler::explain::{Catalog, Selection};
 use limen_compiler::plan::outline::number;
-use limen_snapshot::{Kind, Match, Selector};
+use limen_snapshot::{Kind, Labels, Match, Selector, Words};
 use serde::Serialize;
 use tonic::Status;
 
@@ -62,8 +60,8 @@ impl Search {
         for word in self.q.split_whitespace() {
             found.narrow(&match word.split_once('=') {
                 Some((key, value)) => {
-                    let condition = (key.to_owned(), Match::AnyOf(BTreeSet::from([value.to_owned()])));
-                    catalog.select(self.kind, &Selector::new([condition].into()))
+                    let condition = (key, Match::AnyOf(Words::from_iter([value])));
+                    catalog.select(self.kind, &Selector::new([condition]))
                 }
                 None => catalog.mentioning(word),
             });
@@ -84,7 +82,7 @@ impl Search {
         }
     }
 
-    pub(super) fn labels(&self, labels: &BTreeMap<String, String>) -> Vec<Label> {
+    pub(super) fn labels(&self, labels: &Labels) -> Vec<Label> {
         let label = |text: String| {
             let words = self.q.split_whitespace().filter(|word| *word != text).take(MAX_WORDS - 1);
             Label { url: self.url(&Vec::from_iter(words.chain([&*text])).join(" "), 1), text }

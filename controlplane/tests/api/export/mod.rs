@@ -9,8 +9,9 @@ mod tampering;
 use std::collections::HashSet;
 use std::fs;
 use std::sync::Arc;
+use std::time::{Duration, UNIX_EPOCH};
 
-use limen_e2e::{Minio, Ran, Run, binary, free_port, program};
+use limen_e2e::{Minio, PATIENCE, Ran, Run, binary, free_port, program};
 use limen_schemas::wire::event::Kind;
 use limen_schemas::wire::*;
 use serde_json::Value;
@@ -32,6 +33,7 @@ struct Export {
 
 impl Export {
     async fn new(mut plane: Plane, bucket: &str) -> Self {
+        avoid_midnight().await;
         let minio = Minio::start();
         let (s3, datadog) = (Server::s3(&minio.endpoint).await, Server::datadog().await);
         let (folder, metrics) = (format!("{bucket}/limen/acme"), format!("127.0.0.1:{}", free_port()));
@@ -134,6 +136,15 @@ impl Export {
 
     async fn logs(&self, text: &str) {
         eventually(async || self.scene.plane.log().contains(text).then_some(())).await;
+    }
+}
+
+/// Objects are filed, and batches cut, by the day in UTC, so a story that spans two days ends with other objects.
+async fn avoid_midnight() {
+    const DAY: u64 = 24 * 3600;
+    let left = Duration::from_secs(DAY - UNIX_EPOCH.elapsed().unwrap().as_secs() % DAY);
+    if left < PATIENCE {
+        tokio::time::sleep(left).await;
     }
 }
 

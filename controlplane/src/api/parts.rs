@@ -15,9 +15,9 @@ use crate::Result;
 const LIFE: Duration = Duration::from_secs(5);
 
 #[derive(Clone, Default)]
-pub(crate) struct Shelf(Arc<Mutex<HashMap<Digest, (Instant, Part)>>>);
+pub(crate) struct PartCache(Arc<Mutex<HashMap<Digest, (Instant, Part)>>>);
 
-impl Shelf {
+impl PartCache {
     pub(super) async fn part(&self, digest: Digest, read: impl Future<Output = Result<Part>>) -> Result<Part> {
         let is_fresh = |(read_at, _): &(Instant, Part)| read_at.elapsed() < LIFE;
         let mut parts = self.0.lock().await;
@@ -37,10 +37,10 @@ mod tests {
 
     #[tokio::test(start_paused = true)]
     async fn a_part_is_read_again_only_after_a_while() {
-        let shelf = Shelf::default();
+        let cache = PartCache::default();
         let ask = async |stored: &'static [u8]| {
             let read = async { Ok(Part { zstd: stored.into(), ..Part::default() }) };
-            shelf.part(Digest::of(b""), read).await.unwrap().zstd
+            cache.part(Digest::of(b""), read).await.unwrap().zstd
         };
         assert_eq!([ask(b"damaged").await, ask(b"repaired").await], [&b"damaged"[..]; 2]);
         tokio::time::sleep(LIFE).await;

@@ -1,0 +1,217 @@
+//! A session's row, and the MACs that keep an edit from giving it to someone else or changing its recording.
+
+use jiff::Timestamp;
+use limen_identity::Fingerprint;
+use limen_schemas::wire::Cause;
+use limen_trail::RecordingDigest;
+use limen_tunnel::is_session_id;
+use tonic::Status;
+
+use crate::audit::Event;
+use crate::cluster::{Change, Sealer};
+use crate::store::{BATCH, Db, Statement, Value, sql, storable};
+use crate::{Result, quoted};
+
+const MIN_PREFIX: usize = 8;
+
+/// What stands for a session's user, resource or digest once its row is edited. No address, bot or recording has it.
+const ALTERED: &str = "altered";
+
+pub(super) const SELECT: &str = "SELECT id, user_name, resource, principal, worker, started_ms, tag, start_tag,
+     ended_ms, end_cause, may_skip, segments, recorded_bytes, recording_digest, recording_tag FROM sessions WHERE ";
+type Text = Option<String>;
+type Tag = Option<Vec<u8>>;
+type Row = (String, String, String, Text, String, i64, Tag, Tag, Option<i64>, Text, i64, i64, i64, String, Tag);
+
+/// A session that started.
+#[derive(Clone, Default)]
+pub(crate) struct Session {
+    /// Always 32 hex digits, and so fit for a path.
+    pub(crate) id: String,
+    pub(crate) user: String,
+    pub(crate) resource: String,
+    pub(crate) principal: Option<String>,
+    /// Its id.
+    pub(super) worker: String,
+    pub(crate) started: Timestamp,
+    /// Tells a retry of the request that started it from another with the same id.
+    pub(super) start_tag: Vec<u8>,
+    pub(crate) ended_ms: Option<i64>,
+    pub(crate) end_cause: Option<String>,
+    /// A restore may have lost segments that its worker no longer has.
+    pub(super) may_skip: bool,
+    pub(crate) recorded: Recorded,
+}
+
+/// A recording so far. The row holds its digest until an event puts that into the chain.
+#[derive(Clone, Default)]
+pub(crate) struct Recorded {
+    pub(crate) segments: u64,
+    pub(crate) bytes: u64,
+    pub(super) digest: RecordingDigest,
+}
+
+/// A new session, with the columns that only plans and leases read.
+pub(super) struct Opening {
+    pub(super) session: Session,
+    /// A JSON list.
+    pub(super) idp_groups: String,
+    pub(super) features: String,
+    pub(super) proxy: String,
+}
+
+impl Session {
+    pub(super) async fn by_id(db: &mut Db, sealer: &Sealer, id: &str) -> Result<Option<Self>> {
+        Ok(Self::select(db, sealer, sql!(SELECT, id).then("id = $1")).await?.pop())
+    }
+
+    /// The one session, of `user` if given, whose id starts with `prefix`.
+    pub(crate) async fn by_prefix(db: &mut Db, sealer: &Sealer, prefix: &str, user: Option<&str>) -> Result<Self> {
+        let (lowest, highest) = (format!("{prefix:0<32}"), format!("{prefix:f<32}"));
+        if prefix.len() < MIN_PREFIX || !is_session_id(&lowest) {
+            let message =
+                format!("{} is not a session id, or its first {MIN_PREFIX} or more hex digits", quoted(prefix));
+            return Err(Status::invalid_argument(message));
+        }
+        let select = sql!(SELECT, lowest, highest).then("id BETWEEN $1 AND $2").when(" AND user_name = ?", user);
+        let mut found = Self::select(db, sealer, select.then(" LIMIT 2")).await?;
+        match found.pop() {
+            None => Err(Status::not_found(format!("there is no session `{prefix}`; see `limen admin sessions`"))),
+            Some(session) if found.is_empty() => Ok(session),
+            Some(_) => {
+                Err(Status::invalid_argument(format!("several sessions start with `{prefix}`; give more of the id")))
+            }
+        }
+    }
+
+    pub(super) async fn select(db: &mut Db, sealer: &Sealer, statement: Statement) -> Result<Vec<Self>> {
+        let sessions = db.all(statement).await?.into_iter().map(|row| Self::parse(row, sealer));
+        Ok(sessions.filter(|session| is_session_id(&session.id)).collect())
+    }
+
+    /// An edited row is nobody's. It can still be recorded, killed and ended, or an edit would be a way to stop those.
+    fn parse(row: Row, sealer: &Sealer) -> Self {
+        let mut session = Self {
+            id: row.0,
+            user: row.1,
+            resource: row.2,
+            principal: row.3,
+            worker: row.4,
+            started: Timestamp::from_millisecond(row.5).unwrap_or_default(),
+            start_tag: row.7.unwrap_or_default(),
+            ended_ms: row.8,
+            end_cause: row.9,
+            may_skip: row.10 != 0,
+            recorded: Recorded {
+                segments: row.11.cast_unsigned(),
+                bytes: row.12.cast_unsigned(),
+                digest: RecordingDigest(row.13),
+            },
+        };
+        if !sealer.made(&row.6.unwrap_or_default(), &session.facts()) {
+            (session.user, session.resource, session.principal) = (ALTERED.into(), ALTERED.into(), None);
+        }
+        if !sealer.made(&row.14.unwrap_or_default(), &session.recording_facts()) {
+            session.recorded.digest = RecordingDigest(ALTERED.into());
+        }
+        session
+    }
+
+    pub(super) async fn insert(change: &mut Change<'_>, openings: &[Opening]) -> Result<()> {
+        let (sealer, lease) = (&change.cluster.sealer, super::lease(change));
+        let row = |Opening { session, idp_groups, features, proxy }: &Opening| -> [Value; 14] {
+            [
+                (&session.id).into(),
+                (&session.user).into(),
+                idp_groups.into(),
+                (&session.resource).into(),
+                session.principal.clone().into(),
+                features.into(),
+                (&session.worker).into(),
+                proxy.into(),
+                session.started.into(),
+                lease.into(),
+                (&session.recorded.digest.0).into(),
+                sealer.tag(&session.recording_facts()).into(),
+                sealer.tag(&session.facts()).into(),
+                session.start_tag.clone().into(),
+            ]
+        };
+        let insert = "INSERT INTO sessions (id, user_name, idp_groups, resource, principal, features, worker, proxy,
+             started_ms, lease_ms, recording_digest, recording_tag, tag, start_tag) VALUES ";
+        for batch in openings.chunks(BATCH) {
+            change.db.run(sql!(insert).rows(batch.iter().map(row))).await?;
+        }
+        Ok(())
+    }
+
+    /// Stores the ends and the recordings of sessions that were read during `change`.
+    pub(super) async fn update(change: &mut Change<'_>, sessions: &[Self]) -> Result<()> {
+        let sealer = &change.cluster.sealer;
+        let row = |session: &Self| -> [Value; 8] {
+            [
+                (&session.id).into(),
+                session.ended_ms.into(),
+                session.end_cause.clone().into(),
+                i64::from(session.may_skip).into(),
+                session.recorded.segments.into(),
+                session.recorded.bytes.into(),
+                (&session.recorded.digest.0).into(),
+                sealer.tag(&session.recording_facts()).into(),
+            ]
+        };
+        let changes = "WITH changes (session, ended, cause, skips, shipped, bytes, digest, mac) AS (VALUES ";
+        let update = ") UPDATE sessions SET ended_ms = ended, end_cause = cause, may_skip = skips, segments = shipped,
+             recorded_bytes = bytes, recording_digest = digest, recording_tag = mac FROM changes WHERE id = session";
+        for batch in sessions.chunks(BATCH) {
+            change.db.prolong();
+            change.db.run(sql!(changes).rows(batch.iter().map(row)).then(update)).await?;
+        }
+        Ok(())
+    }
+
+    /// Ends it with `event`, unless it has ended. The caller must [`Self::update`] it.
+    pub(super) fn end(&mut self, change: &mut Change<'_>, cause: Cause, event: Event) {
+        if self.ended_ms.is_none() {
+            (self.ended_ms, self.end_cause) = (Some(event.time().as_millisecond()), Some(cause.to_string()));
+            change.audit(self.recorded.describe(self.attribute(event)));
+        }
+    }
+
+    /// Says whose an event is. That is never taken from whoever reported it.
+    pub(super) fn attribute(&self, event: Event) -> Event {
+        event
+            .with("session", &*self.id)
+            .with("user", &*self.user)
+            .with("resource", &*self.resource)
+            .with("as", self.principal.as_deref())
+    }
+
+    fn facts(&self) -> [String; 7] {
+        let principal = self.principal.as_ref().map(|name| format!("as {name}")).unwrap_or_default();
+        let started = self.started.as_millisecond().to_string();
+        ["session", &*self.id, &*self.user, &*self.resource, &*principal, &*self.worker, &*started].map(storable)
+    }
+
+    /// Without a MAC of these, whoever can edit the database could have their own recording signed.
+    fn recording_facts(&self) -> [String; 3] {
+        let Recorded { segments, bytes, digest } = &self.recorded;
+        ["recording".into(), self.id.clone(), format!("{segments} {bytes} {}", digest.0)]
+    }
+}
+
+impl Recorded {
+    /// Takes in a segment that is not empty.
+    pub(super) fn add(&mut self, index: u64, sha256: Fingerprint, bytes: u64) {
+        self.digest.add(index, sha256);
+        (self.segments, self.bytes) = (index + 1, self.bytes + bytes);
+    }
+
+    pub(super) fn describe(&self, event: Event) -> Event {
+        if self.digest == RecordingDigest::default() {
+            return event;
+        }
+        let event = event.with("recording_segments", self.segments).with("recording_bytes", self.bytes);
+        event.with("recording_digest", &*self.digest.0)
+    }
+}
