@@ -2,7 +2,6 @@
 
 mod github;
 mod sarif;
-pub(crate) mod syntax;
 
 use std::fmt;
 use std::ops::Range;

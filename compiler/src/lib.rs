@@ -35,7 +35,6 @@ pub mod plan;
 mod proposal;
 pub mod prove;
 mod report;
-mod shape;
 mod source;
 mod template;
 
@@ -46,3 +45,7 @@ pub use lower::instant;
 pub use proposal::Proposal;
 pub use source::{LastChange, Repo, Source};
 pub use template::Template;
+
+// The standard hasher would take a good part of a large policy's time. This one is seeded at random too.
+type HashMap<K, V> = std::collections::HashMap<K, V, foldhash::fast::RandomState>;
+type HashSet<T> = std::collections::HashSet<T, foldhash::fast::RandomState>;

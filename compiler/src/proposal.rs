@@ -8,7 +8,7 @@ use limen_snapshot::{Identity, Kind, Resource, Subject};
 
 use crate::lower::{Invalid, principal_of};
 use crate::printable;
-use crate::shape::quoted;
+use crate::report::quoted;
 
 const MAX_REASON_BYTES: usize = 256;
 /// What a name of 63 bytes has left beside the time.

@@ -19,11 +19,15 @@ const MAX_MESSAGE_CHARS: usize = 500;
 /// Keeps many misspellings in a large policy from costing their product.
 const MAX_COMPARISONS: usize = 1_000_000;
 
-/// A place in a file.
+/// More steps than the language has: `allow.NAME.on.KEY.not[N]` is six.
+const MAX_STEPS: usize = 8;
+
+/// A place in a file. One is made for every value that is read, so it allocates nothing.
 #[derive(Debug, Clone)]
 pub(crate) struct At<'a> {
     pub(crate) file: &'a Arc<File>,
-    path: Vec<Step<'a>>,
+    steps: [Step<'a>; MAX_STEPS],
+    depth: usize,
     on_key: bool,
 }
 
@@ -35,7 +39,7 @@ enum Step<'a> {
 
 impl<'a> At<'a> {
     pub(crate) fn root(file: &'a Arc<File>) -> Self {
-        Self { file, path: Vec::new(), on_key: false }
+        Self { file, steps: [Step::Item(0); MAX_STEPS], depth: 0, on_key: false }
     }
 
     /// The value under `key`; or, if there is none, the table that lacks it.
@@ -53,7 +57,11 @@ impl<'a> At<'a> {
     }
 
     fn then(&self, step: Step<'a>) -> Self {
-        Self { file: self.file, path: [self.path.as_slice(), &[step]].concat(), on_key: false }
+        let mut next = Self { on_key: false, ..*self };
+        if let Some(free) = next.steps.get_mut(self.depth) {
+            (*free, next.depth) = (step, self.depth + 1);
+        }
+        next
     }
 
     fn place(&self) -> Place {
@@ -61,7 +69,7 @@ impl<'a> At<'a> {
             Step::Key(key) => key.to_owned(),
             Step::Item(nth) => nth.to_string(),
         };
-        Place::Path { steps: self.path.iter().map(step).collect(), on_key: self.on_key }
+        Place::Path { steps: self.steps[..self.depth].iter().map(step).collect(), on_key: self.on_key }
     }
 }
 
@@ -146,6 +154,11 @@ impl Problem {
         }
         self
     }
+}
+
+/// Words in backticks, with commas between.
+pub(crate) fn quoted(words: impl IntoIterator<Item = impl AsRef<str>>) -> String {
+    words.into_iter().take(30).map(|word| format!("`{}`", word.as_ref())).collect::<Vec<_>>().join(", ")
 }
 
 fn shortened(text: String) -> String {

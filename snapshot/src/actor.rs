@@ -6,7 +6,8 @@ use std::time::Duration;
 use jiff::Timestamp;
 
 use crate::index::{Index, Subjects};
-use crate::{Effect, Features, Identity, Kind, OWN_LOGIN, Resource, Rule, Subject};
+use crate::sieve::Marks;
+use crate::{Effect, Features, Identity, Kind, Resource, Rule, Subject};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Decision<'a> {
@@ -50,47 +51,38 @@ pub struct Actor<'a> {
 }
 
 impl<'a> Actor<'a> {
-    /// With a resource, it lacks rules that cannot select that one, and must be asked about no other.
-    pub(crate) fn new(index: &'a Index, identity: &Identity, only: Option<&Resource>) -> Self {
+    pub(crate) fn new(index: &'a Index, identity: &Identity) -> Self {
         let subjects = index.subjects(identity);
-        let rules = index.rules(&subjects, only);
+        let rules = index.rules(&subjects, None).collect();
         Self { index, subjects, rules, own_login: index.rulebook.sessions.own_login(identity) }
     }
 
     /// Decides one request. `principal` is `None` for a `tcp` resource.
     pub fn decide(&self, resource: &Resource, principal: Option<&str>, at: Timestamp) -> Decision<'a> {
-        let cap = self.index.rulebook.sessions.max_duration;
-        let principal = principal.filter(|_| resource.kind() != Kind::Tcp);
-        let mut allowed = None;
-        for &rule in &self.rules {
-            if !(rule.in_force(at) && rule.selects(resource) && rule.names(principal, self.own_login())) {
-                continue;
-            }
-            match rule.effect {
-                Effect::Deny => return Decision::Denied(rule),
-                Effect::Allow { features, max_duration } => {
-                    let so_far = allowed.get_or_insert(Allowed { rule, features, max_duration: Duration::ZERO });
-                    so_far.features = so_far.features | features;
-                    so_far.max_duration = so_far.max_duration.max(max_duration.unwrap_or(cap).min(cap));
-                }
-            }
-        }
-        allowed.map_or(Decision::NoRule, Decision::Allow)
+        Request::new(resource, principal, self.own_login(), at).settle(self.rules.iter().copied(), self.index)
     }
 
     /// Every principal that [`decide`](Self::decide) would allow. A `tcp` resource has none.
     pub fn principals(&self, resource: &Resource, at: Timestamp) -> BTreeSet<&str> {
-        let allows = self.rules.iter().filter(|rule| rule.effect != Effect::Deny && rule.selects(resource));
-        let named = allows.flat_map(|rule| rule.principals.iter().flatten());
-        let mut principals: BTreeSet<&str> =
-            named.filter_map(|name| if name == OWN_LOGIN { self.own_login() } else { Some(name) }).collect();
-        principals.retain(|principal| self.decide(resource, Some(principal), at).is_allowed());
-        principals
+        let allowed = self.offers(resource, at).filter(|(_, decision)| decision.is_allowed());
+        allowed.filter_map(|(principal, _)| principal).collect()
+    }
+
+    /// Each principal that some `allow` offers on the resource, in order, and the decision on it, which may yet be a
+    /// deny's. For any other there is no allow. A `tcp` resource is offered as `None`.
+    pub fn offers(&self, resource: &Resource, at: Timestamp) -> impl Iterator<Item = (Option<&str>, Decision<'a>)> {
+        let bears = |rule: &&Rule| rule.in_force(at) && rule.selects(resource);
+        let rules: Vec<&Rule> = self.rules.iter().copied().filter(bears).collect();
+        let offered: BTreeSet<_> = rules.iter().flat_map(|rule| rule.offers(self.own_login())).collect();
+        offered.into_iter().map(move |principal| {
+            let request = Request::new(resource, principal, self.own_login(), at);
+            (principal, request.settle(rules.iter().copied(), self.index))
+        })
     }
 
     /// Whether `subject` takes in this identity, through any depth of groups.
     pub fn is(&self, subject: &Subject) -> bool {
-        self.index.id(subject).is_some_and(|id| self.subjects.contains(&id))
+        self.index.id(subject.parts()).is_some_and(|id| self.subjects.contains(&id))
     }
 
     /// The rules whose `who` takes in this identity and whose `except` does not, by name.
@@ -101,5 +93,45 @@ impl<'a> Actor<'a> {
     /// What `{user}` stands for.
     pub fn own_login(&self) -> Option<&str> {
         self.own_login.as_deref()
+    }
+}
+
+/// All of a request but who makes it.
+pub(crate) struct Request<'r> {
+    resource: &'r Resource,
+    principal: Option<&'r str>,
+    own_login: Option<&'r str>,
+    at: Timestamp,
+}
+
+impl<'r> Request<'r> {
+    pub(crate) fn new(
+        resource: &'r Resource,
+        principal: Option<&'r str>,
+        own_login: Option<&'r str>,
+        at: Timestamp,
+    ) -> Self {
+        Self { resource, principal: principal.filter(|_| resource.kind() != Kind::Tcp), own_login, at }
+    }
+
+    pub(crate) fn marks(&self) -> Marks<'r> {
+        Marks::of(self.resource, self.principal, self.own_login)
+    }
+
+    /// Every decision is made here. `rules` take in whoever asks, and come in order of name.
+    pub(crate) fn settle<'a>(&self, rules: impl Iterator<Item = &'a Rule>, index: &Index) -> Decision<'a> {
+        let cap = index.rulebook.sessions.max_duration;
+        let mut allowed = None;
+        for rule in rules.filter(|rule| rule.matches(self.resource, self.principal, self.own_login, self.at)) {
+            match rule.effect {
+                Effect::Deny => return Decision::Denied(rule),
+                Effect::Allow { features, max_duration } => {
+                    let so_far = allowed.get_or_insert(Allowed { rule, features, max_duration: Duration::ZERO });
+                    so_far.features = so_far.features | features;
+                    so_far.max_duration = so_far.max_duration.max(max_duration.unwrap_or(cap).min(cap));
+                }
+            }
+        }
+        allowed.map_or(Decision::NoRule, Decision::Allow)
     }
 }

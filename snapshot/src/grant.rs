@@ -33,7 +33,7 @@ pub enum Join {
 impl Grant {
     /// Whether this is a worker grant whose labels match `via`.
     pub fn satisfies(&self, via: &Selector) -> bool {
-        self.kind == GrantKind::Worker && via.matches(|key| self.labels.get(key))
+        self.kind == GrantKind::Worker && via.matches(|key| self.labels.get(key).map(String::as_str))
     }
 }
 

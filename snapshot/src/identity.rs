@@ -1,10 +1,9 @@
 //! Who is asking, and the ways a rule can name them.
 
+use std::borrow::Cow;
 use std::fmt;
-use std::hash::{Hash, Hasher};
 use std::str::FromStr;
 
-use hashbrown::Equivalent;
 use serde::{Deserialize, Serialize};
 
 /// Someone who has been authenticated.
@@ -15,7 +14,7 @@ pub enum Identity {
 }
 
 /// An entry of `who`, `except`, `members` or `minters`.
-#[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[derive(Debug, Clone, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Subject {
     /// In lower case.
@@ -51,22 +50,25 @@ impl Identity {
     /// The subjects that take in this identity without going through a group.
     pub fn subjects(&self) -> Vec<Subject> {
         let mut subjects = Vec::new();
-        self.each_subject(|subject| subjects.push(subject.owned()));
+        self.each_subject(|sort, name| subjects.push(sort.with(name.to_owned())));
         subjects
     }
 
-    pub(crate) fn each_subject(&self, mut visit: impl FnMut(SubjectRef<'_>)) {
-        visit(SubjectRef::Everyone);
+    pub(crate) fn each_subject(&self, mut visit: impl FnMut(Sort, &str)) {
+        visit(Sort::Everyone, "");
         match self {
-            Self::Bot { grant } => visit(SubjectRef::Bot(grant)),
+            Self::Bot { grant } => visit(Sort::Bot, grant),
             Self::Person { address, idp_groups } => {
                 // The fields are public, and a capital letter must not slip past a deny.
-                let address = address.to_ascii_lowercase();
-                if let Some((_, domain)) = address.split_once('@') {
-                    visit(SubjectRef::Domain(domain));
+                let mut address = Cow::from(address);
+                if address.bytes().any(|b| b.is_ascii_uppercase()) {
+                    address.to_mut().make_ascii_lowercase();
                 }
-                visit(SubjectRef::Address(&address));
-                idp_groups.iter().for_each(|group| visit(SubjectRef::Idp(group)));
+                if let Some((_, domain)) = address.split_once('@') {
+                    visit(Sort::Domain, domain);
+                }
+                visit(Sort::Address, &address);
+                idp_groups.iter().for_each(|group| visit(Sort::Idp, group));
             }
         }
     }
@@ -139,52 +141,41 @@ impl fmt::Display for Subject {
     }
 }
 
-/// A [`Subject`] whose text is borrowed, so that looking one up allocates nothing.
-#[derive(Clone, Copy, PartialEq, Eq, Hash)]
-pub(crate) enum SubjectRef<'a> {
-    Address(&'a str),
-    Domain(&'a str),
-    Idp(&'a str),
-    Group(&'a str),
-    Bot(&'a str),
+/// A [`Subject`] without its text, so that one can be looked up without being made.
+#[derive(Clone, Copy)]
+pub(crate) enum Sort {
+    Address,
+    Domain,
+    Idp,
+    Group,
+    Bot,
     Everyone,
 }
 
-impl SubjectRef<'_> {
-    fn owned(self) -> Subject {
+impl Sort {
+    pub(crate) const COUNT: usize = Self::Everyone as usize + 1;
+
+    fn with(self, text: String) -> Subject {
         match self {
-            Self::Address(text) => Subject::Address(text.to_owned()),
-            Self::Domain(text) => Subject::Domain(text.to_owned()),
-            Self::Idp(text) => Subject::Idp(text.to_owned()),
-            Self::Group(text) => Subject::Group(text.to_owned()),
-            Self::Bot(text) => Subject::Bot(text.to_owned()),
+            Self::Address => Subject::Address(text),
+            Self::Domain => Subject::Domain(text),
+            Self::Idp => Subject::Idp(text),
+            Self::Group => Subject::Group(text),
+            Self::Bot => Subject::Bot(text),
             Self::Everyone => Subject::Everyone,
         }
     }
 }
 
 impl Subject {
-    fn borrowed(&self) -> SubjectRef<'_> {
+    pub(crate) fn parts(&self) -> (Sort, &str) {
         match self {
-            Self::Address(text) => SubjectRef::Address(text),
-            Self::Domain(text) => SubjectRef::Domain(text),
-            Self::Idp(text) => SubjectRef::Idp(text),
-            Self::Group(text) => SubjectRef::Group(text),
-            Self::Bot(text) => SubjectRef::Bot(text),
-            Self::Everyone => SubjectRef::Everyone,
+            Self::Address(text) => (Sort::Address, text),
+            Self::Domain(text) => (Sort::Domain, text),
+            Self::Idp(text) => (Sort::Idp, text),
+            Self::Group(text) => (Sort::Group, text),
+            Self::Bot(text) => (Sort::Bot, text),
+            Self::Everyone => (Sort::Everyone, ""),
         }
-    }
-}
-
-/// The two forms must hash alike, or a lookup would miss a deny.
-impl Hash for Subject {
-    fn hash<H: Hasher>(&self, state: &mut H) {
-        self.borrowed().hash(state);
-    }
-}
-
-impl Equivalent<Subject> for SubjectRef<'_> {
-    fn equivalent(&self, subject: &Subject) -> bool {
-        *self == subject.borrowed()
     }
 }

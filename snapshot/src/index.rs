@@ -1,104 +1,127 @@
 //! A rulebook turned around: from each subject to the groups and rules that mention it.
 //!
-//! Groups are not flattened, so its size is that of the rulebook and not members times rules.
+//! Groups are not flattened, so its size is that of the rulebook and not members times rules. It is a few dense arrays,
+//! so that it stays in the processor's caches between decisions.
 
-use std::collections::HashSet;
+use std::ops::Range;
 
-use foldhash::fast::RandomState;
-use hashbrown::HashMap;
+use smallvec::{SmallVec, smallvec};
 
+use crate::identity::Sort;
 use crate::sieve::{Marks, Sieve};
-use crate::{GrantKind, Identity, Resource, Rule, Rulebook, Subject};
+use crate::{ByName, GrantKind, Identity, Rule, Rulebook, Subject};
 
-pub(crate) type SubjectId = usize;
+/// A place in `mentions`. The groups come first.
+type SubjectId = usize;
+/// A place in the rulebook's rules, which are in order of name.
 type RuleId = usize;
 
 /// Every subject that takes in one identity.
-pub(crate) type Subjects = HashSet<SubjectId, RandomState>;
+pub(crate) type Subjects = SmallVec<[SubjectId; 32]>;
 
 #[derive(Debug, Default)]
 pub(crate) struct Index {
     pub(crate) rulebook: Rulebook,
-    ids: HashMap<Subject, SubjectId, RandomState>,
+    ids: [ByName<SubjectId>; Sort::COUNT],
     mentions: Vec<Mentions>,
-    /// The `except` of each rule.
-    exceptions: Vec<Vec<SubjectId>>,
-}
-
-/// The groups that list a subject, and the rules that have it in `who`.
-#[derive(Debug, Default)]
-struct Mentions {
     groups: Vec<SubjectId>,
     rules: Vec<(RuleId, Sieve)>,
+    /// The `except` of each rule.
+    exceptions: Vec<SmallVec<[SubjectId; 1]>>,
+}
+
+/// The stretches of `groups` that list a subject, and of `rules` that have it in `who`.
+#[derive(Debug, Default)]
+struct Mentions {
+    groups: Range<usize>,
+    rules: Range<usize>,
 }
 
 impl Index {
     pub(crate) fn new(mut rulebook: Rulebook) -> Self {
         rulebook.rules.sort_by(|a, b| a.name.cmp(&b.name));
         let mut index = Self::default();
-        for (name, members) in &rulebook.groups {
-            let group = index.intern(&Subject::Group(name.clone()));
-            members.iter().for_each(|member| index.mentions_of(member).groups.push(group));
+        rulebook.groups.keys().for_each(|name| _ = index.intern(&Subject::Group(name.clone())));
+
+        let (mut groups, mut rules) = (Vec::new(), Vec::new());
+        for (group, members) in rulebook.groups.values().enumerate() {
+            groups.extend(members.iter().map(|member| (index.intern(member), group)));
         }
         for (id, rule) in rulebook.rules.iter().enumerate() {
             let sieve = Sieve::of(rule);
-            rule.who.iter().for_each(|subject| index.mentions_of(subject).rules.push((id, sieve)));
+            rules.extend(rule.who.iter().map(|subject| (index.intern(subject), (id, sieve))));
             let except = rule.except.iter().map(|subject| index.intern(subject)).collect();
             index.exceptions.push(except);
         }
-        for minter in rulebook.grants.values().flat_map(|grant| grant.join.minters()) {
-            index.intern(minter);
-        }
-        Self { rulebook, ..index }
+        rulebook.grants.values().flat_map(|grant| grant.join.minters()).for_each(|minter| _ = index.intern(minter));
+
+        let groups = lay_out(groups, |id, stretch| index.mentions[id].groups = stretch);
+        let rules = lay_out(rules, |id, stretch| index.mentions[id].rules = stretch);
+        Self { rulebook, groups, rules, ..index }
     }
 
     fn intern(&mut self, subject: &Subject) -> SubjectId {
-        self.id(subject).unwrap_or_else(|| {
-            self.ids.insert(subject.clone(), self.mentions.len());
+        let (sort, name) = subject.parts();
+        *self.ids[sort as usize].entry(name.into()).or_insert_with(|| {
             self.mentions.push(Mentions::default());
             self.mentions.len() - 1
         })
     }
 
-    fn mentions_of(&mut self, subject: &Subject) -> &mut Mentions {
-        let id = self.intern(subject);
-        &mut self.mentions[id]
-    }
-
-    pub(crate) fn id(&self, subject: &Subject) -> Option<SubjectId> {
-        self.ids.get(subject).copied()
+    pub(crate) fn id(&self, (sort, name): (Sort, &str)) -> Option<SubjectId> {
+        self.ids[sort as usize].get(name).copied()
     }
 
     pub(crate) fn subjects(&self, identity: &Identity) -> Subjects {
-        const USUALLY_ENOUGH: usize = 24;
-        let mut pending = Vec::with_capacity(USUALLY_ENOUGH);
+        let mut subjects = Subjects::new();
         match identity {
             // A bot whose grant is gone is nobody, not even part of `*`.
             Identity::Bot { grant } if !self.declares_bot(grant) => {}
-            _ => identity.each_subject(|subject| pending.extend(self.ids.get(&subject).copied())),
+            _ => identity.each_subject(|sort, name| self.id((sort, name)).into_iter().for_each(|id| subjects.push(id))),
         }
-        let mut subjects = Subjects::with_capacity_and_hasher(USUALLY_ENOUGH, RandomState::default());
-        while let Some(id) = pending.pop() {
-            if subjects.insert(id) {
-                pending.extend(&self.mentions[id].groups);
+        let mut reached: SmallVec<[u64; 16]> = smallvec![0; self.rulebook.groups.len().div_ceil(64)];
+        let mut next = 0;
+        while let Some(&id) = subjects.get(next) {
+            for &group in &self.groups[self.mentions[id].groups.clone()] {
+                let (word, bit) = (&mut reached[group / 64], 1 << (group % 64));
+                if *word & bit == 0 {
+                    *word |= bit;
+                    subjects.push(group);
+                }
             }
+            next += 1;
         }
         subjects
     }
 
-    /// The rules that take in these subjects, by name. Given a resource, it leaves out most that do not select it.
-    pub(crate) fn rules(&self, subjects: &Subjects, only: Option<&Resource>) -> Vec<&Rule> {
-        let marks = only.map(Marks::of);
-        let named = subjects.iter().flat_map(|&id| &self.mentions[id].rules);
-        let sifted = named.filter(|(_, sieve)| marks.is_none_or(|marks| sieve.passes(marks)));
-        let mut ids: Vec<RuleId> = sifted.map(|&(id, _)| id).collect();
+    /// The rules that take in these subjects, by name. Given a request, it leaves out most that do not match it.
+    pub(crate) fn rules(&self, subjects: &Subjects, request: Option<&Marks<'_>>) -> impl Iterator<Item = &Rule> {
+        let mut ids = SmallVec::<[RuleId; 16]>::new();
+        for &subject in subjects {
+            for (id, sieve) in &self.rules[self.mentions[subject].rules.clone()] {
+                if request.is_none_or(|marks| sieve.passes(marks)) {
+                    ids.push(*id);
+                }
+            }
+        }
         ids.sort_unstable();
         ids.dedup();
-        ids.retain(|&id| !self.exceptions[id].iter().any(|subject| subjects.contains(subject)));
-        ids.into_iter().map(|id| &self.rulebook.rules[id]).collect()
+        ids.retain(|id| !self.exceptions[*id].iter().any(|subject| subjects.contains(subject)));
+        ids.into_iter().map(|id| &self.rulebook.rules[id])
     }
 
     fn declares_bot(&self, grant: &str) -> bool {
         self.rulebook.grants.get(grant).is_some_and(|grant| grant.kind == GrantKind::Bot)
     }
+}
+
+/// Puts each subject's items side by side, and says where.
+fn lay_out<T>(mut items: Vec<(SubjectId, T)>, mut place: impl FnMut(SubjectId, Range<usize>)) -> Vec<T> {
+    items.sort_by_key(|&(id, _)| id);
+    let mut start = 0;
+    for stretch in items.chunk_by(|a, b| a.0 == b.0) {
+        place(stretch[0].0, start..start + stretch.len());
+        start += stretch.len();
+    }
+    items.into_iter().map(|(_, item)| item).collect()
 }

@@ -24,6 +24,7 @@ mod rule;
 mod rulebook;
 mod selector;
 mod sieve;
+mod words;
 
 pub use actor::{Actor, Allowed, Decision};
 pub use bundle::{MAX_BUNDLE_BYTES, pack, read_bundle, write_bundle};
@@ -40,3 +41,7 @@ pub use resource::{Address, HostPattern, HostTrust, Kind, PostgresAuth, Resource
 pub use rule::{Effect, Features, OWN_LOGIN, Rule};
 pub use rulebook::{Label, Rulebook, Sessions};
 pub use selector::{Match, Selector};
+pub use words::{Labels, Words};
+
+/// Only policy adds names to these tables, so a stranger cannot make them collide. A short name is held in place.
+type ByName<T> = std::collections::HashMap<smol_str::SmolStr, T, foldhash::fast::RandomState>;

@@ -1,22 +1,20 @@
 //! The one evaluator's public face.
 
-use std::hash::BuildHasher;
 use std::sync::Arc;
 
-use foldhash::fast::FixedState;
-use hashbrown::HashTable;
 use jiff::Timestamp;
 
+use crate::actor::Request;
 use crate::index::Index;
-use crate::{Actor, Decision, Grant, Identity, Resource, Rulebook, Sessions};
+use crate::{Actor, ByName, Decision, Grant, Identity, Resource, Rule, Rulebook, Sessions};
 
-/// Rules and the resources that they govern.
+/// Rules and the resources that they govern. Cheap to clone.
 #[derive(Debug, Clone)]
 pub struct Policy {
     pub(crate) index: Arc<Index>,
     /// Sorted by name.
-    resources: Vec<Arc<Resource>>,
-    by_name: HashTable<Arc<Resource>>,
+    resources: Arc<[Arc<Resource>]>,
+    by_name: Arc<ByName<Arc<Resource>>>,
 }
 
 impl Policy {
@@ -34,11 +32,8 @@ impl Policy {
         resources.push(Arc::new(Resource::limen()));
         resources.sort_by(|a, b| a.name.cmp(&b.name));
         resources.dedup();
-        let mut by_name = HashTable::with_capacity(resources.len());
-        for resource in &resources {
-            by_name.insert_unique(hash(&resource.name), Arc::clone(resource), |other| hash(&other.name));
-        }
-        Self { index, resources, by_name }
+        let by_name = resources.iter().map(|resource| (resource.name.as_str().into(), Arc::clone(resource))).collect();
+        Self { index, resources: resources.into(), by_name: Arc::new(by_name) }
     }
 
     pub fn rulebook(&self) -> &Rulebook {
@@ -51,12 +46,18 @@ impl Policy {
 
     /// A resource by name, the built-in `limen` included.
     pub fn resource(&self, name: &str) -> Option<&Resource> {
-        self.by_name.find(hash(name), |resource| resource.name == name).map(|resource| &**resource)
+        self.by_name.get(name).map(|resource| &**resource)
     }
 
     /// Every resource in order of name, the built-in `limen` included.
     pub fn resources(&self) -> impl ExactSizeIterator<Item = &Resource> + Clone {
         self.resources.iter().map(|resource| &**resource)
+    }
+
+    /// An `allow` or a `deny` by its full name, as in `allow.deploy`.
+    pub fn rule(&self, name: &str) -> Option<&Rule> {
+        let rules = &self.rulebook().rules;
+        rules.binary_search_by(|rule| rule.name.as_str().cmp(name)).ok().map(|nth| &rules[nth])
     }
 
     pub fn grant(&self, name: &str) -> Option<&Grant> {
@@ -69,12 +70,15 @@ impl Policy {
 
     /// Works out once which groups and rules take in an identity, for any number of decisions.
     pub fn actor(&self, identity: &Identity) -> Actor<'_> {
-        Actor::new(&self.index, identity, None)
+        Actor::new(&self.index, identity)
     }
 
     /// Decides one request. `principal` is `None` for a `tcp` resource.
     pub fn decide(&self, who: &Identity, resource: &Resource, principal: Option<&str>, at: Timestamp) -> Decision<'_> {
-        Actor::new(&self.index, who, Some(resource)).decide(resource, principal, at)
+        let own_login = principal.filter(|name| self.sessions().is_own_login(who, name));
+        let subjects = self.index.subjects(who);
+        let request = Request::new(resource, principal, own_login, at);
+        request.settle(self.index.rules(&subjects, Some(&request.marks())), &self.index)
     }
 
     /// Every principal that [`decide`](Self::decide) would allow, sorted. A `tcp` resource has none.
@@ -87,9 +91,4 @@ impl Policy {
         let actor = self.actor(who);
         grant.join.minters().iter().any(|minter| actor.is(minter))
     }
-}
-
-/// Only signed policy adds names to the table, so a stranger cannot make them collide.
-fn hash(name: &str) -> u64 {
-    FixedState::default().hash_one(name)
 }

@@ -1,6 +1,6 @@
 //! The things that people reach.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
 use std::fmt;
 use std::net::IpAddr;
 
@@ -9,12 +9,12 @@ pub use limen_schemas::policy::Kind;
 use serde::{Deserialize, Serialize};
 use ssh_key::PublicKey;
 
-use crate::{Grant, Selector};
+use crate::{Grant, Labels, Selector};
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Resource {
     pub name: String,
-    pub labels: BTreeMap<String, String>,
+    pub labels: Labels,
     /// The workers that may carry it.
     pub via: Selector,
     pub target: Target,
@@ -87,7 +87,12 @@ impl Resource {
     pub const LIMEN: &str = "limen";
 
     pub(crate) fn limen() -> Self {
-        Self { name: Self::LIMEN.to_owned(), labels: BTreeMap::new(), via: Selector::default(), target: Target::Limen }
+        Self {
+            name: Self::LIMEN.to_owned(),
+            labels: Labels::default(),
+            via: Selector::default(),
+            target: Target::Limen,
+        }
     }
 
     pub fn kind(&self) -> Kind {
@@ -105,12 +110,17 @@ impl Resource {
         self.kind() != Kind::Limen && grant.satisfies(&self.via)
     }
 
-    pub fn selected_by(&self, on: &Selector) -> bool {
+    pub(crate) fn selected_by(&self, on: &Selector) -> bool {
         // Limen has no labels, so any `{ not = ... }` would take it in and could lock out its admins by accident.
         if self.kind() == Kind::Limen {
             return on.is_everything();
         }
-        on.matches(|key| if key == Selector::NAME { Some(&self.name) } else { self.labels.get(key) })
+        on.matches(|key| self.label(key))
+    }
+
+    /// A label's value as a selector sees it: `name` is the resource's name.
+    pub fn label(&self, key: &str) -> Option<&str> {
+        if key == Selector::NAME { Some(&self.name) } else { self.labels.get(key) }
     }
 }
 

@@ -7,7 +7,7 @@ use std::time::Duration;
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
-use crate::{Kind, Resource, Selector, Subject};
+use crate::{Kind, Resource, Selector, Subject, Words};
 
 /// The principal that stands for the part of a person's address before the `@`.
 pub const OWN_LOGIN: &str = "{user}";
@@ -26,7 +26,7 @@ pub struct Rule {
     pub kind: Option<Kind>,
     pub on: Selector,
     /// The rule's `as`. `None` is any principal in a `deny`; an `allow` has none only for `tcp`.
-    pub principals: Option<BTreeSet<String>>,
+    pub principals: Option<Words>,
     pub from: Option<Timestamp>,
     pub until: Option<Timestamp>,
 }
@@ -47,6 +47,11 @@ pub struct Features {
 }
 
 impl Rule {
+    /// Whether it matches a request by someone whom it takes in, and for whom `{user}` stands for `own_login`.
+    pub fn matches(&self, on: &Resource, principal: Option<&str>, own_login: Option<&str>, at: Timestamp) -> bool {
+        self.in_force(at) && self.selects(on) && self.names(principal, own_login)
+    }
+
     pub fn in_force(&self, at: Timestamp) -> bool {
         self.from.is_none_or(|from| from <= at) && self.until.is_none_or(|until| at < until)
     }
@@ -63,6 +68,18 @@ impl Rule {
             (Some(_), None | Some(OWN_LOGIN)) => false,
             (Some(names), Some(name)) => names.contains(name) || (principal == own_login && names.contains(OWN_LOGIN)),
         }
+    }
+
+    /// The principals that an `allow` lists for someone. One of kind `tcp` offers just `None`, and a `deny` nothing.
+    pub fn offers<'a>(&'a self, own_login: Option<&'a str>) -> impl Iterator<Item = Option<&'a str>> {
+        self.listed(own_login).filter(|_| self.effect != Effect::Deny)
+    }
+
+    /// The rule's `as`, with `{user}` filled in; or just `None`, if it has none.
+    pub fn listed<'a>(&'a self, own_login: Option<&'a str>) -> impl Iterator<Item = Option<&'a str>> {
+        let named = self.principals.iter().flatten();
+        let named = named.filter_map(move |name| if name == OWN_LOGIN { own_login } else { Some(name) });
+        named.map(Some).chain(self.principals.is_none().then_some(None))
     }
 }
 

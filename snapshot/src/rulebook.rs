@@ -61,14 +61,20 @@ impl Sessions {
     /// What `{user}` stands for, if anything.
     pub fn own_login(&self, identity: &Identity) -> Option<String> {
         let Identity::Person { address, .. } = identity else { return None };
-        let (login, domain) = address.split_once('@')?;
-        let login = login.to_ascii_lowercase();
-        let usable = domain.eq_ignore_ascii_case(self.user_domain.as_ref()?)
+        let login = address.split_once('@')?.0.to_ascii_lowercase();
+        self.is_own_login(identity, &login).then_some(login)
+    }
+
+    pub(crate) fn is_own_login(&self, identity: &Identity, login: &str) -> bool {
+        let Identity::Person { address, .. } = identity else { return false };
+        let Some((local, rest)) = address.split_at_checked(login.len()) else { return false };
+        let is_home = |domain: &str| self.user_domain.as_ref().is_some_and(|home| domain.eq_ignore_ascii_case(home));
+        rest.strip_prefix('@').is_some_and(is_home)
+            && local.eq_ignore_ascii_case(login)
             && login.len() <= 32
             && login.starts_with(|c| matches!(c, 'a'..='z' | '_'))
-            && login.chars().all(|c| matches!(c, 'a'..='z' | '0'..='9' | '_' | '.' | '-'))
-            && !ALWAYS_RESERVED.contains(&login.as_str())
-            && !self.reserved.contains(&login);
-        usable.then_some(login)
+            && login.bytes().all(|b| matches!(b, b'a'..=b'z' | b'0'..=b'9' | b'_' | b'.' | b'-'))
+            && !ALWAYS_RESERVED.contains(&login)
+            && !self.reserved.contains(login)
     }
 }

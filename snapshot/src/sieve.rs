@@ -1,55 +1,73 @@
-//! Ruling out most rules for a resource without reading them.
+//! Ruling out most rules for a request without reading them.
 //!
-//! Each label value and name sets one of 64 bits. Two may share a bit, so a sieve passes some resources that its rule
-//! does not select, and the rule itself always has the last word. It never stops one that the rule selects.
+//! Each label value, name and principal sets one bit of a word. Two may share a bit, so a sieve passes some requests
+//! that its rule does not match, and the rule itself always has the last word. It never stops one that the rule matches.
 
-use std::hash::{BuildHasher, Hash};
+use std::hash::BuildHasher;
 
 use foldhash::quality::FixedState;
 
-use crate::{Kind, Match, Resource, Rule};
+use crate::{Kind, Match, OWN_LOGIN, Resource, Rule, Selector};
 
-/// A resource's kind, and the bits of its name and label values.
-#[derive(Clone, Copy)]
-pub(crate) struct Marks {
-    kind: Kind,
-    bits: u64,
+/// Passes anything.
+const OPEN: u64 = u64::MAX;
+
+/// The bits of one request.
+pub(crate) struct Marks<'a> {
+    kind: u8,
+    labels: u64,
+    principal: u64,
+    /// Read only for the few rules that list names, since it lies elsewhere in memory.
+    name: &'a str,
 }
 
-/// A rule's kind, and for its narrowest conditions the bits of the values that they accept.
+/// The bits that a rule accepts. A request must have one of each word.
 #[derive(Debug, Clone, Copy)]
 pub(crate) struct Sieve {
-    kind: Option<Kind>,
-    any_of: [u64; 2],
+    kinds: u8,
+    /// For its two narrowest conditions.
+    labels: [u64; 2],
+    principals: u64,
+    names: u64,
 }
 
-impl Marks {
-    pub(crate) fn of(resource: &Resource) -> Self {
-        Self { kind: resource.kind(), bits: bit(&resource.name) | bits(resource.labels.values()) }
+impl<'a> Marks<'a> {
+    pub(crate) fn of(resource: &'a Resource, principal: Option<&str>, own_login: Option<&str>) -> Self {
+        Self {
+            kind: 1 << resource.kind() as u8,
+            // The lowest bit lets a resource without labels through a rule without conditions.
+            labels: 1 | bits(resource.labels.iter().map(|(_, value)| value)),
+            principal: principal.map_or(OPEN, |name| bits([name]) | bits(own_login.map(|_| OWN_LOGIN))),
+            name: &resource.name,
+        }
     }
 }
 
 impl Sieve {
     pub(crate) fn of(rule: &Rule) -> Self {
-        // Every resource has a name, and so a bit for these to meet.
-        let mut any_of = vec![u64::MAX; 2];
-        any_of.extend(rule.on.conditions().iter().filter_map(|(_, condition)| match condition {
-            Match::AnyOf(values) => Some(bits(values)),
-            Match::Present | Match::NoneOf(_) => None,
-        }));
-        any_of.sort_by_key(|bits| bits.count_ones());
-        Self { kind: rule.kind, any_of: [any_of[0], any_of[1]] }
+        let (mut labels, mut names) = (vec![OPEN; 2], OPEN);
+        for (key, condition) in rule.on.conditions() {
+            match condition {
+                Match::AnyOf(values) if key == Selector::NAME => names = bits(values),
+                Match::AnyOf(values) => labels.push(bits(values)),
+                Match::Present | Match::NoneOf(_) => {}
+            }
+        }
+        labels.sort_by_key(|bits| bits.count_ones());
+        let kinds = rule.kind.map_or(u8::MAX, |kind: Kind| 1 << kind as u8);
+        Self { kinds, labels: [labels[0], labels[1]], principals: rule.principals.as_ref().map_or(OPEN, bits), names }
     }
 
-    pub(crate) fn passes(&self, marks: Marks) -> bool {
-        self.kind.is_none_or(|kind| kind == marks.kind) && self.any_of.iter().all(|bits| bits & marks.bits != 0)
+    pub(crate) fn passes(&self, marks: &Marks<'_>) -> bool {
+        // `&` and not `&&`: a branch on each of these would be mispredicted half of the time.
+        (self.kinds & marks.kind != 0)
+            & (self.labels[0] & marks.labels != 0)
+            & (self.labels[1] & marks.labels != 0)
+            & (self.principals & marks.principal != 0)
+            && (self.names == OPEN || self.names & bits([marks.name]) != 0)
     }
 }
 
-fn bits<'a>(values: impl IntoIterator<Item = &'a String>) -> u64 {
-    values.into_iter().fold(0, |bits, value| bits | bit(value))
-}
-
-fn bit(value: impl Hash) -> u64 {
-    1 << (FixedState::default().hash_one(value) % 64)
+fn bits<'a>(words: impl IntoIterator<Item = &'a str>) -> u64 {
+    words.into_iter().fold(0, |bits, word| bits | 2 << (FixedState::default().hash_one(word) % 63))
 }

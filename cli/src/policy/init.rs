@@ -38,8 +38,8 @@ impl Init {
             "Created the policy of `{cluster}` in {dir}, with a first commit.\n\n\
              Edit it and commit; then, in that directory, make the release that a new control plane starts from:\n  \
              limen validate\n  \
-             limen compile --first --out first.release\n  \
-             limen sign first.release --key KEY"
+             limen compile --first --out ../first.release\n  \
+             limen sign ../first.release --key KEY"
         )?;
         Ok(ExitCode::SUCCESS)
     }

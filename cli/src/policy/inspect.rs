@@ -7,12 +7,12 @@ use std::process::ExitCode;
 
 use anyhow::{Context, Result, ensure};
 use clap::Args;
+use limen_compiler::plan::outline::count;
 use limen_schemas::wire::SignedManifest;
 use limen_snapshot::{Release, ReleaseError, signed_by};
 use serde_json::json;
 use ssh_key::{HashAlg, PublicKey};
 
-use super::count;
 use super::release::Unverified;
 use crate::output::{self, Format, safe};
 

@@ -145,8 +145,3 @@ fn resource<'a>(policy: &'a Policy, name: &str) -> Result<&'a Resource> {
 fn short(commit: &str) -> String {
     commit.escape_debug().take(12).collect()
 }
-
-/// `1 rule`, `2 rules`.
-fn count(n: usize, noun: &str) -> String {
-    format!("{n} {noun}{}", if n == 1 { "" } else { "s" })
-}

@@ -10,12 +10,13 @@ use std::process::{Command, ExitCode, Stdio};
 
 use anyhow::{Context, Result, ensure};
 use clap::Args;
+use limen_compiler::plan::outline::count;
 use limen_schemas::wire::SignedManifest;
 use limen_snapshot::{Head, Manifest, NAMESPACE, ReleaseError, signed_by};
 use ssh_key::PublicKey;
 
 use super::release::Unverified;
-use super::{Directory, count, short};
+use super::{Directory, short};
 
 #[derive(Args)]
 pub(crate) struct Sign {

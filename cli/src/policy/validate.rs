@@ -6,9 +6,10 @@ use std::process::ExitCode;
 use anyhow::{Result, anyhow};
 use clap::{Args, ValueEnum};
 use jiff::Timestamp;
+use limen_compiler::plan::outline::count;
 use limen_compiler::{Compiled, Diagnostics, Error, Source, compile};
 
-use super::{Input, count};
+use super::Input;
 use crate::{output, progress};
 
 #[derive(Args)]

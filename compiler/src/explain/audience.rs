@@ -1,12 +1,10 @@
 //! Everyone whom the allows on one resource name, found without deciding anything, so that a page can ask about a few.
 
-use std::collections::HashSet;
-
-use foldhash::fast::RandomState;
 use jiff::Timestamp;
 use limen_snapshot::{Effect, Identity, Policy, Resource, Rule, Subject};
 
 use super::Review;
+use crate::HashSet;
 use crate::plan::people::{self, People};
 
 pub struct Audience<'a> {
@@ -25,7 +23,7 @@ impl<'a> Audience<'a> {
         let rules: Vec<_> = book.rules.iter().filter(|rule| rule.in_force(at) && rule.selects(resource)).collect();
         let allows = rules.iter().filter(|rule| rule.effect != Effect::Deny);
         let mut pending: Vec<&Subject> = allows.flat_map(|rule| &rule.who).collect();
-        let mut named = HashSet::<_, RandomState>::default();
+        let mut named = HashSet::default();
         while let Some(subject) = pending.pop() {
             if let (true, Subject::Group(name)) = (named.insert(subject), subject) {
                 pending.extend(book.groups.get(name).into_iter().flatten());

@@ -1,122 +1,134 @@
-//! A policy's resources by kind, name and label, so that a search or a page of them reads none but those it shows.
+//! Resources by kind, name and label, so that a search, a page or a plan reads none but those it shows.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::BTreeMap;
 
-use fixedbitset::FixedBitSet;
-use foldhash::fast::RandomState;
 use jiff::Timestamp;
-use limen_snapshot::{Actor, Effect, Kind, Match, OWN_LOGIN, Policy, Resource, Rule, Selector};
+use limen_snapshot::{Actor, Effect, Kind, Match, Policy, Resource, Rule, Selector};
+use roaring::{MultiOps, RoaringBitmap};
+use smol_str::SmolStr;
 
-type Positions<K> = HashMap<K, Vec<usize>, RandomState>;
+use crate::HashMap;
 
-/// It leaves out the built-in `limen` unless that kind is asked for.
+/// Resources, by their places in a list that is in order of name.
+pub(crate) type Positions = RoaringBitmap;
+
+#[derive(Debug, Default)]
 pub struct Catalog {
-    /// In the order of [`Policy::resources`], which every position refers to.
-    names: Vec<String>,
-    kinds: HashMap<Kind, FixedBitSet>,
-    labels: HashMap<String, Positions<String>, RandomState>,
+    names: Vec<(SmolStr, u32)>,
+    kinds: HashMap<Kind, Positions>,
+    labels: HashMap<SmolStr, Holders>,
+}
+
+/// The resources that have one label.
+#[derive(Debug, Default)]
+struct Holders {
+    all: Positions,
+    by_value: HashMap<SmolStr, Positions>,
 }
 
 /// Some of the resources of the policy that a catalog was made from.
 #[derive(Clone)]
-pub struct Selection(FixedBitSet);
+pub struct Selection(Positions);
 
 impl Catalog {
     pub fn new(policy: &Policy) -> Self {
-        let mut catalog = Self { names: Vec::new(), kinds: HashMap::new(), labels: HashMap::default() };
-        let size = policy.resources().len();
-        for (position, resource) in policy.resources().enumerate() {
-            catalog.names.push(resource.name.clone());
-            catalog.kinds.entry(resource.kind()).or_insert_with(|| FixedBitSet::with_capacity(size)).insert(position);
-            for (key, value) in &resource.labels {
-                let values = catalog.labels.entry(key.clone()).or_default();
-                values.entry(value.clone()).or_default().push(position);
-            }
+        Self::of((0..).zip(policy.resources()))
+    }
+
+    /// Of resources that come in order of name, each with its position.
+    pub(crate) fn of<'a>(resources: impl Iterator<Item = (u32, &'a Resource)>) -> Self {
+        let (mut catalog, mut labelled) = (Self::default(), HashMap::<_, Positions>::default());
+        for (position, resource) in resources {
+            catalog.names.push((resource.name.as_str().into(), position));
+            catalog.kinds.entry(resource.kind()).or_default().insert(position);
+            resource.labels.iter().for_each(|label| _ = labelled.entry(label).or_default().insert(position));
         }
+        for ((key, value), positions) in labelled {
+            catalog.labels.entry(key.into()).or_default().by_value.insert(value.into(), positions);
+        }
+        catalog.labels.values_mut().for_each(|holders| holders.all = holders.by_value.values().union());
         catalog
     }
 
-    /// The resources of `kind`, or of any kind, that `on` selects.
+    /// The resources of `kind` that `on` selects. With no kind, those of any but `limen`.
     pub fn select(&self, kind: Option<Kind>, on: &Selector) -> Selection {
-        let mut found = self.set([]);
-        let kinds = self.kinds.iter().filter(|&(&it, _)| kind.map_or(it != Kind::Limen, |kind| it == kind));
-        kinds.for_each(|(_, resources)| found.union_with(resources));
-        for (key, condition) in on.conditions() {
-            match condition {
-                Match::Present if key == Selector::NAME => {}
-                Match::Present => found.intersect_with(&self.with_any(key, self.values(key))),
-                Match::AnyOf(values) => found.intersect_with(&self.with_any(key, values)),
-                Match::NoneOf(values) => found.difference_with(&self.with_any(key, values)),
-            }
-        }
-        Selection(found)
+        Selection(self.matching(|it| kind.map_or(it != Kind::Limen, |kind| it == kind), on))
     }
 
     /// The resources that have `text` in their name, or in the value of a label.
     pub fn mentioning(&self, text: &str) -> Selection {
-        let named = self.names.iter().enumerate().filter(|(_, name)| name.contains(text)).map(|(position, _)| position);
-        let values = self.labels.values().flatten().filter(|(value, _)| value.contains(text));
-        Selection(self.set(named.chain(values.flat_map(|(_, positions)| positions).copied())))
+        let named = self.names.iter().filter(|(name, _)| name.contains(text)).map(|&(_, position)| position);
+        let values = self.labels.values().flat_map(|holders| &holders.by_value);
+        let labelled = values.filter(|(value, _)| value.contains(text)).map(|(_, positions)| positions);
+        Selection(labelled.union() | Positions::from_iter(named))
     }
 
     /// Where to look for what `actor` can reach. Whoever shows one of them still asks the evaluator about it.
     pub fn within_reach(&self, actor: &Actor<'_>, at: Timestamp) -> Selection {
         let rules = actor.rules().iter().filter(|rule| rule.in_force(at) && rule.kind != Some(Kind::Limen));
         let (denies, allows): (Vec<&Rule>, Vec<&Rule>) = rules.partition(|rule| rule.effect == Effect::Deny);
-        let mut by_principal = BTreeMap::new();
+        let mut by_principal = BTreeMap::<_, Positions>::new();
         for allow in allows {
-            let selected = self.select(allow.kind, &allow.on).0;
-            for principal in offered(allow, actor) {
-                by_principal.entry(principal).or_insert_with(|| self.set([])).union_with(&selected);
-            }
+            let selected = self.selected_by(allow);
+            allow.offers(actor.own_login()).for_each(|name| *by_principal.entry(name).or_default() |= &selected);
         }
         for deny in denies {
-            let selected = self.select(deny.kind, &deny.on).0;
+            let selected = self.selected_by(deny);
             let named = by_principal.iter_mut().filter(|(principal, _)| deny.names(**principal, actor.own_login()));
-            named.for_each(|(_, resources)| resources.difference_with(&selected));
+            named.for_each(|(_, resources)| *resources -= &selected);
         }
-        let mut found = self.set([]);
-        by_principal.values().for_each(|resources| found.union_with(resources));
-        Selection(found)
+        Selection(by_principal.into_values().union())
     }
 
-    fn values(&self, key: &str) -> impl Iterator<Item = &String> {
-        self.labels.get(key).into_iter().flat_map(HashMap::keys)
+    /// Those of which [`Rule::selects`] is true.
+    pub(crate) fn selected_by(&self, rule: &Rule) -> Positions {
+        let is_wanted = |kind| rule.kind.is_none_or(|only| only == kind);
+        self.matching(|kind| is_wanted(kind) && (kind != Kind::Limen || rule.on.is_everything()), &rule.on)
     }
 
-    fn with_any<'a>(&self, key: &str, values: impl IntoIterator<Item = &'a String>) -> FixedBitSet {
+    pub(crate) fn are_all_of(&self, these: &Positions, kind: Kind) -> bool {
+        self.kinds.get(&kind).is_some_and(|all| these.is_subset(all))
+    }
+
+    pub(crate) fn are_all_labelled(&self, these: &Positions, key: &str, value: &str) -> bool {
+        self.labels.get(key).and_then(|holders| holders.by_value.get(value)).is_some_and(|all| these.is_subset(all))
+    }
+
+    fn matching(&self, admits: impl Fn(Kind) -> bool, on: &Selector) -> Positions {
+        let mut found = self.kinds.iter().filter(|(kind, _)| admits(**kind)).map(|(_, positions)| positions).union();
+        for (key, condition) in on.conditions() {
+            match (condition, self.labels.get(key)) {
+                (Match::Present, _) if key == Selector::NAME => {}
+                (Match::Present, Some(holders)) => found &= &holders.all,
+                (Match::Present, None) => found.clear(),
+                (Match::AnyOf(_), _) => found &= self.with_any(key, condition.listed()),
+                (Match::NoneOf(_), _) => found -= self.with_any(key, condition.listed()),
+            }
+        }
+        found
+    }
+
+    fn with_any<'a>(&self, key: &str, values: impl Iterator<Item = &'a str>) -> Positions {
         if key == Selector::NAME {
-            return self.set(values.into_iter().filter_map(|name| self.names.binary_search(name).ok()));
+            let find = |name| self.names.binary_search_by_key(&name, |(it, _)| it.as_str()).ok();
+            return values.filter_map(find).map(|nth| self.names[nth].1).collect();
         }
-        self.set(values.into_iter().filter_map(|value| self.labels.get(key)?.get(value)).flatten().copied())
-    }
-
-    fn set(&self, positions: impl IntoIterator<Item = usize>) -> FixedBitSet {
-        let mut set = FixedBitSet::with_capacity(self.names.len());
-        set.extend(positions);
-        set
+        values.filter_map(|value| self.labels.get(key)?.by_value.get(value)).union()
     }
 }
 
 impl Selection {
     pub fn count(&self) -> usize {
-        self.0.count_ones(..)
+        self.0.iter().len()
     }
 
     /// Keeps those that are also in `other`.
     pub fn narrow(&mut self, other: &Self) {
-        self.0.intersect_with(&other.0);
+        self.0 &= &other.0;
     }
 
     /// In order of name.
     pub fn resources<'a>(&self, policy: &'a Policy) -> impl Iterator<Item = &'a Resource> {
-        policy.resources().enumerate().filter(|(position, _)| self.0.contains(*position)).map(|(_, resource)| resource)
+        (0..).zip(policy.resources()).filter(|&(position, _)| self.0.contains(position)).map(|(_, resource)| resource)
     }
-}
-
-/// The principals that an allow offers to `actor`. One of kind `tcp` offers just `None`.
-pub(super) fn offered<'a>(allow: &'a Rule, actor: &'a Actor<'_>) -> impl Iterator<Item = Option<&'a str>> {
-    let named = allow.principals.iter().flatten();
-    let named = named.filter_map(|name| if name == OWN_LOGIN { actor.own_login() } else { Some(name) });
-    named.map(Some).chain(allow.principals.is_none().then_some(None))
 }

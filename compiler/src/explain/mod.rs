@@ -10,11 +10,12 @@ mod review;
 use std::collections::BTreeSet;
 
 pub use audience::Audience;
+pub(crate) use catalog::Positions;
 pub use catalog::{Catalog, Selection};
 pub use chain::Chain;
 use chain::{Groups, Memberships};
 use jiff::Timestamp;
-use limen_snapshot::{Actor, Decision, Effect, Identity, Kind, Match, Policy, Resource, Rule, Selector, Subject};
+use limen_snapshot::{Actor, Decision, Effect, Identity, Kind, Match, Policy, Resource, Rule, Subject, Words};
 pub use review::{Entitlement, Review, Verdict};
 use serde::{Serialize, Serializer};
 
@@ -67,7 +68,7 @@ pub enum Clause<'a> {
         found: Option<&'a str>,
     },
     As {
-        listed: &'a BTreeSet<String>,
+        listed: &'a Words,
         /// What `{user}` stands for.
         own_login: Option<String>,
     },
@@ -121,7 +122,7 @@ struct Request<'a, 'r> {
 impl<'a> Request<'a, '_> {
     /// For a rule that takes in the identity.
     fn matches(&self, rule: &Rule) -> bool {
-        rule.in_force(self.at) && rule.selects(self.resource) && rule.names(self.principal, self.actor.own_login())
+        rule.matches(self.resource, self.principal, self.actor.own_login(), self.at)
     }
 
     /// Of equals, the likeliest to have been meant is one written for this very request, then one for this identity.
@@ -150,8 +151,7 @@ impl<'a> Request<'a, '_> {
             note(chain.is_none(), Clause::Except { listed: &rule.except, chain });
         }
         for (label, wanted) in rule.on.conditions() {
-            let Resource { name, labels, .. } = self.resource;
-            let found = if label == Selector::NAME { Some(name) } else { labels.get(label) }.map(String::as_str);
+            let found = self.resource.label(label);
             note(wanted.holds(found), Clause::On { label, wanted, found });
         }
         if let Some(listed) = &rule.principals {

@@ -5,9 +5,8 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use jiff::Timestamp;
-use limen_snapshot::{Actor, Allowed, Decision, Effect, Identity, Kind, OWN_LOGIN, Policy, Resource, Rule, Subject};
+use limen_snapshot::{Actor, Allowed, Decision, Effect, Identity, OWN_LOGIN, Policy, Resource, Rule, Subject};
 
-use super::catalog::offered;
 use super::chain::{Chain, Groups, Memberships};
 use crate::plan::people;
 
@@ -106,15 +105,12 @@ impl<'a> Review<'a> {
     /// For each person, all that their allows offer on `resource`, whether or not a deny then takes it away.
     pub fn verdicts(&'a self, resource: &'a Resource) -> impl Iterator<Item = (&'a Subject, Vec<Verdict<'a>>)> {
         self.people.iter().map(move |Reviewed { subject, actor, memberships }| {
-            let bearing = actor.rules().iter().filter(|rule| rule.in_force(self.at) && rule.selects(resource));
-            let allows = bearing.filter(|rule| rule.effect != Effect::Deny);
-            let principals: BTreeSet<_> = allows.flat_map(|allow| offered(allow, actor)).collect();
-            let verdict = |principal| {
-                let rule = actor.decide(resource, principal, self.at).rule()?;
+            let verdict = |(principal, decision): (_, Decision<'a>)| {
+                let rule = decision.rule()?;
                 let chain = memberships.chain_to(&rule.who).unwrap_or_default();
                 Some(Verdict { principal: self.shown(principal), rule, chain })
             };
-            (subject, principals.into_iter().filter_map(verdict).collect())
+            (subject, actor.offers(resource, self.at).filter_map(verdict).collect())
         })
     }
 
@@ -127,12 +123,8 @@ impl<'a> Review<'a> {
         person: &'a Reviewed<'a>,
         resource: &'a Resource,
     ) -> impl Iterator<Item = Entitlement<'a>> {
-        let principals = match resource.kind() {
-            Kind::Tcp => vec![None],
-            _ => person.actor.principals(resource, self.at).into_iter().map(Some).collect(),
-        };
-        principals.into_iter().filter_map(move |principal| {
-            let Decision::Allow(allowed) = person.actor.decide(resource, principal, self.at) else { return None };
+        person.actor.offers(resource, self.at).filter_map(move |(principal, decision)| {
+            let Decision::Allow(allowed) = decision else { return None };
             let chain = person.memberships.chain_to(&allowed.rule.who).unwrap_or_default();
             Some(Entitlement { who: &person.subject, resource, principal: self.shown(principal), allowed, chain })
         })

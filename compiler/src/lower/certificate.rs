@@ -71,7 +71,7 @@ impl<'a> Lower<'a> {
             for (name, kept) in certificates.iter().filter(|(_, certificate)| grant.satisfies(&certificate.via)) {
                 for path in [&kept.key_path, &kept.cert_path].into_iter().chain(&kept.chain_path) {
                     let Some(other) = owners.insert(path, name).filter(|_| reported.insert(name)) else { continue };
-                    let at = |name| self.tables.certificates[name].at();
+                    let at = |name: &str| self.tables.certificates[name].at();
                     let message = format!("`{name}` and `{other}` both write `{path}` on workers of `{}`", grant.name);
                     let problem = Problem::new("overlap", &at(name), message).also(&at(other), "the other");
                     self.report.push(problem.help("give each certificate its own files"));

@@ -24,7 +24,7 @@ impl<'a> Lower<'a> {
                 Problem::new("invalid-value", &at.get("join"), format!("a bot cannot join by `{}`", grant.join));
             self.report.push(problem.help("use `oidc` or `aws-iam`, so that no admin can mint one"));
         }
-        let labels = self.labels(&at, &grant.labels);
+        let labels = self.labels(&at, &grant.labels).to_map();
         let renew_grace = self.optional(&at, "renew_grace", grant.renew_grace.as_deref(), value::duration_or_zero);
         let join = self.join(&at, grant)?;
         Some(Grant {
@@ -110,7 +110,7 @@ impl<'a> Lower<'a> {
     pub(super) fn check_static_grants(&mut self, grants: &BTreeMap<String, Grant>) {
         let mut by_kind = BTreeMap::new();
         for grant in grants.values().filter(|grant| grant.join == Join::Static) {
-            let at = self.tables.grants[&grant.name].at().get("join");
+            let at = self.tables.grants[&*grant.name].at().get("join");
             self.report.push(match by_kind.insert(grant.kind, at.clone()) {
                 Some(first) => {
                     Problem::new("duplicate", &at, format!("a second {} grant joins by `static`", grant.kind))

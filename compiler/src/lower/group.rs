@@ -31,7 +31,7 @@ impl<'a> Lower<'a> {
     fn subject(&mut self, at: &At<'_>, text: &str) -> Option<Subject> {
         let subject = text.parse::<Subject>().map_err(|invalid| {
             let name = text.rsplit(':').next().unwrap_or(text).trim().to_lowercase();
-            let group = self.tables.groups.contains_key(&name).then(|| format!("group:{name}"));
+            let group = self.tables.groups.contains_key(&*name).then(|| format!("group:{name}"));
             self.report.push(Problem::new("invalid-value", at, invalid.to_string()).did_you_mean(group.as_deref()));
         });
         match subject.as_ref().ok()? {

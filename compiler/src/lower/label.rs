@@ -1,14 +1,13 @@
 //! The label vocabulary, and the two things written in it: labels and selectors.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 
 use limen_schemas::policy::{self as written, Condition, LabelValue, Name};
-use limen_snapshot::{Label, Match, Resource, Selector};
+use limen_snapshot::{Label, Labels, Match, Resource, Selector};
 
 use super::Lower;
 use crate::parse::{Section, Table};
-use crate::report::{At, Problem};
-use crate::shape::quoted;
+use crate::report::{At, Problem, quoted};
 
 /// What a selector chooses among.
 #[derive(Clone, Copy, PartialEq)]
@@ -30,15 +29,11 @@ impl<'a> Lower<'a> {
         Some(Label { values, required: label.required.unwrap_or(false) })
     }
 
-    pub(super) fn labels(
-        &mut self,
-        table: &At<'a>,
-        labels: &'a Option<BTreeMap<Name, LabelValue>>,
-    ) -> BTreeMap<String, String> {
+    pub(super) fn labels(&mut self, table: &At<'a>, labels: &'a Option<BTreeMap<Name, LabelValue>>) -> Labels {
         let at = table.get("labels");
-        let check = |(key, value): (&'a Name, &LabelValue)| {
+        let check = |(key, value): (&'a Name, &'a LabelValue)| {
             self.check_values(&at.key(key), key, &at.get(key), std::slice::from_ref(value));
-            (key.to_string(), value.to_string())
+            (&**key, &**value)
         };
         labels.iter().flatten().map(check).collect()
     }
@@ -62,15 +57,15 @@ impl<'a> Lower<'a> {
                     self.report.push(problem.help("`via` selects workers by their grant's labels"));
                 }
             }
-            let values: BTreeSet<String> = values.iter().map(|value| value.to_string()).collect();
+            let values = values.iter().map(|value| &**value).collect();
             let condition = match condition {
                 Condition::Present(_) => Match::Present,
                 Condition::AnyOf(_) => Match::AnyOf(values),
                 Condition::NoneOf { .. } => Match::NoneOf(values),
             };
-            (key.to_string(), condition)
+            (&**key, condition)
         };
-        Selector::new(conditions.iter().map(lower).collect())
+        Selector::new(conditions.iter().map(lower))
     }
 
     fn check_values(&mut self, key_at: &At<'_>, key: &str, values_at: &At<'_>, values: &[LabelValue]) {

@@ -63,8 +63,8 @@ pub(crate) fn lower(tables: &Tables, report: &mut Report, proofs: Proofs) -> Opt
     let grants = lower.section(&tables.grants, Lower::grant);
     lower.check_static_grants(&grants.sound);
     let resources = lower.resources(&labels.sound);
-    lower.check_routes(&resources.sound, &grants);
-    lower.warn_of_first_use(&resources.sound);
+    lower.check_routes(&resources, &grants);
+    lower.warn_of_first_use(&resources);
     let certificates =
         lower.section(&tables.certificates, |lower, table, body| lower.certificate(table, body, &grants));
     lower.check_paths(&certificates.sound, &grants);
@@ -72,8 +72,8 @@ pub(crate) fn lower(tables: &Tables, report: &mut Report, proofs: Proofs) -> Opt
     let allows = lower.section(&tables.allows, Lower::allow);
     let denies = lower.section(&tables.denies, Lower::deny);
     let nevers = lower.section(&tables.nevers, Lower::never);
-    if resources.whole {
-        lower.warn_of_unused_values(&resources.sound);
+    if resources.len() == tables.resources.len() && !tables.incomplete {
+        lower.warn_of_unused_values(&resources);
     }
     let tests = lower.section(&tables.tests, Lower::test);
 
@@ -90,7 +90,7 @@ pub(crate) fn lower(tables: &Tables, report: &mut Report, proofs: Proofs) -> Opt
         guardrails: nevers.sound,
         tests: tests.sound.iter().map(|(name, test)| (name.clone(), test.digest())).collect(),
     };
-    let policy = Policy::sharing(rulebook, resources.sound.into_values());
+    let policy = Policy::sharing(rulebook, resources);
     if proofs == Proofs::Wanted {
         tests.sound.values().for_each(|test| lower.run(test, &policy, known));
         if known.denies && labels.whole && nested_well {
@@ -115,7 +115,7 @@ impl<'a> Lower<'a> {
         let sound = section.iter().filter_map(|(name, table)| {
             let before = self.report.errors_raised();
             let lowered = lower(self, table, table.body.as_deref()?)?;
-            (!table.misshapen && self.report.errors_raised() == before).then(|| (name.clone(), lowered))
+            (!table.misshapen && self.report.errors_raised() == before).then(|| (name.to_string(), lowered))
         });
         let sound: BTreeMap<_, _> = sound.collect();
         Lowered { whole: sound.len() == section.len() && !self.tables.incomplete, sound }
@@ -176,7 +176,7 @@ impl<'a> Lower<'a> {
     fn resolve<T>(&mut self, at: &At<'_>, what: &str, name: &str, section: &'a Section<T>) -> Option<&'a Table<T>> {
         let found = section.get(name);
         if found.is_none() && !self.tables.incomplete {
-            let near_miss = self.report.near_miss(name, section.keys().map(String::as_str));
+            let near_miss = self.report.near_miss(name, section.keys().map(|name| name.as_str()));
             let problem = Problem::new("undefined", at, format!("there is no {what} `{name}`"));
             self.report.push(problem.help(format!("define it as `[{what}.{name}]`")).did_you_mean(near_miss));
         }

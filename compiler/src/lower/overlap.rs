@@ -2,22 +2,22 @@
 //!
 //! Two names for one target would make the looser one a way around the other's rules.
 
-use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
+use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
 use std::sync::Arc;
 
-use foldhash::fast::RandomState;
 use ipnet::IpNet;
 use limen_snapshot::{Address, Grant, HostPattern, Kind, Resource, Selector, Target};
 use rayon::prelude::*;
 
 use super::{Lower, Lowered};
 use crate::report::{At, Problem};
+use crate::{HashMap, HashSet};
 
 impl Lower<'_> {
-    pub(super) fn check_routes(&mut self, resources: &BTreeMap<String, Arc<Resource>>, grants: &Lowered<Grant>) {
-        let mut by_via = HashMap::<&Selector, Vec<&Resource>, RandomState>::default();
-        for resource in resources.values().filter(|resource| resource.kind() != Kind::Limen) {
+    pub(super) fn check_routes(&mut self, resources: &[Arc<Resource>], grants: &Lowered<Grant>) {
+        let mut by_via = HashMap::<&Selector, Vec<&Resource>>::default();
+        for resource in resources.iter().filter(|resource| resource.kind() != Kind::Limen) {
             by_via.entry(&resource.via).or_default().push(resource);
         }
         let mut routes: Vec<(&Selector, Vec<&Resource>)> = by_via.into_iter().collect();
@@ -34,13 +34,13 @@ impl Lower<'_> {
         for (_, (_, stranded)) in routes.iter().enumerate().filter(|(route, _)| grants.whole && !served.contains(route))
         {
             for resource in stranded {
-                self.report.push(no_worker(&self.tables.resources[&resource.name].at()));
+                self.report.push(no_worker(&self.tables.resources[&*resource.name].at()));
             }
         }
 
         let overlaps = |carried: &[usize]| overlaps(carried.iter().flat_map(|&route| &routes[route].1).copied());
         let faulty: Vec<_> = networks.par_iter().filter(|(carried, _)| !overlaps(carried).is_empty()).collect();
-        let mut reported = HashSet::new();
+        let mut reported = HashSet::default();
         for (carried, grant) in faulty {
             for (resource, other) in overlaps(carried) {
                 if reported.insert(&resource.name) {
@@ -57,7 +57,7 @@ impl Lower<'_> {
                 Target::SshFleet { .. } => "hosts",
                 _ => "address",
             };
-            self.tables.resources[&resource.name].at().get(key)
+            self.tables.resources[&*resource.name].at().get(key)
         };
         let help = match resource.kind() {
             Kind::Kubernetes => "a worker serves one Kubernetes cluster, so give each its own grant",
@@ -87,8 +87,8 @@ enum Place<'a> {
 fn overlaps<'a>(resources: impl Iterator<Item = &'a Resource>) -> Vec<(&'a Resource, &'a Resource)> {
     let claims: Vec<_> = resources.flat_map(|each| places(each).into_iter().map(move |place| (place, each))).collect();
     let mut found = Vec::new();
-    let mut owners = HashMap::with_capacity_and_hasher(claims.len(), RandomState::default());
-    let mut database_owners = HashMap::new();
+    let mut owners = HashMap::with_capacity_and_hasher(claims.len(), <_>::default());
+    let mut database_owners = HashMap::default();
     let mut prefixes = BTreeSet::new();
     for &(place, resource) in &claims {
         let owner: &Resource = owners.entry(place).or_insert(resource);

@@ -1,6 +1,5 @@
 //! Resources, and the keys that go with each kind.
 
-use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use limen_schemas::policy as written;
@@ -116,16 +115,16 @@ impl<'a> Lower<'a> {
     }
 
     /// One warning for them all, since an inventory can have thousands.
-    pub(super) fn warn_of_first_use(&mut self, resources: &BTreeMap<String, Arc<Resource>>) {
+    pub(super) fn warn_of_first_use(&mut self, resources: &[Arc<Resource>]) {
         let unpinned =
             |resource: &&Arc<Resource>| matches!(resource.target, Target::Ssh { host_trust: HostTrust::FirstUse, .. });
-        let mut unpinned = resources.values().filter(unpinned).map(Arc::as_ref);
+        let mut unpinned = resources.iter().filter(unpinned).map(Arc::as_ref);
         let Some(Resource { name, .. }) = unpinned.next() else { return };
         let message = match unpinned.count() {
             0 => format!("the host key of `{name}` will be trusted on first use"),
             others => format!("the host keys of `{name}` and {others} more will be trusted on first use"),
         };
-        let problem = Problem::new("first-use", &self.tables.resources[name].at(), message).warning();
+        let problem = Problem::new("first-use", &self.tables.resources[&**name].at(), message).warning();
         self.report.push(problem.help("set `host_keys` or `host_ca`, so that the first connection is checked too"));
     }
 }

@@ -1,17 +1,16 @@
 //! `allow`, `deny` and `never`. Nothing in a rule may quietly match nothing.
 
-use std::collections::{BTreeMap, BTreeSet, HashSet};
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
-use foldhash::fast::RandomState;
 use limen_schemas::policy::{self as written, Feature, Instant, ROLES, Scope};
-use limen_snapshot::{Effect, Features, Kind, OWN_LOGIN, Resource, Rule, Selector, Subject};
+use limen_snapshot::{Effect, Features, Kind, OWN_LOGIN, Resource, Rule, Selector, Subject, Words};
 
 use super::label::{Over, values_of};
 use super::{Lower, value};
+use crate::HashSet;
 use crate::parse::Table;
-use crate::report::{At, Problem};
-use crate::shape::quoted;
+use crate::report::{At, Problem, quoted};
 
 impl<'a> Lower<'a> {
     pub(super) fn allow(&mut self, table: &'a Table<written::Allow>, allow: &'a written::Allow) -> Option<Rule> {
@@ -117,7 +116,7 @@ impl<'a> Lower<'a> {
         self.subjects(at, items)
     }
 
-    fn principals(&mut self, rule: &At<'a>, names: &[String], kind: Option<Kind>, effect: Effect) -> BTreeSet<String> {
+    fn principals(&mut self, rule: &At<'a>, names: &[String], kind: Option<Kind>, effect: Effect) -> Words {
         self.only(rule, &[("as", kind == Some(Kind::Tcp))], &[], "a rule of kind `tcp`");
         let at = rule.get("as");
         // An allow without a `kind` has an error already, and may turn out to be one that takes it.
@@ -149,12 +148,11 @@ impl<'a> Lower<'a> {
     }
 
     /// A `deny` that names a value which no resource has may be a misspelling, and then it protects nothing.
-    pub(super) fn warn_of_unused_values(&mut self, resources: &BTreeMap<String, Arc<Resource>>) {
+    pub(super) fn warn_of_unused_values(&mut self, resources: &[Arc<Resource>]) {
         let tables = self.tables;
         let denies = tables.denies.values().filter_map(|table| Some((table.at(), &table.body.as_ref()?.scope)));
         let nevers = tables.nevers.values().filter_map(|table| Some((table.at(), &table.body.as_ref()?.scope)));
-        let labels = resources.values().flat_map(|resource| &resource.labels);
-        let in_use: HashSet<_, RandomState> = labels.map(|(key, value)| (key.as_str(), value.as_str())).collect();
+        let in_use: HashSet<_> = resources.iter().flat_map(|resource| resource.labels.iter()).collect();
 
         for (at, scope) in denies.chain(nevers) {
             let Some(written::Selector::Labels(conditions)) = &scope.on else { continue };

@@ -6,7 +6,7 @@ use limen_snapshot::{Decision, Digest, Identity, Kind, Policy, Resource, Rule};
 
 use super::{Lower, value};
 use crate::parse::Table;
-use crate::report::{At, Problem};
+use crate::report::{At, Problem, quoted};
 
 pub(super) struct Test<'a> {
     table: At<'a>,
@@ -75,7 +75,7 @@ impl<'a> Lower<'a> {
             (None, Kind::Tcp) => return Some(Case { place, text, principal, resource, allowed }),
             (None, _) => format!("write `PRINCIPAL@{resource}`"),
             (Some(role), Kind::Limen) if !written::ROLES.contains(&role) => {
-                format!("Limen's roles are {}", crate::shape::quoted(written::ROLES))
+                format!("Limen's roles are {}", quoted(written::ROLES))
             }
             (Some(name), _) => {
                 self.value(&place, name, value::principal)?;

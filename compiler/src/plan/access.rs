@@ -1,27 +1,33 @@
 //! Who gains and who loses what.
 //!
 //! Every answer comes from the evaluator. This module only saves asking: people with the same stake are asked about
-//! once, as are resources that no rule can tell apart, and only where something differs between the two policies.
+//! once, as are resources that their rules cannot tell apart, and only where something differs between the two policies.
 
-mod classes;
+mod difference;
 mod names;
+mod scopes;
 mod stake;
 
 use std::collections::{BTreeMap, BTreeSet};
 
 use jiff::Timestamp;
-use limen_snapshot::{Actor, Kind, OWN_LOGIN, Policy, Resource, Rule};
+use limen_snapshot::{Actor, OWN_LOGIN, Rule};
 use rayon::prelude::*;
+use roaring::MultiOps;
 use serde::Serialize;
 
-use self::classes::{ClassId, Classes};
+use self::difference::{Difference, Turn};
 pub use self::names::Names;
+use self::scopes::Scopes;
 use self::stake::Stake;
-use super::terms::Raised;
-use super::{NO_PRINCIPAL, people};
+use super::inventory::Inventory;
+use super::people::{People, Person};
+use super::raised::Raised;
+use super::{Both, NO_PRINCIPAL};
+use crate::explain::Positions;
 
 /// Each of `who` gains, or loses, each of `principals` on each of `resources`.
-#[derive(Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
+#[derive(Debug, PartialEq, Eq, Serialize)]
 pub struct Access {
     pub change: Direction,
     pub who: Vec<String>,
@@ -48,92 +54,91 @@ pub struct Cause {
     pub before: bool,
 }
 
-/// Old, then new.
-pub(super) type Both<T> = [T; 2];
+type Stakeholder<'a> = (Stake<'a>, &'a Person);
 
-pub(super) fn compare(old: &Policy, new: &Policy, people: &people::People, at: Timestamp) -> (Vec<Access>, Raised) {
-    let classes = Classes::new([old, new]);
-    let actors = |person: &people::Person| [old, new].map(|policy| policy.actor(&person.identity));
-    let stakes: Vec<_> = people.all.par_iter().map(|person| Stake::of(&actors(person), &classes, at)).collect();
-    let mut cohorts = BTreeMap::<Stake<'_>, Vec<&people::Person>>::new();
-    stakes.into_iter().zip(&people.all).for_each(|(stake, person)| cohorts.entry(stake).or_default().push(person));
-    let mut by_reach = BTreeMap::<_, Vec<_>>::new();
-    cohorts.iter().for_each(|cohort| by_reach.entry(cohort.0.reach()).or_default().push(cohort));
+/// For some resources: who comes by which principals, or loses them, and by which rules.
+type Outcomes<'a> = BTreeMap<(Turn<'a>, BTreeSet<String>), Vec<&'a Person>>;
 
-    let mut blocks = BTreeMap::<_, Vec<&people::Person>>::new();
-    let mut raised = Raised::default();
-    let names = |ids: &[ClassId]| ids.iter().flat_map(|&id| &classes.all[id].names).copied().collect::<Vec<_>>();
-    let mut lists = BTreeMap::<Vec<ClassId>, Names>::new();
-    for cohorts in by_reach.into_values() {
-        let (stake, who) = cohorts[0];
-        let sets = stake.worth_asking(&actors(who[0]), &classes);
-        let altered = |alike: &Vec<ClassId>| names(if classes.all[alike[0]].altered { alike } else { &[] });
-        let altered: Vec<_> = sets.iter().map(altered).collect();
-        let mut unions = BTreeMap::<Vec<usize>, Names>::new();
-        let mut union = |chosen: &Vec<usize>| {
-            let mut within: Vec<_> = chosen.iter().flat_map(|&set| &sets[set]).copied().collect();
-            within.sort_unstable();
-            lists.entry(within).or_insert_with_key(|within| Names(sorted(names(within)).into())).clone()
-        };
-        for (_, who) in cohorts {
-            let actors = &actors(who[0]);
-            let mut places = BTreeMap::<_, Vec<usize>>::new();
-            let mut rose = false;
-            for (set, alike) in sets.iter().enumerate() {
-                let sample = classes.all[alike[0]].sample;
-                rose |= raised.note(actors, sample, &altered[set], at);
-                for (why, principals) in differences(actors, sample, at) {
-                    let shown =
-                        principals.into_iter().map(|name| if name == people.unnamed { OWN_LOGIN } else { name });
-                    places.entry((why, sorted(shown))).or_default().push(set);
+struct Comparison<'a> {
+    scopes: Scopes<'a>,
+    people: &'a People,
+    at: Timestamp,
+}
+
+pub(super) fn compare<'a>(inventory: &'a Inventory, people: &'a People, at: Timestamp) -> (Vec<Access>, Raised<'a>) {
+    let comparison = Comparison { scopes: Scopes::new(inventory), people, at };
+    let stake = |person| Stake::of(&comparison.actors(person), &comparison.scopes, at);
+    let mut everyone: Vec<_> = people.all.par_iter().map(|person| (stake(person), person)).collect();
+    everyone.par_sort_by(|a, b| a.0.cmp(&b.0));
+    let answers = everyone.par_chunk_by(|a, b| a.0.reach == b.0.reach).map(|alike| comparison.ask(alike));
+    let (found, raised): (Vec<_>, Vec<_>) = answers.unzip();
+
+    let mut blocks = BTreeMap::new();
+    for (resources, outcomes) in Names::rank(&inventory.names, found.into_iter().flatten().collect()) {
+        for (what, who) in outcomes {
+            let (_, all) = blocks.entry((resources.rank, what)).or_insert_with(|| (resources.clone(), Vec::new()));
+            all.extend(who.iter().map(|person| person.subject.to_string()));
+        }
+    }
+    let block = |((_, ((change, rules), principals)), (resources, mut who)): ((_, (Turn<'_>, _)), (_, Vec<_>))| {
+        let cause = |side: usize| Some(Cause::new(inventory.policies[side].rule(rules[side]?)?, side == 0));
+        let rules = [1, 0].into_iter().filter_map(cause).collect();
+        who.sort_unstable();
+        Access { change, who, resources, principals: Vec::from_iter(principals), rules }
+    };
+    let mut access: Vec<_> = blocks.into_iter().map(block).collect();
+    access.sort_by(|a, b| a.order().cmp(&b.order()));
+    (access, raised.into_iter().fold(Raised::default(), Raised::merge))
+}
+
+impl<'a> Comparison<'a> {
+    fn actors(&self, person: &Person) -> Both<Actor<'a>> {
+        self.scopes.inventory.policies.each_ref().map(|policy| policy.actor(&person.identity))
+    }
+
+    /// What changes for people who have one reach, and come in order of stake.
+    fn ask(&self, alike: &[Stakeholder<'a>]) -> (Vec<(Positions, Outcomes<'a>)>, Raised<'a>) {
+        let inventory = self.scopes.inventory;
+        let sets = alike[0].0.reach.worth_asking(&self.scopes);
+        let samples: Vec<_> = sets.iter().filter_map(Positions::min).map(|first| inventory.resource(first)).collect();
+
+        let (mut by_sets, mut raised) = (BTreeMap::<Vec<usize>, Outcomes<'a>>::new(), Raised::default());
+        for cohort in alike.chunk_by(|a, b| a.0 == b.0) {
+            let (actors, who) = (self.actors(cohort[0].1), cohort.iter().map(|&(_, person)| person));
+            let (mut places, mut any_rose) = (BTreeMap::<_, Vec<usize>>::new(), false);
+            for (nth, &sample) in samples.iter().enumerate() {
+                let Difference { turns, rose } = Difference::between(&actors, sample, self.at);
+                turns.into_iter().for_each(|turn| places.entry(turn).or_default().push(nth));
+                if let (true, [_, Some(resource)]) = (rose, sample) {
+                    let bearing = actors[1].rules().iter().filter(|rule| rule.selects(resource));
+                    raised.rules.extend(bearing.map(|rule| rule.name.as_str()));
+                    raised.resources |= &sets[nth] & &inventory.altered;
+                    any_rose = true;
                 }
             }
-            for (what, chosen) in places {
-                let resources = unions.entry(chosen).or_insert_with_key(&mut union).clone();
-                blocks.entry((what, resources)).or_default().extend(who);
+            for ((turn, principals), chosen) in places {
+                let principals = principals.into_iter().map(|name| self.shown(name).to_owned()).collect();
+                by_sets.entry(chosen).or_default().entry((turn, principals)).or_default().extend(who.clone());
             }
-            if rose {
-                raised.people.extend(who.iter().map(|person| person.identity.clone()));
-            }
+            raised.people.extend(who.filter(|_| any_rose).map(|person| &person.identity));
         }
+        let union = |chosen: Vec<usize>| chosen.into_iter().map(|nth| &sets[nth]).union();
+        (by_sets.into_iter().map(|(chosen, outcomes)| (union(chosen), outcomes)).collect(), raised)
     }
 
-    let mut access = Vec::new();
-    for ((((change, rules), principals), resources), who) in blocks {
-        let who = sorted(who.iter().map(|person| &person.subject));
-        access.push(Access { change, who, resources, principals, rules });
+    fn shown<'p>(&self, principal: Option<&'p str>) -> &'p str {
+        principal.map_or(NO_PRINCIPAL, |name| if name == self.people.unnamed { OWN_LOGIN } else { name })
     }
-    access.sort();
-    (access, raised)
 }
 
-fn sorted(names: impl IntoIterator<Item = impl ToString>) -> Vec<String> {
-    names.into_iter().map(|name| name.to_string()).collect::<BTreeSet<_>>().into_iter().collect()
+impl Access {
+    fn order(&self) -> impl Ord {
+        (self.change, &self.who, self.resources.rank, &self.principals, &self.rules)
+    }
 }
 
-/// The principals that one person gains or loses on one resource, by direction and cause.
-fn differences<'a>(
-    actors: &'a Both<Actor<'_>>,
-    resource: Both<Option<&Resource>>,
-    at: Timestamp,
-) -> BTreeMap<(Direction, Vec<Cause>), Vec<&'a str>> {
-    let [old, new] = [0, 1].map(|side| match resource[side] {
-        Some(tcp) if tcp.kind() == Kind::Tcp && actors[side].decide(tcp, None, at).is_allowed() => {
-            [NO_PRINCIPAL].into()
-        }
-        Some(resource) => actors[side].principals(resource, at),
-        None => BTreeSet::new(),
-    });
-    let mut found = BTreeMap::<_, Vec<&str>>::new();
-    for &principal in old.symmetric_difference(&new) {
-        let cause = |side: usize| {
-            // A resource that changed kind has no request of this shape on the other side.
-            let resource = resource[side].filter(|it| (it.kind() == Kind::Tcp) == (principal == NO_PRINCIPAL))?;
-            let Rule { name, file, line, .. } = actors[side].decide(resource, Some(principal), at).rule()?;
-            Some(Cause { name: name.clone(), file: file.clone(), line: *line, before: side == 0 })
-        };
-        let direction = if new.contains(principal) { Direction::Gain } else { Direction::Lose };
-        found.entry((direction, [1, 0].into_iter().filter_map(cause).collect())).or_default().push(principal);
+impl Cause {
+    pub(super) fn new(Rule { name, file, line, .. }: &Rule, before: bool) -> Self {
+        Self { name: name.clone(), file: file.clone(), line: *line, before }
     }
-    found
 }

@@ -12,7 +12,7 @@ use limen_snapshot::{
 use serde::Serialize;
 use ssh_key::{HashAlg, PublicKey};
 
-use super::Side;
+use super::{Side, outline};
 
 /// A key whose value differs. Each value is a list, which is empty where the key is absent.
 #[derive(Debug, PartialEq, Eq, Serialize)]
@@ -51,7 +51,7 @@ impl Fields {
     }
 
     fn duration(&mut self, name: &str, duration: Option<Duration>) {
-        self.put(name, duration.map(humantime::format_duration));
+        self.put(name, duration.map(outline::duration));
     }
 
     fn keys<'a>(&mut self, name: impl Into<String>, keys: impl IntoIterator<Item = &'a PublicKey>) {

@@ -2,12 +2,13 @@
 
 mod access;
 mod fields;
+mod inventory;
 mod objects;
 pub mod outline;
 pub(crate) mod people;
 mod proof;
+mod raised;
 mod summary;
-mod terms;
 
 use std::collections::BTreeMap;
 
@@ -17,8 +18,8 @@ use jiff::Timestamp;
 use limen_snapshot::{Identity, Policy, Release, Resource};
 pub use objects::{Edit, Object};
 use ssh_key::PublicKey;
-pub use summary::{Because, Summary};
 
+use self::inventory::Inventory;
 use self::people::People;
 use self::proof::Proof;
 use crate::Compiled;
@@ -26,6 +27,9 @@ use crate::prove::{Unproved, Witness, anyone_could_hold};
 
 /// What a plan or `limen check` writes for the principal of a `tcp` resource, which has none.
 pub const NO_PRINCIPAL: &str = "-";
+
+/// Old, then new.
+type Both<T> = [T; 2];
 
 #[derive(Debug)]
 pub struct Plan {
@@ -36,13 +40,12 @@ pub struct Plan {
     /// A request that only the new policy allows.
     pub widens: Option<Witness>,
     /// Such requests that no block shows: up to two for each rule.
-    pub unseen: Vec<Witness>,
+    unseen: Vec<Witness>,
     /// Whether some rules were not searched for those.
-    pub cut_short: bool,
+    cut_short: bool,
     /// Why a widening, or a rise in features or time, may have gone unseen.
     pub unproved: Option<Unproved>,
-    /// Old, then new.
-    policies: [Policy; 2],
+    inventory: Inventory,
     people: People,
     at: Timestamp,
 }
@@ -63,35 +66,29 @@ impl Plan {
 
     /// The same, speaking also of `known` people, with the identity-provider groups that they hold.
     pub fn with_people(old: Side<'_>, new: Side<'_>, known: &[Identity], at: Timestamp) -> Self {
-        let people = people::with_known(old.policy, new.policy, known);
-        let ((access, mut raised), Proof { widens, rises, survey, cut_short, unproved }) = rayon::join(
-            || access::compare(old.policy, new.policy, &people, at),
-            || Proof::new(old.policy, new.policy, at),
-        );
-        rises.into_iter().for_each(|rise| raised.add(rise));
-        let objects = objects::compare(old, new, &raised);
+        let compare = || {
+            rayon::join(
+                || people::with_known(old.policy, new.policy, known),
+                || Inventory::new([old.policy, new.policy]),
+            )
+        };
+        let ((people, inventory), proof) = rayon::join(compare, || Proof::new(old.policy, new.policy, at));
+        let Proof { widens, rises, survey, cut_short, unproved } = proof;
+        let (access, mut raised) = access::compare(&inventory, &people, at);
+        rises.iter().for_each(|rise| raised.add(rise, &inventory));
+        let objects = objects::compare(old, new, &inventory, &raised);
         let unseen = proof::unseen(survey, &access);
-        Self {
-            access,
-            objects,
-            widens,
-            unseen,
-            cut_short,
-            unproved,
-            policies: [old.policy.clone(), new.policy.clone()],
-            people,
-            at,
-        }
+        Self { access, objects, widens, unseen, cut_short, unproved, inventory, people, at }
     }
 
     /// Old, then new.
     pub fn policies(&self) -> [&Policy; 2] {
-        self.policies.each_ref()
+        self.inventory.policies.each_ref()
     }
 
     /// Whether anyone, in any combination of groups, is known to be able to hold a Limen role afterwards.
     pub fn leaves_someone(&self, role: &str) -> bool {
-        let [_, new] = &self.policies;
+        let [_, new] = self.policies();
         let holds = |limen, who| new.decide(who, limen, Some(role), self.at).is_allowed();
         new.resource(Resource::LIMEN).is_some_and(|limen| self.people.all.iter().any(|it| holds(limen, &it.identity)))
             || anyone_could_hold(new, role, self.at) == Ok(true)
@@ -115,14 +112,11 @@ impl<'a> From<&'a Release> for Side<'a> {
     }
 }
 
-/// Lines up two collections by name. Each pair has at least one side.
-fn paired<'a, T>(
-    old: impl IntoIterator<Item = (&'a String, T)>,
-    new: impl IntoIterator<Item = (&'a String, T)>,
-) -> BTreeMap<&'a str, [Option<T>; 2]> {
-    let mut pairs: BTreeMap<_, _> = old.into_iter().map(|(name, old)| (name.as_str(), [Some(old), None])).collect();
-    for (name, new) in new {
-        pairs.entry(name).or_insert([None, None])[1] = Some(new);
-    }
-    pairs
+/// Lines up two collections that are in order of name. Each pair has at least one side.
+fn paired<'a, T>(sides: Both<impl Iterator<Item = (&'a str, T)>>) -> impl Iterator<Item = (&'a str, Both<Option<T>>)> {
+    let mut sides = sides.map(Iterator::peekable);
+    std::iter::from_fn(move || {
+        let name = sides.iter_mut().filter_map(|side| Some(side.peek()?.0)).min()?;
+        Some((name, sides.each_mut().map(|side| side.next_if(|it| it.0 == name).map(|(_, item)| item))))
+    })
 }

@@ -2,12 +2,13 @@
 
 use std::collections::{BTreeMap, HashSet};
 
-use limen_snapshot::{Effect, Features, Kind, Policy, Resource, Rule, Subject};
+use limen_snapshot::{Effect, Features, Kind, Policy, Rule, Subject};
 use serde::Serialize;
 
 use super::fields::{self, Field, Table};
-use super::terms::Raised;
-use super::{Side, paired};
+use super::inventory::{Inventory, position};
+use super::raised::Raised;
+use super::{Both, Side, paired};
 
 #[derive(Debug, PartialEq, Eq, Serialize)]
 pub struct Object {
@@ -28,38 +29,41 @@ pub enum Edit {
 }
 
 /// Sensitive changes come first.
-pub(super) fn compare(old: Side<'_>, new: Side<'_>, raised: &Raised) -> Vec<Object> {
-    let (before, after) = (old.policy.rulebook(), new.policy.rulebook());
+pub(super) fn compare(old: Side<'_>, new: Side<'_>, inventory: &Inventory, raised: &Raised<'_>) -> Vec<Object> {
+    let policies = [old.policy, new.policy];
+    let books = policies.map(Policy::rulebook);
     let mut objects = Objects(Vec::new());
     for (name, fields) in [
         ("signing", fields::compare([Some(&old), Some(&new)])),
-        ("sessions", fields::compare([Some(&before.sessions), Some(&after.sessions)])),
+        ("sessions", fields::compare(books.map(|book| Some(&book.sessions)))),
     ] {
         if !fields.is_empty() {
             objects.0.push(Object { change: Edit::Edit, name: name.to_owned(), sensitive: true, fields });
         }
     }
 
-    let powerful: HashSet<&str> = [old.policy, new.policy].into_iter().flat_map(powerful_groups).collect();
-    objects.section("grant.", paired(&before.grants, &after.grants), |_, _| true);
-    objects
-        .section("", paired(placeless(before.guardrails.values()), placeless(after.guardrails.values())), |_, _| true);
-    objects.section("label.", paired(&before.labels, &after.labels), |_, _| false);
-    objects.section("group.", paired(&before.groups, &after.groups), |name, _| powerful.contains(name));
-    objects.section("", paired(placeless(&before.rules), placeless(&after.rules)), |_, pair| {
-        let [old, new] = pair.each_ref().map(|rule| rule.as_ref().and_then(session_terms));
-        old != new || pair.iter().flatten().any(governs_limen)
+    objects.section("grant.", named(books.map(|book| &book.grants)), |_, _| true);
+    objects.section("", paired(books.map(|book| book.guardrails.values().map(placeless))), |_, _| true);
+    objects.section("label.", named(books.map(|book| &book.labels)), |_, _| false);
+    let powerful: HashSet<&str> = policies.into_iter().flat_map(powerful_groups).collect();
+    objects.section("group.", named(books.map(|book| &book.groups)), |name, _| {
+        powerful.contains(name) || raised.through_group(name, policies)
     });
-    objects.section("certificate.", paired(&before.certificates, &after.certificates), |_, _| true);
-    objects.section("resource.", changed_resources(old.policy, new.policy), |_, pair| match pair {
-        [Some(old), Some(new)] => (&old.target, &old.via) != (&new.target, &new.via),
+    objects.section("", paired(books.map(|book| book.rules.iter().map(placeless))), |name, pair| {
+        let [old, new] = pair.each_ref().map(|rule| rule.as_ref().and_then(session_terms));
+        old != new || pair.iter().flatten().any(governs_limen) || raised.rules.contains(name)
+    });
+    objects.section("certificate.", named(books.map(|book| &book.certificates)), |_, _| true);
+    let edited = inventory.edited.iter().map(|position| (inventory.name(position), inventory.resource(position)));
+    objects.section("resource.", edited, |name, pair| match pair {
+        [Some(old), Some(new)] => {
+            (&old.target, &old.via) != (&new.target, &new.via)
+                || position(&inventory.names, name).is_some_and(|it| raised.resources.contains(it))
+        }
         [old, _] => old.is_none(),
     });
-    objects.section("test.", paired(&before.tests, &after.tests), |_, _| false);
+    objects.section("test.", named(books.map(|book| &book.tests)), |_, _| false);
 
-    for object in objects.0.iter_mut().filter(|object| !object.sensitive) {
-        object.sensitive = raised.through(&object.name, [old.policy, new.policy]);
-    }
     objects.0.sort_by_key(|object| !object.sensitive);
     objects.0
 }
@@ -67,11 +71,11 @@ pub(super) fn compare(old: Side<'_>, new: Side<'_>, raised: &Raised) -> Vec<Obje
 struct Objects(Vec<Object>);
 
 impl Objects {
-    fn section<T: PartialEq + Table>(
+    fn section<'a, T: PartialEq + Table>(
         &mut self,
         prefix: &str,
-        pairs: BTreeMap<&str, [Option<T>; 2]>,
-        sensitive: impl Fn(&str, &[Option<T>; 2]) -> bool,
+        pairs: impl Iterator<Item = (&'a str, Both<Option<T>>)>,
+        sensitive: impl Fn(&str, &Both<Option<T>>) -> bool,
     ) {
         for (name, pair) in pairs {
             let change = match &pair {
@@ -86,22 +90,13 @@ impl Objects {
     }
 }
 
-/// Most of a large inventory is unchanged, and is left out before it is paired.
-fn changed_resources<'a>(old: &'a Policy, new: &'a Policy) -> BTreeMap<&'a str, [Option<&'a Resource>; 2]> {
-    let [old, new] = [(old, new), (new, old)].map(|(this, other)| {
-        let mut others = other.resources().peekable();
-        let changed = this.resources().filter(move |&resource| {
-            while others.next_if(|it| it.name < resource.name).is_some() {}
-            !others.peek().is_some_and(|&it| std::ptr::eq(it, resource) || it == resource)
-        });
-        changed.map(|resource| (&resource.name, resource))
-    });
-    paired(old, new)
+fn named<T>(sections: Both<&BTreeMap<String, T>>) -> impl Iterator<Item = (&str, Both<Option<&T>>)> {
+    paired(sections.map(|section| section.iter().map(|(name, table)| (name.as_str(), table))))
 }
 
-/// Without their positions: moving a rule does not edit it.
-fn placeless<'a>(rules: impl IntoIterator<Item = &'a Rule>) -> impl Iterator<Item = (&'a String, Rule)> {
-    rules.into_iter().map(|rule| (&rule.name, Rule { file: String::new(), line: 0, ..rule.clone() }))
+/// Without its position: moving a rule does not edit it.
+fn placeless(rule: &Rule) -> (&str, Rule) {
+    (&rule.name, Rule { file: String::new(), line: 0, ..rule.clone() })
 }
 
 /// The rule's features and duration, unless they are the defaults.

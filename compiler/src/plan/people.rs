@@ -1,9 +1,10 @@
 //! Whom a plan speaks of: everyone that either policy names, and a stand-in for each sort of unnamed person.
 
-use std::collections::{BTreeSet, HashMap, HashSet};
+use std::collections::BTreeSet;
 
-use foldhash::fast::RandomState;
 use limen_snapshot::{GrantKind, Identity, Policy, Subject};
+
+use crate::{HashMap, HashSet};
 
 /// A subject, and an identity that has nothing but that subject, unless it is a known person's.
 #[derive(Debug)]
@@ -34,8 +35,8 @@ pub(crate) fn of(old: &Policy, new: &Policy) -> People {
 
 pub(crate) fn with_known(old: &Policy, new: &Policy, known: &[Identity]) -> People {
     let mut subjects = BTreeSet::from([Subject::Everyone]);
-    let mut taken = HashSet::<&str, RandomState>::default();
-    let mut groups_of = HashMap::<_, _, RandomState>::default();
+    let mut taken = HashSet::<&str>::default();
+    let mut groups_of = HashMap::default();
     for person in known {
         if let Identity::Person { address, idp_groups } = person {
             taken.extend(address.split('@'));
@@ -57,8 +58,8 @@ pub(crate) fn with_known(old: &Policy, new: &Policy, known: &[Identity]) -> Peop
         subjects.extend(bots.map(|grant| Subject::Bot(grant.name.clone())));
         subjects.extend(book.sessions.user_domain.clone().map(Subject::Domain));
 
-        let principals = book.rules.iter().flat_map(|rule| rule.principals.iter().flatten());
-        taken.extend(principals.chain(&book.sessions.reserved).chain(&book.sessions.user_domain).map(String::as_str));
+        taken.extend(book.rules.iter().flat_map(|rule| rule.principals.iter().flatten()));
+        taken.extend(book.sessions.reserved.iter().chain(&book.sessions.user_domain).map(String::as_str));
     }
 
     let unnamed = (0u64..).map(|n| format!("unnamed{n}")).find(|name| !taken.contains(&**name)).unwrap_or_default();

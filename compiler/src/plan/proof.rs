@@ -46,7 +46,7 @@ pub(super) fn unseen(mut witnesses: Vec<Witness>, access: &[Access]) -> Vec<Witn
     let shows = |block: &Access, witness: &Witness| {
         block.change == Direction::Gain
             && block.rules.iter().any(|cause| !cause.before && cause.name == witness.rule)
-            && block.resources.binary_search(&witness.name).is_ok()
+            && block.resources.contains(&witness.name)
     };
     let mut told = HashSet::new();
     witnesses.retain(|witness| {

@@ -2,26 +2,25 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use limen_snapshot::{Actor, Kind, Policy, Resource, Rule, Subject};
+use limen_snapshot::{Actor, Kind, Resource, Rule, Subject};
 
-use super::access::Both;
-use super::{Access, Plan};
+use super::{Access, Both, Plan};
 
 /// How many of a block's people are traced through the groups. They hold the same rules, so the rest add little.
 const TRACED: usize = 100;
 
 #[derive(Debug)]
-pub struct Summary {
+pub(super) struct Summary {
     /// Unless the resources are of several kinds.
-    pub kind: Option<Kind>,
+    pub(super) kind: Option<Kind>,
     /// The labels that they all carry.
-    pub labels: BTreeMap<String, String>,
+    pub(super) labels: BTreeMap<String, String>,
     /// The causes that the block's rules do not show by themselves.
-    pub because: BTreeSet<Because>,
+    pub(super) because: BTreeSet<Because>,
 }
 
 #[derive(Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Because {
+pub(super) enum Because {
     /// A label that a rule selects on changed.
     Label {
         key: String,
@@ -47,28 +46,25 @@ pub enum Because {
 }
 
 impl Plan {
-    pub fn summary(&self, block: &Access) -> Summary {
-        let resources: Vec<Both<Option<&Resource>>> =
-            block.resources.iter().map(|name| self.policies.each_ref().map(|policy| policy.resource(name))).collect();
-        let mut latest = resources.iter().filter_map(|[old, new]| new.or(*old));
-        let first = latest.next();
-        let (mut kind, mut labels) = (first.map(Resource::kind), first.map(|it| it.labels.clone()).unwrap_or_default());
-        for resource in latest {
-            kind = kind.filter(|kind| *kind == resource.kind());
-            labels.retain(|key, value| resource.labels.get(key) == Some(value));
-        }
+    pub(super) fn summary(&self, block: &Access) -> Summary {
+        let (inventory, all) = (&self.inventory, &*block.resources.positions);
+        let first = all.min().and_then(|first| inventory.resource(first).into_iter().flatten().next_back());
+        let kind = first.map(Resource::kind).filter(|&kind| inventory.latest.are_all_of(all, kind));
+        let mut labels = first.map(|resource| resource.labels.to_map()).unwrap_or_default();
+        labels.retain(|key, value| inventory.latest.are_all_labelled(all, key, value));
 
+        let altered: Vec<_> = (all & &inventory.altered).iter().map(|position| inventory.resource(position)).collect();
         let mut because = BTreeSet::new();
-        because.extend(resources.iter().any(|[old, _]| old.is_none()).then_some(Because::ResourceAdded));
-        because.extend(resources.iter().any(|[_, new]| new.is_none()).then_some(Because::ResourceRemoved));
+        because.extend(altered.iter().any(|[old, _]| old.is_none()).then_some(Because::ResourceAdded));
+        because.extend(altered.iter().any(|[_, new]| new.is_none()).then_some(Because::ResourceRemoved));
         for cause in &block.rules {
-            let [Some(old), Some(new)] = self.policies.each_ref().map(|policy| rule(policy, &cause.name)) else {
+            let [Some(old), Some(new)] = self.policies().map(|policy| policy.rule(&cause.name)) else {
                 continue;
             };
             because.extend(self.retimed(old, new));
-            because.extend(resources.iter().flat_map(|resource| relabelled(new, *resource)));
+            because.extend(altered.iter().flat_map(|resource| relabelled(new, *resource)));
             for person in block.who.iter().take(TRACED).filter_map(|who| self.people.named(who)) {
-                let actors = self.policies.each_ref().map(|policy| policy.actor(&person.identity));
+                let actors = self.policies().map(|policy| policy.actor(&person.identity));
                 let named = new.who.iter().chain(&new.except);
                 because.extend(named.filter_map(|subject| self.regrouped(subject, &actors)));
             }
@@ -99,7 +95,7 @@ impl Plan {
         let (mut subject, mut groups) = (subject, Vec::new());
         while let Subject::Group(name) = subject {
             groups.insert(0, name.clone());
-            let members = self.policies.each_ref().map(|policy| policy.rulebook().groups.get(name));
+            let members = self.policies().map(|policy| policy.rulebook().groups.get(name));
             subject = members[with]?.iter().find(|member| actors[with].is(member))?;
             if !members[without].is_some_and(|members| members.contains(subject)) {
                 return Some(Because::Member { groups, joined, member: subject.clone() });
@@ -109,18 +105,10 @@ impl Plan {
     }
 }
 
-fn rule<'a>(policy: &'a Policy, name: &str) -> Option<&'a Rule> {
-    let rules = &policy.rulebook().rules;
-    rules.binary_search_by(|rule| rule.name.as_str().cmp(name)).ok().map(|at| &rules[at])
-}
-
-fn relabelled(rule: &Rule, resource: Both<Option<&Resource>>) -> Vec<Because> {
-    let [Some(old), Some(new)] = resource else { return Vec::new() };
-    let flipped =
-        rule.on.conditions().iter().filter_map(|(key, condition)| {
-            let [old, new] = [old, new].map(|resource| resource.labels.get(key));
-            (condition.holds(old.map(String::as_str)) != condition.holds(new.map(String::as_str)))
-                .then(|| Because::Label { key: key.clone(), old: old.cloned(), new: new.cloned() })
-        });
-    flipped.collect()
+fn relabelled(rule: &Rule, resource: Both<Option<&Resource>>) -> impl Iterator<Item = Because> {
+    rule.on.conditions().filter_map(move |(key, condition)| {
+        let [old, new] = [resource[0]?, resource[1]?].map(|resource| resource.labels.get(key));
+        let flipped = condition.holds(old) != condition.holds(new);
+        flipped.then(|| Because::Label { key: key.to_owned(), old: old.map(String::from), new: new.map(String::from) })
+    })
 }

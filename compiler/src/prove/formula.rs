@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use fixedbitset::FixedBitSet;
 
-use super::HashMap;
+use crate::HashMap;
 
 /// Values are numbers, and 0 is always the plainest. A witness is made plain in this order.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]

@@ -6,7 +6,8 @@ use limen_snapshot::{Effect, Rule};
 
 use super::gift::Gift;
 use super::search::{Budget, Verdict};
-use super::{HashSet, Space, Unproved};
+use super::{Space, Unproved};
+use crate::HashSet;
 
 /// In millions: for one rule, and for all.
 const STEPS: (usize, usize) = (1, 20);

@@ -7,6 +7,8 @@
 //! The search begins with only the rules that the question is about. Each point that it finds goes to the real
 //! evaluator, which either confirms it or names the rule in the way; that rule is ruled out and the search goes on.
 //! So rules that never get in the way cost nothing, and no witness is shown that the evaluator has not confirmed.
+//!
+//! No hash table here is ever iterated, so that the same policy always gives the same witness.
 
 mod formula;
 mod gift;
@@ -28,10 +30,6 @@ pub(crate) use space::Space;
 pub(crate) use widen::Change;
 pub use widen::widens;
 pub use witness::Witness;
-
-// Never iterated, so that the same policy always gives the same witness.
-type HashMap<K, V> = std::collections::HashMap<K, V, foldhash::fast::RandomState>;
-type HashSet<T> = std::collections::HashSet<T, foldhash::fast::RandomState>;
 
 /// Why a question got no answer. It must never be taken for a "no".
 #[derive(Debug, Clone, Copy, PartialEq, Eq, thiserror::Error)]

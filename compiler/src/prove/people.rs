@@ -4,11 +4,11 @@ use std::collections::BTreeSet;
 use std::rc::Rc;
 
 use fixedbitset::FixedBitSet;
-use limen_snapshot::{GrantKind, Identity, OWN_LOGIN, Rule, Rulebook, Subject};
+use limen_snapshot::{GrantKind, Identity, OWN_LOGIN, Rule, Rulebook, Subject, Words};
 
 use super::formula::{Formula, Values, Var, fresh, set};
 use super::search::Region;
-use super::{HashMap, HashSet};
+use crate::{HashMap, HashSet};
 
 pub(super) struct People<'a> {
     /// Without identity-provider groups, which are variables of their own. The unnamed come first.
@@ -55,7 +55,7 @@ impl<'a> People<'a> {
                 Subject::Group(_) | Subject::Bot(_) | Subject::Everyone => {}
             }
         }
-        let listed = rules.iter().flat_map(|rule| rule.principals.iter().flatten()).map(String::as_str);
+        let listed = rules.iter().flat_map(|rule| rule.principals.iter().flatten());
         let principals = Values::new([None].into_iter().chain(listed.filter(|&name| name != OWN_LOGIN).map(Some)));
 
         // Through `{user}`, an address that no rule names is still special if it spells a principal or a reserved name.
@@ -161,8 +161,8 @@ impl<'a> Reader<'_, 'a> {
         Formula::any([Formula::among(Var::Person, identities), Formula::all([self.humans.clone(), in_a_group])])
     }
 
-    pub(super) fn principals(&self, names: &'a BTreeSet<String>) -> Formula {
-        let listed = self.people.principals.among(Var::Principal, names.iter().map(|name| Some(name.as_str())));
+    pub(super) fn principals(&self, names: &'a Words) -> Formula {
+        let listed = self.people.principals.among(Var::Principal, names.iter().map(Some));
         Formula::any([listed].into_iter().chain(names.contains(OWN_LOGIN).then(|| self.own_login.clone())))
     }
 

@@ -6,9 +6,9 @@ use std::collections::BTreeSet;
 use fixedbitset::FixedBitSet;
 use limen_snapshot::{Address, HostTrust, Kind, Label, Match, Policy, PostgresAuth, Resource, Rule, Selector, Target};
 
-use super::HashMap;
 use super::formula::{Formula, Values, Var, fresh, set};
 use super::search::Region;
+use crate::HashMap;
 
 const ADDABLE_KINDS: [Kind; 4] = [Kind::Ssh, Kind::Postgres, Kind::Kubernetes, Kind::Tcp];
 
@@ -50,7 +50,7 @@ impl<'a> Resources<'a> {
         let mut mentioned = HashMap::<&str, BTreeSet<&str>>::default();
         for (key, condition) in rules.iter().flat_map(|rule| rule.on.conditions()) {
             facts_of(key, condition).for_each(|fact| _ = facts.add(fact));
-            mentioned.entry(key).or_default().extend(listed(condition));
+            mentioned.entry(key).or_default().extend(condition.listed());
         }
 
         let (mut classes, mut signatures) = (Vec::new(), Values::new([]));
@@ -64,7 +64,7 @@ impl<'a> Resources<'a> {
             let views = [resource, was.unwrap_or(resource)];
             signature.clear();
             for (side, view) in views.iter().enumerate().take(sides) {
-                let labels = view.labels.iter().map(|(key, value)| (key.as_str(), value.as_str()));
+                let labels = view.labels.iter();
                 let asked = labels.chain([(Selector::NAME, &*view.name)]).filter(|it| mentioned.contains_key(it.0));
                 let all = asked.flat_map(|(key, value)| [Fact::Has(key), Fact::Is(key, value)]);
                 let known = all.chain([Fact::Kind(view.kind())]).filter_map(|fact| facts.numbers.get(&fact));
@@ -138,7 +138,7 @@ impl<'a> Resources<'a> {
             return Formula::constant(condition.holds((key == Selector::NAME).then_some(&self.new_name)));
         };
         let (var, choices) = (Var::Label(nth), &self.vocabulary[nth].values);
-        let is_listed = || choices.among(var, listed(condition).map(|value| Some(value.into())));
+        let is_listed = || choices.among(var, condition.listed().map(|value| Some(value.into())));
         match condition {
             Match::Present => !choices.among(var, [None]),
             Match::AnyOf(_) => is_listed(),
@@ -157,7 +157,7 @@ impl<'a> Resources<'a> {
             return self.classes[region.value(Var::Resource)].map(Cow::Borrowed);
         }
         let labels = self.vocabulary.iter().enumerate().filter_map(|(nth, Choices { key, values })| {
-            Some((key.to_string(), values.list[region.value(Var::Label(nth))].as_ref()?.to_string()))
+            Some((key, values.list[region.value(Var::Label(nth))].as_ref()?))
         });
         let address = Address { host: String::new(), port: 0 };
         let target = match ADDABLE_KINDS[region.value(Var::Kind)] {
@@ -192,16 +192,8 @@ impl<'a> Choices<'a> {
     }
 }
 
-fn listed(condition: &Match) -> impl Iterator<Item = &str> {
-    let values = match condition {
-        Match::Present => None,
-        Match::AnyOf(values) | Match::NoneOf(values) => Some(values),
-    };
-    values.into_iter().flatten().map(String::as_str)
-}
-
 /// The facts of which a condition wants one to be true; or, for `not`, none.
 fn facts_of<'a>(key: &'a str, condition: &'a Match) -> impl Iterator<Item = Fact<'a>> {
     let present = (*condition == Match::Present).then_some(Fact::Has(key));
-    listed(condition).map(move |value| Fact::Is(key, value)).chain(present)
+    condition.listed().map(move |value| Fact::Is(key, value)).chain(present)
 }

@@ -5,7 +5,7 @@ use limen_snapshot::{Decision, Effect, Identity, Rule};
 use super::gift::Gift;
 use super::search::{Budget, Verdict};
 use super::space::Request;
-use super::{Change, HashMap, Unproved};
+use super::{Change, Unproved};
 
 /// In millions.
 const STEPS: usize = 100;
@@ -25,13 +25,12 @@ impl Change<'_> {
         let (Self { space, old, .. }, budget) = (self, Budget::millions(STEPS));
         let is_allow = |rule: &&Rule| rule.effect != Effect::Deny;
         let earlier = || old.rulebook().rules.iter().filter(is_allow);
-        let by_name: HashMap<_, _> = earlier().map(|rule| (&rule.name, rule)).collect();
 
         let mut rises = Vec::new();
         for allow in space.policy.rulebook().rules.iter().filter(is_allow) {
             let changed = self.alters(allow);
             for gift in Gift::all(allow, space.policy) {
-                let gave = by_name.get(&allow.name).is_some_and(|was| gift.comes_with(was, old));
+                let gave = old.rule(&allow.name).is_some_and(|was| gift.comes_with(was, old));
                 if gave && !changed {
                     continue;
                 }
@@ -55,7 +54,7 @@ impl Change<'_> {
     ) -> Result<Verdict<Rise>, Unproved> {
         let (Self { space, old, .. }, Request { who, resource, was, principal, at }) = (self, request);
         let actor = request.actor(old, budget)?;
-        let meets = |it: &Rule| it.in_force(*at) && it.selects(was) && it.names(*principal, actor.own_login());
+        let meets = |it: &Rule| it.matches(was, *principal, actor.own_login(), *at);
         let in_the_way = match actor.decide(was, *principal, *at) {
             Decision::Allow(_) => actor.rules().iter().copied().find(|it| gift.comes_with(it, old) && meets(it)),
             Decision::Denied(by) => Some(by),

@@ -1,7 +1,7 @@
 //! Whether anyone at all could hold a Limen role.
 
 use jiff::Timestamp;
-use limen_snapshot::{Effect, Kind, Policy, Resource, Rule, Rulebook, Selector, Subject};
+use limen_snapshot::{Effect, Kind, Policy, Resource, Rule, Rulebook, Selector, Subject, Words};
 
 use super::{Space, Unproved};
 
@@ -16,7 +16,7 @@ pub(crate) fn anyone_could_hold(policy: &Policy, role: &str, at: Timestamp) -> R
         except: [].into(),
         kind: Some(Kind::Limen),
         on: Selector::default(),
-        principals: Some([role.to_owned()].into()),
+        principals: Some(Words::from_iter([role])),
         from: None,
         until: None,
     };

@@ -10,7 +10,8 @@ use super::formula::{Formula, Var, set};
 use super::people::People;
 use super::resources::Resources;
 use super::search::{self, Budget, Region, Verdict};
-use super::{HashMap, Unproved, Witness};
+use super::{Unproved, Witness};
+use crate::HashMap;
 
 const MAX_MIB: usize = 512;
 /// In millions. Running out costs only a witness's plainness.
@@ -169,7 +170,7 @@ impl<'a> Space<'a> {
             },
             kind: resource.kind(),
             name: resource.name.clone(),
-            labels: resource.labels.iter().map(|(key, value)| (key.to_string(), value.to_string())).collect(),
+            labels: resource.labels.to_map(),
             principal: principal.unwrap_or("-").to_owned(),
             at,
             rule: rule.name.clone(),
@@ -203,6 +204,6 @@ impl Request<'_> {
 
     /// Whether one of the actor's rules matches, by the evaluator's own tests.
     pub(super) fn meets(&self, rule: &Rule, actor: &Actor<'_>) -> bool {
-        rule.in_force(self.at) && rule.selects(&self.resource) && rule.names(self.principal, actor.own_login())
+        rule.matches(&self.resource, self.principal, actor.own_login(), self.at)
     }
 }

@@ -65,10 +65,7 @@ impl<'a> Change<'a> {
             let is_now = !plainest.timed;
             found.push(plainest);
             if is_now {
-                let versions = [self.old, space.policy].map(|policy| {
-                    let rules = &policy.rulebook().rules;
-                    rules.binary_search_by(|it| it.name.cmp(&rule.name)).ok().map(|at| &rules[at])
-                });
+                let versions = [self.old, space.policy].map(|policy| policy.rule(&rule.name));
                 // A rule that merely lapses opens nothing, so this finds only what the present does not show.
                 let later = space.unlike_at_first(|at| versions.map(|it| it.is_some_and(|it| it.in_force(at))));
                 found.extend(space.witness(&[later, self.opened(rule)], options, &budget, judge)?);

@@ -77,7 +77,7 @@ proptest! {
             for who in &block.who {
                 for resource in block.resources.iter() {
                     for principal in &block.principals {
-                        let change = (block.change, who.clone(), resource.clone(), principal.clone());
+                        let change = (block.change, who.clone(), resource.to_owned(), principal.clone());
                         prop_assert!(planned.insert(change), "blocks overlap");
                     }
                 }
@@ -92,14 +92,14 @@ fn plan(old: &str, new: &str) -> Plan {
 }
 
 #[test]
-fn blocks_that_differ_only_in_a_login_share_one_list_of_resources() {
+fn people_who_gain_different_logins_are_in_different_blocks() {
     let host = "resource.h = { kind = 'ssh', address = 'h.internal', via = '*' }\n";
     let rule =
         |name| format!("allow.{name} = {{ who = '{name}@example.com', kind = 'ssh', on = '*', as = '{name}' }}\n");
     let plan = plan(host, &format!("{host}{}{}", rule("bob"), rule("eve")));
     let [bob, eve] = plan.access.as_slice() else { panic!("{plan:?}") };
     assert_eq!([&bob.principals, &eve.principals], [&["bob"], &["eve"]]);
-    assert!(std::ptr::eq(&*bob.resources, &*eve.resources));
+    assert_eq!([&bob.resources, &eve.resources].map(|names| Vec::from_iter(names.iter())), [["h"], ["h"]]);
 }
 
 #[test]
@@ -110,7 +110,7 @@ fn a_change_to_many_people_and_hosts_is_one_block_with_its_rule() {
     let rule = "[allow.new]\nwho = ['group:sre', 'idp:Ops']\nkind = 'ssh'\non.team = '*'\nas = ['deploy', 'www']";
     let plan = plan(&hosts, &format!("{hosts}{rule}"));
     let [block] = plan.access.as_slice() else { panic!("{plan:?}") };
-    assert_eq!((block.change, block.resources.len()), (Direction::Gain, 50));
+    assert_eq!((block.change, block.resources.count()), (Direction::Gain, 50));
     assert_eq!(block.who, ["alice@example.com", "idp:Ops"]);
     assert_eq!(block.principals, ["deploy", "www"]);
     assert_eq!(

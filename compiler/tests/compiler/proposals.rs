@@ -28,7 +28,8 @@ fn a_proposal_compiles_and_grants_one_thing_until_its_time() {
         let plan = |at| Plan::new(&old, &new, instant(at).unwrap());
         let [block] = &plan("2030-06-01T07:59:59Z").access[..] else { panic!("{text}") };
         assert_eq!(block.change, Direction::Gain);
-        assert_eq!([&block.who[..], &block.resources[..], &block.principals[..]], [[who], [resource], [principal]]);
+        let resources = Vec::from_iter(block.resources.iter().map(String::from));
+        assert_eq!([&block.who[..], &resources[..], &block.principals[..]], [[who], [resource], [principal]]);
         assert!(plan("2030-06-01T08:00:00Z").widens.is_none(), "{text}");
     }
 }

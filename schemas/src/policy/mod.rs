@@ -3,6 +3,7 @@
 //! These types give each file its shape, and their doc comments are what an editor shows. What a table means, and
 //! which of its keys go together, is for the compiler to check.
 
+mod forms;
 mod schema;
 mod settings;
 mod tables;

@@ -6,6 +6,7 @@ use std::ops::Deref;
 
 use schemars::{JsonSchema, Schema, SchemaGenerator, json_schema};
 use serde::Deserialize;
+use smol_str::SmolStr;
 
 /// Defines text of a given form. The compiler quotes `$help` to whoever gets it wrong.
 macro_rules! text {
@@ -13,7 +14,7 @@ macro_rules! text {
         #[doc = $help]
         #[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Deserialize)]
         #[serde(transparent)]
-        pub struct $name(String);
+        pub struct $name(SmolStr);
 
         impl Deref for $name {
             type Target = str;
@@ -57,8 +58,7 @@ text!(
 );
 
 /// A list, or one bare item.
-#[derive(Debug, Clone, Deserialize)]
-#[serde(untagged)]
+#[derive(Debug, Clone)]
 pub enum List<T> {
     One(T),
     Many(Vec<T>),
@@ -91,17 +91,16 @@ impl<T: JsonSchema> JsonSchema for List<T> {
 }
 
 /// Conditions on labels, all of which must hold; or "*" for everything.
-#[derive(Debug, Clone, Deserialize, JsonSchema)]
-#[serde(untagged)]
+#[derive(Debug, Clone, JsonSchema)]
+#[schemars(untagged)]
 pub enum Selector {
     Everything(Star),
     Labels(BTreeMap<Name, Condition>),
 }
 
 /// A value, a list of which any will do, "*" if the label need only be present, or { not = [...] }.
-#[derive(Debug, Clone, Deserialize, JsonSchema)]
-#[serde(untagged)]
-#[schemars(deny_unknown_fields)]
+#[derive(Debug, Clone, JsonSchema)]
+#[schemars(untagged, deny_unknown_fields)]
 pub enum Condition {
     Present(Star),
     AnyOf(List<LabelValue>),

@@ -1,11 +1,11 @@
 //! An explanation, for people and for programs.
 
-use std::collections::BTreeSet;
 use std::fmt::Display;
 use std::io::{self, Write};
 
 use anstyle::{AnsiColor, Style};
 use limen_compiler::explain::{Chain, Clause, Condition, Explanation, Reading};
+use limen_compiler::plan::outline::duration;
 use limen_compiler::{Error, LastChange};
 use limen_snapshot::{Decision, Identity, Kind, Match, OWN_LOGIN, Resource, Rule};
 use serde_json::{Value, json};
@@ -41,7 +41,7 @@ impl Answer<'_> {
                     let features = allowed.features.names().collect::<Vec<_>>().join(", ");
                     writeln!(out, "  features      {}", if features.is_empty() { "none" } else { &features })?;
                 }
-                writeln!(out, "  max duration  {}", humantime::format_duration(allowed.max_duration))?;
+                writeln!(out, "  max duration  {}", duration(allowed.max_duration))?;
             }
             Decision::Denied(_) if overridden.is_some() => {}
             Decision::Denied(_) => writeln!(out, "  a rule denies it, and no rule allows it")?,
@@ -73,9 +73,9 @@ impl Answer<'_> {
         };
         match clause {
             Clause::Who { chain: Some(chain), .. } => ("who", through(chain)),
-            Clause::Who { listed, chain: None } => ("who", format!("{who} is not in {}", any_of(listed))),
+            Clause::Who { listed, chain: None } => ("who", format!("{who} is not in {}", any_of(*listed))),
             Clause::Except { chain: Some(chain), .. } => ("except", through(chain) + ", which is excepted"),
-            Clause::Except { listed, chain: None } => ("except", format!("{who} is not in {}", any_of(listed))),
+            Clause::Except { listed, chain: None } => ("except", format!("{who} is not in {}", any_of(*listed))),
             Clause::On { label, wanted, found } => {
                 let has = found.map_or_else(|| format!("there is no label {label}"), |it| format!("{label} = {it}"));
                 let wanted = match (wanted, holds) {
@@ -93,11 +93,11 @@ impl Answer<'_> {
                     (true, _) if listed.contains(asked) => asked.to_owned(),
                     (true, _) => format!("{asked}, through {OWN_LOGIN}"),
                     (false, _) if !listed.contains(OWN_LOGIN) => {
-                        format!("{asked}, but the rule gives {}", any_of(listed))
+                        format!("{asked}, but the rule gives {}", any_of(*listed))
                     }
                     (false, login) => format!(
                         "{asked}, but the rule gives {}; for {who}, {OWN_LOGIN} stands for {}",
-                        any_of(listed),
+                        any_of(*listed),
                         login.as_deref().unwrap_or("nothing")
                     ),
                 };
@@ -159,9 +159,10 @@ fn place(rule: &Rule) -> Value {
 }
 
 /// `a`, `a or b`, `a, b or c`.
-fn any_of(items: &BTreeSet<impl Display>) -> String {
-    let mut names: Vec<String> = items.iter().take(SHOWN).map(ToString::to_string).collect();
-    names.extend((items.len() > SHOWN).then(|| format!("{} more", items.len() - SHOWN)));
+fn any_of(items: impl IntoIterator<Item: Display, IntoIter: ExactSizeIterator>) -> String {
+    let mut items = items.into_iter();
+    let mut names: Vec<String> = items.by_ref().take(SHOWN).map(|item| item.to_string()).collect();
+    names.extend((items.len() > 0).then(|| format!("{} more", items.len())));
     let last = names.pop().unwrap_or_default();
     if names.is_empty() { last } else { format!("{} or {last}", names.join(", ")) }
 }

@@ -73,7 +73,7 @@ impl PlanArgs {
             Format::Human => show(&report)?,
             Format::Markdown => io::stdout().write_all(render::markdown(&outline::of(&report)).as_bytes())?,
             Format::Json => {
-                let names: usize = report.plan.access.iter().map(|block| block.resources.len()).sum();
+                let names: usize = report.plan.access.iter().map(|block| block.resources.count()).sum();
                 ensure!(
                     names <= MAX_JSON_NAMES,
                     "as JSON this plan would list {names} resources, over the limit of {MAX_JSON_NAMES}; \

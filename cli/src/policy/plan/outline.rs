@@ -18,8 +18,8 @@ fn sections(Impact { sessions, components, unserved, refused }: &Impact) -> [Sec
         Entry::new(Sign::Minus, format!("{user} on {resource}{principal}")).with("why", reason)
     };
     let alike = components.chunk_by(|a, b| a.reason == b.reason).map(|alike| {
-        let names: Vec<_> = alike.iter().map(|component| &component.name).collect();
-        Entry::new(Sign::Minus, format!("{} {}", alike[0].kind, list(&names))).with("why", &alike[0].reason)
+        let names = list(alike.iter().map(|component| &component.name));
+        Entry::new(Sign::Minus, format!("{} {names}", alike[0].kind)).with("why", &alike[0].reason)
     });
     [
         Section::first("Sessions that would end", sessions.iter().map(|it| refusal(&it.refusal).with("id", &it.id))),

@@ -1,49 +1,57 @@
 //! What a change could mean for one person. People with equal stakes gain and lose the same.
 
-use std::collections::{BTreeMap, BTreeSet, HashSet};
+use std::collections::BTreeSet;
 
-use foldhash::fast::RandomState;
 use jiff::Timestamp;
-use limen_snapshot::{Actor, Effect, Kind, OWN_LOGIN, Resource, Rule};
+use limen_snapshot::{Actor, Effect, Kind, OWN_LOGIN, Rule};
+use roaring::MultiOps;
 
-use super::Both;
-use super::classes::{ClassId, Classes, ScopeId};
+use super::scopes::{ScopeId, Scopes};
+use crate::HashSet;
+use crate::explain::Positions;
+use crate::plan::Both;
 
 /// A decision can differ only on an altered resource, or where one side alone allows or denies the principal.
-#[derive(PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Default, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) struct Stake<'a> {
+    pub(super) reach: Reach<'a>,
     /// What one side alone allows or denies, and where. `None` is every principal.
     unmatched: BTreeSet<(ScopeId, Option<String>)>,
-    /// The person's rules that have a say in any decision that can differ, in order of name.
-    rules: Both<Vec<(&'a str, ScopeId)>>,
     /// What `{user}` stands for, if that could matter.
     login: Both<Option<String>>,
 }
 
+/// Where a stake lies. People who differ only in their own login share it.
+#[derive(Default, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) struct Reach<'a> {
+    unmatched: BTreeSet<ScopeId>,
+    /// The person's rules that have a say in any decision that can differ, in order of name.
+    rules: Both<Vec<(ScopeId, &'a str)>>,
+}
+
 impl<'a> Stake<'a> {
-    pub(super) fn of(actors: &Both<Actor<'a>>, classes: &Classes<'_>, at: Timestamp) -> Self {
+    pub(super) fn of(actors: &Both<Actor<'a>>, scopes: &Scopes<'_>, at: Timestamp) -> Self {
         let in_force = [0, 1].map(|side| {
             let rules = actors[side].rules().iter().filter(|rule| rule.in_force(at));
-            rules.map(|&rule| (rule, classes.scope(side, rule))).collect::<Vec<_>>()
+            rules.map(|&rule| (rule, scopes.id(side, rule))).collect::<Vec<_>>()
         });
         let [old, new] = [0, 1].map(|side| statements(&in_force[side], actors[side].own_login()));
-        let unmatched: Vec<_> = old.symmetric_difference(&new).map(|&(scope, _, name)| (scope, name)).collect();
-        let principals: BTreeSet<_> = unmatched.iter().map(|&(_, name)| name).collect();
 
-        let mut stake = Self {
-            unmatched: unmatched.iter().map(|&(scope, name)| (scope, name.map(str::to_owned))).collect(),
-            rules: Both::default(),
-            login: Both::default(),
-        };
+        let (mut stake, mut principals) = (Self::default(), BTreeSet::new());
+        for &(scope, _, principal) in old.symmetric_difference(&new) {
+            stake.reach.unmatched.insert(scope);
+            stake.unmatched.insert((scope, principal.map(str::to_owned)));
+            principals.insert(principal);
+        }
         for side in [0, 1] {
             let login = actors[side].own_login();
             for &(rule, scope) in &in_force[side] {
-                let in_full = principals.contains(&None) || !classes.altered_within(scope).is_empty();
+                let in_full = principals.contains(&None) || !scopes.altered(scope).is_empty();
                 let names = |&principal| rule.kind != Some(Kind::Tcp) && rule.names(principal, login);
                 if in_full || principals.iter().any(names) {
-                    stake.rules[side].push((&rule.name, scope));
+                    stake.reach.rules[side].push((scope, &rule.name));
                 }
-                if rule.principals.iter().any(|all| all.contains(OWN_LOGIN)) && (in_full || principals.contains(&login))
+                if (in_full || principals.contains(&login)) && rule.principals.iter().any(|all| all.contains(OWN_LOGIN))
                 {
                     stake.login[side] = login.map(str::to_owned);
                 }
@@ -51,32 +59,32 @@ impl<'a> Stake<'a> {
         }
         stake
     }
+}
 
-    /// All that [`Self::worth_asking`] depends on. People who differ only in their own login share it.
-    pub(super) fn reach(&self) -> impl Ord {
-        (self.unmatched.iter().map(|&(scope, _)| scope).collect::<BTreeSet<_>>(), &self.rules)
-    }
+impl Reach<'_> {
+    /// The resources on which a decision can differ, in sets that the rules at stake cannot tell apart.
+    pub(super) fn worth_asking(&self, scopes: &Scopes<'_>) -> Vec<Positions> {
+        let unmatched = self.unmatched.iter().flat_map(|&scope| scopes.selected(scope));
+        let altered = self.rules.iter().flatten().map(|&(scope, _)| scopes.altered(scope));
+        let asked = unmatched.chain(altered).union();
 
-    /// The classes on which a decision can differ, in sets that the rules at stake cannot tell apart.
-    pub(super) fn worth_asking(&self, actors: &Both<Actor<'_>>, classes: &Classes<'_>) -> Vec<Vec<ClassId>> {
-        let unmatched = self.unmatched.iter().flat_map(|&(scope, _)| classes.within(scope));
-        let altered = self.rules.iter().flatten().flat_map(|&(_, scope)| classes.altered_within(scope));
-        let asked: BTreeSet<ClassId> = unmatched.chain(altered).copied().collect();
-
-        let rules = [0, 1].map(|side| {
-            let at_stake = |rule: &&Rule| self.rules[side].binary_search_by_key(&&*rule.name, |it| it.0).is_ok();
-            actors[side].rules().iter().copied().filter(at_stake).collect::<Vec<_>>()
-        });
-        let mut alike = BTreeMap::<_, Vec<ClassId>>::new();
-        for id in asked {
-            let class = &classes.all[id];
-            let treatment = |side: usize, resource: &Resource| {
-                (resource.kind(), rules[side].iter().map(|rule| rule.selects(resource)).collect::<Vec<_>>())
-            };
-            let treatments = [0, 1].map(|side| class.sample[side].map(|resource| treatment(side, resource)));
-            alike.entry((class.altered, treatments)).or_default().push(id);
+        let mut sets: Vec<_> = scopes.inventory.sorts.iter().map(|sort| sort & &asked).collect();
+        sets.retain(|set| !set.is_empty());
+        for side in [0, 1] {
+            self.rules[side].iter().for_each(|&(scope, _)| split(&mut sets, &scopes.selected(scope)[side]));
         }
-        alike.into_values().collect()
+        sets
+    }
+}
+
+/// Leaves each set wholly inside `by`, or wholly outside it.
+fn split(sets: &mut Vec<Positions>, by: &Positions) {
+    for nth in 0..sets.len() {
+        if !sets[nth].is_disjoint(by) && !sets[nth].is_subset(by) {
+            let inside = &sets[nth] & by;
+            sets[nth] -= &inside;
+            sets.push(inside);
+        }
     }
 }
 
@@ -84,15 +92,10 @@ impl<'a> Stake<'a> {
 fn statements<'a>(
     rules: &[(&'a Rule, ScopeId)],
     login: Option<&'a str>,
-) -> HashSet<(ScopeId, Effect, Option<&'a str>), RandomState> {
-    let mut all = HashSet::with_capacity_and_hasher(2 * rules.len(), RandomState::default());
+) -> HashSet<(ScopeId, Effect, Option<&'a str>)> {
+    let mut all = HashSet::with_capacity_and_hasher(2 * rules.len(), <_>::default());
     for &(rule, scope) in rules {
-        let Some(names) = &rule.principals else {
-            all.insert((scope, rule.effect, None));
-            continue;
-        };
-        let names = names.iter().filter_map(|name| if name == OWN_LOGIN { login } else { Some(name) });
-        all.extend(names.map(|name| (scope, rule.effect, Some(name))));
+        all.extend(rule.listed(login).map(|principal| (scope, rule.effect, principal)));
     }
     all
 }

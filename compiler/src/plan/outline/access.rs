@@ -2,10 +2,11 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use limen_snapshot::{OWN_LOGIN, Rule};
+use limen_snapshot::OWN_LOGIN;
 
 use super::{Entry, Sign, count, list, number};
-use crate::plan::{Access, Because, Cause, Direction, NO_PRINCIPAL, Plan, Summary};
+use crate::plan::summary::{Because, Summary};
+use crate::plan::{Access, Cause, Direction, NO_PRINCIPAL, Names, Plan};
 use crate::prove::Witness;
 
 /// Up to this many resources need no description but their names.
@@ -21,17 +22,17 @@ pub(super) fn merged(blocks: &[Access]) -> Vec<Access> {
             _ => None,
         };
         let principals = block.principals.iter().map(|name| if Some(&**name) == login { OWN_LOGIN } else { name });
-        let key = (block.change, &block.rules, &block.resources, principals.collect::<BTreeSet<_>>());
+        let key = (block.change, &block.rules, block.resources.rank, principals.collect::<BTreeSet<_>>());
         alike.entry(key).or_default().push(block);
     }
     let mut merged = Vec::new();
-    for ((change, rules, resources, principals), blocks) in alike {
+    for ((change, rules, _, principals), blocks) in alike {
         let who = Vec::from_iter(blocks.iter().flat_map(|block| block.who.iter().cloned()).collect::<BTreeSet<_>>());
         let principals = match blocks[..] {
             [only] => only.principals.clone(),
             _ => principals.into_iter().map(str::to_owned).collect(),
         };
-        merged.push(Access { change, who, resources: resources.clone(), principals, rules: rules.clone() });
+        merged.push(Access { change, who, resources: blocks[0].resources.clone(), principals, rules: rules.clone() });
     }
     merged
 }
@@ -51,11 +52,8 @@ pub(super) fn role_entry(plan: &Plan, block: &Access) -> Entry {
 pub(super) fn example(plan: &Plan, witness: &Witness) -> Entry {
     let [_, new] = plan.policies();
     let entry = Entry::new(Sign::Plus, witness.story());
-    match new.rulebook().rules.iter().find(|rule| rule.name == witness.rule) {
-        Some(Rule { name, file, line, .. }) => {
-            let cause = Cause { name: name.clone(), file: file.clone(), line: *line, before: false };
-            entry.citing("see", format!("{file}:{line}"), cause)
-        }
+    match new.rule(&witness.rule) {
+        Some(rule) => entry.citing("see", format!("{}:{}", rule.file, rule.line), Cause::new(rule, false)),
         None => entry,
     }
 }
@@ -83,14 +81,14 @@ fn describe(plan: &Plan, block: &Access, who: &str) -> Entry {
     }
 }
 
-fn places(names: &[String], Summary { kind, labels, .. }: &Summary) -> String {
-    if names.len() <= FEW {
-        return names.join(", ");
+fn places(names: &Names, Summary { kind, labels, .. }: &Summary) -> String {
+    if names.count() <= FEW {
+        return list(names.iter());
     }
     let noun = kind.map_or("resource".to_owned(), |kind| format!("{kind} resource"));
     let labels: Vec<_> = labels.iter().map(|(key, value)| format!("{key}={value}")).collect();
     let shared = if labels.is_empty() { String::new() } else { format!(" with {}", list(&labels)) };
-    format!("{}{shared} ({})", count(names.len(), &noun), list(names))
+    format!("{}{shared} ({})", count(names.count(), &noun), list(names.iter()))
 }
 
 fn causes(because: &BTreeSet<Because>) -> Vec<String> {

@@ -3,6 +3,8 @@
 mod access;
 mod tables;
 
+use std::time::Duration;
+
 use limen_snapshot::Resource;
 
 use super::{Cause, Direction, Object, Plan};
@@ -64,9 +66,8 @@ pub struct Findings {
 impl Plan {
     pub fn outline(&self, findings: Findings) -> Outline {
         let blocks = access::merged(&self.access);
-        let (roles, others): (Vec<_>, Vec<_>) = blocks
-            .iter()
-            .partition(|block| block.resources.binary_search_by_key(&Resource::LIMEN, String::as_str).is_ok());
+        let (roles, others): (Vec<_>, Vec<_>) =
+            blocks.iter().partition(|block| block.resources.contains(Resource::LIMEN));
         let warnings = findings.warnings.into_iter().chain(self.caveats());
 
         let mut sections = vec![
@@ -93,7 +94,7 @@ impl Plan {
     /// How many triples of person, resource and principal go that way.
     pub fn permissions(&self, direction: Direction) -> usize {
         let blocks = self.access.iter().filter(|block| block.change == direction);
-        blocks.map(|block| block.who.len() * block.resources.len() * block.principals.len()).sum()
+        blocks.map(|block| block.who.len() * block.resources.count() * block.principals.len()).sum()
     }
 
     pub fn changed(&self, sensitive: bool) -> Vec<&Object> {
@@ -159,10 +160,14 @@ impl Entry {
 }
 
 /// `a, b, c`, or the first few `and 4,997 more`.
-pub fn list(names: &[impl AsRef<str>]) -> String {
-    let shown = if names.len() > NAMED { NAMED / 2 } else { names.len() };
-    let text = names[..shown].iter().map(AsRef::as_ref).collect::<Vec<_>>().join(", ");
-    if shown < names.len() { format!("{text} and {} more", number(names.len() - shown)) } else { text }
+pub fn list(names: impl IntoIterator<Item: AsRef<str>, IntoIter: ExactSizeIterator>) -> String {
+    let mut names = names.into_iter();
+    let shown = if names.len() > NAMED { NAMED / 2 } else { NAMED };
+    let text = names.by_ref().take(shown).map(|name| name.as_ref().to_owned()).collect::<Vec<_>>().join(", ");
+    match names.len() {
+        0 => text,
+        more => format!("{text} and {} more", number(more)),
+    }
 }
 
 /// `1 rule`, `2,000 rules`.
@@ -172,4 +177,12 @@ pub fn count(n: usize, noun: &str) -> String {
 
 pub fn number(n: usize) -> String {
     if n < 1000 { n.to_string() } else { format!("{},{:03}", number(n / 1000), n % 1000) }
+}
+
+/// As policy spells it: `30d`, `1h30m`.
+pub fn duration(duration: Duration) -> String {
+    let seconds = duration.as_secs();
+    let parts = [(seconds / 86_400, 'd'), (seconds / 3600 % 24, 'h'), (seconds / 60 % 60, 'm'), (seconds % 60, 's')];
+    let shown = parts.into_iter().filter(|&(amount, unit)| amount > 0 || (seconds == 0 && unit == 's'));
+    shown.map(|(amount, unit)| format!("{amount}{unit}")).collect()
 }

@@ -97,6 +97,5 @@ pub(super) fn resource<'a>(name: &str, kind: Kind, labels: impl Iterator<Item = 
         Kind::Tcp => Target::Tcp { address },
         Kind::Limen => Target::Limen,
     };
-    let labels = labels.map(|(key, value)| (key.into(), value.into())).collect();
-    Resource { name: name.into(), labels, via: Selector::default(), target }
+    Resource { name: name.into(), labels: labels.collect(), via: Selector::default(), target }
 }

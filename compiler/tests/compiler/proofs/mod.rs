@@ -9,6 +9,7 @@ use std::time::Duration;
 
 use fastrand::Rng;
 use jiff::Timestamp;
+use limen_compiler::plan::Plan;
 use limen_compiler::prove::widens;
 use limen_snapshot::{Effect, Identity, Kind, Policy, Resource, Rule, Rulebook};
 use serde_json::Value;
@@ -122,6 +123,36 @@ fn session<'a>(mut matching: impl Iterator<Item = &'a Rule>) -> Option<(BTreeSet
         Some((all, longest.max(max_duration.unwrap_or(cap).min(cap))))
     });
     given.filter(|(_, longest)| !longest.is_zero())
+}
+
+#[test]
+fn a_change_is_sensitive_whenever_some_session_may_do_more_or_last_longer() {
+    for_each_seed(&[("only for that", 5), ("harmless", 50)], |seed, rng| {
+        let before = Draft::new(rng);
+        let mut after = before.clone();
+        after.edit(rng);
+        let [first, second] = [&before, &after].map(|draft| draft.compile("").unwrap());
+        let from = year(rng.u32(2029..2034));
+
+        let sides = [(&first, &second), (&second, &first)];
+        let sensitive = sides.map(|(old, new)| Plan::new(old, new, from).objects.iter().any(|it| it.sensitive));
+        let check = |way: usize| {
+            let (old, new) = (&sides[way].0.policy, &sides[way].1.policy);
+            let rises = outcomes([new, old], from).into_iter().any(|(_, matched)| {
+                let terms = session(rules(new, matched[0])).zip(session(rules(old, matched[1])));
+                terms.is_some_and(|(is, was)| is.1 > was.1 || !is.0.is_subset(&was.0))
+            });
+            // Every other reason for an edit to be sensitive holds for undoing it too.
+            let ending = match (sensitive[way], sensitive[1 - way]) {
+                (false, _) => "harmless",
+                (true, false) => "only for that",
+                (true, true) => return "both ways",
+            };
+            assert_eq!(rises, sensitive[way], "seed {seed}: from {from}, way {way} of {before:#?} and {after:#?}");
+            ending
+        };
+        [0, 1].map(check).to_vec()
+    });
 }
 
 #[test]

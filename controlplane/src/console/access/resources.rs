@@ -12,9 +12,9 @@ use tonic::Status;
 
 use super::search::Search;
 use super::{Why, capped};
+use crate::components::Workers;
 use crate::console::graph::{Graph, in_words};
 use crate::console::{Reply, Visit};
-use crate::fleet::Workers;
 use crate::{Result, internal, quoted, usage};
 
 const MAX_RULES: usize = 200;

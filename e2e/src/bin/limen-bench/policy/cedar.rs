@@ -44,7 +44,7 @@ fn translate(rule: &Rule) -> String {
         None => (String::new(), vec![among(&rule.who)]),
     };
     conditions.extend((!rule.except.is_empty()).then(|| format!("!({})", among(&rule.except))));
-    conditions.extend(rule.on.conditions().iter().map(|(key, condition)| match condition {
+    conditions.extend(rule.on.conditions().map(|(key, condition)| match condition {
         Match::Present => format!("resource has {key}"),
         Match::AnyOf(values) => format!("resource has {key} && {}.contains(resource.{key})", json!(values)),
         Match::NoneOf(values) => format!("!(resource has {key} && {}.contains(resource.{key}))", json!(values)),

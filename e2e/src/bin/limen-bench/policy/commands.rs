@@ -1,10 +1,13 @@
 //! The time and peak memory of the real `limen validate` and `limen plan`, whose output must be right.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fs;
 use std::time::Instant;
 
+use limen_compiler::plan::outline::{count, number};
+use limen_compiler::{Source, compile};
 use limen_e2e::{Run, binary, program};
+use limen_snapshot::{Decision, Identity};
 use serde_json::Value;
 use tempfile::TempDir;
 
@@ -60,12 +63,8 @@ const CHANGES: [Change; 4] = [
         from: "[\"{user}\", \"play\"]",
         to: "[\"{user}\", \"play\", \"debug\"]",
         principal: "debug",
-        who: |company| {
-            let strings = company.files.values().flat_map(|text| text.split('"'));
-            let idp_groups: BTreeSet<_> = strings.filter(|it| it.starts_with("idp:")).collect();
-            // `idp:Suspended` is denied everything, and `*@example.com` is one more.
-            company.people.len() + idp_groups.len() - 1 + 1
-        },
+        // `idp:Suspended` is denied everything, and `*@example.com` is one more.
+        who: |company| company.people.len() + idp_groups(company).len() - 1 + 1,
         on: |it| it.kind == "ssh" && it.tier == "sandbox",
     },
 ];
@@ -78,7 +77,7 @@ pub(super) fn at_two_sizes(large: &Company, small: &Company) {
     let costs = sizes.each_ref().map(|(company, repo)| {
         let (cost, output) = repo.cost(&["validate"]);
         let teams = company.resources.len() / TEAM_RESOURCES;
-        let (resources, rules) = (teams * TEAM_RESOURCES, teams * TEAM_RULES);
+        let (resources, rules) = (number(teams * TEAM_RESOURCES), number(teams * TEAM_RULES));
         assert!(output.contains(&format!("is valid: {resources} resources, {rules} rules")), "{output}");
         cost
     });
@@ -95,6 +94,39 @@ pub(super) fn at_two_sizes(large: &Company, small: &Company) {
         });
         report_sizes(&format!("limen plan, after a change to {}", change.what), costs, 3.0);
     }
+    with_own_logins_for_all(large, &sizes[0].1);
+}
+
+/// The costliest kind of change: each person's answer differs, and is about a third of all the hosts.
+fn with_own_logins_for_all(company: &Company, repo: &Repo) {
+    let rule = "allow.own = { who = '*@example.com', kind = 'ssh', on.env = 'dev', as = '{user}' }";
+    repo.write("policy/own.toml", rule);
+    let (cost, output) = repo.cost(&PLAN);
+
+    // No rule about a person's own login tells apart one team's hosts of one tier.
+    let mut alike = BTreeMap::new();
+    for host in company.resources.iter().filter(|it| it.kind == "ssh" && it.env == "dev") {
+        alike.entry((host.team, host.tier)).or_insert((&host.name, 0)).1 += 1;
+    }
+    let (before, at) = (compile(&Source::from_files(&company.files)).unwrap().policy, PLAN[4].parse().unwrap());
+    let gains = |(address, groups): (&str, Option<&str>)| {
+        let actor = before.actor(&Identity::parse(address, groups.map(String::from).into_iter().collect()).unwrap());
+        let lacks =
+            |host: &str| actor.decide(before.resource(host).unwrap(), actor.own_login(), at) == Decision::NoRule;
+        alike.values().filter(|(host, _)| lacks(host)).map(|(_, hosts)| hosts).sum::<usize>()
+    };
+    let unnamed = idp_groups(company).into_iter().map(Some).chain([None]).map(|group| ("anyone@example.com", group));
+    let everyone = company.people.iter().map(|person| (&*person.address, None)).chain(unnamed);
+    let gained = format!("{} gained", count(everyone.map(gains).sum(), "permission"));
+    assert!(output.contains(&format!(" {gained}")), "not {gained}: {output}");
+
+    let what = "limen plan, after giving everyone their own login on every dev host";
+    report(what, &format!("{gained}; {cost}"), cost.seconds, Goal::AtMost(3.0), "s");
+    report("  Its memory", "the most that was resident", cost.mib, Goal::AtMost(1024.0), "MiB");
+}
+
+fn idp_groups(company: &Company) -> BTreeSet<&str> {
+    company.files.values().flat_map(|text| text.split('"')).filter_map(|it| it.strip_prefix("idp:")).collect()
 }
 
 pub(super) fn with_a_rule_for_each_host() {

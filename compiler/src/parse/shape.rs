@@ -6,26 +6,31 @@ use jsonschema::error::{TypeKind, ValidationErrorKind as Kind};
 use jsonschema::{JsonType, ValidationError, Validator};
 use limen_schemas::policy::{POLICY_SCHEMA, SETTINGS_SCHEMA};
 use serde_json::Value;
+use toml::de::DeValue;
 
-use crate::report::{At, Problem, Report};
+use super::as_json::Toml;
+use crate::report::{At, Problem, Report, quoted};
 
-pub(crate) static SETTINGS: LazyLock<Shape> = LazyLock::new(|| Shape::new(SETTINGS_SCHEMA));
-pub(crate) static POLICY: LazyLock<Shape> = LazyLock::new(|| Shape::new(POLICY_SCHEMA));
+pub(super) static SETTINGS: LazyLock<Shape> = LazyLock::new(|| Shape::new(SETTINGS_SCHEMA));
+pub(super) static POLICY: LazyLock<Shape> = LazyLock::new(|| Shape::new(POLICY_SCHEMA));
 
-pub(crate) struct Shape {
+pub(super) struct Shape {
     schema: Value,
-    validator: Validator,
+    validator: Validator<Toml>,
 }
 
 impl Shape {
     #[expect(clippy::expect_used, reason = "both schemas are built in, and every test compiles them")]
     fn new(text: &str) -> Self {
         let schema = serde_json::from_str(text).expect("a built-in schema is JSON");
-        Self { validator: Validator::new(&schema).expect("a built-in schema is valid"), schema }
+        Self {
+            validator: jsonschema::options_for::<Toml>().build(&schema).expect("a built-in schema is valid"),
+            schema,
+        }
     }
 
     /// Reports every departure from the schema, and returns where they are, as paths of keys.
-    pub(crate) fn check(&self, document: &Value, root: &At<'_>, report: &mut Report) -> Vec<Vec<String>> {
+    pub(super) fn check(&self, document: &DeValue<'_>, root: &At<'_>, report: &mut Report) -> Vec<Vec<String>> {
         if self.validator.is_valid(document) {
             return Vec::new();
         }
@@ -164,9 +169,4 @@ fn type_name(kind: JsonType) -> &'static str {
         JsonType::Integer => "a whole number",
         JsonType::Number | JsonType::Null => "a number",
     }
-}
-
-/// Words in backticks, with commas between.
-pub(crate) fn quoted(words: impl IntoIterator<Item = impl AsRef<str>>) -> String {
-    words.into_iter().take(30).map(|word| format!("`{}`", word.as_ref())).collect::<Vec<_>>().join(", ")
 }
