@@ -1,11 +1,9 @@
-//! Calls to the control plane, through the proxy and as the person who is logged in, for commands that are not async.
+//! Calls to the control plane, through the proxy, for commands that are not async.
 
 use std::sync::{Arc, Once};
 use std::time::Duration;
 
 use anyhow::anyhow;
-use limen_identity::Login;
-use limen_identity::tls::{self, Protocol};
 use limen_schemas::wire::access_client::AccessClient;
 use limen_schemas::wire::admin_client::AdminClient;
 use limen_schemas::wire::{
@@ -21,8 +19,6 @@ use tokio::runtime::{Builder, Runtime};
 use tonic::transport::Channel;
 use tonic::{Code, Response, Status, Streaming};
 
-use crate::login;
-
 const DEADLINE: Duration = Duration::from_secs(9);
 
 /// For calls that move a whole release or read the whole audit trail.
@@ -34,16 +30,7 @@ pub(crate) struct Cluster {
 }
 
 impl Cluster {
-    /// With the current login. Nothing is dialled until the first call.
-    pub(crate) fn connect() -> anyhow::Result<Self> {
-        Self::with(&login::usable()?)
-    }
-
-    pub(crate) fn with(login: &Login) -> anyhow::Result<Self> {
-        let (route, tls) = login::dialler(tls::provider(), login, Protocol::Control)?;
-        Self::over(route, tls)
-    }
-
+    /// Nothing is dialled until the first call.
     pub(crate) fn over(route: Route, tls: Arc<ClientConfig>) -> anyhow::Result<Self> {
         // A thread of its own keeps the connection alive while a person reads a prompt.
         let runtime = Builder::new_multi_thread().worker_threads(1).enable_all().build()?;

@@ -12,13 +12,13 @@ mod local;
 mod postgres;
 mod recording;
 mod seats;
-mod secure;
 mod session;
 mod spool;
 mod ssh;
 mod systemd;
 mod target;
 mod tcp;
+mod user_tls;
 
 use std::path::PathBuf;
 use std::process::ExitCode;
@@ -39,7 +39,7 @@ use tokio_util::task::TaskTracker;
 
 use crate::host_certificates::HostCertificates;
 pub use crate::invocation::Invocation;
-use crate::kubernetes::Cluster;
+use crate::kubernetes::ApiServer;
 use crate::local::{LocalPolicy, OwnPaths};
 use crate::seats::Seats;
 use crate::spool::Spool;
@@ -99,7 +99,7 @@ struct Worker {
     auditor: Auditor,
     local: LocalPolicy,
     own_paths: OwnPaths,
-    cluster: Option<Cluster>,
+    api_server: Option<ApiServer>,
     spool: Arc<Spool>,
     host_certificates: HostCertificates,
     postgres: postgres::Secrets,
@@ -113,7 +113,7 @@ struct Worker {
 async fn run(args: Args, stop: CancellationToken) -> anyhow::Result<()> {
     let own_paths = OwnPaths { data_dir: args.member.data_dir.clone(), policy: args.local_policy.clone() };
     let local = LocalPolicy::open(args.local_policy)?;
-    let cluster = Cluster::find(args.kubeconfig.as_deref())?;
+    let api_server = ApiServer::find(args.kubeconfig.as_deref())?;
     let postgres = postgres::Secrets::open(args.pgpass)?;
     let spool_dir = args.member.data_dir.join("spool");
     let monitor = args.metrics.serve()?;
@@ -132,7 +132,7 @@ async fn run(args: Args, stop: CancellationToken) -> anyhow::Result<()> {
         local,
         own_paths,
         postgres,
-        cluster,
+        api_server,
     });
     let taker = worker.clone();
     let take = move |proxy, stream| drop(taker.sessions.spawn(session::serve(taker.clone(), proxy, stream)));
@@ -159,9 +159,9 @@ async fn run(args: Args, stop: CancellationToken) -> anyhow::Result<()> {
 }
 
 impl Worker {
-    fn cluster(&self) -> Result<&Cluster, Reason> {
+    fn api_server(&self) -> Result<&ApiServer, Reason> {
         let message = "the worker has no Kubernetes cluster; run it in one, or give it --kubeconfig";
-        self.cluster.as_ref().ok_or_else(|| Reason::new(Cause::Unsupported, message))
+        self.api_server.as_ref().ok_or_else(|| Reason::new(Cause::Unsupported, message))
     }
 }
 

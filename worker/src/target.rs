@@ -65,7 +65,7 @@ fn address(worker: &Worker, permit: &Permit) -> Result<Address, Reason> {
         (Target::Ssh { address, .. } | Target::Postgres { address, .. } | Target::Tcp { address }, _) => {
             Ok(address.clone())
         }
-        (Target::Kubernetes, _) => Ok(worker.cluster()?.address.clone()),
+        (Target::Kubernetes, _) => Ok(worker.api_server()?.address.clone()),
         (&Target::SshFleet { port, .. }, Some(host)) => Ok(Address { host: host.clone(), port }),
         _ => Err(unsupported(permit.resource())),
     }

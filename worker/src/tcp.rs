@@ -7,13 +7,13 @@ use limen_tunnel::stream::Stream;
 use socket2::SockRef;
 use tokio::net::TcpStream;
 
-use crate::secure::{self, Secured};
 use crate::session::{Session, Start};
+use crate::user_tls::{self, UserTls};
 
 pub(crate) async fn serve(session: &Session, user: Stream, mut target: TcpStream) -> Reason {
     // Any end but a clean one, even this worker's death, is a reset: the target must not take a part for the whole.
     let _ = target.set_zero_linger();
-    let mut user = match secure::accept(session, user).await {
+    let mut user = match user_tls::accept(session, user).await {
         Ok(user) => user,
         Err(reason) => return reason,
     };
@@ -29,11 +29,11 @@ pub(crate) async fn serve(session: &Session, user: Stream, mut target: TcpStream
     user.close(carried.err().unwrap_or_else(|| Reason::new(Cause::Closed, "the connection was closed"))).await
 }
 
-async fn carry(session: &Session, user: &mut Secured, target: &mut TcpStream) -> Result<(), Reason> {
+async fn carry(session: &Session, user: &mut UserTls, target: &mut TcpStream) -> Result<(), Reason> {
     let Start { journal, .. } = session.start(&user.user, Protocol::Tcp(TcpLogin {})).await?;
     let carried = pump::both_ways(&mut user.tls, target, |from_user, to_user| journal.count(from_user, to_user));
     carried.await.map_err(|broken| match broken {
-        Broken::Session(error) => secure::failure(&error),
+        Broken::Session(error) => user_tls::failure(&error),
         Broken::Socket(error) => {
             Reason::new(Cause::Interrupted, format!("the connection to the target was lost: {error}"))
         }

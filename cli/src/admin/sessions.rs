@@ -39,7 +39,7 @@ pub(super) fn list(cluster: &Cluster, ListArgs { active, user, limit, listing }:
         })
     };
     let to_row = |it: &SessionInfo| {
-        let SessionInfo { id, user, resource, principal, worker, started_ms, end, .. } = it.clone();
+        let SessionInfo { id, user, resource, principal, worker, started_ms, end_cause, .. } = it.clone();
         [
             id,
             user,
@@ -47,7 +47,7 @@ pub(super) fn list(cluster: &Cluster, ListArgs { active, user, limit, listing }:
             principal.unwrap_or_default(),
             worker,
             output::time(started_ms),
-            end.unwrap_or("active".into()),
+            end_cause.unwrap_or("active".into()),
         ]
     };
     let headings = ["ID", "USER", "RESOURCE", "AS", "WORKER", "STARTED", "STATUS"];

@@ -23,8 +23,21 @@ pub(crate) use self::browser::Browser;
 pub(crate) use self::command::{Command, run};
 pub(crate) use self::place::{Place, PlaceArgs};
 pub(crate) use self::renewal::renewed;
+use crate::cluster::Cluster;
 
 const FIRST_LOGIN: &str = "run `limen login --proxy HOST`, or for a development stack source its `env` file";
+
+impl Cluster {
+    /// With the current login.
+    pub(crate) fn connect() -> anyhow::Result<Self> {
+        Self::with(&usable()?)
+    }
+
+    pub(crate) fn with(login: &Login) -> anyhow::Result<Self> {
+        let (route, tls) = dialler(tls::provider(), login, Protocol::Control)?;
+        Self::over(route, tls)
+    }
+}
 
 /// `LIMEN_HOME`, or the platform's folder for configuration.
 pub(crate) fn home() -> anyhow::Result<Home> {

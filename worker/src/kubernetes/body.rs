@@ -17,7 +17,7 @@ use serde_json::json;
 use tokio::time::timeout;
 
 use super::request::Flow;
-use super::user::Line;
+use super::user::UserState;
 
 /// How long a head waits for the start of a body of known length. Sent together, they cross each hop as one write.
 const HEAD_START: Duration = Duration::from_millis(5);
@@ -26,7 +26,7 @@ pub(super) struct Relayed {
     first: Option<hyper::Result<Frame<Bytes>>>,
     body: Incoming,
     flow: Flow,
-    line: Arc<Line>,
+    state: Arc<UserState>,
     ended: Pin<Box<dyn Future<Output = Reason> + Send>>,
     between_lines: bool,
     stage: Stage,
@@ -41,7 +41,7 @@ enum Stage {
 }
 
 impl Relayed {
-    pub(super) async fn wrap(mut response: Response<Incoming>, flow: Flow, line: Arc<Line>) -> Response<Self> {
+    pub(super) async fn wrap(mut response: Response<Incoming>, flow: Flow, state: Arc<UserState>) -> Response<Self> {
         let first = if response.headers().contains_key(CONTENT_LENGTH) {
             timeout(HEAD_START, response.body_mut().frame()).await.ok().flatten()
         } else {
@@ -50,9 +50,9 @@ impl Relayed {
         let headers = response.headers();
         let is_text = headers.get(CONTENT_TYPE).is_some_and(|it| it == "application/json" || it == "text/plain");
         let takes_more = is_text && !headers.contains_key(CONTENT_ENCODING) && !headers.contains_key(CONTENT_LENGTH);
-        let (flow, watched) = (if takes_more { flow } else { Flow::Other }, line.clone());
+        let (flow, watched) = (if takes_more { flow } else { Flow::Other }, state.clone());
         let ended = Box::pin(async move { watched.ended().await });
-        response.map(|body| Self { first, body, flow, line, ended, between_lines: true, stage: Stage::Passing })
+        response.map(|body| Self { first, body, flow, state, ended, between_lines: true, stage: Stage::Passing })
     }
 
     fn poll_next(&mut self, cx: &mut Context) -> Poll<Option<hyper::Result<Frame<Bytes>>>> {
@@ -99,7 +99,7 @@ impl Body for Relayed {
                 }
                 Some(Err(error)) => {
                     let lost = Reason::new(Cause::TargetUnreachable, "the connection to the API server was lost");
-                    self.line.end(lost.with_detail(error))
+                    self.state.end(lost.with_detail(error))
                 }
             },
         };

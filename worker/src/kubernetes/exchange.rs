@@ -20,7 +20,7 @@ use super::headers::{self, Own};
 use super::request::Asked;
 use super::streams::Tap;
 use super::upstream::Upstream;
-use super::user::Line;
+use super::user::UserState;
 use crate::session::Session;
 use crate::spool::Journal;
 
@@ -29,7 +29,7 @@ type Answer = Response<Either<Relayed, String>>;
 
 pub(super) struct Exchange<'a> {
     session: &'a Session,
-    line: Arc<Line>,
+    state: Arc<UserState>,
     upstream: Upstream,
     /// Once the first request has started the session.
     journal: Option<&'a Journal>,
@@ -50,9 +50,9 @@ pub(super) struct Upgrade<'a> {
 }
 
 impl<'a> Exchange<'a> {
-    pub(super) fn new(session: &'a Session, target: TcpStream, line: Arc<Line>) -> Self {
+    pub(super) fn new(session: &'a Session, target: TcpStream, state: Arc<UserState>) -> Self {
         let upstream = Upstream::new(target);
-        Self { session, line, upstream, journal: None, proved: None, requests: 0, repeatable: true, upgrade: None }
+        Self { session, state, upstream, journal: None, proved: None, requests: 0, repeatable: true, upgrade: None }
     }
 
     pub(super) fn session(&self) -> &'a Session {
@@ -66,13 +66,13 @@ impl<'a> Exchange<'a> {
         (self.requests, self.repeatable) = (self.requests.wrapping_add(1), true);
         match self.audited(request, target).await {
             Ok(answer) => answer,
-            Err(reason) => refusal(&self.line.end(reason), target, self.repeatable).map(Either::Right),
+            Err(reason) => refusal(&self.state.end(reason), target, self.repeatable).map(Either::Right),
         }
     }
 
     /// When the last request is over. What an upgrade goes on to carry is counted there.
     pub(super) fn finish(&mut self) -> Option<Upgrade<'a>> {
-        let (bytes_in, bytes_out) = self.line.counts();
+        let (bytes_in, bytes_out) = self.state.counts();
         self.journal?.count(bytes_in, bytes_out);
         self.upgrade.take()
     }
@@ -82,10 +82,10 @@ impl<'a> Exchange<'a> {
         let (journal, target, asked) = self.read(&head, target).await.map_err(|reason| self.unread(&head, reason))?;
         let request = Request::from_parts(head, body);
         let mut event = KubernetesRequest { request: self.requests, ..asked.event() };
-        let line = self.line.clone();
+        let state = self.state.clone();
         let outcome = tokio::select! {
             biased;
-            reason = line.ended() => Err(reason),
+            reason = state.ended() => Err(reason),
             outcome = self.forward(request, target, &asked, &event, journal) => outcome,
         };
         match &outcome {
@@ -142,11 +142,11 @@ impl<'a> Exchange<'a> {
         event: &KubernetesRequest,
         journal: &'a Journal,
     ) -> Result<Answer, Reason> {
-        let (session, cluster) = (self.session, self.session.worker().cluster()?);
+        let (session, server) = (self.session, self.session.worker().api_server()?);
         let stream = asked.check()?.map(|what| (what, hyper::upgrade::on(&mut request)));
         let own = Own {
-            host: cluster.host.clone(),
-            authorization: cluster.authorization()?,
+            host: server.host.clone(),
+            authorization: server.authorization()?,
             user: &session.request().user,
             groups: session.request().principals().collect(),
             audit_id: format!("{}-{}", session.request().session, event.request),
@@ -159,14 +159,14 @@ impl<'a> Exchange<'a> {
         if let Some((what, _)) = &stream {
             what.narrow_offer(outbound.headers_mut())?;
         }
-        *outbound.uri_mut() = format!("{}{target}", cluster.base_path).try_into().map_err(|error| {
+        *outbound.uri_mut() = format!("{}{target}", server.base_path).try_into().map_err(|error| {
             Reason::new(Cause::ProtocolError, format!("the request's path cannot be passed on: {error}"))
         })?;
         if !asked.is_plain_read() {
             journal.event(Kind::KubernetesAttempt(event.clone()))?;
             self.repeatable = false;
         }
-        let mut response = self.upstream.send(session, cluster, outbound).await?;
+        let mut response = self.upstream.send(session, server, outbound).await?;
         // Passed on, it would have kubectl blame the person's login.
         if response.status() == StatusCode::UNAUTHORIZED && !asked.is_proxied() {
             return Err(Reason::new(Cause::TargetRefused, "the API server refused the worker's own credentials"));
@@ -184,6 +184,6 @@ impl<'a> Exchange<'a> {
             }
         }
         *response.version_mut() = Version::HTTP_11;
-        Ok(Relayed::wrap(response, asked.flow(), self.line.clone()).await.map(Either::Left))
+        Ok(Relayed::wrap(response, asked.flow(), self.state.clone()).await.map(Either::Left))
     }
 }

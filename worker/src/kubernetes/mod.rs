@@ -3,8 +3,8 @@
 //! This file keeps the connection. Each request on it goes through `exchange`, which checks its token, has `request`
 //! read it and `headers` rebuild it, audits it and sends it `upstream`. An upgrade hands both ends to `streams`.
 
+mod api_server;
 mod body;
-mod cluster;
 mod exchange;
 mod headers;
 mod request;
@@ -28,13 +28,13 @@ use tokio::net::TcpStream;
 use tokio::sync::{mpsc, oneshot};
 use tokio::time::{Instant, sleep};
 
-pub(crate) use self::cluster::Cluster;
+pub(crate) use self::api_server::ApiServer;
 use self::exchange::{Exchange, Upgrade};
 #[cfg(feature = "fuzzing")]
 pub use self::request::fuzz as fuzz_request;
 #[cfg(feature = "fuzzing")]
 pub use self::streams::fuzzing::kubernetes_streams as fuzz_streams;
-use self::user::{Line, User};
+use self::user::{User, UserState};
 use crate::session::Session;
 
 /// A connection takes no request later than this after its last. It is less than the API server's own 90 s, so that no
@@ -45,19 +45,19 @@ const IDLE: Duration = Duration::from_secs(60);
 const LAST_WORDS: Duration = Duration::from_secs(1);
 
 pub(crate) async fn serve(session: &Session, user: Stream, target: TcpStream) -> Reason {
-    let line = Arc::<Line>::default();
-    let mut exchange = Exchange::new(session, target, line.clone());
+    let state = Arc::<UserState>::default();
+    let mut exchange = Exchange::new(session, target, state.clone());
     let carry = async {
-        let reason = converse(&mut exchange, User::new(user, line.clone()), &line).await;
+        let reason = converse(&mut exchange, User::new(user, state.clone()), &state).await;
         match exchange.finish() {
-            Some(upgrade) => relay(upgrade, &line).await,
-            None => line.end(reason),
+            Some(upgrade) => relay(upgrade, &state).await,
+            None => state.end(reason),
         }
     };
     let watch = async {
         let reason = tokio::select! {
-            reason = session.revoked() => line.end(reason),
-            reason = line.ended() => reason,
+            reason = session.revoked() => state.end(reason),
+            reason = state.ended() => reason,
         };
         sleep(LAST_WORDS).await;
         reason
@@ -70,7 +70,7 @@ pub(crate) async fn serve(session: &Session, user: Stream, target: TcpStream) ->
 }
 
 /// Answers requests until the connection is closed or upgraded.
-async fn converse(exchange: &mut Exchange<'_>, user: User, line: &Line) -> Reason {
+async fn converse(exchange: &mut Exchange<'_>, user: User, state: &UserState) -> Reason {
     let (queue, mut requests) = mpsc::channel(1);
     let service = service_fn(move |request| {
         let (reply, response) = oneshot::channel();
@@ -88,7 +88,7 @@ async fn converse(exchange: &mut Exchange<'_>, user: User, line: &Line) -> Reaso
             tokio::select! {
                 () = &mut idle => {}
                 () = &mut outgrown => {}
-                _ = line.ended() => {}
+                _ = state.ended() => {}
             }
         };
         let (request, reply) = tokio::select! {
@@ -107,7 +107,7 @@ async fn converse(exchange: &mut Exchange<'_>, user: User, line: &Line) -> Reaso
             biased;
             response = &mut answer => drop(reply.send(response)),
             done = &mut connection => {
-                let reason = line.end(closed(done));
+                let reason = state.end(closed(done));
                 // The request is audited all the same.
                 answer.await;
                 return reason;
@@ -130,11 +130,11 @@ async fn outgrown(session: &Session) {
     }
 }
 
-async fn relay(upgrade: Upgrade<'_>, line: &Line) -> Reason {
+async fn relay(upgrade: Upgrade<'_>, state: &UserState) -> Reason {
     let Upgrade { tap, user, cluster, journal } = upgrade;
     match tokio::try_join!(user, cluster) {
         Ok((user, cluster)) => {
-            streams::relay(tap, TokioIo::new(user), TokioIo::new(cluster), journal, line.ended()).await
+            streams::relay(tap, TokioIo::new(user), TokioIo::new(cluster), journal, state.ended()).await
         }
         Err(error) => closed(Err(error)),
     }

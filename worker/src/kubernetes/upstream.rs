@@ -14,7 +14,7 @@ use tokio::time::timeout;
 use tokio_rustls::TlsConnector;
 use tokio_util::task::AbortOnDropHandle;
 
-use super::Cluster;
+use super::ApiServer;
 use crate::session::Session;
 
 const HANDSHAKE_DEADLINE: Duration = Duration::from_secs(5);
@@ -41,11 +41,11 @@ impl Upstream {
     pub(super) async fn send(
         &mut self,
         session: &Session,
-        cluster: &Cluster,
+        server: &ApiServer,
         request: Request<Incoming>,
     ) -> Result<Response<Incoming>, Reason> {
         let exchange = async {
-            let response = self.ready(session, cluster).await?.send_request(request).await;
+            let response = self.ready(session, server).await?.send_request(request).await;
             response.map_err(|error| {
                 let lost = Reason::new(Cause::Interrupted, "the connection to the API server was lost");
                 lost.with_detail(format_args!("{:#}", anyhow::Error::from(error)))
@@ -55,7 +55,7 @@ impl Upstream {
         timeout(ANSWER_DEADLINE, exchange).await.map_err(silent)?
     }
 
-    async fn ready(&mut self, session: &Session, cluster: &Cluster) -> Result<&mut SendRequest<Incoming>, Reason> {
+    async fn ready(&mut self, session: &Session, server: &ApiServer) -> Result<&mut SendRequest<Incoming>, Reason> {
         if let Some(mut open) = self.open.take()
             && open.sender.ready().await.is_ok()
         {
@@ -65,7 +65,7 @@ impl Upstream {
             Some(tcp) => tcp,
             None => session.redial().await?,
         };
-        let handshake = TlsConnector::from(cluster.tls.clone()).connect(cluster.server_name.clone(), Socket::from(tcp));
+        let handshake = TlsConnector::from(server.tls.clone()).connect(server.server_name.clone(), Socket::from(tcp));
         let tls = timeout(HANDSHAKE_DEADLINE, handshake).await;
         let tls = tls.map_err(|_| unreachable("the API server did not answer the TLS handshake"))?.map_err(refused)?;
         let (sender, connection) =

@@ -13,21 +13,21 @@ use tokio::sync::SetOnce;
 
 /// What is known of the connection by those who do not hold it.
 #[derive(Default)]
-pub(super) struct Line {
+pub(super) struct UserState {
     ended: SetOnce<Reason>,
     bytes_in: AtomicU64,
     bytes_out: AtomicU64,
 }
 
-/// When the proxy ends the session, reads fall silent and the [`Line`] has the reason. On an error, hyper would drop
-/// the response in which the user is to be told it.
+/// When the proxy ends the session, reads fall silent and the [`UserState`] has the reason. On an error, hyper would
+/// drop the response in which the user is to be told it.
 pub(super) struct User {
     stream: Stream,
-    line: Arc<Line>,
+    state: Arc<UserState>,
     silent: bool,
 }
 
-impl Line {
+impl UserState {
     /// From now on nothing more passes. The first reason given stands, and is returned.
     pub(super) fn end(&self, reason: Reason) -> Reason {
         let _ = self.ended.set(reason.clone());
@@ -45,8 +45,8 @@ impl Line {
 }
 
 impl User {
-    pub(super) fn new(stream: Stream, line: Arc<Line>) -> Self {
-        Self { stream, line, silent: false }
+    pub(super) fn new(stream: Stream, state: Arc<UserState>) -> Self {
+        Self { stream, state, silent: false }
     }
 }
 
@@ -64,10 +64,10 @@ impl AsyncRead for User {
         }
         let before = buf.filled().len();
         if let Err(error) = ready!(Pin::new(&mut self.stream.reader).poll_read(cx, buf)) {
-            self.silent = self.line.end(interruption(&error)).cause() != Cause::Closed;
+            self.silent = self.state.end(interruption(&error)).cause() != Cause::Closed;
             return if self.silent { Poll::Pending } else { Poll::Ready(Err(error)) };
         }
-        self.line.bytes_in.fetch_add((buf.filled().len() - before) as u64, Ordering::Relaxed);
+        self.state.bytes_in.fetch_add((buf.filled().len() - before) as u64, Ordering::Relaxed);
         Poll::Ready(Ok(()))
     }
 }
@@ -79,8 +79,8 @@ impl AsyncWrite for User {
 
     fn poll_write_vectored(mut self: Pin<&mut Self>, cx: &mut Context, data: &[IoSlice]) -> Poll<io::Result<usize>> {
         let written = ready!(Pin::new(&mut self.stream.writer).poll_write_vectored(cx, data));
-        let written = written.inspect_err(|error| drop(self.line.end(interruption(error))))?;
-        self.line.bytes_out.fetch_add(written as u64, Ordering::Relaxed);
+        let written = written.inspect_err(|error| drop(self.state.end(interruption(error))))?;
+        self.state.bytes_out.fetch_add(written as u64, Ordering::Relaxed);
         Poll::Ready(Ok(written))
     }
 

@@ -23,14 +23,14 @@ use self::login::Proof;
 pub(crate) use self::login::Secrets;
 use self::relay::Relay;
 use self::server::{Backend, Server};
-use crate::secure::{self, Secured};
 use crate::session::{Session, Start, malformed, unsupported};
+use crate::user_tls::{self, UserTls};
 
 /// For the server to show its certificate and take the login.
 const LOGIN_DEADLINE: Duration = Duration::from_secs(10);
 
 pub(crate) async fn serve(session: &Session, user: Stream, target: TcpStream) -> Reason {
-    let mut user = match secure::accept(session, user).await {
+    let mut user = match user_tls::accept(session, user).await {
         Ok(user) => user,
         Err(reason) => return reason,
     };
@@ -59,7 +59,7 @@ pub(crate) async fn serve(session: &Session, user: Stream, target: TcpStream) ->
 /// Succeeds if the server hung up by itself, which leaves nothing running.
 async fn carry(
     session: &Session,
-    user: &mut Secured,
+    user: &mut UserTls,
     tcp: TcpStream,
     backend: &OnceLock<Backend>,
 ) -> Result<(), Reason> {
@@ -92,9 +92,9 @@ async fn carry(
 
 /// The CLI answers every other kind of first packet itself.
 async fn read_startup(user: &mut (impl AsyncRead + Unpin)) -> Result<Startup, Reason> {
-    let length = user.read_u32().await.map_err(|error| secure::failure(&error))?;
+    let length = user.read_u32().await.map_err(|error| user_tls::failure(&error))?;
     let mut packet = vec![0; First::remaining(length)?];
-    user.read_exact(&mut packet).await.map_err(|error| secure::failure(&error))?;
+    user.read_exact(&mut packet).await.map_err(|error| user_tls::failure(&error))?;
     match First::parse(&packet)? {
         First::Startup(startup) => Ok(startup),
         _ => Err(Reason::new(Cause::ProtocolError, "the session does not open with a startup packet")),

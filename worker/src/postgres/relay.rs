@@ -12,9 +12,9 @@ use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, split};
 
 use super::login::Connection;
 use super::server::{Backend, Server, reported};
-use crate::secure::failure;
 use crate::session::Session;
 use crate::spool::Journal;
+use crate::user_tls::failure;
 
 pub(super) struct Relay<'a> {
     pub(super) session: &'a Session,

@@ -19,13 +19,13 @@ const SEGMENT_EVENTS: u32 = 256;
 
 /// Where a session writes what happens in it. An error means that the session must end, for that reason.
 pub(crate) struct Journal {
-    pages: Arc<Pages>,
+    segments: Arc<Segments>,
     bytes_in: AtomicU64,
     bytes_out: AtomicU64,
 }
 
 /// The segments of one session.
-pub(super) struct Pages {
+pub(super) struct Segments {
     dir: PathBuf,
     quota: Arc<Quota>,
     /// The lowest index on disk when this was opened.
@@ -56,13 +56,13 @@ enum Tail {
 }
 
 impl Journal {
-    pub(super) fn new(pages: Arc<Pages>) -> Self {
-        Self { pages, bytes_in: AtomicU64::new(0), bytes_out: AtomicU64::new(0) }
+    pub(super) fn new(segments: Arc<Segments>) -> Self {
+        Self { segments, bytes_in: AtomicU64::new(0), bytes_out: AtomicU64::new(0) }
     }
 
     /// Stores an audit event. The action that it tells of must wait for this to succeed.
     pub(crate) fn event(&self, kind: Kind) -> Result<(), Reason> {
-        self.pages.append(&segment::event(&limen_tunnel::event(kind)), 1)
+        self.segments.append(&segment::event(&limen_tunnel::event(kind)), 1)
     }
 
     /// Stores queries as of now, in one write. They must wait for this to succeed.
@@ -72,18 +72,18 @@ impl Journal {
         }
         let now = jiff::Timestamp::now().as_millisecond();
         queries.iter_mut().for_each(|query| query.time_ms = now);
-        self.pages.append(&segment::queries(&PostgresQueries { queries }), 0)
+        self.segments.append(&segment::queries(&PostgresQueries { queries }), 0)
     }
 
     /// Adds whole asciicast lines to the recording, the first of all being its header. Each call is one write to
     /// disk, and should hold 2 MiB at most.
     pub(crate) fn record(&self, lines: &[u8]) -> Result<(), Reason> {
-        self.pages.append(&segment::recording(lines), 0)
+        self.segments.append(&segment::recording(lines), 0)
     }
 
     /// Fails once what is written here would no longer reach the control plane.
     pub(crate) fn check(&self) -> Result<(), Reason> {
-        self.pages.check()
+        self.segments.check()
     }
 
     /// Counts bytes from and to the user, for `session.end`.
@@ -94,18 +94,18 @@ impl Journal {
 
     pub(crate) fn end(self, reason: Reason) {
         let (bytes_in, bytes_out) = (self.bytes_in.load(Ordering::Relaxed), self.bytes_out.load(Ordering::Relaxed));
-        self.pages.end(SessionEnd { reason: Some(reason), bytes_in, bytes_out });
+        self.segments.end(SessionEnd { reason: Some(reason), bytes_in, bytes_out });
     }
 }
 
 impl Drop for Journal {
     /// A session that panics still gets its end.
     fn drop(&mut self) {
-        self.pages.end(interrupted("the session failed in the worker"));
+        self.segments.end(interrupted("the session failed in the worker"));
     }
 }
 
-impl Pages {
+impl Segments {
     /// Fails if the folder exists, so that a session id serves once.
     pub(super) fn create(dir: PathBuf, quota: Arc<Quota>) -> io::Result<Arc<Self>> {
         DirBuilder::new().mode(0o700).create(&dir)?;
@@ -245,9 +245,10 @@ fn interrupted(message: &str) -> SessionEnd {
 mod tests {
     use super::*;
 
-    fn journal(root: &Path, limit: u64) -> (Journal, Arc<Pages>) {
-        let pages = Pages::create(root.join("session"), Arc::new(Quota { used: AtomicU64::new(0), limit })).unwrap();
-        (Journal::new(pages.clone()), pages)
+    fn journal(root: &Path, limit: u64) -> (Journal, Arc<Segments>) {
+        let segments =
+            Segments::create(root.join("session"), Arc::new(Quota { used: AtomicU64::new(0), limit })).unwrap();
+        (Journal::new(segments.clone()), segments)
     }
 
     fn cause(end: &Event) -> Cause {
@@ -258,21 +259,21 @@ mod tests {
     #[test]
     fn a_full_spool_refuses_the_record_but_takes_the_end() {
         let root = tempfile::tempdir().unwrap();
-        let (journal, pages) = journal(root.path(), 20);
+        let (journal, segments) = journal(root.path(), 20);
         journal.record(b"fits\n").unwrap();
         let refusal = journal.record(b"does not fit\n").unwrap_err();
         journal.end(refusal);
-        let (events, recording) = segment::read(&pages.read(0).unwrap());
+        let (events, recording) = segment::read(&segments.read(0).unwrap());
         assert_eq!((events.iter().map(cause).collect(), recording), (vec![Cause::NotRecorded], b"fits\n".to_vec()));
-        pages.remove(0).unwrap();
-        assert_eq!((pages.quota.used.load(Ordering::Relaxed), root.path().read_dir().unwrap().count()), (0, 0));
+        segments.remove(0).unwrap();
+        assert_eq!((segments.quota.used.load(Ordering::Relaxed), root.path().read_dir().unwrap().count()), (0, 0));
     }
 
     #[test]
     fn a_session_that_floods_the_spool_leaves_room_for_a_quiet_one() {
         let root = tempfile::tempdir().unwrap();
-        let (flood, pages) = journal(root.path(), 64_000);
-        let quiet = Journal::new(Pages::create(root.path().join("quiet"), pages.quota.clone()).unwrap());
+        let (flood, segments) = journal(root.path(), 64_000);
+        let quiet = Journal::new(Segments::create(root.path().join("quiet"), segments.quota.clone()).unwrap());
         while flood.record(b"y\n").is_ok() {}
         assert_eq!(quiet.record(&[b'.'; 500]), Ok(()));
     }
@@ -280,21 +281,21 @@ mod tests {
     #[test]
     fn nothing_more_is_taken_once_it_cannot_be_shipped() {
         let root = tempfile::tempdir().unwrap();
-        let (journal, pages) = journal(root.path(), 1000);
+        let (journal, segments) = journal(root.path(), 1000);
         let reason = Reason::new(Cause::NotRecorded, "refused");
-        pages.strand(reason.clone());
+        segments.strand(reason.clone());
         assert_eq!((journal.check(), journal.record(b"more\n")), (Err(reason.clone()), Err(reason)));
     }
 
     #[test]
     fn after_a_kill_the_count_goes_on_past_what_was_shipped() {
         let root = tempfile::tempdir().unwrap();
-        let (journal, pages) = journal(root.path(), 1000);
+        let (journal, segments) = journal(root.path(), 1000);
         journal.record(b"shipped\n").unwrap();
-        pages.flush();
-        pages.remove(0).unwrap();
+        segments.flush();
+        segments.remove(0).unwrap();
         std::mem::forget(journal);
-        let recovered = Pages::recover(root.path().join("session"), pages.quota.clone()).unwrap();
+        let recovered = Segments::recover(root.path().join("session"), segments.quota.clone()).unwrap();
         assert_eq!((recovered.first, cause(&recovered.ending(1).unwrap())), (1, Cause::Interrupted));
     }
 }

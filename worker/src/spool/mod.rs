@@ -20,7 +20,7 @@ use tokio::sync::Semaphore;
 use tokio_util::task::TaskTracker;
 
 pub(crate) use self::journal::Journal;
-use self::journal::Pages;
+use self::journal::Segments;
 
 /// Segments in memory on their way to the control plane.
 const MAX_SHIPPING: usize = 8;
@@ -57,7 +57,7 @@ impl Spool {
             let entry = entry.map_err(FileError::at("read", &spool.dir))?;
             let session = entry.file_name().to_string_lossy().into_owned();
             if limen_tunnel::is_session_id(&session) {
-                let left = Pages::recover(entry.path(), spool.quota.clone());
+                let left = Segments::recover(entry.path(), spool.quota.clone());
                 spool.ship(session, left.map_err(FileError::at("read", &entry.path()))?);
             }
         }
@@ -77,9 +77,9 @@ impl Spool {
     }
 
     pub(crate) fn begin(self: &Arc<Self>, session: &str) -> Result<Journal, Reason> {
-        let pages = Pages::create(self.dir.join(session), self.quota.clone()).map_err(unwritable)?;
-        self.ship(session.to_owned(), pages.clone());
-        Ok(Journal::new(pages))
+        let segments = Segments::create(self.dir.join(session), self.quota.clone()).map_err(unwritable)?;
+        self.ship(session.to_owned(), segments.clone());
+        Ok(Journal::new(segments))
     }
 
     pub(crate) fn sessions(&self) -> Vec<String> {
@@ -92,14 +92,14 @@ impl Spool {
         self.shippers.wait().await;
     }
 
-    fn ship(self: &Arc<Self>, session: String, pages: Arc<Pages>) {
+    fn ship(self: &Arc<Self>, session: String, segments: Arc<Segments>) {
         self.listed().insert(session.clone());
         let spool = self.clone();
         self.shippers.spawn(async move {
-            if let Err(refusal) = ship::session(&spool, &session, &pages).await {
+            if let Err(refusal) = ship::session(&spool, &session, &segments).await {
                 let (error, folder) = (control::describe(&refusal), spool.dir.join(&session));
                 tracing::error!(session, error, ?folder, "the control plane refuses a session's record; it is kept");
-                pages.strand(unrecorded("the control plane refuses its record").with_detail(error));
+                segments.strand(unrecorded("the control plane refuses its record").with_detail(error));
             }
             spool.listed().remove(&session);
         });

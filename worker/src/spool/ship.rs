@@ -10,7 +10,7 @@ use limen_tunnel::{Backoff, control};
 use tokio::time::timeout;
 use tonic::{Code, Status};
 
-use super::journal::Pages;
+use super::journal::Segments;
 use super::{Spool, segment};
 
 /// A running session's record is never further behind than this, while the control plane is up.
@@ -20,15 +20,15 @@ const FLUSH: Duration = Duration::from_secs(1);
 const DEADLINE: Duration = Duration::from_secs(30);
 
 /// Returns when the session's end has been shipped, or with the control plane's refusal to take any more.
-pub(super) async fn session(spool: &Spool, session: &str, pages: &Arc<Pages>) -> Result<(), Status> {
-    for index in pages.first.. {
-        while !pages.is_closed(index) {
-            if timeout(FLUSH, pages.closed.notified()).await.is_err() {
-                pages.flush();
+pub(super) async fn session(spool: &Spool, session: &str, segments: &Arc<Segments>) -> Result<(), Status> {
+    for index in segments.first.. {
+        while !segments.is_closed(index) {
+            if timeout(FLUSH, segments.closed.notified()).await.is_err() {
+                segments.flush();
             }
         }
         let mut backoff = Backoff::up_to(Duration::from_secs(5));
-        while let Err(status) = send(spool, session, pages, index).await {
+        while let Err(status) = send(spool, session, segments, index).await {
             match status.code() {
                 Code::NotFound | Code::PermissionDenied | Code::InvalidArgument | Code::FailedPrecondition => {
                     return Err(status);
@@ -36,20 +36,20 @@ pub(super) async fn session(spool: &Spool, session: &str, pages: &Arc<Pages>) ->
                 _ => backoff.wait().await,
             }
         }
-        if let Err(error) = pages.remove(index) {
+        if let Err(error) = segments.remove(index) {
             tracing::error!(session, %error, "cannot remove a shipped segment");
         }
-        if pages.ending(index).is_some() {
+        if segments.ending(index).is_some() {
             break;
         }
     }
     Ok(())
 }
 
-async fn send(spool: &Spool, session: &str, pages: &Arc<Pages>, index: u64) -> Result<(), Status> {
+async fn send(spool: &Spool, session: &str, segments: &Arc<Segments>, index: u64) -> Result<(), Status> {
     let _turn = spool.shipping.acquire().await;
-    let (id, pages) = (session.to_owned(), pages.clone());
-    let packed = tokio::task::spawn_blocking(move || pack(id, &pages, index)).await;
+    let (id, segments) = (session.to_owned(), segments.clone());
+    let packed = tokio::task::spawn_blocking(move || pack(id, &segments, index)).await;
     let segment = packed.unwrap_or_else(|panic| Err(panic.into())).map_err(|error| {
         tracing::error!(session, index, %error, "cannot read the spool; retrying");
         Status::unavailable(error.to_string())
@@ -66,10 +66,10 @@ fn is_end(event: &Event) -> bool {
     matches!(event.kind, Some(Kind::SessionEnd(_)))
 }
 
-fn pack(session: String, pages: &Pages, index: u64) -> std::io::Result<Segment> {
-    let (mut events, lines) = segment::read(&pages.read(index)?);
+fn pack(session: String, segments: &Segments, index: u64) -> std::io::Result<Segment> {
+    let (mut events, lines) = segment::read(&segments.read(index)?);
     if !events.iter().any(is_end) {
-        events.extend(pages.ending(index));
+        events.extend(segments.ending(index));
     }
     let recording = if lines.is_empty() { lines } else { zstd::bulk::compress(&lines, 1)? };
     Ok(Segment { session, index, events, recording: recording.into() })

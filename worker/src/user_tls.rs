@@ -11,14 +11,14 @@ use tokio_rustls::{TlsAcceptor, TlsStream};
 
 use crate::session::Session;
 
-pub(crate) struct Secured {
+pub(crate) struct UserTls {
     pub(crate) tls: TlsStream<Join<Reader, Writer>>,
     /// For [`Session::start`] to check.
     pub(crate) user: Presented,
 }
 
 /// If this fails, the user has been told why.
-pub(crate) async fn accept(session: &Session, mut user: Stream) -> Result<Secured, Reason> {
+pub(crate) async fn accept(session: &Session, mut user: Stream) -> Result<UserTls, Reason> {
     let config = match session.worker().host_certificates.tls(&session.resource().name).await {
         Ok(config) => config,
         Err(reason) => return Err(user.writer.finish(reason)),
@@ -28,13 +28,13 @@ pub(crate) async fn accept(session: &Session, mut user: Stream) -> Result<Secure
         biased;
         reason = session.revoked() => Err(reason),
         accepted = handshake => match accepted {
-            Ok(tls) => Ok(Secured { user: Presented::of(tls.get_ref().1), tls: tls.into() }),
+            Ok(tls) => Ok(UserTls { user: Presented::of(tls.get_ref().1), tls: tls.into() }),
             Err((error, mut user)) => Err(user.writer_mut().finish(failure(&error))),
         },
     }
 }
 
-impl Secured {
+impl UserTls {
     /// Ends the stream without ending TLS, so that what was cut short cannot pass for complete.
     pub(crate) async fn close(mut self, reason: Reason) -> Reason {
         let _ = self.tls.flush().await;

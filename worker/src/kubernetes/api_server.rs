@@ -21,7 +21,7 @@ const SERVICE_ACCOUNT: &str = "/var/run/secrets/kubernetes.io/serviceaccount";
 const UNSUPPORTED: [&str; 8] =
     ["insecure-skip-tls-verify", "proxy-url", "exec", "auth-provider", "username", "as", "as-groups", "as-uid"];
 
-pub(crate) struct Cluster {
+pub(crate) struct ApiServer {
     pub(crate) address: Address,
     pub(super) host: HeaderValue,
     /// What the server's URL has after its port, such as a gateway's prefix.
@@ -39,7 +39,7 @@ enum Token {
 /// A `cluster` or a `user` of a kubeconfig, and the folder that its paths start from.
 struct Entry<'a>(&'a Value, &'a Path);
 
-impl Cluster {
+impl ApiServer {
     /// That of `kubeconfig`, or else the one that the worker runs in, if it has a service account there.
     pub(crate) fn find(kubeconfig: Option<&Path>) -> anyhow::Result<Option<Self>> {
         if let Some(path) = kubeconfig {
@@ -100,7 +100,7 @@ impl Cluster {
             (Some(file), _) => Some(Token::File(user.1.join(file))),
             (None, token) => token.map(bearer).transpose()?.map(Token::Fixed),
         };
-        let cluster = Self {
+        let server = Self {
             server_name: ServerName::try_from(name.to_owned()).with_context(|| format!("`{name}` is not a host"))?,
             tls: tls(cluster, user, token.is_some())?,
             host: authority.as_str().try_into()?,
@@ -108,8 +108,8 @@ impl Cluster {
             address: Address { host, port: authority.port_u16().unwrap_or(443) },
             token,
         };
-        cluster.authorization().map_err(|reason| anyhow!(reason.detail))?;
-        Ok(cluster)
+        server.authorization().map_err(|reason| anyhow!(reason.detail))?;
+        Ok(server)
     }
 }
 
@@ -181,14 +181,14 @@ mod tests {
         dir
     }
 
-    fn load(cluster: &str, user: &str) -> anyhow::Result<Cluster> {
+    fn load(cluster: &str, user: &str) -> anyhow::Result<ApiServer> {
         let dir = folder();
         let text = format!(
             "\u{feff}current-context: x\r\ncontexts: [{{name: x, context: {{cluster: c, user: u}}}}]\r\n\
              clusters: [{{name: c, cluster: {{{cluster}}}}}]\r\nusers: [{{name: u, user: {{{user}}}}}]\r\n"
         );
         fs::write(dir.path().join("config"), text).unwrap();
-        Cluster::find(Some(&dir.path().join("config"))).map(Option::unwrap)
+        ApiServer::find(Some(&dir.path().join("config"))).map(Option::unwrap)
     }
 
     const GOOD: &str = "server: 'https://API.example.com/k8s/', certificate-authority: ca.crt";
@@ -196,7 +196,7 @@ mod tests {
     #[test]
     fn a_service_accounts_token_is_followed_as_it_rotates() {
         let dir = folder();
-        let cluster = Cluster::from_service_account("fd00::1", "443", dir.path()).unwrap();
+        let cluster = ApiServer::from_service_account("fd00::1", "443", dir.path()).unwrap();
         assert_eq!((cluster.address.host.as_str(), cluster.host.as_bytes()), ("fd00::1", &b"[fd00::1]:443"[..]));
         assert_eq!(cluster.authorization().unwrap().unwrap(), "Bearer first");
         fs::write(dir.path().join("token"), "second").unwrap();
