@@ -91,7 +91,7 @@ fn whatever_the_provider_gets_wrong_is_refused_and_audited_without_a_secret() {
 }
 
 #[test]
-fn an_address_stays_with_its_first_account_until_an_admin_releases_it() {
+fn an_address_stays_with_its_first_account_until_an_admin_unbinds_it() {
     let (mock, postgres) = (Mock::start(), Postgres::start());
     let settings = [
         ("LIMEN_OIDC_GROUPS_CLAIM", "roles".into()),
