@@ -2,7 +2,7 @@
 
 use std::fs;
 
-use limen_e2e::{Process, eventually, free_port, program};
+use limen_e2e::{Middlebox, free_port};
 use tempfile::TempDir;
 
 const TLS: &str = "ssl ssl-min-ver TLSv1.3 ciphersuites TLS_AES_128_GCM_SHA256";
@@ -17,7 +17,7 @@ pub(crate) enum Ends {
 
 pub(crate) struct Chain {
     pub(crate) port: u16,
-    _hops: Vec<Process>,
+    _hops: Vec<Middlebox>,
     _dir: TempDir,
 }
 
@@ -39,14 +39,7 @@ impl Chain {
                  listen hop\n mode tcp\n timeout connect 10s\n timeout client 10m\n timeout server 10m\n \
                  bind {bind}\n server next {server}\n"
             );
-            let name = format!("hop-{index}");
-            fs::write(dir.path().join(&name), config).unwrap();
-            let mut haproxy = program("haproxy");
-            let hop = Process::start(haproxy.current_dir(&dir).args(["-f", &name]), &dir.path().join(name + ".log"));
-            // It says nothing when it listens, and a probe would reach the target.
-            let listener = format!("0100007F:{:04X} 00000000:0000 0A", ports[index]);
-            eventually("HAProxy", || fs::read_to_string("/proc/net/tcp").ok()?.find(&listener));
-            hop
+            Middlebox::haproxy(&dir.path().join(format!("hop-{index}.cfg")), &config, ports[index])
         };
         Self { port: ports[0], _hops: (0..length).map(hop).collect(), _dir: dir }
     }

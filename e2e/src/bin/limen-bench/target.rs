@@ -6,10 +6,7 @@ use std::net::{Ipv4Addr, TcpListener, TcpStream};
 use std::thread;
 use std::time::Duration;
 
-use limen_e2e::{Cluster, Options, Person, Run, within};
-
-/// For an answer.
-const PATIENCE: Duration = Duration::from_mins(1);
+use limen_e2e::{Cluster, Options, Person, Run, connect, within};
 
 /// For the trail to catch up.
 const CATCH_UP: Duration = Duration::from_mins(10);
@@ -46,8 +43,7 @@ pub(crate) fn cluster_with_echo() -> (Cluster, Person) {
 
 /// A new connection to `port`, which has echoed `message`.
 pub(crate) fn echoed(port: u16, message: &[u8]) -> TcpStream {
-    let (mut session, mut answer) = (TcpStream::connect((Ipv4Addr::LOCALHOST, port)).unwrap(), vec![0; message.len()]);
-    session.set_read_timeout(Some(PATIENCE)).unwrap();
+    let (mut session, mut answer) = (connect(port), vec![0; message.len()]);
     session.write_all(message).and_then(|()| session.read_exact(&mut answer)).unwrap();
     assert_eq!(answer, message);
     session

@@ -1,10 +1,10 @@
 //! Bulk copies through `limen forward`, beside three HAProxy hops and the direct path to the same server.
 
 use std::io::{self, Read, Write};
-use std::net::{Ipv4Addr, TcpStream};
+use std::net::TcpStream;
 use std::time::Instant;
 
-use limen_e2e::{Cluster, Options};
+use limen_e2e::{Cluster, Options, connect};
 
 use crate::figure::{Goal, race, report, size};
 use crate::haproxy::{Chain, Ends};
@@ -34,7 +34,7 @@ pub(crate) fn measure() {
 
 /// MiB/s, from when the server has greeted until all has arrived.
 fn copy(port: u16, way: u8) -> io::Result<f64> {
-    let mut server = TcpStream::connect((Ipv4Addr::LOCALHOST, port))?;
+    let mut server = connect(port);
     server.read_exact(&mut [0])?;
     let started = Instant::now();
     server.write_all(&[way])?;

@@ -1,18 +1,17 @@
-//! One Ansible play over many resources, which all lead to the same sshd.
+//! One Ansible play over many resources, each with an sshd of its own.
 
 use std::fs;
 use std::process::Stdio;
 
-use limen_e2e::{Run, login, program};
+use limen_e2e::{Cluster, Run, Sshd, free_port, login, program};
 use tempfile::TempDir;
 
 use super::ways::{Way, Ways};
 use crate::chart;
-use crate::figure::{Goal, race, report, size, timed};
+use crate::figure::{Goal, report, size, timed};
 use crate::target::assert_audited;
 
 const RESOURCES: usize = size(50, 3);
-const ROUNDS: usize = 1;
 const FORKS: &str = "10";
 
 const TASKS: usize = 2;
@@ -31,20 +30,29 @@ const SETTINGS: [(&str, &str, Option<&str>, usize); 2] = [
     ("unshared", "a connection for each task", Some("-o ControlMaster=no"), TASKS),
 ];
 
+struct Host {
+    name: String,
+    sshd: Sshd,
+}
+
 pub(crate) fn measure() {
     let ways = Ways::on_loopback();
-    let (cluster, names) = (&ways.cluster, Vec::from_iter((0..RESOURCES).map(|number| format!("host-{number}"))));
-    let resources = String::from_iter(names.iter().map(|name| cluster.sshd.resource(name, "main")));
+    let cluster = &ways.cluster;
+    let hosts = Vec::from_iter((0..RESOURCES).map(|number| Host::start(cluster, format!("host-{number}"))));
+    let resources = String::from_iter(hosts.iter().map(|host| host.sshd.resource(&host.name, "main")));
     cluster.apply(&[("policy/hosts.toml", &resources)]);
-    let authority = |name: &String| cluster.admin(&["ca", "export", "ssh-user", "--resource", name]).ok();
-    cluster.sshd.trust(&String::from_iter(names.iter().map(authority)));
+    for Host { name, sshd } in &hosts {
+        sshd.trust(&cluster.admin(&["ca", "export", "ssh-user", "--resource", name]).ok());
+    }
     fs::write(cluster.path("play.yml"), PLAY).unwrap();
+    // Or else the first way would pay for reading Ansible from the disk.
+    play(&ways, Way::Direct, &hosts[..1], None);
 
     let mut sessions = 0;
     for (name, setting, ssh_args, connections) in SETTINGS {
         let figures @ [limen, jumps, direct] =
-            race(ROUNDS, [Way::Limen, Way::Jumps, Way::Direct], |&way| play(&ways, way, &names, ssh_args));
-        sessions += ROUNDS * RESOURCES * connections;
+            [Way::Limen, Way::Jumps, Way::Direct].map(|way| play(&ways, way, &hosts, ssh_args));
+        sessions += RESOURCES * connections;
         assert_audited(cluster, sessions);
         let what = format!("An Ansible play of {TASKS} tasks over {RESOURCES} resources, with {setting}");
         let measured = format!("Limen {limen:.1} s, two jumps {jumps:.1} s, direct {direct:.1} s");
@@ -54,9 +62,9 @@ pub(crate) fn measure() {
 }
 
 /// Seconds for the play, which finds no connection open and leaves none.
-fn play(ways: &Ways, way: Way, names: &[String], ssh_args: Option<&str>) -> f64 {
+fn play(ways: &Ways, way: Way, hosts: &[Host], ssh_args: Option<&str>) -> f64 {
     let [home, sockets] = [(); 2].map(|()| TempDir::new().unwrap());
-    let inventory = String::from_iter(names.iter().map(|name| format!("{name}.{},", way.domain())));
+    let inventory = String::from_iter(hosts.iter().map(|host| host.by(way) + ","));
     let mut ansible = program("ansible-playbook");
     ansible.env("HOME", home.path()).env("ANSIBLE_REMOTE_TEMP", home.path()).env("ANSIBLE_PIPELINING", "1");
     ansible.env("ANSIBLE_SSH_CONTROL_PATH_DIR", sockets.path()).envs(ssh_args.map(|args| ("ANSIBLE_SSH_ARGS", args)));
@@ -65,10 +73,28 @@ fn play(ways: &Ways, way: Way, names: &[String], ssh_args: Option<&str>) -> f64 
     ansible.arg(ways.cluster.path("play.yml")).stdin(Stdio::null()).stderr(Stdio::inherit());
     let seconds = timed(|| {
         let said = String::from_utf8(ansible.output().unwrap().stdout).unwrap();
-        assert_eq!(said.matches(&format!("ok={TASKS} ")).count(), names.len(), "{said}");
+        assert_eq!(said.matches(&format!("ok={TASKS} ")).count(), hosts.len(), "{said}");
     });
     for socket in fs::read_dir(&sockets).unwrap() {
         program("ssh").args(["-F", "none", "-O", "exit", "-S"]).arg(socket.unwrap().path()).arg("shared").ok();
     }
     seconds
+}
+
+impl Host {
+    /// With the keys of the cluster's own sshd, so that every way leads here too.
+    fn start(cluster: &Cluster, name: String) -> Self {
+        let dir = cluster.path(&name);
+        fs::create_dir(&dir).unwrap();
+        for file in ["host-key", "host-key.pub", "authorized_keys"] {
+            fs::copy(cluster.path("sshd").join(file), dir.join(file)).unwrap();
+        }
+        Self { name, sshd: Sshd::start(&dir, free_port(), "") }
+    }
+
+    /// Its entry in an inventory.
+    fn by(&self, way: Way) -> String {
+        let port = if matches!(way, Way::Limen) { 22 } else { self.sshd.port };
+        format!("{}.{}:{port}", self.name, way.domain())
+    }
 }

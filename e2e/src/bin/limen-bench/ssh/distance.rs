@@ -1,7 +1,7 @@
 //! Connecting and copying, when the target is a round trip of 40 ms away.
 //!
 //! Half of it lies between the user and the proxy, or the first jump; half between that and the worker, or the second
-//! jump. This is kind to the jumps: with all of it at the user's end, their first handshake would pay for it all.
+//! jump. With all of it at the user's end the jumps would do worse, since the first would be twice as far.
 
 use std::time::Duration;
 

@@ -9,7 +9,7 @@ use crate::target::assert_audited;
 
 const CONNECTIONS: usize = size(41, 3);
 const COPIES: usize = size(5, 1);
-const COPY_MIB: usize = size(512, 32);
+const COPY_MIB: usize = size(256, 32);
 
 pub(crate) fn connect() {
     println!("{}", program("ssh").arg("-V").run().stderr);
