@@ -14,11 +14,10 @@ use limen_tunnel::metrics::MetricsArgs;
 use limen_tunnel::websocket::BalancerArgs;
 
 use crate::cluster::KmsKey;
+use crate::components::{JoinSettings, dns_names};
 use crate::export::ExportArgs;
-use crate::fleet::{JoinSettings, dns_names};
 use crate::login::SignOnArgs;
 use crate::people::LoginTtl;
-use crate::plainly;
 use crate::recovery::Recover;
 
 pub(crate) const MAX_COMPONENT_TTL: Duration = Duration::from_hours(24);
@@ -208,7 +207,7 @@ impl Serve {
         }
         Ok(JoinSettings {
             ttl,
-            proxy_dns_names: dns_names(&self.proxy_dns_name).map_err(plainly).context("in --proxy-dns-name")?,
+            proxy_dns_names: dns_names(&self.proxy_dns_name).context("in --proxy-dns-name")?,
             static_tokens: tokens.iter().map(|(role, token)| (*role, token.hash())).collect(),
         })
     }
@@ -220,5 +219,5 @@ fn login_ttl(text: &str) -> Result<LoginTtl, humantime::DurationError> {
 
 fn by_kind(value: &str) -> Option<(Role, &str)> {
     let (kind, rest) = value.split_once(':')?;
-    Some((crate::fleet::role_named(kind)?, rest))
+    Some((crate::components::role_named(kind)?, rest))
 }

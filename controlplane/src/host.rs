@@ -9,7 +9,7 @@ use limen_schemas::wire::CreateTokenRequest;
 use crate::args::{Command, Login, Storage};
 use crate::audit::HOST;
 use crate::cluster::Cluster;
-use crate::{export, fleet, people, plainly, recovery};
+use crate::{components, export, people, recovery};
 
 pub(crate) async fn run(storage: &Storage, command: Command) -> anyhow::Result<()> {
     let dir = storage.dir()?;
@@ -25,15 +25,14 @@ pub(crate) async fn run(storage: &Storage, command: Command) -> anyhow::Result<(
         Command::Token { grant, ttl, dns_name } => {
             let ttl_ms = ttl.map(|ttl| ttl.as_millis().try_into().unwrap_or(u64::MAX));
             let request = CreateTokenRequest { grant: Some(grant), ttl_ms, dns_names: dns_name, ..Default::default() };
-            let create = async { fleet::tokens::for_host(cluster.begin().await?, &request).await };
-            let token = create.await.map_err(plainly)?.token;
+            let token = components::tokens::for_host(cluster.begin().await?, &request).await?.token;
             Ok(writeln!(std::io::stdout(), "{token}")?)
         }
         Command::ForgetSink { url } => export::forget(&cluster, &url).await,
         Command::Identity(login) => log_in(&cluster, login).await,
         Command::Reseal { to_kms_key, .. } => cluster.reseal(storage, to_kms_key.as_ref()).await,
         Command::Unlock { user } => {
-            async { people::unlock(cluster.begin().await?, &user, None, HOST).await }.await.map_err(plainly)?;
+            people::unlock(cluster.begin().await?, &user, None, HOST).await?;
             eprintln!("unlocked {user}");
             Ok(())
         }
@@ -41,18 +40,16 @@ pub(crate) async fn run(storage: &Storage, command: Command) -> anyhow::Result<(
 }
 
 async fn log_in(cluster: &Cluster, login: Login) -> anyhow::Result<()> {
-    let person = people::identity(&login.email, login.idp_group).map_err(plainly)?;
+    let person = people::identity(&login.email, login.idp_group)?;
     let proxy = match login.proxy {
         Some(proxy) => proxy.to_string(),
-        None => async { fleet::last_proxy(&mut cluster.read().await?).await }
-            .await
-            .map_err(plainly)?
+        None => components::last_proxy(&mut cluster.read().await?)
+            .await?
             .context("no proxy has connected yet, so its address is not known; pass --proxy HOST:PORT")?,
     };
     let (home, ttl, balancer_cas) = (Home::new(&login.out), login.ttl, login.balancer.read()?);
     let keys = home.keys(&cluster.name)?;
-    let certify = async { people::log_in(cluster.begin().await?, person, &keys, ttl).await };
-    let (tls, ssh) = certify.await.map_err(plainly)?;
+    let (tls, ssh) = people::log_in(cluster.begin().await?, person, &keys, ttl).await?;
     let authorities = &cluster.live().keys;
     let profile = Profile { proxy, cluster_cas: authorities.cluster.pem(), balancer_cas };
     home.save(&profile, &tls, &ssh, &authorities.trust.ssh_host_cas)?;

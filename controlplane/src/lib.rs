@@ -6,17 +6,17 @@
 mod api;
 mod args;
 mod audit;
+mod authorities;
 mod cluster;
+mod components;
 mod console;
 mod export;
-mod fleet;
 mod host;
 mod jobs;
 mod login;
 mod metrics;
 mod people;
 mod recovery;
-mod rotation;
 mod serve;
 mod sessions;
 mod store;
@@ -34,9 +34,12 @@ type Result<T, E = tonic::Status> = std::result::Result<T, E>;
 
 /// Serves until SIGINT or SIGTERM, or runs one host-local command.
 pub fn main(args: Args) -> ExitCode {
-    limen_tunnel::daemon::run(&args.log, async |stop| match args.command {
-        Some(command) => host::run(&args.storage, command).await,
-        None => serve::run(&args.storage, args.serve, stop).await,
+    limen_tunnel::daemon::run(&args.log, async |stop| {
+        let outcome = match args.command {
+            Some(command) => host::run(&args.storage, command).await,
+            None => serve::run(&args.storage, args.serve, stop).await,
+        };
+        outcome.map_err(plainly)
     })
 }
 
@@ -50,7 +53,21 @@ fn quoted(text: &str) -> String {
     format!("`{}`", text.chars().take(100).collect::<String>().escape_debug())
 }
 
-/// Keeps a status's code and metadata out of what an operator reads.
-fn plainly(status: tonic::Status) -> anyhow::Error {
-    anyhow::anyhow!("{}", status.message())
+/// For an error that an operator is about to read: of a status among its causes, only the message is kept.
+fn plainly(error: impl Into<anyhow::Error>) -> anyhow::Error {
+    let error = error.into();
+    let causes = error.chain().map(|cause| match cause.downcast_ref::<tonic::Status>() {
+        Some(status) => status.message().to_owned(),
+        None => cause.to_string(),
+    });
+    anyhow::Error::msg(causes.collect::<Vec<_>>().join(": "))
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn an_operator_reads_a_status_without_its_code() {
+        let error = anyhow::Error::from(tonic::Status::data_loss("it was altered")).context("cannot start");
+        assert_eq!(super::plainly(error).to_string(), "cannot start: it was altered");
+    }
 }

@@ -11,7 +11,7 @@ use tonic::Code;
 use crate::cluster::Cluster;
 use crate::export::Lag;
 use crate::store::sql;
-use crate::{Result, fleet, plainly};
+use crate::{Result, components, plainly};
 
 pub(crate) struct Metrics {
     pub(crate) cluster: Arc<Cluster>,
@@ -26,8 +26,7 @@ impl Source for Metrics {
     }
 
     async fn measure(&self, page: &mut Page) -> anyhow::Result<()> {
-        let serial = self.cluster.live().manifest().serial;
-        page.gauge("limen_release_serial", "The release that is enforced here, or 0.").value(serial);
+        page.release_serial(self.cluster.live().manifest().serial);
         match self.count(page).await {
             // `limen_ready` says so, and has to be scraped for that.
             Err(status) if status.code() == Code::Unavailable => Ok(()),
@@ -43,7 +42,7 @@ impl Metrics {
         page.gauge("limen_cluster_sessions", "Running sessions.").value(running.unwrap_or_default().0);
         page.gauge("limen_cluster_components", "Connected proxies and workers.");
         for role in [Role::Proxy, Role::Worker] {
-            let connected = db.one::<(i64,)>(fleet::connected("SELECT COUNT(*)", role, Timestamp::now())).await?;
+            let connected = db.one::<(i64,)>(components::connected("SELECT COUNT(*)", role, Timestamp::now())).await?;
             page.sample(&[("kind", &role.to_string())], connected.unwrap_or_default().0);
         }
         drop(db);

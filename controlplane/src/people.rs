@@ -82,8 +82,18 @@ pub(crate) async fn certify(change: &mut Change<'_>, user: User, keys: &LoginKey
     let unfit = |error: limen_identity::IssueError| Status::invalid_argument(error.to_string());
     let ssh = cas.ssh_people.signer.issue_user(cluster, &user, &keys.ssh, now, ttl).map_err(unfit)?;
     let tls = cas.people.signer.issue(cluster, &Name::User(user), &[], &keys.tls, now, ttl).map_err(unfit)?;
-    change.db.run(sql!("UPDATE cluster SET logins_expire_ms = $1 WHERE logins_expire_ms < $1", tls.expires)).await?;
+    note_expiry(&mut change.db, tls.expires).await?;
     Ok(Issued { tls, ssh })
+}
+
+/// Keeps a lock in the state for as long as a login that lasts until `expires` could be used.
+pub(crate) async fn note_expiry(db: &mut Db, expires: Timestamp) -> Result<()> {
+    db.run(sql!("UPDATE cluster SET logins_expire_ms = $1 WHERE logins_expire_ms < $1", expires)).await.map(drop)
+}
+
+/// Of all the logins issued so far.
+pub(crate) async fn last_expiry_ms(db: &mut Db) -> Result<i64> {
+    Ok(db.one::<(i64,)>(sql!("SELECT logins_expire_ms FROM cluster")).await?.unwrap_or_default().0)
 }
 
 impl Issued {
@@ -112,7 +122,7 @@ pub(crate) async fn lock(mut change: Change<'_>, lock: &Lock, by: &str) -> Resul
     let until = lock.until_ms.map(|ms| future(ms).ok_or_else(never_binds)).transpose()?;
 
     // After a restore the database may not know of every login, so the longest that policy allows counts too.
-    let issued = change.db.one::<(i64,)>(sql!("SELECT logins_expire_ms FROM cluster")).await?.unwrap_or_default().0;
+    let issued = last_expiry_ms(&mut change.db).await?;
     let possible = change.now.checked_add(change.live.policy().sessions().login_ttl).unwrap_or(Timestamp::MAX);
     let upsert = "INSERT INTO locks VALUES ($1, $2, $3, $4) ON CONFLICT (user_name) DO UPDATE
          SET reason = excluded.reason, until_ms = excluded.until_ms, logins_expire_ms = excluded.logins_expire_ms";

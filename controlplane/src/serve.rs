@@ -21,8 +21,8 @@ use tokio_util::task::TaskTracker;
 use crate::api::{Gate, PartCache, Peer, Services};
 use crate::args::{Serve, Storage};
 use crate::cluster::{CA_FILE, Cluster};
+use crate::components::{Enroller, Followers};
 use crate::console::{PolicyPages, Repository, Viewings};
-use crate::fleet::{Enroller, Followers};
 use crate::login::Provider;
 use crate::metrics::Metrics;
 use crate::recovery;
@@ -63,7 +63,7 @@ pub(crate) async fn run(storage: &Storage, args: Serve, stop: CancellationToken)
     tokio::spawn(recovery::note_served(cluster.clone(), dir.to_owned()));
     let unfinished = TaskTracker::new();
     let recordings = Recordings::new(cluster.clone(), pipeline.bucket.clone());
-    let lag = pipeline.start(&cluster, &recordings, &unfinished).await.map_err(crate::plainly)?;
+    let lag = pipeline.start(&cluster, &recordings, &unfinished).await?;
     monitor.watch(Arc::new(Metrics { cluster: cluster.clone(), lag, stop: stop.clone() }));
     let services = Services {
         attestor: Attestor::new(&args.sts_region)?,
@@ -91,7 +91,7 @@ pub(crate) async fn run(storage: &Storage, args: Serve, stop: CancellationToken)
     tokio::spawn(cluster.clone().keep_up());
 
     let live = cluster.live();
-    crate::rotation::ca_file::keep(&cluster, dir.join(CA_FILE))?;
+    crate::authorities::ca_file::keep(&cluster, dir.join(CA_FILE))?;
     let (address, ca_pin) = (listener.local_addr()?, live.keys.cluster.signer.fingerprint());
     tracing::info!(%address, cluster = cluster.name, serial = live.manifest().serial, %ca_pin, "listening");
     drop(live);

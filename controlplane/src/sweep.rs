@@ -10,8 +10,8 @@ use limen_tunnel::FRESH;
 use tonic::Code;
 
 use crate::cluster::Cluster;
-use crate::fleet::shared::members;
-use crate::{Result, fleet, sessions};
+use crate::components::fleets::members;
+use crate::{Result, components, sessions};
 
 const INTERVAL: Duration = Duration::from_secs(1);
 
@@ -39,7 +39,7 @@ async fn sweep(cluster: &Cluster, uptime: &mut Uptime, forget: bool) -> Result<(
     // No worker could renew a lease during an outage on this side, so each first gets the time to reconnect.
     let reaped = uptime.mark(Instant::now()) >= FRESH && sessions::reap(&mut change).await?;
     let lapsed = members::sweep(&mut change).await?;
-    let forgot = forget && fleet::forget(&mut change).await?;
+    let forgot = forget && components::forget(&mut change).await?;
     if change.restate_if_outdated().await? || forgot || lapsed || reaped {
         change.commit().await?;
     }

@@ -6,7 +6,7 @@ use limen_schemas::wire::{Person, RecentUse, RecentUsesRequest, RunningSession};
 use limen_snapshot::Identity;
 use limen_tunnel::Request;
 
-use crate::api::{Call, Sink};
+use crate::api::{Call, Replies};
 use crate::cluster::Change;
 use crate::store::{BATCH, Db, Value, sql, storable};
 use crate::{Result, internal};
@@ -42,7 +42,7 @@ impl Uses {
     }
 }
 
-pub(crate) async fn people(call: Call, sink: Sink<Person>) -> Result<()> {
+pub(crate) async fn people(call: Call, replies: Replies<Person>) -> Result<()> {
     type Row = (String, String, i64, Option<String>, Option<String>);
     let select =
         "SELECT address, idp_groups, last_login_ms, issuer, subject FROM people LEFT JOIN accounts USING (address)
@@ -53,7 +53,7 @@ pub(crate) async fn people(call: Call, sink: Sink<Person>) -> Result<()> {
         let Some((last, ..)) = page.last() else { return Ok(()) };
         after = last.clone();
         for (address, idp_groups, last_login_ms, issuer, subject) in page {
-            sink.send(Person { address, idp_groups: groups(&idp_groups)?, last_login_ms, issuer, subject }).await?;
+            replies.send(Person { address, idp_groups: groups(&idp_groups)?, last_login_ms, issuer, subject }).await?;
         }
     }
 }
@@ -69,7 +69,7 @@ pub(crate) async fn identities(db: &mut Db) -> Result<Vec<Identity>> {
     text.lines().filter_map(|line| line.split_once(' ')).map(person).collect()
 }
 
-pub(crate) async fn running(call: Call, sink: Sink<RunningSession>) -> Result<()> {
+pub(crate) async fn running(call: Call, replies: Replies<RunningSession>) -> Result<()> {
     type Row = (String, String, String, String, Option<String>, String, String, String, i64);
     let select = "SELECT id, user_name, idp_groups, resource, principal, features, worker, proxy, started_ms
          FROM sessions WHERE ended_ms IS NULL AND kill_reason IS NULL AND (started_ms, id) > ($1, $2)
@@ -82,20 +82,21 @@ pub(crate) async fn running(call: Call, sink: Sink<RunningSession>) -> Result<()
         for (id, user, idp_groups, resource, principal, features, worker, proxy, started_ms) in page {
             let (idp_groups, carriers) = (groups(&idp_groups)?, vec![worker, proxy]);
             let features = features.split_whitespace().map(str::to_owned).collect();
-            sink.send(RunningSession { id, user, idp_groups, resource, principal, features, carriers, started_ms })
+            replies
+                .send(RunningSession { id, user, idp_groups, resource, principal, features, carriers, started_ms })
                 .await?;
         }
     }
 }
 
 /// In one statement, since a use between two pages would move its row past the reader.
-pub(crate) async fn recent(call: Call, request: RecentUsesRequest, sink: Sink<RecentUse>) -> Result<()> {
+pub(crate) async fn recent(call: Call, request: RecentUsesRequest, replies: Replies<RecentUse>) -> Result<()> {
     let select = "SELECT user_name, resource, NULLIF(principal, ''), last_used_ms FROM uses
          WHERE last_used_ms >= $1 ORDER BY last_used_ms DESC LIMIT $2";
     let select = sql!(select, request.since_ms, u64::from(request.limit.min(MAX_USES)));
     let rows = call.cluster.read().await?.all(select).await?;
     for (user, resource, principal, last_used_ms) in rows {
-        sink.send(RecentUse { user, resource, principal, last_used_ms }).await?;
+        replies.send(RecentUse { user, resource, principal, last_used_ms }).await?;
     }
     Ok(())
 }

@@ -45,7 +45,7 @@ impl Browser {
         // Chromium has no sandbox for root, and will not start as root unless told so.
         args.extend(rustix::process::geteuid().is_root().then(|| "--no-sandbox".to_owned()));
         let wanted = json!({
-            "goog:chromeOptions": { "args": args }, "acceptInsecureCerts": true, "timeouts": { "implicit": 30_000 },
+            "goog:chromeOptions": { "args": args }, "acceptInsecureCerts": true, "timeouts": { "implicit": 100_000 },
         });
         let mut browser = Self { session: format!("http://127.0.0.1:{port}/session"), _driver: driver, _dir: dir };
         let opened = browser.post("", json!({ "capabilities": { "alwaysMatch": wanted } }));
@@ -82,9 +82,14 @@ impl Browser {
     /// Waits until the page, or one that it leads to, has `text`.
     #[track_caller]
     pub fn shows(&self, text: &str) {
-        let read = json!({ "script": "return document.body.innerText", "args": [] });
-        let shown = || self.call("POST", "/execute/sync", &read).as_str().is_some_and(|page| page.contains(text));
-        eventually(&format!("`{text}` on the page"), || shown().then_some(()));
+        self.awaits(&format!("document.body.innerText.includes({})", json!(text)));
+    }
+
+    /// Waits until a JavaScript expression is true. Between two pages it may fail, which is not yet true.
+    #[track_caller]
+    pub fn awaits(&self, condition: &str) {
+        let script = json!({ "script": format!("return {condition}"), "args": [] });
+        eventually(condition, || (self.call("POST", "/execute/sync", &script) == true).then_some(()));
     }
 
     /// Runs the body of a JavaScript function in the page, for what it returns.

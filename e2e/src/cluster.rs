@@ -9,7 +9,7 @@ use serde_json::Value;
 use tempfile::TempDir;
 
 use crate::person::Person;
-use crate::process::{Process, Run, binary, program};
+use crate::process::{Process, Run, binary, program, write_at_once};
 use crate::sshd::{Sshd, keygen, login};
 use crate::wait::{eventually, free_port};
 
@@ -96,7 +96,7 @@ impl Cluster {
         let mut proxy =
             site.spawn("proxy", site.proxy("proxy", site.proxy_port).args(["--join-token", &site.token("proxies")]));
         proxy.logs("listening");
-        fs::write(site.path("worker.toml"), "allowed_targets = ['127.0.0.1']\n").unwrap();
+        site.set_local_policy("allowed_targets = ['127.0.0.1']\n");
         let worker = site.spawn("worker", site.worker("worker").args(["--join-token", &site.token("workers")]));
         let admin = site.person(ADMIN, &[]);
         let cluster = Self { worker, proxy, control_plane, sshd, admin, site };
@@ -131,10 +131,9 @@ impl Cluster {
     #[track_caller]
     pub fn replace_worker(&mut self, worker: &mut Command) {
         self.worker.stop(Signal::TERM);
-        let tunnels = |cluster: &Self| cluster.proxy.log().matches("tunnel open").count();
-        let before = tunnels(self);
+        let before = self.proxy.log().matches("tunnel open").count();
         self.worker = self.spawn("worker", worker);
-        eventually("the worker's tunnels", || (tunnels(self) >= before + 2).then_some(()));
+        self.proxy.logs_times("tunnel open", before + 2);
     }
 
     /// Waits until the control plane has heard that a worker holds two tunnels.
@@ -156,6 +155,34 @@ impl Cluster {
     #[track_caller]
     pub fn sessions(&self) -> Vec<Value> {
         serde_json::from_value(self.admin(&["sessions", "--limit", "10000", "--format", "json"]).json()).unwrap()
+    }
+
+    #[track_caller]
+    pub fn newest_session(&self) -> String {
+        self.sessions()[0]["id"].as_str().unwrap().to_owned()
+    }
+
+    /// Waits for a session's end, after which its events and its recording are whole unless it was cut off.
+    #[track_caller]
+    pub fn end_of(&self, session: &str) -> Value {
+        self.event("session.end", |end| end["session"] == session)
+    }
+
+    /// As much of a recording as has been shipped, as plain text.
+    #[track_caller]
+    pub fn play(&self, session: &str) -> String {
+        self.admin.limen(&["play", session]).ok()
+    }
+
+    /// The audit trail, every log, and the pages of an SQLite database: where no secret may be.
+    #[track_caller]
+    pub fn all_that_is_written(&self) -> String {
+        let files = ["", "control-plane"].into_iter().flat_map(|dir| fs::read_dir(self.path(dir)).unwrap());
+        let is_record = |path: &PathBuf| path.extension().is_some_and(|it| it == "log" || it == "db" || it == "db-wal");
+        let records = Vec::from_iter(files.map(|entry| entry.unwrap().path()).filter(is_record));
+        assert!(records.len() > 3, "{records:?}");
+        let read = |path| String::from_utf8_lossy(&fs::read(path).unwrap()).into_owned();
+        self.admin(&["audit"]).ok() + &String::from_iter(records.iter().map(read))
     }
 
     /// The audit events of one type, so far.
@@ -215,11 +242,22 @@ impl Site {
         command
     }
 
-    #[track_caller]
-    pub fn start_control_plane(&self) -> Process {
+    /// The same, with the flags to serve a cluster that exists.
+    pub fn serve(&self) -> Command {
         let mut command = self.control_plane();
         command.args(["--listen", &format!("127.0.0.1:{}", self.control_port), "--proxy-dns-name", "localhost"]);
-        let mut process = self.spawn("control-plane", command.arg("--first-release").arg(self.path("first.release")));
+        command
+    }
+
+    #[track_caller]
+    pub fn start_control_plane(&self) -> Process {
+        self.start_serving(self.serve().arg("--first-release").arg(self.path("first.release")))
+    }
+
+    /// Starts a control plane's `command`, and waits until it listens.
+    #[track_caller]
+    pub fn start_serving(&self, command: &mut Command) -> Process {
+        let mut process = self.spawn("control-plane", command);
         process.logs("listening");
         process
     }
@@ -258,6 +296,12 @@ impl Site {
         command.env("LIMEN_LOCAL_POLICY", self.path("worker.toml"));
         command.args(["--name", name, "--data-dir"]).arg(self.path(name));
         command
+    }
+
+    /// Of every worker that is not given another.
+    #[track_caller]
+    pub fn set_local_policy(&self, text: &str) {
+        write_at_once(&self.path("worker.toml"), text);
     }
 
     #[track_caller]

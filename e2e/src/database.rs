@@ -3,8 +3,7 @@
 use std::ops::{Deref, DerefMut};
 use std::process::Command;
 
-use rcgen::{BasicConstraints, CertificateParams, CertifiedIssuer, DnType, IsCa, KeyPair};
-
+use crate::certificates::Certified;
 use crate::cluster::Cluster;
 use crate::postgres::{self, Postgres};
 use crate::process::Run;
@@ -29,13 +28,8 @@ pub struct Database {
 impl Database {
     /// It trusts the workers of the grant `workers`.
     pub fn start(cluster: &Cluster) -> Self {
-        let mut ca = CertificateParams::default();
-        ca.distinguished_name.push(DnType::CommonName, "Test CA");
-        ca.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
-        let ca = CertifiedIssuer::self_signed(ca, KeyPair::generate().unwrap()).unwrap();
-        let (key, names) = (KeyPair::generate().unwrap(), ["127.0.0.1".into(), "db.example.com".into()]);
-        let certificate = CertificateParams::new(names).unwrap().signed_by(&key, &ca).unwrap().pem();
-        let database = Self { server: Postgres::start(), ca: ca.pem(), certificate, key: key.serialize_pem() };
+        let Certified { ca, certificate, key } = Certified::naming(&["127.0.0.1", "db.example.com"]);
+        let database = Self { server: Postgres::start(), ca, certificate, key };
         database.write("server.crt", &database.certificate);
         database.write("server.key", &database.key);
         database.write("limen-ca.pem", &cluster.admin(&["ca", "export", "database", "--grant", "workers"]).ok());

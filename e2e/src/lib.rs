@@ -6,6 +6,7 @@
 
 mod aws;
 mod browser;
+mod certificates;
 mod chaos;
 mod cluster;
 mod console;
@@ -27,6 +28,7 @@ mod wait;
 
 pub use aws::{Aws, AwsKeys};
 pub use browser::Browser;
+pub use certificates::Certified;
 pub use chaos::Chaos;
 pub use cluster::{ADMIN, Cluster, Options, Site, allow};
 pub use console::{Page, Web};
@@ -39,10 +41,10 @@ pub use minio::Minio;
 pub use network::{Host, Network};
 pub use person::{Forward, Person, Shell};
 pub use postgres::Postgres;
-pub use process::{Process, Ran, Run, around, binary, program};
+pub use process::{Process, Ran, Run, around, binary, program, shifted_clock, variables, write_at_once};
 pub use protos::descriptors;
 pub use provider::Provider;
 pub use runbook::Runbook;
 pub use rustix::process::Signal;
 pub use sshd::{Sshd, certify_host, keygen, login};
-pub use wait::{eventually, free_port, within};
+pub use wait::{PATIENCE, connect, eventually, free_port, patient, within};

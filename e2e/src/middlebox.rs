@@ -1,14 +1,14 @@
-//! Real balancers and a real HTTP proxy. The balancers are configured as `docs/networks.md` says.
+//! Real balancers, which `docs/networks.md` configures unless a test does, and a real HTTP proxy.
 
 use std::fs;
-use std::net::{Ipv4Addr, TcpStream};
+use std::path::Path;
 use std::process::Command;
 
-use rcgen::{BasicConstraints, CertificateParams, CertifiedIssuer, DnType, IsCa, KeyPair};
-
+use crate::certificates::Certified;
 use crate::cluster::Site;
+use crate::network::Host;
 use crate::process::{Process, program};
-use crate::wait::{eventually, free_port};
+use crate::wait::free_port;
 
 pub struct Middlebox {
     pub process: Process,
@@ -47,11 +47,11 @@ impl Middlebox {
             Self::BALANCER,
             scratch.concat(),
         );
-        Self::start(site, "nginx", program("nginx").args(["-e", "stderr", "-c"]), &config, port)
+        Self::start(program("nginx").args(["-e", "stderr", "-c"]), &site.path("nginx.conf"), &config, port)
     }
 
     /// Passes TCP to the server `one` with version 2 of the PROXY protocol, and to `two` with version 1.
-    pub fn haproxy(site: &Site, [one, two]: [u16; 2]) -> Self {
+    pub fn documented_haproxy(site: &Site, [one, two]: [u16; 2]) -> Self {
         let port = free_port();
         let documented = documented(
             "haproxy",
@@ -63,7 +63,18 @@ impl Middlebox {
         );
         let config =
             format!("global\n maxconn 200\n{documented} source {}\n option log-health-checks\n", Self::BALANCER);
-        Self::start(site, "haproxy", program("haproxy").args(["-db", "-f"]), &config, port)
+        Self::haproxy(&site.path("haproxy.conf"), &config, port)
+    }
+
+    /// HAProxy, once it listens on `port`. `config` is saved as `file`, in whose folder it runs.
+    #[track_caller]
+    pub fn haproxy(file: &Path, config: &str, port: u16) -> Self {
+        Self::start(&mut haproxy(file), file, config, port)
+    }
+
+    #[track_caller]
+    pub(crate) fn haproxy_on(host: &Host, file: &Path, config: &str, port: u16) -> Self {
+        Self::start(&mut host.enter(&haproxy(file)), file, config, port)
     }
 
     /// An HTTP proxy for the user `egress`, whose password is `hunter2`.
@@ -73,7 +84,7 @@ impl Middlebox {
             "Port {port}\nListen 127.0.0.1\nBind {}\nTimeout 600\nMaxClients 100\nBasicAuth egress hunter2\n",
             Self::EGRESS
         );
-        Self::start(site, "tinyproxy", program("tinyproxy").args(["-d", "-c"]), &config, port)
+        Self::start(program("tinyproxy").args(["-d", "-c"]), &site.path("tinyproxy.conf"), &config, port)
     }
 
     /// `localhost:PORT`.
@@ -92,29 +103,28 @@ impl Middlebox {
         [format!("--proxy=wss://{}", self.address()), format!("--balancer-ca-file={}", ca.display())]
     }
 
-    fn start(site: &Site, name: &str, command: &mut Command, config: &str, port: u16) -> Self {
-        let file = site.path(format!("{name}.conf"));
-        fs::write(&file, config).unwrap();
-        let mut process = site.spawn(name, command.arg(file));
-        eventually(&format!("{name} to listen"), || {
-            assert!(process.is_running(), "{name} exited");
-            TcpStream::connect((Ipv4Addr::LOCALHOST, port)).ok()
-        });
+    /// Writes `config` to `file`, which becomes the last argument of `command`. The log goes beside it.
+    #[track_caller]
+    fn start(command: &mut Command, file: &Path, config: &str, port: u16) -> Self {
+        fs::write(file, config).unwrap();
+        let mut process = Process::start(command.arg(file), &file.with_extension("log"));
+        process.listens(port);
         Self { process, port }
     }
 }
 
 /// Writes `NAME.pem` for `localhost`, its key `NAME.key`, and `NAME-ca.pem`, which issued nothing else.
 pub fn public_certificate(site: &Site, name: &str) {
-    let mut ca = CertificateParams::default();
-    ca.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
-    ca.distinguished_name.push(DnType::CommonName, format!("{name} CA"));
-    let ca = CertifiedIssuer::self_signed(ca, KeyPair::generate().unwrap()).unwrap();
-    let key = KeyPair::generate().unwrap();
-    let leaf = CertificateParams::new(["localhost".to_owned()]).unwrap().signed_by(&key, &ca).unwrap();
-    for (suffix, pem) in [("-ca.pem", ca.pem()), (".pem", leaf.pem()), (".key", key.serialize_pem())] {
+    let Certified { ca, certificate, key } = Certified::naming(&["localhost"]);
+    for (suffix, pem) in [("-ca.pem", ca), (".pem", certificate), (".key", key)] {
         fs::write(site.path(format!("{name}{suffix}")), pem).unwrap();
     }
+}
+
+fn haproxy(file: &Path) -> Command {
+    let mut command = program("haproxy");
+    command.current_dir(file.parent().unwrap()).args(["-db", "-f"]);
+    command
 }
 
 /// The page's block in `language`, with our values in place of its examples.

@@ -5,9 +5,9 @@ use std::path::PathBuf;
 use std::process::Command;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
-use crate::process::{Process, binary, program};
+use crate::process::{Process, Run, binary, program};
 use crate::sshd::login;
-use crate::wait::free_port;
+use crate::wait::{eventually, free_port};
 
 pub struct Person {
     /// Their `LIMEN_HOME`.
@@ -26,7 +26,8 @@ pub struct Forward {
 }
 
 impl Person {
-    pub(crate) fn at(home: PathBuf) -> Self {
+    /// Whoever has the login in `home`, or is about to.
+    pub fn at(home: PathBuf) -> Self {
         Self { ssh_config: home.join("ssh_config"), home }
     }
 
@@ -54,6 +55,12 @@ impl Person {
         let mut ssh = self.openssh("ssh");
         ssh.arg(self.host(resource)).arg(command);
         ssh
+    }
+
+    /// Waits until a session works: an unlock, a restart or a new key reaches each component in its own time.
+    #[track_caller]
+    pub fn gets_in(&self, resource: &str) {
+        eventually("a session", || self.ssh(resource, "true").run().status.success().then_some(()));
     }
 
     /// `limen forward TARGET`, once it listens.

@@ -100,7 +100,8 @@ impl Drop for Postgres {
 fn serve(dir: &Path, port: u16) -> Process {
     let mut postgres = tool("postgres", dir);
     postgres.args(["-h", "127.0.0.1", "-p", &port.to_string(), "-k", "", "-c", "fsync=off", "-N", "500"]);
-    let mut server = Process::start(&mut postgres, &dir.join("log"));
+    // A server that is killed leaves what it has in /dev/shm behind.
+    let mut server = Process::start(postgres.arg("--dynamic_shared_memory_type=mmap"), &dir.join("log"));
     server.logs("ready to accept connections");
     server
 }

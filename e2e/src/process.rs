@@ -31,9 +31,28 @@ pub fn program(name: impl AsRef<OsStr>) -> Command {
 
 /// `outer`, which is given `inner` as its last arguments and runs in its environment.
 pub fn around(mut outer: Command, inner: &Command) -> Command {
-    outer.envs(inner.get_envs().filter_map(|(name, value)| Some((name, value?))));
-    outer.arg(inner.get_program()).args(inner.get_args());
+    outer.envs(variables(inner)).arg(inner.get_program()).args(inner.get_args());
     outer
+}
+
+/// The environment that `command` was given.
+pub fn variables(command: &Command) -> impl Iterator<Item = (&OsStr, &OsStr)> {
+    command.get_envs().filter_map(|(name, value)| Some((name, value?)))
+}
+
+/// The variables that move a program's clock by `offset`, such as `+10m` or `-30`.
+///
+/// Not through the `faketime` command: it fails if a killed process with the same id left its semaphore behind.
+pub fn shifted_clock(offset: &str) -> [(&'static str, String); 3] {
+    let library = "/usr/$LIB/faketime/libfaketimeMT.so.1";
+    [("LD_PRELOAD", library.into()), ("FAKETIME", offset.into()), ("FAKETIME_DONT_FAKE_MONOTONIC", "1".into())]
+}
+
+/// Replaces a file that a running program may read at any moment.
+#[track_caller]
+pub fn write_at_once(file: &Path, text: &str) {
+    let new = file.with_extension("new");
+    fs::write(&new, text).and_then(|()| fs::rename(new, file)).unwrap();
 }
 
 /// Running a [`Command`] to its end.
@@ -132,11 +151,20 @@ impl Process {
     /// Waits until the log has `text`.
     #[track_caller]
     pub fn logs(&mut self, text: &str) {
-        eventually(&format!("`{text}` in a log"), || {
-            let (running, found) = (self.is_running(), self.log().contains(text));
-            assert!(running || found, "it exited without logging `{text}`");
-            found.then_some(())
-        });
+        self.logs_times(text, 1);
+    }
+
+    /// Waits until the log has `text` so many times, or more.
+    #[track_caller]
+    pub fn logs_times(&mut self, text: &str, times: usize) {
+        self.comes_to(&format!("`{text}` in a log"), |this| this.log().matches(text).count() >= times);
+    }
+
+    /// Waits until something on its network listens on `port`. A connection to find out could be passed on.
+    #[track_caller]
+    pub fn listens(&mut self, port: u16) {
+        let (table, row) = (format!("/proc/{}/net/tcp", self.child.id()), format!(":{port:04X} 00000000:0000 0A"));
+        self.comes_to(&format!("port {port}"), |_| fs::read_to_string(&table).is_ok_and(|rows| rows.contains(&row)));
     }
 
     pub fn is_running(&mut self) -> bool {
@@ -166,6 +194,15 @@ impl Process {
         let status = fs::read_to_string(format!("/proc/{}/status", self.child.id())).unwrap();
         let line = status.lines().find_map(|line| line.strip_prefix("VmRSS:")).unwrap();
         line.trim_end_matches("kB").trim().parse().unwrap()
+    }
+
+    #[track_caller]
+    fn comes_to(&mut self, what: &str, is_so: impl Fn(&Self) -> bool) {
+        eventually(what, || {
+            let (running, found) = (self.is_running(), is_so(self));
+            assert!(running || found, "it exited, and there is no {what}");
+            found.then_some(())
+        });
     }
 
     #[track_caller]

@@ -6,7 +6,7 @@ use std::sync::Mutex;
 use std::time::{Duration, Instant};
 
 /// Long enough for a busy machine.
-pub(crate) const PATIENCE: Duration = Duration::from_secs(150);
+pub const PATIENCE: Duration = Duration::from_secs(150);
 
 /// Polls until `check` gives something.
 #[track_caller]
@@ -26,11 +26,24 @@ pub fn within<T>(deadline: Duration, what: &str, mut check: impl FnMut() -> Opti
     }
 }
 
-/// A loopback port that no other test here is given, below the range from which the kernel picks.
+/// A [`patient`] connection to a loopback port.
+#[track_caller]
+pub fn connect(port: u16) -> TcpStream {
+    patient(TcpStream::connect((Ipv4Addr::LOCALHOST, port)).unwrap())
+}
+
+/// Its reads and writes give up in the end, so that a broken test fails and does not hang.
+pub fn patient(socket: TcpStream) -> TcpStream {
+    socket.set_read_timeout(Some(PATIENCE)).and_then(|()| socket.set_write_timeout(Some(PATIENCE))).unwrap();
+    socket
+}
+
+/// A loopback port that no other test here is given, below those from which `limen dev` and the kernel pick.
 pub fn free_port() -> u16 {
     static GIVEN: Mutex<BTreeSet<u16>> = Mutex::new(BTreeSet::new());
     eventually("a free port", || {
-        let port = fastrand::u16(10_000..32_000);
+        // Chromium refuses 10080, and some below.
+        let port = fastrand::u16(10_100..20_000);
         // Connecting, not binding: a child that another thread forks just now would keep a listener open.
         let free = TcpStream::connect((Ipv4Addr::LOCALHOST, port)).is_err();
         (free && GIVEN.lock().unwrap().insert(port)).then_some(port)

@@ -8,8 +8,9 @@ use std::time::Duration;
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use bytes::{Bytes, BytesMut};
 use http::{Request, Response};
+use hyper_util::client::proxy::matcher::Intercept;
 use reqwest::redirect::Policy;
-use reqwest::{Certificate, Client, ClientBuilder, Url};
+use reqwest::{Certificate, Client, ClientBuilder, Proxy, Url};
 
 use crate::http_proxy_for;
 
@@ -19,8 +20,7 @@ use crate::http_proxy_for;
 /// their connections.
 #[derive(Clone, Debug)]
 pub struct Http {
-    /// Honours `HTTPS_PROXY` and `NO_PROXY`. It needs roots, which a host that never uses it may lack.
-    secure: Arc<OnceLock<Client>>,
+    secure: Arc<Secure>,
     plain: Client,
     /// Where plain HTTP may go, besides loopback.
     pub(crate) on_link: &'static [IpAddr],
@@ -28,13 +28,25 @@ pub struct Http {
     max_reply_bytes: usize,
 }
 
+/// The clients for HTTPS. They need roots, which a host that never uses them may lack.
+#[derive(Debug, Default)]
+struct Secure {
+    cas: Vec<Certificate>,
+    direct: OnceLock<Client>,
+    /// The environment names one HTTP proxy at most.
+    proxied: OnceLock<Client>,
+}
+
 impl Http {
     /// Trusts the system's roots, and the certificates in `ca_file`. Without that, nothing is read until it is needed.
     pub fn new(ca_file: Option<&Path>) -> Result<Self> {
-        let with_cas = |file| secure().tls_certs_merge(read_cas(file)?).build().context("cannot set up HTTPS");
+        let secure = Secure { cas: ca_file.map(read_cas).transpose()?.unwrap_or_default(), ..Secure::default() };
+        if ca_file.is_some() {
+            secure.client(None)?;
+        }
         Ok(Self {
-            secure: Arc::new(ca_file.map(with_cas).transpose()?.map(OnceLock::from).unwrap_or_default()),
-            plain: builder().no_proxy().tls_certs_only([]).build().context("cannot set up HTTP")?,
+            secure: Arc::new(secure),
+            plain: builder().tls_certs_only([]).build().context("cannot set up HTTP")?,
             on_link: &[],
             deadline: Duration::from_secs(10),
             max_reply_bytes: 1 << 20,
@@ -57,8 +69,7 @@ impl Http {
         let request = reqwest::Request::try_from(request).map_err(|_| anyhow!("a request's URL is not absolute"))?;
         let origin = request.url().origin().ascii_serialization();
         let client = match self.needs_tls(request.url())? {
-            // reqwest reads the same variables, and would pass over one that is wrong.
-            true => http_proxy.map_err(anyhow::Error::msg).and_then(|_| self.secure())?,
+            true => self.secure.client(http_proxy.map_err(anyhow::Error::msg)?)?,
             false => &self.plain,
         };
         let late = |_| anyhow!("`{origin}` did not answer within {:?}", self.deadline);
@@ -81,14 +92,6 @@ impl Http {
         }
     }
 
-    fn secure(&self) -> Result<&Client> {
-        if let Some(client) = self.secure.get() {
-            return Ok(client);
-        }
-        let client = secure().build().context("cannot set up HTTPS; install the system's `ca-certificates`")?;
-        Ok(self.secure.get_or_init(|| client))
-    }
-
     async fn exchange(&self, client: &Client, request: reqwest::Request) -> Result<Response<Bytes>> {
         let mut reply = client.execute(request).await.map_err(reqwest::Error::without_url)?;
         let (mut body, limit) = (BytesMut::new(), self.max_reply_bytes);
@@ -100,12 +103,26 @@ impl Http {
     }
 }
 
-fn builder() -> ClientBuilder {
-    Client::builder().redirect(Policy::none()).user_agent("limen")
+impl Secure {
+    fn client(&self, http_proxy: Option<Intercept>) -> Result<&Client> {
+        let slot = if http_proxy.is_some() { &self.proxied } else { &self.direct };
+        if let Some(client) = slot.get() {
+            return Ok(client);
+        }
+        let mut builder = builder().https_only(true).tls_certs_merge(self.cas.clone());
+        if let Some(found) = http_proxy {
+            let proxy = Proxy::https(found.uri().to_string())?;
+            builder = builder.proxy(found.basic_auth().cloned().into_iter().fold(proxy, Proxy::custom_http_auth));
+        }
+        let advice = if self.cas.is_empty() { "; install the system's `ca-certificates`" } else { "" };
+        let client = builder.build().with_context(|| format!("cannot set up HTTPS{advice}"))?;
+        Ok(slot.get_or_init(|| client))
+    }
 }
 
-fn secure() -> ClientBuilder {
-    builder().https_only(true)
+/// It reads no variable: reqwest would pass over one that is wrong, and connect directly.
+fn builder() -> ClientBuilder {
+    Client::builder().no_proxy().redirect(Policy::none()).user_agent("limen")
 }
 
 fn read_cas(file: &Path) -> Result<Vec<Certificate>> {
@@ -117,6 +134,7 @@ fn read_cas(file: &Path) -> Result<Vec<Certificate>> {
 
 #[cfg(test)]
 mod tests {
+    use http::Uri;
     use tokio::io::{AsyncReadExt, AsyncWriteExt};
     use tokio::net::TcpListener;
 
@@ -157,6 +175,24 @@ mod tests {
         assert!(late.contains("did not answer within 50ms"), "{late}");
         let garbled = ask(http(), "SSH-2.0-OpenSSH\r\n").await.unwrap_err();
         assert!(garbled.contains("a request to `http://127.0.0.1:"), "{garbled}");
+    }
+
+    #[tokio::test]
+    async fn https_goes_through_the_proxy_that_was_found_with_its_password() {
+        let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
+        let (url, target) = (format!("http://me:a%40b@{}", listener.local_addr().unwrap()), "https://localhost:1/");
+        let (found, secure) = (crate::egress::parse(&url, &Uri::from_static(target)), Secure::default());
+        let request = secure.client(found).unwrap().get(target).send();
+        let hear = async {
+            let (mut client, mut heard) = (listener.accept().await.unwrap().0, Vec::new());
+            while !heard.ends_with(b"\r\n\r\n") {
+                heard.push(client.read_u8().await.unwrap());
+            }
+            String::from_utf8(heard).unwrap()
+        };
+        let heard =
+            tokio::time::timeout(Duration::from_mins(1), async { tokio::join!(request, hear).1 }).await.unwrap();
+        assert!(heard.starts_with("CONNECT localhost:1 ") && heard.contains("Basic bWU6YUBi"), "{heard}");
     }
 
     #[test]

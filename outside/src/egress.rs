@@ -28,7 +28,7 @@ fn is_exempt(target: &Uri, list: &str) -> bool {
         || Matcher::builder().all("http://any").no(list).build().intercept(target).is_none()
 }
 
-fn parse(url: &str, target: &Uri) -> Option<Intercept> {
+pub(crate) fn parse(url: &str, target: &Uri) -> Option<Intercept> {
     let proxy = Matcher::builder().all(url).build().intercept(target)?;
     // After a bare `@`, `/`, `?` or `#` in a password, part of it is taken for the host, to be resolved and logged.
     let is_split_right = url.matches('@').count() == usize::from(proxy.basic_auth().is_some());

@@ -129,7 +129,7 @@ impl Feed {
     pub(crate) fn measure(&self, page: &mut Page) {
         let view = self.0.borrow();
         let serial = view.release.as_ref().map_or(0, |release| release.head().manifest().serial);
-        page.gauge("limen_release_serial", "The release that is enforced here, or 0.").value(serial);
+        page.release_serial(serial);
         let age = view.confirmed.map_or("+Inf".to_owned(), |at| at.elapsed().as_secs().to_string());
         page.gauge("limen_snapshot_age_seconds", "Since the control plane confirmed the snapshot.").value(age);
     }

@@ -120,6 +120,11 @@ impl Page {
         self.family(name, "counter", help)
     }
 
+    /// A gauge that all three daemons have.
+    pub fn release_serial(&mut self, serial: u64) {
+        self.gauge("limen_release_serial", "The release that is enforced here, or 0.").value(serial);
+    }
+
     /// The one value of the gauge or counter that was named last.
     pub fn value(&mut self, value: impl Display) {
         self.sample(&[], value);

@@ -8,15 +8,13 @@ use jiff::Timestamp;
 use limen_identity::{Component, Role};
 use limen_snapshot::{Identity, Resource};
 use limen_tunnel::{distrusted, identity_of};
-use tokio::sync::mpsc;
 use tokio::time::timeout;
-use tokio_stream::wrappers::ReceiverStream;
 use tonic::{Request, Response, Status};
 
-use super::{Need, Peer};
+use super::{Need, Peer, Replies, Stream};
 use crate::cluster::{Change, Cluster, Live};
-use crate::fleet::Record;
-use crate::{Result, fleet, internal};
+use crate::components::Record;
+use crate::{Result, components, internal};
 
 /// Certificates, locks and rules run out with no push to say so.
 pub(crate) const RECHECK: Duration = Duration::from_secs(1);
@@ -26,9 +24,6 @@ const LAST_WORDS: Duration = Duration::from_mins(1);
 
 /// How long an answer may go on streaming once this process is stopping. Some would never end.
 const STREAM_DRAIN: Duration = Duration::from_secs(2);
-
-/// Messages that wait for a slow reader.
-const STREAM_BUFFER: usize = 8;
 
 #[derive(Clone)]
 pub(crate) struct Call {
@@ -55,11 +50,6 @@ enum Caller {
     },
 }
 
-pub(crate) type Stream<T> = ReceiverStream<Result<T>>;
-
-/// Where a streaming method puts its messages.
-pub(crate) struct Sink<T>(mpsc::Sender<Result<T>>);
-
 impl Call {
     /// Finds out who is calling. Whether they may is for [`Self::check`].
     pub(super) async fn authenticate(cluster: Arc<Cluster>, peer: Peer, need: Need) -> Result<Self> {
@@ -84,7 +74,7 @@ impl Call {
         }
         let (mut caller, expires) = identified;
         if let Caller::Component { component, revoked_at } = &mut caller {
-            *revoked_at = fleet::roll::revoked_at(&cluster, component).await?;
+            *revoked_at = components::standing::revoked_at(&cluster, component).await?;
         }
         Ok(Self { cluster, live, peer, need, caller, expires, passed_by: None })
     }
@@ -162,7 +152,7 @@ impl Call {
     /// Checks a component's call against its row, as read by the transaction that found `live`.
     pub(crate) fn confirm(&mut self, live: &Live, row: Option<&Record>) -> Result<()> {
         if let Caller::Component { component, revoked_at } = &mut self.caller {
-            *revoked_at = row.ok_or_else(|| fleet::unknown(component))?.revoked_at;
+            *revoked_at = row.ok_or_else(|| components::unknown(component))?.revoked_at;
         }
         self.check(live)
     }
@@ -201,28 +191,35 @@ impl Call {
         }
     }
 
+    /// The user's Limen roles, for showing. What is allowed is for [`Self::check`] to say.
+    pub(crate) fn roles(&self) -> Result<Vec<String>> {
+        let (policy, user) = (self.live.policy(), self.user()?);
+        let limen = policy.resource(Resource::LIMEN);
+        Ok(limen.map(|limen| policy.principals(user, limen, Timestamp::now())).unwrap_or_default())
+    }
+
     /// The user's name, for the audit trail.
     pub(crate) fn by(&self) -> String {
         self.user().map(ToString::to_string).unwrap_or_default()
     }
 
     /// Answers with what `produce` sends, for as long as the caller may make the call.
-    pub(crate) fn stream<T, F>(self, produce: impl FnOnce(Self, Sink<T>) -> F) -> Response<Stream<T>>
+    pub(crate) fn stream<T, F>(self, produce: impl FnOnce(Self, Replies<T>) -> F) -> Response<Stream<T>>
     where
         T: Send + 'static,
         F: Future<Output = Result<()>> + Send + 'static,
     {
-        let (sink, stream) = Sink::new();
-        let producing = produce(self.clone(), Sink(sink.0.clone()));
+        let (replies, stream) = Replies::new();
+        let producing = produce(self.clone(), replies.clone());
         tokio::spawn(async move {
             let outcome = tokio::select! {
                 biased;
                 refusal = self.refused() => Err(refusal),
-                () = sink.closed() => Ok(()),
+                () = replies.closed() => Ok(()),
                 outcome = producing => outcome,
                 () = self.outstayed() => Err(Status::unavailable("the control plane is stopping; try again")),
             };
-            sink.finish(outcome).await;
+            replies.finish(outcome).await;
         });
         stream
     }
@@ -271,25 +268,4 @@ pub(crate) fn require_role(live: &Live, user: &Identity, roles: &[&str]) -> Resu
     Err(Status::permission_denied(format!(
         "{user} lacks the Limen role `{roles}`; an `[allow]` with `kind = \"limen\"` in the policy grants it"
     )))
-}
-
-impl<T> Sink<T> {
-    pub(crate) fn new() -> (Self, Response<Stream<T>>) {
-        let (sender, receiver) = mpsc::channel(STREAM_BUFFER);
-        (Self(sender), Response::new(ReceiverStream::new(receiver)))
-    }
-
-    pub(crate) async fn send(&self, message: T) -> Result<()> {
-        self.0.send(Ok(message)).await.map_err(|_| Status::cancelled("the caller has gone"))
-    }
-
-    pub(crate) async fn closed(&self) {
-        self.0.closed().await;
-    }
-
-    pub(crate) async fn finish(self, outcome: Result<()>) {
-        if let Err(status) = outcome {
-            let _ = self.0.send(Err(status)).await;
-        }
-    }
 }

@@ -10,9 +10,9 @@ use limen_schemas::wire::*;
 use limen_snapshot::{Digest, Scope};
 use tonic::{Request, Response, Status, Streaming};
 
-use super::{Call, Services, Stream};
+use super::{Call, Services, Stream, done};
 use crate::cluster::releases;
-use crate::{Result, audit, sessions};
+use crate::{Result, audit};
 
 const MAX_EVENTS: usize = 4096;
 
@@ -66,10 +66,10 @@ impl component_server::Component for Services {
                 ))
             })?;
         let cache = self.parts.clone();
-        Ok(call.stream(|call, sink| async move {
+        Ok(call.stream(|call, replies| async move {
             for digest in digests {
                 let read = async { releases::part(&mut call.cluster.read().await?, digest).await };
-                sink.send(cache.part(digest, read).await?).await?;
+                replies.send(cache.part(digest, read).await?).await?;
             }
             Ok(())
         }))
@@ -93,45 +93,4 @@ impl component_server::Component for Services {
         }
         change.commit().await.map(done)
     }
-}
-
-#[tonic::async_trait]
-impl sessions_server::Sessions for Services {
-    async fn issue_host_certificate(
-        &self,
-        request: Request<HostCertificateRequest>,
-    ) -> Result<Response<SshCertificate>> {
-        let (call, request) = Call::open(request)?;
-        sessions::hosts::certify(&call, &request).map(Response::new)
-    }
-
-    async fn issue_resource_certificate(
-        &self,
-        request: Request<ResourceCertificateRequest>,
-    ) -> Result<Response<ResourceCertificate>> {
-        let (call, request) = Call::open(request)?;
-        sessions::hosts::certify_resource(&call, &request).map(Response::new)
-    }
-
-    async fn pin_host_key(&self, request: Request<HostKey>) -> Result<Response<HostKey>> {
-        let (call, request) = Call::open(request)?;
-        sessions::hosts::pin(&call, request).await.map(Response::new)
-    }
-
-    async fn start(&self, request: Request<StartRequest>) -> Result<Response<StartReply>> {
-        let (call, request) = Call::open(request)?;
-        let start = sessions::Start::new(&call.live, request)?;
-        Ok(Response::new(StartReply { outcome: Some(self.sessions.start(call, start).await?) }))
-    }
-
-    async fn ship(&self, request: Request<Segment>) -> Result<Response<Done>> {
-        let (call, segment) = Call::open(request)?;
-        let _turn = self.shipping.take().await?;
-        let shipment = sessions::Shipment::new(&call, &self.recordings, segment).await?;
-        self.sessions.ship(call, shipment).await.map(done)
-    }
-}
-
-pub(super) fn done((): ()) -> Response<Done> {
-    Response::new(Done {})
 }

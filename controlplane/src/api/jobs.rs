@@ -3,8 +3,7 @@
 use limen_schemas::wire::*;
 use tonic::{Request, Response};
 
-use super::components::done;
-use super::{Call, Services, Stream};
+use super::{Call, Services, Stream, done};
 use crate::{Result, jobs};
 
 #[tonic::async_trait]
@@ -31,9 +30,9 @@ impl certificates_server::Certificates for Services {
 
     async fn list_jobs(&self, request: Request<ListJobsRequest>) -> Result<Response<Stream<JobInfo>>> {
         let ((call, request), settings) = (Call::open(request)?, self.jobs);
-        Ok(call.stream(|call, sink| async move {
+        Ok(call.stream(|call, replies| async move {
             for job in jobs::list(&call, settings, &request).await? {
-                sink.send(job).await?;
+                replies.send(job).await?;
             }
             Ok(())
         }))

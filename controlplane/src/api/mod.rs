@@ -1,5 +1,6 @@
 //! The gRPC API, and the gate that every call passes before its message is even read.
 
+mod access;
 mod admin;
 mod call;
 mod components;
@@ -8,6 +9,8 @@ mod login;
 mod parts;
 mod peer;
 mod permissions;
+mod replies;
+mod sessions;
 mod throttle;
 mod workloads;
 
@@ -15,6 +18,7 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use hyper::body::Incoming;
+use limen_schemas::wire::Done;
 use limen_schemas::wire::access_server::AccessServer;
 use limen_schemas::wire::admin_server::AdminServer;
 use limen_schemas::wire::certificates_server::CertificatesServer;
@@ -29,18 +33,19 @@ use limen_snapshot::MAX_BUNDLE_BYTES;
 use limen_tunnel::version::{VERSION, VERSION_HEADER};
 use tonic::body::Body;
 use tonic::service::Routes;
-use tonic::{Code, Status};
+use tonic::{Code, Response, Status};
 use tower::ServiceExt;
 
-pub(crate) use self::call::{Call, RECHECK, Sink, Stream, require_role};
+pub(crate) use self::call::{Call, RECHECK, require_role};
 pub(crate) use self::parts::PartCache;
 pub(crate) use self::peer::Peer;
 pub(crate) use self::permissions::Need;
+pub(crate) use self::replies::{Replies, Stream};
 pub(crate) use self::throttle::Throttle;
 use crate::audit::{Event, Source};
 use crate::cluster::Cluster;
+use crate::components::{Enroller, Followers};
 use crate::console::{Console, PolicyPages, Viewings};
-use crate::fleet::{Enroller, Followers};
 use crate::login::Provider;
 use crate::quoted;
 use crate::sessions::{Recordings, Writer};
@@ -145,4 +150,8 @@ impl Gate {
             _ => response,
         }
     }
+}
+
+fn done((): ()) -> Response<Done> {
+    Response::new(Done {})
 }

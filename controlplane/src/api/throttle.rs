@@ -11,7 +11,7 @@ use super::Peer;
 use super::permissions::RENEW;
 use crate::audit::{Event, Source};
 use crate::cluster::Cluster;
-use crate::fleet::renewer;
+use crate::components::renewer;
 
 const THROTTLED: &str = "too many calls without a login; try again shortly";
 

@@ -22,7 +22,6 @@ pub(crate) struct Outbox {
     /// By URL. A sink stays here when its flag goes, so that forgetting a flag loses nothing.
     pub(crate) sinks: BTreeMap<String, Cursor>,
     /// The URLs of exports that a recovery did not take back whole, and that this trail therefore does not continue.
-    #[serde(default)]
     pub(crate) abandoned: BTreeSet<String>,
     /// The URL of the bucket that each segment's `place` refers to.
     pub(crate) recordings: Option<String>,

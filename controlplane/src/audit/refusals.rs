@@ -4,6 +4,7 @@ use std::sync::{Mutex, PoisonError};
 use std::time::{Duration, Instant};
 
 use limen_tunnel::Budget;
+use tonic::Status;
 
 use super::Event;
 use crate::cluster::Cluster;
@@ -15,9 +16,21 @@ pub(crate) enum Source {
     Known,
 }
 
+/// What a stranger is told, and what only the audit trail is.
+pub(crate) struct Refusal {
+    pub(crate) told: Status,
+    pub(crate) truth: Option<String>,
+}
+
 pub(crate) struct Refusals {
     strangers: Mutex<Budget>,
     known: Mutex<Budget>,
+}
+
+impl From<Status> for Refusal {
+    fn from(told: Status) -> Self {
+        Self { told, truth: None }
+    }
 }
 
 impl Default for Refusals {

@@ -14,7 +14,6 @@ use super::seal::Sealer;
 use super::{Cluster, NO_CLUSTER};
 use crate::args::Storage;
 use crate::audit::{Event, HOST};
-use crate::plainly;
 use crate::store::{Db, sql};
 
 const FILE: &str = "sealing.key";
@@ -34,7 +33,7 @@ pub(super) enum SealingKey {
 
 impl Envelope {
     pub(super) async fn read(db: &mut Db) -> Result<Self> {
-        let row = db.one(sql!("SELECT sealing_key_id, data_key FROM cluster")).await.map_err(plainly)?;
+        let row = db.one(sql!("SELECT sealing_key_id, data_key FROM cluster")).await?;
         row.map(|(key_id, wrapped)| Self { key_id, wrapped }).context(NO_CLUSTER)
     }
 }
@@ -51,7 +50,7 @@ impl SealingKey {
             Self::File(path) => {
                 files::write_once(path, Zeroizing::new(random_id::<32>() + "\n").as_bytes())?;
                 let key = read_key(path, cluster)?;
-                Envelope { key_id: key.id().into(), wrapped: key.seal(CONTEXT, data_key).map_err(plainly)? }
+                Envelope { key_id: key.id().into(), wrapped: key.seal(CONTEXT, data_key)? }
             }
         };
         // A role that may encrypt but not decrypt would otherwise lock the cluster away.
@@ -110,16 +109,16 @@ impl Cluster {
             // Using it would revive a retired key, and replacing it could destroy another cluster's.
             ensure!(!path.exists(), "`{new}` exists and does not open this database; move it away, and run this again");
         }
-        let found = Envelope::read(&mut self.read().await.map_err(plainly)?).await?;
+        let found = Envelope::read(&mut self.read().await?).await?;
         let Envelope { key_id, wrapped } = new.wrap(&self.name, &old.open(&self.name, &found).await?).await?;
 
-        let mut change = self.begin().await.map_err(plainly)?;
+        let mut change = self.begin().await?;
         let swap = "UPDATE cluster SET sealing_key_id = $1, data_key = $2 WHERE data_key = $3";
-        let swapped = change.db.run(sql!(swap, key_id, wrapped, found.wrapped)).await.map_err(plainly)?;
+        let swapped = change.db.run(sql!(swap, key_id, wrapped, found.wrapped)).await?;
         ensure!(swapped == 1, "another process has just resealed the cluster");
         let event = Event::new("cluster.reseal").with("by", HOST);
         change.audit(event.with("from", old.audited_name()).with("to", new.audited_name()));
-        change.commit().await.map_err(plainly)?;
+        change.commit().await?;
 
         eprintln!("the cluster is now sealed under `{new}`");
         if let SealingKey::File(path) = &old {

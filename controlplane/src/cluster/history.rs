@@ -5,19 +5,19 @@ use limen_snapshot::{Digest, Head};
 use prost::Message;
 use ssh_key::{HashAlg, PublicKey};
 
-use crate::api::{Call, Sink};
+use crate::api::{Call, Replies};
 use crate::store::sql;
 use crate::{Result, internal};
 
 const PAGE: usize = 32;
 
 /// Newest first.
-pub(crate) async fn list(call: Call, limit: u32, sink: Sink<ReleaseInfo>) -> Result<()> {
+pub(crate) async fn list(call: Call, limit: u32, replies: Replies<ReleaseInfo>) -> Result<()> {
     let live = call.live.manifest().serial;
     let unwanted = live.saturating_sub(limit.into());
     for newest in (unwanted + 1..=live).rev().step_by(PAGE) {
         for release in page(&call, newest, (newest - unwanted).min(PAGE as u64)).await? {
-            sink.send(release).await?;
+            replies.send(release).await?;
         }
     }
     Ok(())

@@ -15,10 +15,10 @@ use tokio::time::Instant;
 use super::Sealer;
 use super::keys::Keys;
 use super::root::Root;
-use crate::fleet::shared::{Fleet, Fleets};
+use crate::components::fleets::{Fleet, Fleets};
 use crate::store::Db;
 use crate::workload::bots;
-use crate::{Result, fleet, internal, people, sessions};
+use crate::{Result, components, internal, people, sessions};
 
 /// The cluster as of one `(epoch, seq)`.
 pub(crate) struct Live {
@@ -96,8 +96,8 @@ impl Runtime {
         Ok(Self {
             locks: people::locks(db, now, horizon).await?,
             kills: sessions::kills(db).await?,
-            revoked: fleet::revoked(db, horizon).await?,
-            proxies: fleet::proxies(db, now).await?,
+            revoked: components::revoked(db, horizon).await?,
+            proxies: components::proxies(db, now).await?,
             void_logins: bots::void(db, horizon).await?,
         })
     }

@@ -2,7 +2,7 @@
 
 mod change;
 mod envelope;
-mod found;
+mod first_release;
 pub(crate) mod history;
 mod key;
 mod keys;
@@ -27,7 +27,7 @@ use tonic::Status;
 
 pub(crate) use self::change::Change;
 use self::envelope::{Envelope, SealingKey};
-use self::found::FirstRelease;
+use self::first_release::FirstRelease;
 pub(crate) use self::key::Key;
 use self::keys::Keys;
 pub(crate) use self::kms::KmsKey;
@@ -36,11 +36,11 @@ use self::replicas::Confirmation;
 pub(crate) use self::ring::{MAX_LINEAGE, Progress, Ring};
 use self::root::Root;
 pub(crate) use self::seal::Sealer;
+use crate::Result;
 use crate::args::Storage;
 use crate::audit::{Outbox, Refusals};
-use crate::fleet::roll::Roll;
+use crate::components::standing::Inquiries;
 use crate::store::{Db, Store, sql};
-use crate::{Result, plainly};
 
 /// How often to start over because another process has moved the cluster on meanwhile.
 const ATTEMPTS: usize = 8;
@@ -59,7 +59,7 @@ pub(crate) struct Cluster {
     pub(crate) name: String,
     pub(crate) sealer: Sealer,
     pub(crate) refusals: Refusals,
-    pub(crate) roll: Roll,
+    pub(crate) inquiries: Inquiries,
     /// Cancelled when this process begins to drain.
     pub(crate) stopping: CancellationToken,
     first_release: String,
@@ -83,7 +83,7 @@ impl Cluster {
             let select = sql!("SELECT name, first_release FROM cluster");
             store.read().await?.one::<(String, String)>(select).await
         };
-        if identify().await.map_err(plainly)?.is_none() {
+        if identify().await?.is_none() {
             // Otherwise forgetting a flag would quietly make a second cluster, which no component trusts.
             ensure!(
                 !dir.join(CA_FILE).exists(),
@@ -93,22 +93,22 @@ impl Cluster {
             );
             offered.as_ref().context(NO_CLUSTER)?.found(&store, &key).await?;
         }
-        let (name, first_release) = identify().await.map_err(plainly)?.context(NO_CLUSTER)?;
+        let (name, first_release) = identify().await?.context(NO_CLUSTER)?;
         ensure!(
             offered.is_none_or(|offered| offered.digest() == first_release),
             "--first-release is not the first release of `{name}`, the cluster that the database holds; \
              leave the flag out, or use an empty database"
         );
-        let envelope = Envelope::read(&mut store.read().await.map_err(plainly)?).await?;
+        let envelope = Envelope::read(&mut store.read().await?).await?;
         let sealer = Sealer::new(&key.open(&name, &envelope).await?, &name, &first_release)?;
         key.warn_of_leftover(dir);
-        let live = watch::Sender::new(load(&store, &sealer, &first_release, None).await.map_err(plainly)?);
-        let (refusals, roll, stopping, appended, catching_up, confirmation) = Default::default();
+        let live = watch::Sender::new(load(&store, &sealer, &first_release, None).await?);
+        let (refusals, inquiries, stopping, appended, catching_up, confirmation) = Default::default();
         Ok(Arc::new(Self {
             name,
             sealer,
             refusals,
-            roll,
+            inquiries,
             stopping,
             first_release,
             store,

@@ -19,7 +19,7 @@ use crate::api::Call;
 use crate::audit::{Event, Source};
 use crate::store::{Db, sql};
 use crate::workload::bots;
-use crate::{Result, fleet, internal};
+use crate::{Result, components, internal};
 
 /// A page of manifests must fit in a message even if each is of the largest size.
 const MANIFESTS_A_PAGE: u64 = 32;
@@ -109,7 +109,7 @@ async fn retire_grants(change: &mut Change<'_>, next: &Release, by: &str) -> Res
     for old in live.policy().grants() {
         let Some(retired) = Retired::by(next.policy(), old) else { continue };
         change.db.prolong();
-        fleet::retire(change, &old.name, by, &format!("release {serial} {retired} grant `{}`", old.name)).await?;
+        components::retire(change, &old.name, by, &format!("release {serial} {retired} grant `{}`", old.name)).await?;
         if retired == Retired::Gone {
             change.destroy_cas(&old.name).await?;
         }

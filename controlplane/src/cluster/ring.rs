@@ -13,7 +13,7 @@ use super::Change;
 use super::key::Key;
 use super::seal::Sealer;
 use crate::store::{Db, sql};
-use crate::{Result, internal};
+use crate::{Result, internal, people};
 
 /// The purposes whose keys vouch for their successors, because some who trust them cannot be told in time.
 const ENDORSED: [&str; 2] = ["cluster", "state"];
@@ -148,8 +148,8 @@ impl Change<'_> {
             }
             _ => return Err(internal(format!("the `{purpose}` authority is out of step with its twin"))),
         };
-        let logins = self.db.one::<(i64,)>(sql!("SELECT logins_expire_ms FROM cluster")).await?.unwrap_or_default();
-        row.progress = Progress { phase: phase.into(), since_ms: self.now.as_millisecond(), logins_until_ms: logins.0 };
+        let logins_until_ms = people::last_expiry_ms(&mut self.db).await?;
+        row.progress = Progress { phase: phase.into(), since_ms: self.now.as_millisecond(), logins_until_ms };
         self.rings().write(purpose, &row).await?;
         self.outdate_rings().await
     }

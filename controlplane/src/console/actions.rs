@@ -8,7 +8,7 @@ use tonic::Status;
 use super::paging::{Links, ROWS};
 use super::{Reply, Visit};
 use crate::store::sql;
-use crate::{Result, fleet, people, quoted, sessions};
+use crate::{Result, components, people, quoted, sessions};
 
 pub(super) async fn locks(visit: Visit) -> Result<Reply> {
     let select = "SELECT user_name, reason, until_ms FROM locks WHERE (until_ms IS NULL OR until_ms > $1)";
@@ -45,6 +45,6 @@ pub(super) async fn unlock(visit: Visit) -> Result<Reply> {
 
 pub(super) async fn revoke(visit: Visit) -> Result<Reply> {
     let request = RevokeRequest { component: visit.field("component")?.into(), reason: visit.field("reason")?.into() };
-    fleet::revoke(visit.call.begin().await?, &request, &visit.call.by()).await?;
+    components::revoke(visit.call.begin().await?, &request, &visit.call.by()).await?;
     Ok(Reply::redirect("/console/components?done=revoked"))
 }

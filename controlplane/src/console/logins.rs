@@ -67,11 +67,7 @@ impl Login {
         change.db.run(sql!(trim, &self.address, MAX_PER_PERSON - 1)).await?;
         let insert = "INSERT INTO console_logins (id, user_name, expires_ms, sealed) VALUES ($1, $2, $3, $4)";
         change.db.run(sql!(insert, key.id(), &self.address, until, sealed)).await?;
-        // So that a lock stays in the state for as long as this login could be used.
-        change
-            .db
-            .run(sql!("UPDATE cluster SET logins_expire_ms = $1 WHERE logins_expire_ms < $1", self.expires))
-            .await?;
+        people::note_expiry(&mut change.db, self.expires).await?;
         Ok(key)
     }
 }

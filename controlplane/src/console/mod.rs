@@ -6,8 +6,8 @@
 mod access;
 mod actions;
 mod audit;
+mod components;
 mod files;
-mod fleet;
 mod graph;
 mod jobs;
 mod logins;
@@ -34,7 +34,7 @@ pub(crate) use self::player::Viewings;
 use self::render::Frame;
 use self::reply::Reply;
 use self::visit::{Asked, Visit};
-use crate::api::{Call, Need, RECHECK, Services, Sink, Stream, Throttle};
+use crate::api::{Call, Need, RECHECK, Replies, Services, Stream, Throttle};
 use crate::audit::{Event, Source};
 use crate::{Result, quoted};
 
@@ -54,7 +54,7 @@ impl console_server::Console for Console {
     async fn serve(&self, request: Request<WebRequest>) -> Result<Response<Stream<WebReply>>> {
         let ((proxy, request), console) = (Call::open(request)?, self.clone());
         let asked = Arc::new(Asked::new(request));
-        Ok(proxy.stream(|proxy, sink| async move { console.answer(&proxy, &asked, &sink).await }))
+        Ok(proxy.stream(|proxy, replies| async move { console.answer(&proxy, &asked, &replies).await }))
     }
 
     async fn invite(&self, request: Request<InviteRequest>) -> Result<Response<Invitation>> {
@@ -68,7 +68,7 @@ impl Console {
         Self { services, throttle: Arc::new(Throttle::new(Instant::now())) }
     }
 
-    async fn answer(&self, proxy: &Call, asked: &Arc<Asked>, sink: &Sink<WebReply>) -> Result<()> {
+    async fn answer(&self, proxy: &Call, asked: &Arc<Asked>, replies: &Replies<WebReply>) -> Result<()> {
         let (route, mut frame) = (routes::find(asked), Frame::new(proxy, asked, self.services.provider.is_some()));
         let key = Key::shown(&proxy.cluster, asked).filter(|_| route.need != Need::Proof);
         let visit = async {
@@ -96,10 +96,10 @@ impl Console {
             }
         };
         match key.filter(|_| reply.is_stream()) {
-            None => reply.send(sink).await,
+            None => reply.send(replies).await,
             Some(key) => tokio::select! {
                 refusal = refused(proxy, asked, &key, route.need) => Err(refusal),
-                sent = reply.send(sink) => sent,
+                sent = reply.send(replies) => sent,
             },
         }
     }

@@ -3,7 +3,6 @@
 use std::sync::{Arc, LazyLock};
 
 use jiff::Timestamp;
-use limen_snapshot::Resource;
 use minijinja::value::{Serde, merge_maps};
 use minijinja::{AutoEscape, Environment, Value};
 use serde::Serialize;
@@ -57,7 +56,7 @@ impl Frame {
 
     pub(super) fn greet(&mut self, call: &Call, key: &Key) -> Result<()> {
         let (serial, commit) = (call.live.manifest().serial, call.live.manifest().commit.clone());
-        self.me = Some(Me { user: call.by(), roles: roles(call)?, csrf: key.form_token(), serial, commit });
+        self.me = Some(Me { user: call.by(), roles: call.roles()?, csrf: key.form_token(), serial, commit });
         Ok(())
     }
 
@@ -77,13 +76,6 @@ impl Frame {
         let context = merge_maps([context, Serde(frame).into()]);
         TEMPLATES.get_template(template).and_then(|it| it.render(context)).map_err(internal)
     }
-}
-
-/// For deciding what to offer. What is allowed is for the route to say.
-pub(super) fn roles(call: &Call) -> Result<Vec<String>> {
-    let (policy, user) = (call.live.policy(), call.user()?);
-    let limen = policy.resource(Resource::LIMEN);
-    Ok(limen.map(|limen| policy.principals(user, limen, Timestamp::now())).unwrap_or_default())
 }
 
 fn utc(ms: i64) -> String {

@@ -14,7 +14,7 @@ use tokio_stream::{Stream, StreamExt};
 use tonic::{Code, Status};
 
 use super::render::Frame;
-use crate::api::Sink;
+use crate::api::Replies;
 use crate::{Result, internal};
 
 const POLICY: &str = "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; connect-src 'self'; \
@@ -118,7 +118,7 @@ impl Reply {
         Ok(self)
     }
 
-    pub(super) async fn send(mut self, sink: &Sink<WebReply>) -> Result<()> {
+    pub(super) async fn send(mut self, replies: &Replies<WebReply>) -> Result<()> {
         let mut chunks = match self.body {
             Body::Page(..) => return Err(internal("the page was not rendered")),
             Body::Stream(chunks) => chunks,
@@ -129,10 +129,12 @@ impl Reply {
         };
         let headers = self.headers.into_iter().chain(self.cookies.into_iter().map(|cookie| ("set-cookie", cookie)));
         let headers = headers.map(|(name, value)| WebHeader { name: name.into(), value }).collect();
-        sink.send(WebReply { status: self.status.as_u16().into(), headers, body: Bytes::new() }).await?;
+        replies.send(WebReply { status: self.status.as_u16().into(), headers, body: Bytes::new() }).await?;
         while let Some(mut rest) = chunks.try_next().await? {
             while !rest.is_empty() {
-                sink.send(WebReply { body: rest.split_to(rest.len().min(CHUNK_BYTES)), ..WebReply::default() }).await?;
+                replies
+                    .send(WebReply { body: rest.split_to(rest.len().min(CHUNK_BYTES)), ..WebReply::default() })
+                    .await?;
             }
         }
         Ok(())

@@ -38,8 +38,8 @@ routes! {
     POST "/console/lock", Need::RESPOND, actions::lock;
     POST "/console/unlock", Need::RESPOND, actions::unlock;
     POST "/console/revoke", Need::RESPOND, actions::revoke;
-    GET "/console/components", Need::READ_COMPONENTS, fleet::components;
-    GET "/console/tokens", Need::READ_TOKENS, fleet::tokens;
+    GET "/console/components", Need::READ_COMPONENTS, components::list;
+    GET "/console/tokens", Need::READ_TOKENS, components::tokens;
     GET "/console/jobs", Need::JOBS, jobs::all;
     GET "/console/jobs/{job}", Need::JOBS, jobs::one;
     POST "/console/rerun", Need::JOBS, jobs::rerun;

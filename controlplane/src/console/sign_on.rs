@@ -8,11 +8,11 @@ use limen_snapshot::Identity;
 use tonic::Status;
 
 use super::logins::{COOKIE, Key, Login, Purpose, TICKET_LIFETIME};
-use super::{HOME, Reply, Visit, render};
+use super::{HOME, Reply, Visit};
 use crate::api::Call;
 use crate::audit::Event;
 use crate::cluster::Change;
-use crate::fleet::Record;
+use crate::components::Record;
 use crate::login::accounts::Account;
 use crate::login::{Progress, Provider, Refusal};
 use crate::{Result, internal, quoted, usage};
@@ -119,7 +119,7 @@ pub(super) async fn leave(visit: Visit) -> Result<Reply> {
 
 /// What an open page asks, to notice that it should no longer be shown.
 pub(super) async fn standing(visit: Visit) -> Result<Reply> {
-    Reply::json(render::roles(&visit.call)?)
+    Reply::json(visit.call.roles()?)
 }
 
 fn provider(visit: &Visit) -> Result<&Provider> {

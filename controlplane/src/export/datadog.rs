@@ -12,10 +12,9 @@ use serde::Deserialize;
 use serde_json::json;
 use tokio::task::spawn_blocking;
 
-use super::Sink;
+use super::sink::Sink;
 use crate::audit::{Cursor, Limit, Reader, Stored};
 use crate::cluster::Cluster;
-use crate::plainly;
 
 const PATH: &str = "/api/v2/logs";
 const DEADLINE: Duration = Duration::from_secs(30);
@@ -27,7 +26,17 @@ const REQUEST: Limit = Limit { events: 1000, bytes: 4_000_000 };
 /// The intake would cut an entry over 1 MB in the middle of its JSON, and report success.
 const MAX_EVENT_BYTES: usize = 990_000;
 
-pub(super) struct Datadog {
+#[derive(clap::Args)]
+pub(super) struct DatadogArgs {
+    /// The log intake of your Datadog site, such as https://http-intake.logs.datadoghq.com
+    #[arg(long, env = "LIMEN_DATADOG_URL", value_name = "URL", requires = "datadog_api_key_file")]
+    datadog_url: Option<String>,
+    /// A file that holds the API key; it is read again for each request
+    #[arg(long, env = "LIMEN_DATADOG_API_KEY_FILE", value_name = "FILE", requires = "datadog_url")]
+    datadog_api_key_file: Option<PathBuf>,
+}
+
+struct Datadog {
     http: Http,
     url: String,
     key_file: PathBuf,
@@ -45,8 +54,15 @@ struct Outline {
     session: Option<String>,
 }
 
+impl DatadogArgs {
+    pub(super) fn open(&self) -> anyhow::Result<Option<Box<dyn Sink>>> {
+        let (Some(url), Some(key_file)) = (&self.datadog_url, &self.datadog_api_key_file) else { return Ok(None) };
+        Ok(Some(Box::new(Datadog::new(url, key_file.clone())?)))
+    }
+}
+
 impl Datadog {
-    pub(super) fn new(url: &str, key_file: PathBuf) -> anyhow::Result<Self> {
+    fn new(url: &str, key_file: PathBuf) -> anyhow::Result<Self> {
         let http = Http::new(None)?.with_deadline(DEADLINE);
         let url = url.trim_end_matches('/').trim_end_matches(PATH).to_owned();
         http.check(&url).context("cannot use --datadog-url")?;
@@ -83,21 +99,24 @@ impl Datadog {
     }
 }
 
+#[tonic::async_trait]
 impl Sink for Datadog {
-    const KIND: &str = "datadog";
+    fn kind(&self) -> &'static str {
+        "datadog"
+    }
 
     fn url(&self) -> String {
         self.url.clone()
     }
 
     async fn send(&mut self, cluster: &Cluster) -> anyhow::Result<bool> {
-        let (head, outbox) = cluster.outbox().await.map_err(plainly)?;
-        let cursor = outbox.cursor(&self.url).map_err(plainly)?;
+        let (head, outbox) = cluster.outbox().await?;
+        let cursor = outbox.cursor(&self.url)?;
         if cursor.sent >= head.seq {
             return Ok(false);
         }
         let limit = Limit { events: self.events_at_once, ..REQUEST };
-        let page = self.reader.page(cluster, &head, cursor.sent, head.seq, limit).await.map_err(plainly)?;
+        let page = self.reader.page(cluster, &head, cursor.sent, head.seq, limit).await?;
         let entries = |max_bytes| page.iter().map(move |event| entry(&cluster.name, event, max_bytes));
         if !self.post(entries(MAX_EVENT_BYTES)).await? {
             if page.len() > 1 {
@@ -108,7 +127,7 @@ impl Sink for Datadog {
         }
         self.events_at_once = REQUEST.events.min(self.events_at_once * 2);
         let sent = cursor.sent + page.len() as i64;
-        cluster.move_cursor(&self.url, cursor, Cursor { sent, ..cursor }).await.map_err(plainly)?;
+        cluster.move_cursor(&self.url, cursor, Cursor { sent, ..cursor }).await?;
         Ok(true)
     }
 }

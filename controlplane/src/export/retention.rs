@@ -5,11 +5,11 @@ use std::time::Duration;
 
 use jiff::Timestamp;
 
-use crate::Result;
 use crate::audit::{self, Event, Outbox};
 use crate::cluster::Cluster;
 use crate::sessions::Recordings;
 use crate::store::sql;
+use crate::{Result, plainly};
 
 /// About as many as one transaction deletes, with sessions waiting behind it.
 const EVENTS_AT_ONCE: i64 = 4096;
@@ -27,7 +27,7 @@ async fn keep_pruning(cluster: &Cluster, recordings: &Recordings, retention: Dur
             tracing::error!(error = status.message(), "cannot prune the trail");
         }
         if let Err(error) = recordings.prune(cutoff).await {
-            tracing::error!(error = format!("{error:#}"), "cannot prune the recordings");
+            tracing::error!(error = plainly(error).to_string(), "cannot prune the recordings");
         }
         tokio::time::sleep(interval).await;
     }

@@ -8,10 +8,9 @@ use limen_trail::{Batch, Bucket, gzip, release_key};
 use serde::Deserialize;
 use tokio::task::spawn_blocking;
 
-use super::Sink;
+use super::sink::Sink;
 use crate::audit::{Cursor, Limit, Reader, Stored};
 use crate::cluster::{Cluster, releases};
-use crate::plainly;
 use crate::sessions::Recordings;
 
 const OBJECT: Limit = Limit { events: 4096, bytes: 16 << 20 };
@@ -30,31 +29,34 @@ pub(super) struct Segments {
     pub(super) retry_at: Instant,
 }
 
+#[tonic::async_trait]
 impl Sink for S3 {
-    const KIND: &str = "s3";
+    fn kind(&self) -> &'static str {
+        "s3"
+    }
 
     fn url(&self) -> String {
         self.bucket.url().to_string()
     }
 
     async fn send(&mut self, cluster: &Cluster) -> anyhow::Result<bool> {
-        let (url, (head, outbox)) = (self.url(), cluster.outbox().await.map_err(plainly)?);
-        let cursor = outbox.cursor(&url).map_err(plainly)?;
+        let (url, (head, outbox)) = (self.url(), cluster.outbox().await?);
+        let cursor = outbox.cursor(&url)?;
         // A batch never goes past the last checkpoint, so an export that has caught up is signed to its end.
         let until = cursor.sending.map_or(outbox.signed_seq, |batch| batch.last);
         if cursor.sent >= until {
             return Ok(false);
         }
-        let mut page = self.reader.page(cluster, &head, cursor.sent, until, OBJECT).await.map_err(plainly)?;
+        let mut page = self.reader.page(cluster, &head, cursor.sent, until, OBJECT).await?;
         let Some(batch) = cursor.sending.or_else(|| bounds(&page)) else { return Ok(false) };
         page.retain(|event| event.seq <= batch.last);
         let fixed = Cursor { sending: Some(batch), ..cursor };
-        if fixed != cursor && !cluster.move_cursor(&url, cursor, fixed).await.map_err(plainly)? {
+        if fixed != cursor && !cluster.move_cursor(&url, cursor, fixed).await? {
             return Ok(false);
         }
         // The bucket is to have every recording that its events vouch for.
         let sessions: Vec<_> = page.iter().filter_map(|event| event.recording.as_deref()).collect();
-        if self.recordings.any_queued(&sessions).await.map_err(plainly)? {
+        if self.recordings.any_queued(&sessions).await? {
             return Ok(false);
         }
         for event in page.iter().filter(|event| event.kind == "release.publish") {
@@ -65,7 +67,7 @@ impl Sink for S3 {
         // Not the compressed bytes, which another version may have written differently.
         let same = |there: &[u8]| Batch::unpack(there).is_some_and(|there| there == text);
         self.bucket.create(&batch.key(), object?.into(), same).await?;
-        cluster.move_cursor(&url, fixed, Cursor { sent: batch.last, sending: None }).await.map_err(plainly)?;
+        cluster.move_cursor(&url, fixed, Cursor { sent: batch.last, sending: None }).await?;
         Ok(true)
     }
 }
@@ -79,7 +81,7 @@ struct Published {
 impl S3 {
     /// `recover` needs every release that the bucket's events name.
     async fn send_release(&self, cluster: &Cluster, Published { serial, digest }: Published) -> anyhow::Result<()> {
-        let file = releases::file(cluster, serial, digest).await.map_err(plainly)?;
+        let file = releases::file(cluster, serial, digest).await?;
         let same = |there: &[u8]| {
             read_bundle(there).is_ok_and(|there| there.manifest.is_some_and(|it| Digest::of(&it.manifest) == digest))
         };
@@ -87,9 +89,15 @@ impl S3 {
     }
 }
 
+#[tonic::async_trait]
 impl Sink for Segments {
-    const KIND: &str = S3::KIND;
-    const CARGO: &str = "recordings";
+    fn kind(&self) -> &'static str {
+        "s3"
+    }
+
+    fn duty(&self) -> String {
+        format!("recordings to {}", self.url())
+    }
 
     fn url(&self) -> String {
         self.bucket.url().to_string()
@@ -97,7 +105,7 @@ impl Sink for Segments {
 
     async fn send(&mut self, _: &Cluster) -> anyhow::Result<bool> {
         if self.retry_at <= Instant::now() {
-            self.recordings.retry_those_aside().await.map_err(plainly)?;
+            self.recordings.retry_those_aside().await?;
             self.retry_at = Instant::now() + RETRY_ASIDE;
         }
         self.recordings.export(&self.bucket).await

@@ -1,13 +1,12 @@
 //! The flags for sinks, checkpoints and retention.
 
-use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::{Context, ensure};
 use limen_trail::{Bucket, BucketUrl, HEARTBEAT};
 
 use super::Pipeline;
-use super::datadog::Datadog;
+use super::datadog::DatadogArgs;
 
 /// S3 gets events a checkpoint at a time, so there the interval is also the lag.
 const INTERVAL_WITH_S3: Duration = Duration::from_secs(5);
@@ -20,12 +19,8 @@ pub(crate) struct ExportArgs {
     /// Where events and recordings go; AWS_REGION, AWS_ENDPOINT_URL_S3 and AWS's credentials apply
     #[arg(long, env = "LIMEN_AUDIT_S3_URL", value_name = "s3://BUCKET/PREFIX")]
     audit_s3_url: Option<BucketUrl>,
-    /// The log intake of your Datadog site, such as https://http-intake.logs.datadoghq.com
-    #[arg(long, env = "LIMEN_DATADOG_URL", value_name = "URL", requires = "datadog_api_key_file")]
-    datadog_url: Option<String>,
-    /// A file that holds the API key; it is read again for each request
-    #[arg(long, env = "LIMEN_DATADOG_API_KEY_FILE", value_name = "FILE", requires = "datadog_url")]
-    datadog_api_key_file: Option<PathBuf>,
+    #[command(flatten)]
+    datadog: DatadogArgs,
     /// How often new events are signed; from 100ms to 1h [default: 5s with S3, or else 1m]
     #[arg(long, env = "LIMEN_AUDIT_CHECKPOINT_INTERVAL", value_name = "DURATION")]
     audit_checkpoint_interval: Option<humantime::Duration>,
@@ -40,8 +35,7 @@ impl ExportArgs {
             Some(url) => Some(Bucket::open(url).await.context("cannot use --audit-s3-url")?),
             None => None,
         };
-        let datadog = self.datadog_url.as_deref().zip(self.datadog_api_key_file.clone());
-        let datadog = datadog.map(|(url, key_file)| Datadog::new(url, key_file)).transpose()?;
+        let sinks: Vec<_> = [self.datadog.open()?].into_iter().flatten().collect();
 
         let usual = if bucket.is_some() { INTERVAL_WITH_S3 } else { INTERVAL };
         let checkpoint_interval = self.audit_checkpoint_interval.map_or(usual, Into::into);
@@ -57,10 +51,10 @@ impl ExportArgs {
                 "--audit-retention must be 1s or more; to keep everything, leave it out"
             );
             ensure!(
-                bucket.is_some() || datadog.is_some(),
+                bucket.is_some() || !sinks.is_empty(),
                 "--audit-retention would remove the only copy of the trail; pass --audit-s3-url or --datadog-url too"
             );
         }
-        Ok(Pipeline { bucket, datadog, checkpoint_interval, retention })
+        Ok(Pipeline { bucket, sinks, checkpoint_interval, retention })
     }
 }

@@ -10,7 +10,6 @@ use limen_identity::random_id;
 
 use crate::audit::{Event, HOST};
 use crate::cluster::Cluster;
-use crate::plainly;
 
 /// In the data folder: the newest `(epoch, seq)` that was served from there. It gives away a database that was rolled
 /// back block for block, which the database itself cannot know.
@@ -19,18 +18,18 @@ const SERVED: &str = "served";
 const RESTORED: &str = "so it may lack locks, revocations and releases; run `limen-control-plane recover` first";
 
 pub(crate) async fn backup(cluster: &Cluster, file: &Path) -> Result<()> {
-    let mut db = cluster.read().await.map_err(plainly)?;
+    let mut db = cluster.read().await?;
     ensure!(db.is_sqlite(), "this command copies SQLite; back PostgreSQL up with `pg_dump --format=custom`");
     ensure!(!file.exists(), "`{}` exists; name a new file", file.display());
     // No file of the right name is ever half written.
     let draft = file.with_added_extension(format!("{}.partial", random_id::<4>()));
     files::write_once(&draft, [])?;
     let copy = async {
-        let mut change = cluster.begin().await.map_err(plainly)?;
+        let mut change = cluster.begin().await?;
         change.audit(Event::new("cluster.backup").with("by", HOST));
-        change.commit().await.map_err(plainly)?;
+        change.commit().await?;
         db.prolong();
-        db.copy_into(&draft).await.map_err(plainly)?;
+        db.copy_into(&draft).await?;
         File::open(&draft).and_then(|draft| draft.sync_all()).map_err(FileError::at("write", &draft))?;
         anyhow::Ok(fs::rename(&draft, file).map_err(FileError::at("write", file))?)
     };
@@ -44,10 +43,10 @@ pub(crate) async fn backup(cluster: &Cluster, file: &Path) -> Result<()> {
 /// Anything written to a restored database would also fork the audit trail from its export.
 pub(crate) async fn refuse_restored(cluster: &Cluster, dir: &Path) -> Result<()> {
     let served = served(dir)?;
-    let original = async { cluster.read().await?.is_original().await }.await.map_err(plainly)?;
+    let original = cluster.read().await?.is_original().await?;
     ensure!(original, "the database was restored from a backup, {RESTORED}");
     ensure!(
-        cluster.confirm().await.map_err(plainly)?.state.order() >= served,
+        cluster.confirm().await?.state.order() >= served,
         "the database is older than what this control plane has served, {RESTORED}"
     );
     Ok(())

@@ -8,14 +8,13 @@ use limen_trail::{Broken, Bucket, Head, Line, Sequel, release_key};
 use super::fact::Fact;
 use crate::audit::Event;
 use crate::cluster::{Cluster, releases};
-use crate::plainly;
 use crate::sessions::revive;
 use crate::store::sql;
 
 /// Returns the export's last event. A fault in the export is [`Broken`], and all that came before it stays taken.
 pub(super) async fn take_back(cluster: &Cluster, bucket: &Bucket, accept_loss: bool) -> Result<i64> {
     let (url, mut sequel) = (bucket.url().to_string(), Sequel::open(bucket).await?);
-    let ((head, outbox), end) = (cluster.outbox().await.map_err(plainly)?, sequel.end());
+    let ((head, outbox), end) = (cluster.outbox().await?, sequel.end());
     ensure!(end > 0, "`{url}` holds no events; pass the --audit-s3-url that the control plane had");
     ensure!(
         !outbox.abandoned.contains(&url),
@@ -45,8 +44,8 @@ fn lose_key(Line { seq, time, .. }: &Line, accept_loss: bool) -> Result<()> {
 
 /// Where the trail stood at `seq`, for an export that is behind the backup and need only agree with it.
 async fn stored(cluster: &Cluster, seq: i64, pruned: Head) -> Result<Head> {
-    let select = async { cluster.read().await?.one(sql!("SELECT hash FROM audit WHERE seq = $1", seq)).await };
-    Ok(Head { seq, hash: select.await.map_err(plainly)?.map_or(pruned.hash, |(hash,)| hash) })
+    let row = cluster.read().await?.one(sql!("SELECT hash FROM audit WHERE seq = $1", seq)).await?;
+    Ok(Head { seq, hash: row.map_or(pruned.hash, |(hash,)| hash) })
 }
 
 async fn replay(cluster: &Cluster, bucket: &Bucket, stretch: Vec<(Line, String)>, accept_loss: bool) -> Result<()> {
@@ -71,25 +70,22 @@ async fn replay(cluster: &Cluster, bucket: &Bucket, stretch: Vec<(Line, String)>
         facts.push(fact);
     }
 
-    let mut change = cluster.begin().await.map_err(plainly)?;
+    let mut change = cluster.begin().await?;
     let follows = stretch.first().is_some_and(|(line, _)| line.prev == change.audit_head().hash);
     ensure!(follows, "another process is writing to the database; stop every control plane, and restore it again");
     let mut published = published.into_iter();
-    let apply = async {
-        change.db.mark_as_copy().await?;
-        for ((line, text), fact) in stretch.into_iter().zip(facts) {
-            change.db.prolong();
-            if let Fact::Publish { by, .. } = &fact
-                && let Some((release, parts)) = published.next()
-            {
-                releases::reinstate(&mut change, release, &parts, by, line.time).await?;
-            }
-            fact.apply(&mut change, &line).await?;
-            change.audit(Event::exported(line, text));
+    change.db.mark_as_copy().await?;
+    for ((line, text), fact) in stretch.into_iter().zip(facts) {
+        change.db.prolong();
+        if let Fact::Publish { by, .. } = &fact
+            && let Some((release, parts)) = published.next()
+        {
+            releases::reinstate(&mut change, release, &parts, by, line.time).await?;
         }
-        change.commit().await
-    };
-    apply.await.map_err(plainly)
+        fact.apply(&mut change, &line).await?;
+        change.audit(Event::exported(line, text));
+    }
+    Ok(change.commit().await?)
 }
 
 /// A signed event names the digest, which is how one that was re-pinned is known.

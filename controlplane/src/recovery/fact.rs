@@ -6,13 +6,13 @@ use limen_snapshot::Digest;
 use limen_trail::Line;
 use serde::Deserialize;
 
+use crate::authorities::Turned;
 use crate::cluster::Change;
-use crate::fleet::shared::{self, Fleet};
-use crate::rotation::Turned;
+use crate::components::fleets::{self, Fleet};
 use crate::sessions::revive::{self, Ended, Recording, Started};
 use crate::store::{Statement, sql};
 use crate::workload::bots;
-use crate::{Result, fleet, internal};
+use crate::{Result, components, internal, people};
 
 #[derive(Deserialize)]
 #[serde(tag = "type")]
@@ -106,13 +106,14 @@ impl Fact {
             Self::Checkpoint => (change.outbox().signed_seq, change.outbox().signed_at) = (line.seq, line.time),
             // The trail holds no token, so the new one is lost. The one that the backup has must not outlive it.
             Self::CreateToken(Token { token_name, .. }) | Self::EndToken { token_name } => {
-                shared::lose(change, token_name).await?;
+                fleets::lose(change, token_name).await?;
             }
             Self::CreateCa { purpose, grant } => eprintln!(
                 "warning: the `{purpose}` authority of grant `{grant}` was made after the backup, and is lost; \
                  give its targets a new one, from `limen admin ca export {purpose} --grant {grant}`"
             ),
             Self::Login { user, expires, .. } => {
+                people::note_expiry(&mut change.db, *expires).await?;
                 if let Some(grant) = user.strip_prefix("bot:") {
                     bots::note_login(&mut change.db, grant, *expires).await?;
                 }
@@ -142,12 +143,9 @@ impl Fact {
                 sql!("INSERT INTO locks VALUES ($1, $2, $3, 0)", user, reason, until.map(|at| at.as_millisecond())),
             ],
             Self::Unlock { user } => vec![sql!("DELETE FROM locks WHERE user_name = $1", user)],
-            Self::Login { user, expires, issuer, subject } => {
+            Self::Login { user, issuer, subject, .. } => {
                 let bind = "INSERT INTO accounts VALUES ($1, $2, $3) ON CONFLICT DO NOTHING";
-                let mut all =
-                    vec![sql!("UPDATE cluster SET logins_expire_ms = $1 WHERE logins_expire_ms < $1", expires)];
-                all.extend(issuer.zip(subject).map(|(issuer, subject)| sql!(bind, user, issuer, subject)));
-                all
+                Vec::from_iter(issuer.zip(subject).map(|(issuer, subject)| sql!(bind, user, issuer, subject)))
             }
             Self::Unbind { user } => vec![sql!("DELETE FROM accounts WHERE address = $1", user)],
             Self::CreateToken(token) => token.row().into_iter().collect(),
@@ -187,7 +185,7 @@ impl Token {
         let Self { token_name, token_type, kind, grant, dns_names, by, expires } = self;
         let insert = "INSERT INTO tokens (hash, name, kind, grant_name, dns_names, created_by, expires_ms, tag)
              VALUES ($1, $1, $2, $3, $4, $5, $6, $7)";
-        (token_type != shared::FLEET)
+        (token_type != fleets::FLEET)
             .then(|| sql!(insert, token_name, kind, grant, dns_names.join(" "), by, expires, Vec::new()))
     }
 }
@@ -195,9 +193,9 @@ impl Token {
 impl Enrolled {
     async fn admit(&self, change: &mut Change<'_>) -> Result<()> {
         let Self { component: id, name, kind, grant, key, dns_names, expires, token_name, workload } = self;
-        let role = fleet::role_named(kind).ok_or_else(|| internal("a component is of an unknown kind"))?;
+        let role = components::role_named(kind).ok_or_else(|| internal("a component is of an unknown kind"))?;
         let component = Component { role, id: id.clone(), name: name.clone(), grant: grant.clone() };
-        let tag = change.cluster.sealer.tag(&["component", &fleet::holder(&component, key)]);
+        let tag = change.cluster.sealer.tag(&["component", &components::holder(&component, key)]);
         // Its first report shows which of its fleet's tokens it really holds.
         let number = change.live.fleets.get(grant).map_or(0, Fleet::number);
         // One that was forgotten joins again under a new id.

@@ -7,25 +7,26 @@
 mod backup;
 mod export;
 mod fact;
-mod shelves;
+mod release_files;
+mod repin;
 
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use anyhow::{Context, bail};
 use jiff::Timestamp;
-use limen_identity::files;
-use limen_snapshot::{Digest, Join, Release, Scope, read_bundle};
+use limen_snapshot::Join;
 use limen_trail::{Broken, Bucket, BucketUrl};
 use tokio::time::sleep;
 
 pub(crate) use self::backup::{backup, note_served, refuse_restored};
-use self::shelves::Shelves;
+use self::release_files::ReleaseFiles;
+pub(crate) use self::repin::repin;
 use crate::audit::{Cursor, Event, HOST};
-use crate::cluster::{Change, Cluster, releases};
+use crate::cluster::{Change, Cluster};
 use crate::store::sql;
 use crate::workload::bots;
-use crate::{Result, fleet, plainly, sessions};
+use crate::{Result, components, people, sessions};
 
 const REASON: &str = "the database was restored";
 
@@ -66,17 +67,17 @@ struct Whole {
 impl Recover {
     pub(crate) async fn run(self, cluster: &Cluster, dir: &Path) -> anyhow::Result<()> {
         refuse_if_served(cluster).await?;
-        let (shelves, seen) = (Shelves::read(&self.release)?, backup::served(dir)?.0.max(self.above_epoch));
-        let backup_seq = cluster.audit_head().await.map_err(plainly)?.seq;
+        let (files, seen) = (ReleaseFiles::read(&self.release)?, backup::served(dir)?.0.max(self.above_epoch));
+        let backup_seq = cluster.audit_head().await?.seq;
         let whole = self.take_back_export(cluster).await?;
-        let replayed = cluster.audit_head().await.map_err(plainly)?.seq - backup_seq;
-        let since = last_event(cluster).await.map_err(plainly)?;
-        shelves.take_back(cluster).await?;
+        let replayed = cluster.audit_head().await?.seq - backup_seq;
+        let since = last_event(cluster).await?;
+        files.take_back(cluster).await?;
 
         let event = Event::new("cluster.recover").with("by", HOST).with("backup_seq", backup_seq);
         let event = event.with("replayed", replayed).with("url", whole.as_ref().map(|whole| &*whole.url));
         let event = event.with("accepted_loss", self.accept_loss);
-        async { finish(cluster.begin().await?, whole.as_ref(), since, seen, event).await }.await.map_err(plainly)?;
+        finish(cluster.begin().await?, whole.as_ref(), since, seen, event).await?;
 
         let live = cluster.live();
         eprintln!("recovered: {replayed} events were taken back, and release {} is live", live.manifest().serial);
@@ -107,7 +108,7 @@ impl Recover {
             }
         };
         if !self.accept_loss {
-            let since = last_event(cluster).await.map_err(plainly)?;
+            let since = last_event(cluster).await?;
             bail!(
                 "{fault}.\nAll that came after {since:.0} would be lost:\n{LOSS}\nTo go on anyway, pass --accept-loss."
             );
@@ -120,7 +121,7 @@ impl Recover {
 /// A control plane that is still running would serve what is half recovered, and write between the events going back.
 async fn refuse_if_served(cluster: &Cluster) -> anyhow::Result<()> {
     for _ in 0..SECONDS_TO_LEAVE {
-        if !async { cluster.read().await?.has_listeners().await }.await.map_err(plainly)? {
+        if !cluster.read().await?.has_listeners().await? {
             return Ok(());
         }
         sleep(Duration::from_secs(1)).await;
@@ -142,12 +143,12 @@ async fn finish(
     let serial = change.live.manifest().serial;
     change.audit(event.with("epoch", epoch).with("serial", serial));
 
-    fleet::tokens::void_after_restore(&mut change, whole.is_none(), REASON).await?;
+    components::tokens::void_after_restore(&mut change, whole.is_none(), REASON).await?;
     bots::void_all(&mut change).await?;
     change.db.run(sql!("DELETE FROM console_logins")).await?;
     // A lock or a revocation leaves the state when the last certificate expires, and some may now be unknown.
     let logins = change.now.checked_add(change.live.policy().sessions().login_ttl).unwrap_or(Timestamp::MAX);
-    change.db.run(sql!("UPDATE cluster SET logins_expire_ms = $1 WHERE logins_expire_ms < $1", logins)).await?;
+    people::note_expiry(&mut change.db, logins).await?;
     change.db.run(sql!("UPDATE locks SET logins_expire_ms = (SELECT logins_expire_ms FROM cluster)")).await?;
     let renewed = "UPDATE components SET expires_ms = $1 WHERE revoked_ms IS NULL AND expires_ms > $2";
     let alive_at = if whole.is_some() { since } else { Timestamp::UNIX_EPOCH };
@@ -172,24 +173,4 @@ async fn finish(
 async fn last_event(cluster: &Cluster) -> Result<Timestamp> {
     let row = cluster.read().await?.one::<(i64,)>(sql!("SELECT COALESCE(MAX(time_ms), 0) FROM audit")).await?;
     Ok(Timestamp::from_millisecond(row.unwrap_or_default().0).unwrap_or_default())
-}
-
-/// Makes live a release that follows the live one, though only its own keys signed it.
-pub(crate) async fn repin(cluster: &Cluster, file: &Path, digest: Digest) -> anyhow::Result<()> {
-    let (base, bytes) = (cluster.live().release.head().clone(), files::read(file)?);
-    let open = || {
-        let bundle = read_bundle(&bytes)?;
-        let head = base.repin(bundle.manifest.unwrap_or_default(), digest)?;
-        anyhow::Ok((Release::open(head, Scope::All, &bundle.parts, None)?, bundle.parts))
-    };
-    let (release, parts) = open().with_context(|| format!("cannot re-pin to `{}`", file.display()))?;
-    let serial = release.head().manifest().serial;
-    let mut change = cluster.begin().await.map_err(plainly)?;
-    anyhow::ensure!(change.live.release.head().digest() == base.digest(), "another release has just gone live");
-    change
-        .audit(Event::new("cluster.repin").with("by", HOST).with("serial", serial).with("digest", digest.to_string()));
-    releases::enact(&mut change, release, &parts, HOST, None).await.map_err(plainly)?;
-    change.commit().await.map_err(plainly)?;
-    eprintln!("release {serial} is live; a proxy or worker takes it only after `repin {digest}` on its own host");
-    Ok(())
 }

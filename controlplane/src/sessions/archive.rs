@@ -8,10 +8,10 @@ use tonic::Status;
 
 use super::Recordings;
 use super::recordings::{Row, Segment};
+use crate::Result;
 use crate::audit::Event;
 use crate::cluster::Change;
 use crate::store::{BATCH, Statement, sql};
-use crate::{Result, plainly};
 
 const UPLOADS_AT_ONCE: usize = 64;
 const UPLOADS_A_ROUND: usize = 1024;
@@ -37,7 +37,7 @@ impl Recordings {
     /// Uploads the oldest of the segments that the bucket lacks. Says whether there may be more.
     pub(crate) async fn export(&self, bucket: &Bucket) -> anyhow::Result<bool> {
         let select = oldest(Place::Database, Timestamp::MAX, UPLOADS_A_ROUND);
-        let rows: Vec<Row> = async { self.cluster.read().await?.all(select).await }.await.map_err(plainly)?;
+        let rows: Vec<Row> = self.cluster.read().await?.all(select).await?;
         let (more, mut rows) = (rows.len() == UPLOADS_A_ROUND, rows.into_iter());
         let (mut uploads, mut moved, mut outcome) = (JoinSet::new(), Vec::new(), anyhow::Ok(more));
         loop {
@@ -54,7 +54,7 @@ impl Recordings {
             }
         }
         if !moved.is_empty() {
-            async { note(self.cluster.begin().await?, bucket, &moved).await }.await.map_err(plainly)?;
+            note(self.cluster.begin().await?, bucket, &moved).await?;
         }
         outcome
     }
@@ -115,7 +115,7 @@ impl Recordings {
     /// Removes the database's copies from before `cutoff`, each only when the bucket has just shown its own.
     pub(crate) async fn prune(&self, cutoff: Timestamp) -> anyhow::Result<()> {
         let Some(bucket) = &self.bucket else { return Ok(()) };
-        while let segments = self.select(oldest(Place::Both, cutoff, BATCH)).await.map_err(plainly)?
+        while let segments = self.select(oldest(Place::Both, cutoff, BATCH)).await?
             && !segments.is_empty()
         {
             let (mut moved, mut count, mut bytes) = (Vec::new(), 0_usize, 0);
@@ -134,11 +134,11 @@ impl Recordings {
                     break;
                 }
             }
-            let mut change = self.cluster.begin().await.map_err(plainly)?;
+            let mut change = self.cluster.begin().await?;
             if count > 0 {
                 change.audit(Event::new("recording.prune").with("segments", count).with("bytes", bytes));
             }
-            note(change, bucket, &moved).await.map_err(plainly)?;
+            note(change, bucket, &moved).await?;
         }
         Ok(())
     }
@@ -167,7 +167,7 @@ impl Recordings {
             let _turn = self.export_reads.take().await?;
             self.stored(segment).await
         };
-        let Some(frames) = stored.await.map_err(plainly)? else {
+        let Some(frames) = stored.await? else {
             let there = bucket.read(&key).await?.filter(|there| segment.is(there));
             return Ok(there.map(|_| Place::Bucket).ok_or("the database's copy is missing or altered"));
         };

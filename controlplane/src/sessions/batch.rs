@@ -8,7 +8,7 @@ use limen_tunnel::Request;
 use super::session::{Opening, SELECT, Session};
 use crate::Result;
 use crate::cluster::Change;
-use crate::fleet::Record;
+use crate::components::Record;
 use crate::store::sql;
 use crate::usage::Uses;
 

@@ -22,7 +22,7 @@ pub(crate) use self::session::Session;
 pub(crate) use self::ship::Shipment;
 pub(crate) use self::start::Start;
 pub(crate) use self::writer::Writer;
-use crate::api::{Call, Sink};
+use crate::api::{Call, Replies};
 use crate::audit::Event;
 use crate::cluster::Change;
 use crate::store::{BATCH, Db, Statement, sql};
@@ -85,7 +85,7 @@ async fn end_each(change: &mut Change<'_>, select: Statement, reason: &Reason) -
 }
 
 /// Newest first. A `limit` of zero means all.
-pub(crate) async fn list(call: Call, request: ListSessionsRequest, sink: Sink<SessionInfo>) -> Result<()> {
+pub(crate) async fn list(call: Call, request: ListSessionsRequest, replies: Replies<SessionInfo>) -> Result<()> {
     let mut left = if request.limit == 0 { u64::MAX } else { request.limit.into() };
     let mut before = (i64::MAX, String::new());
     while left > 0 {
@@ -101,7 +101,7 @@ pub(crate) async fn list(call: Call, request: ListSessionsRequest, sink: Sink<Se
         for (id, user, resource, principal, worker, started_ms, ended_ms, end_cause) in page {
             let info = SessionInfo { id, user, resource, principal, worker, started_ms, ended_ms, end_cause };
             before = (info.started_ms, info.id.clone());
-            sink.send(info).await?;
+            replies.send(info).await?;
         }
     }
     Ok(())

@@ -12,7 +12,7 @@ use tonic::{Code, Response, Status};
 
 use super::Session;
 use super::archive::Place;
-use crate::api::{Call, Sink, Stream, require_role};
+use crate::api::{Call, Replies, Stream, require_role};
 use crate::audit::Event;
 use crate::cluster::{Change, Cluster, Sealer};
 use crate::store::{Statement, Turns, sql};
@@ -113,16 +113,16 @@ impl Recordings {
     /// Streams as much as has been shipped of the session whose id starts with `prefix`.
     pub(crate) async fn play(&self, mut call: Call, prefix: &str) -> Result<Response<Stream<RecordingChunk>>> {
         let session = Self::admit(&mut call, prefix).await?;
-        Ok(call.stream(|_, sink| self.clone().send(session, sink)))
+        Ok(call.stream(|_, replies| self.clone().send(session, replies)))
     }
 
-    async fn send(self, session: Session, sink: Sink<RecordingChunk>) -> Result<()> {
+    async fn send(self, session: Session, replies: Replies<RecordingChunk>) -> Result<()> {
         let mut sent = 0;
         for index in 0..session.recorded.segments {
             let frames = self.segment(&session, index).await?;
             sent += frames.len() as u64;
             for chunk in frames.chunks(CHUNK_BYTES) {
-                sink.send(RecordingChunk { zstd: frames.slice_ref(chunk) }).await?;
+                replies.send(RecordingChunk { zstd: frames.slice_ref(chunk) }).await?;
             }
         }
         if sent != session.recorded.bytes {

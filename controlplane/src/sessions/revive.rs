@@ -10,9 +10,9 @@ use super::archive::Place;
 use super::recordings::Segment;
 use super::session::{Opening, Recorded};
 use super::{Session, lease};
+use crate::Result;
 use crate::cluster::{Change, Cluster};
 use crate::store::sql;
-use crate::{Result, plainly};
 
 #[derive(Deserialize)]
 pub(crate) struct Started {
@@ -76,21 +76,18 @@ async fn write(change: &mut Change<'_>, session: &str, recorded: Recorded) -> Re
 /// Stores the bucket's segments of `session`, from where its row stops to before `until`. Returns the recording with
 /// them, and leaves the row as it is.
 async fn copy(cluster: &Cluster, bucket: &Bucket, session: &str, until: u64) -> anyhow::Result<Recorded> {
-    let held = async { Session::by_id(&mut cluster.read().await?, &cluster.sealer, session).await };
-    let mut recorded = held.await.map_err(plainly)?.unwrap_or_default().recorded;
+    let held = Session::by_id(&mut cluster.read().await?, &cluster.sealer, session).await?;
+    let mut recorded = held.unwrap_or_default().recorded;
     let wanted = recorded.segments..until;
     for index in limen_trail::segments(bucket, session).await?.into_iter().filter(|index| wanted.contains(index)) {
         let Some(frames) = bucket.read(&segment_key(session, index)).await? else { continue };
         let sha256 = Fingerprint::of(&frames);
         recorded.add(index, sha256, frames.len() as u64);
-        let store = async {
-            let (mut change, segment) = (cluster.begin().await?, Segment { session: session.into(), index, sha256 });
-            let list = segment.list(&change, Place::Both).then(" ON CONFLICT DO NOTHING");
-            change.db.run(segment.hold(frames)).await?;
-            change.db.run(list).await?;
-            change.commit().await
-        };
-        store.await.map_err(plainly)?;
+        let (mut change, segment) = (cluster.begin().await?, Segment { session: session.into(), index, sha256 });
+        let list = segment.list(&change, Place::Both).then(" ON CONFLICT DO NOTHING");
+        change.db.run(segment.hold(frames)).await?;
+        change.db.run(list).await?;
+        change.commit().await?;
     }
     Ok(recorded)
 }
@@ -103,16 +100,13 @@ pub(crate) async fn fetch(cluster: &Cluster, bucket: &Bucket, session: &str, seg
 /// Takes what the bucket has of each running session, though no event vouches for that yet: the worker has dropped
 /// its own copy, and the session's end must agree with the bucket.
 pub(crate) async fn catch_up(cluster: &Cluster, bucket: &Bucket) -> anyhow::Result<()> {
-    let select = async { cluster.read().await?.all(sql!("SELECT id FROM sessions WHERE ended_ms IS NULL")).await };
-    let running: Vec<(String,)> = select.await.map_err(plainly)?;
+    let select = sql!("SELECT id FROM sessions WHERE ended_ms IS NULL");
+    let running: Vec<(String,)> = cluster.read().await?.all(select).await?;
     for (session,) in running {
         let recorded = copy(cluster, bucket, &session, u32::MAX.into()).await?;
-        let note = async {
-            let mut change = cluster.begin().await?;
-            write(&mut change, &session, recorded).await?;
-            change.commit().await
-        };
-        note.await.map_err(plainly)?;
+        let mut change = cluster.begin().await?;
+        write(&mut change, &session, recorded).await?;
+        change.commit().await?;
     }
     Ok(())
 }

@@ -18,10 +18,11 @@ const MIN_PREFIX: usize = 8;
 const ALTERED: &str = "altered";
 
 pub(super) const SELECT: &str = "SELECT id, user_name, resource, principal, worker, started_ms, tag, start_tag,
-     ended_ms, end_cause, may_skip, segments, recorded_bytes, recording_digest, recording_tag FROM sessions WHERE ";
+     kill_reason, ended_ms, end_cause, may_skip, segments, recorded_bytes, recording_digest, recording_tag
+     FROM sessions WHERE ";
 type Text = Option<String>;
 type Tag = Option<Vec<u8>>;
-type Row = (String, String, String, Text, String, i64, Tag, Tag, Option<i64>, Text, i64, i64, i64, String, Tag);
+type Row = (String, String, String, Text, String, i64, Tag, Tag, Text, Option<i64>, Text, i64, i64, i64, String, Tag);
 
 /// A session that started.
 #[derive(Clone, Default)]
@@ -36,6 +37,7 @@ pub(crate) struct Session {
     pub(crate) started: Timestamp,
     /// Tells a retry of the request that started it from another with the same id.
     pub(super) start_tag: Vec<u8>,
+    pub(crate) kill_reason: Option<String>,
     pub(crate) ended_ms: Option<i64>,
     pub(crate) end_cause: Option<String>,
     /// A restore may have lost segments that its worker no longer has.
@@ -91,27 +93,27 @@ impl Session {
 
     /// An edited row is nobody's. It can still be recorded, killed and ended, or an edit would be a way to stop those.
     fn parse(row: Row, sealer: &Sealer) -> Self {
+        let (id, user, resource, principal, worker, started_ms, tag, start_tag, kill_reason, ..) = row;
+        let (.., ended_ms, end_cause, may_skip, segments, bytes, digest, recording_tag) = row;
+        let [segments, bytes] = [segments, bytes].map(i64::cast_unsigned);
         let mut session = Self {
-            id: row.0,
-            user: row.1,
-            resource: row.2,
-            principal: row.3,
-            worker: row.4,
-            started: Timestamp::from_millisecond(row.5).unwrap_or_default(),
-            start_tag: row.7.unwrap_or_default(),
-            ended_ms: row.8,
-            end_cause: row.9,
-            may_skip: row.10 != 0,
-            recorded: Recorded {
-                segments: row.11.cast_unsigned(),
-                bytes: row.12.cast_unsigned(),
-                digest: RecordingDigest(row.13),
-            },
+            id,
+            user,
+            resource,
+            principal,
+            worker,
+            started: Timestamp::from_millisecond(started_ms).unwrap_or_default(),
+            start_tag: start_tag.unwrap_or_default(),
+            kill_reason,
+            ended_ms,
+            end_cause,
+            may_skip: may_skip != 0,
+            recorded: Recorded { segments, bytes, digest: RecordingDigest(digest) },
         };
-        if !sealer.made(&row.6.unwrap_or_default(), &session.facts()) {
+        if !sealer.made(&tag.unwrap_or_default(), &session.facts()) {
             (session.user, session.resource, session.principal) = (ALTERED.into(), ALTERED.into(), None);
         }
-        if !sealer.made(&row.14.unwrap_or_default(), &session.recording_facts()) {
+        if !sealer.made(&recording_tag.unwrap_or_default(), &session.recording_facts()) {
             session.recorded.digest = RecordingDigest(ALTERED.into());
         }
         session

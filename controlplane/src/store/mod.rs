@@ -1,8 +1,8 @@
 //! The database, SQLite or PostgreSQL, with a deadline on every use of it.
 
 mod origin;
+mod postgres;
 mod schema;
-mod shared;
 mod statement;
 mod turns;
 
@@ -19,8 +19,8 @@ use sqlx::{Any, AnyConnection, AnyPool, ConnectOptions, Executor, FromRow, SqlSa
 use tokio::time::{Instant, timeout, timeout_at};
 use tonic::Status;
 
+pub(crate) use self::postgres::News;
 pub(crate) use self::schema::{LOCK_SCHEMA, check_schema};
-pub(crate) use self::shared::News;
 pub(crate) use self::statement::{Statement, Value, sql, storable};
 pub(crate) use self::turns::Turns;
 use crate::Result;

@@ -6,7 +6,7 @@ use limen_tunnel::version::{VERSION, is_ahead};
 use tonic::Status;
 
 use super::{Store, sql};
-use crate::{Result, plainly};
+use crate::Result;
 
 /// Append only: a database's version is how many of these it has had.
 const MIGRATIONS: [&str; 1] = [include_str!("0001.sql")];
@@ -18,10 +18,6 @@ const VERSION_TABLE: &str = "
 
 /// Also keeps others who would migrate, or found the cluster, waiting until the transaction ends.
 pub(crate) const LOCK_SCHEMA: &str = "UPDATE schema_version SET version = version RETURNING version, newest";
-
-pub(super) async fn migrate(store: &Store) -> anyhow::Result<()> {
-    upgrade(store).await.map_err(plainly)
-}
 
 /// Made with every use of the root row, since a newer replica may migrate the database under this one. To callers that
 /// is an outage, so they go to another replica.
@@ -44,7 +40,7 @@ pub(crate) fn check_schema(found: i64, newest: &str) -> Result<()> {
     Err(Status::unavailable(message))
 }
 
-async fn upgrade(store: &Store) -> Result<()> {
+pub(super) async fn migrate(store: &Store) -> Result<()> {
     // On PostgreSQL, `IF NOT EXISTS` does not keep two who create a table at once from colliding.
     let turn = if store.is_shared() { "SELECT pg_advisory_xact_lock(hashtextextended('schema', 0));" } else { "" };
     store.read().await?.script(sqlx::AssertSqlSafe(format!("{turn}{VERSION_TABLE}"))).await?;

@@ -16,7 +16,7 @@ use tonic::Status;
 
 use super::{Proof, audiences, outage, told, withheld};
 use crate::api::Call;
-use crate::fleet::join::Refusal;
+use crate::audit::Refusal;
 use crate::store::Turns;
 use crate::{Result, quoted};
 

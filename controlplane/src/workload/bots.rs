@@ -11,9 +11,8 @@ use limen_tunnel::ends_logins;
 
 use super::{Attestor, told};
 use crate::api::Call;
-use crate::audit::{Event, Source};
+use crate::audit::{Event, Refusal, Source};
 use crate::cluster::Change;
-use crate::fleet::join::Refusal;
 use crate::store::{Db, sql};
 use crate::{Result, login, people};
 
@@ -46,7 +45,7 @@ async fn admit(attestor: &Attestor, call: &Call, request: &BotLoginRequest) -> R
     let issued = people::certify(&mut change, bot.clone(), &keys, ttl).await?;
     note_login(&mut change.db, &grant.name, issued.tls.expires).await?;
 
-    let event = Event::new("user.login").with("user", bot.to_string()).with("token_type", grant.join.method());
+    let event = Event::new("user.login").with("user", bot.to_string());
     change.audit(call.peer.note(attested.describe(event).with("expires", issued.tls.expires.to_string())));
     let credentials = issued.credentials(&change.live)?;
     change.commit().await?;

@@ -13,7 +13,7 @@ use tokio::sync::{mpsc, watch};
 use tokio::time::{Instant, sleep};
 
 use super::outage;
-use crate::fleet::join::Refusal;
+use crate::audit::Refusal;
 
 /// Two requests and a pause fit within a joiner's deadline.
 pub(super) const REQUEST_DEADLINE: Duration = Duration::from_secs(4);

@@ -11,7 +11,7 @@ use serde_json::{Map, Value};
 
 use super::issuers::is_named;
 use super::{Proof, told, withheld};
-use crate::fleet::join::Refusal;
+use crate::audit::Refusal;
 use crate::quoted;
 
 /// One that lasts longer is a stored credential.

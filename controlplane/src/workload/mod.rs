@@ -19,9 +19,8 @@ use tonic::Status;
 use self::aws::Sts;
 use self::issuers::Issuers;
 use crate::api::Call;
-use crate::audit::{Event, Source};
+use crate::audit::{Event, Refusal, Source};
 use crate::cluster::Change;
-use crate::fleet::join::Refusal;
 use crate::store::{Turns, sql};
 use crate::{Result, quoted};
 
@@ -135,7 +134,10 @@ impl Attested {
     }
 
     pub(crate) fn describe(&self, event: Event) -> Event {
-        event.with("workload", self.workload()).with("claims", self.proof.claims.clone())
+        event
+            .with("token_type", self.grant.join.method())
+            .with("workload", self.workload())
+            .with("claims", self.proof.claims.clone())
     }
 }
 

@@ -1,9 +1,11 @@
 //! What people do all the while: staff run commands and hold sessions, and one guest after another is let in, and then
 //! locked or dropped from policy for good, in mid-session.
 
+use std::collections::BTreeMap;
 use std::io::Write;
+use std::path::PathBuf;
 use std::sync::atomic::Ordering::SeqCst;
-use std::sync::atomic::{AtomicBool, AtomicI64, AtomicUsize};
+use std::sync::atomic::{AtomicBool, AtomicI64};
 use std::sync::{Arc, Mutex, OnceLock};
 use std::thread::{Scope, sleep};
 use std::time::{Duration, Instant};
@@ -22,6 +24,9 @@ use crate::wait::eventually;
 /// What the commands write to, on the target.
 pub(super) const MARKS: &str = "marks";
 
+/// What a command prints for each input.
+pub(super) const ANSWER: &str = "marked";
+
 const PULSE: Duration = Duration::from_millis(250);
 
 /// How long someone waits for a command before they try again.
@@ -31,7 +36,8 @@ pub(super) struct Load<'a> {
     stage: &'a Stage,
     staff: Person,
     over: AtomicBool,
-    attempts: AtomicUsize,
+    /// What each ssh that was run printed.
+    logs: Mutex<Vec<PathBuf>>,
     /// When the newest command that worked was begun.
     pub(super) worked_ms: AtomicI64,
     pub(super) revocations: Mutex<Vec<Revocation>>,
@@ -49,8 +55,8 @@ struct Guest {
 impl<'a> Load<'a> {
     pub(super) fn new(stage: &'a Stage) -> Self {
         let staff = eventually("a login", || stage.log_in(STAFF, BALANCER));
-        let (over, attempts, worked_ms, revocations) = Default::default();
-        Self { stage, staff, over, attempts, worked_ms, revocations }
+        let (over, logs, worked_ms, revocations) = Default::default();
+        Self { stage, staff, over, logs, worked_ms, revocations }
     }
 
     pub(super) fn start<'s>(&'s self, scope: &'s Scope<'s, '_>, seed: u64) -> Running<'s> {
@@ -80,7 +86,17 @@ impl<'a> Load<'a> {
     }
 
     pub(super) fn attempts(&self) -> usize {
-        self.attempts.load(SeqCst)
+        self.logs.lock().unwrap().len()
+    }
+
+    /// How many answers each session has shown its user.
+    pub(super) fn shown(&self) -> BTreeMap<String, usize> {
+        let read = |log| {
+            let shown = std::fs::read_to_string(log).ok()?;
+            let (session, rest) = shown.split_once(" session=")?.1.split_once('"')?;
+            Some((session.to_owned(), rest.matches(ANSWER).count()))
+        };
+        self.logs.lock().unwrap().iter().filter_map(read).collect()
     }
 
     /// Whether one command ran, from end to end.
@@ -133,7 +149,7 @@ impl<'a> Load<'a> {
     /// Types into one session until it ends, or `goes_on`, which is told whether it has ever answered, says not to.
     fn hold(&self, person: &Person, resource: &str, goes_on: impl Fn(bool) -> bool) {
         let mut ssh = self.open(person, resource);
-        while ssh.is_running() && goes_on(ssh.log().contains("marked")) {
+        while ssh.is_running() && goes_on(ssh.log().contains(ANSWER)) {
             send(&mut ssh);
             sleep(PULSE);
         }
@@ -143,10 +159,16 @@ impl<'a> Load<'a> {
     fn open(&self, person: &Person, resource: &str) -> Process {
         let script = format!(
             r#"id=$(cut -d' ' -f2- "$SSH_USER_AUTH" | ssh-keygen -Lf - | grep -o '"[^"]*"') || exit
+               echo "$id"
                while read -r typed; do echo "{} $typed $id" >>~/{MARKS}; echo mar''ked; done"#,
             now_ms()
         );
-        let log = person.home.join(format!("ssh-{}.log", self.attempts.fetch_add(1, SeqCst)));
+        let log = {
+            let mut logs = self.logs.lock().unwrap();
+            let log = person.home.join(format!("ssh-{}.log", logs.len()));
+            logs.push(log.clone());
+            log
+        };
         Process::start(&mut self.stage.laptop.enter(&person.ssh(resource, &script)), &log)
     }
 

@@ -1,7 +1,8 @@
 //! A whole deployment that is harmed in every way while people use it, and then judged from outside. It takes root.
 //!
 //! `stage` builds it, `schedule` says what each `machine` suffers, `load` uses it all the while, and `check` sets the
-//! target's own logs against the trail. The seed fixes the faults, but not where in a session each one falls.
+//! target's own logs against the trail, and what people saw against the recordings.
+//! The seed fixes the faults, but not where in a session each one falls.
 
 mod check;
 mod load;
@@ -9,6 +10,7 @@ mod machine;
 mod schedule;
 mod stage;
 
+use std::collections::BTreeMap;
 use std::sync::atomic::Ordering::SeqCst;
 use std::time::{Duration, Instant};
 use std::{fs, thread};
@@ -42,6 +44,8 @@ struct Storm<'a> {
     machines: Vec<Machine>,
     faults: Vec<Fault>,
     deaths: Vec<String>,
+    /// How many answers each recording had when it was last played.
+    recorded: BTreeMap<String, usize>,
 }
 
 impl Chaos {
@@ -50,7 +54,8 @@ impl Chaos {
         println!("Chaos with seed {}", self.seed);
         let (stage, machines) = Stage::build();
         let load = Load::new(&stage);
-        let mut storm = Storm { stage: &stage, load: &load, machines, faults: Vec::new(), deaths: Vec::new() };
+        let (faults, deaths, recorded) = Default::default();
+        let mut storm = Storm { stage: &stage, load: &load, machines, faults, deaths, recorded };
         thread::scope(|scope| {
             let (_running, began) = (load.start(scope, self.seed), Instant::now());
             storm.recover();
@@ -107,7 +112,7 @@ impl Storm<'_> {
 
     /// Judges again and again, since tunnels, spools and leases take their time, until all is well or patience is out.
     fn settle(&mut self) -> (Evidence, Vec<Breach>) {
-        let began = Instant::now();
+        let mut first_judged = None;
         let mut untried: Vec<_> =
             Role::Proxy.parts().flat_map(|proxy| Role::Worker.parts().map(move |worker| (proxy, worker))).collect();
         loop {
@@ -120,7 +125,7 @@ impl Storm<'_> {
             let mut evidence = self.gather();
             evidence.ailments.extend(untried.iter().map(|(proxy, worker)| format!("{proxy} cannot reach {worker}")));
             let breaches = check::breaches(&evidence);
-            if breaches.is_empty() || began.elapsed() > PATIENCE {
+            if breaches.is_empty() || first_judged.get_or_insert_with(Instant::now).elapsed() > PATIENCE {
                 return (evidence, breaches);
             }
             thread::sleep(Duration::from_secs(2));
@@ -133,16 +138,26 @@ impl Storm<'_> {
     }
 
     /// The trail is read last, when the spools have said that nothing more is coming.
-    fn gather(&self) -> Evidence {
+    fn gather(&mut self) -> Evidence {
         let stage = self.stage;
         let marks = fs::read_to_string(stage.site.path(load::MARKS)).unwrap_or_default();
         let sshd_log = stage.sshd_log();
         let ailing = self.machines.iter().filter_map(|machine| stage.ailment(machine));
         let ailments = ailing.chain(stage.stragglers()).chain(self.deaths.clone()).collect();
+        let shown = self.load.shown();
+        for (session, answers) in &shown {
+            let recorded = self.recorded.entry(session.clone()).or_default();
+            if *recorded < *answers {
+                let played = stage.attempt(&stage.site.in_repo(&["play", session])).unwrap_or_default();
+                *recorded = played.matches(load::ANSWER).count();
+            }
+        }
         let verify = stage.laptop.enter(&stage.site.in_repo(&["admin", "audit", "verify"])).run();
         Evidence {
             sshd_log,
             marks,
+            shown,
+            recorded: self.recorded.clone(),
             trail: stage.admin(&["audit"]).unwrap_or_default(),
             unverified: (!verify.status.success()).then_some(verify.stderr),
             revocations: self.load.revocations.lock().unwrap().clone(),
@@ -156,13 +171,14 @@ fn summary(evidence: &Evidence, attempts: usize) -> String {
     let events = |kind| evidence.trail.matches(&format!(r#""type":"{kind}""#)).count();
     format!(
         "{} faults, {} releases, {} revocations; {attempts} sessions asked for, {} started, {} logins and {} inputs at \
-         the target; {} events",
+         the target; {} answers shown; {} events",
         evidence.faults.len(),
         events("release.publish"),
         evidence.revocations.len(),
         events("session.start"),
         evidence.sshd_log.matches("Accepted ").count(),
         evidence.marks.lines().count(),
+        evidence.shown.values().sum::<usize>(),
         evidence.trail.lines().count(),
     )
 }

@@ -10,6 +10,7 @@ use super::OFFLINE_GRACE;
 use super::machine::Machine;
 use super::schedule::{Part, Role};
 use crate::cluster::{ADMIN, Site, allow};
+use crate::middlebox::Middlebox;
 use crate::network::{Host, Network};
 use crate::person::Person;
 use crate::postgres;
@@ -43,7 +44,7 @@ listen limen
 /// All that comes to no harm: where people work, the balancer and the target.
 pub(super) struct Stage {
     sshd: Process,
-    _haproxy: Process,
+    _haproxy: Middlebox,
     pub(super) laptop: Host,
     _hosts: [Host; 2],
     _network: Network,
@@ -60,10 +61,9 @@ impl Stage {
         let host_key = keygen("ed25519", &site.path("host-key"));
         let grace = format!("offline_grace = '{}s'", OFFLINE_GRACE.as_secs());
         site.found(&grace, &[("policy/test.toml", &policy(&target, &host_key))]);
-        fs::write(site.path("worker.toml"), format!("allowed_targets = ['{}']\n", target.address)).unwrap();
-        fs::write(site.path("haproxy.cfg"), HAPROXY).unwrap();
-        let mut haproxy = balancer.enter(program("haproxy").arg("-f").arg(site.path("haproxy.cfg")));
-        let (sshd, _haproxy) = (start_sshd(&site, &target), site.spawn("haproxy", &mut haproxy));
+        site.set_local_policy(&format!("allowed_targets = ['{}']\n", target.address));
+        let _haproxy = Middlebox::haproxy_on(&balancer, &site.path("haproxy.conf"), HAPROXY, 3443);
+        let sshd = start_sshd(&site, &target);
         let stage = Self { sshd, _haproxy, laptop, _hosts: [balancer, target], _network: network, site };
         let machines = hosts.into_iter().map(|(part, host)| stage.install(part, host)).collect();
 

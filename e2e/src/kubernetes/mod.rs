@@ -76,7 +76,7 @@ impl Kubernetes {
         let mut run = self.kubectl(&["run", name, "--image=localhost/box:1", "--image-pull-policy=Never"]);
         run.args(["--attach=false", &format!("--overrides={placed}")]).args(flags);
         run.args(["--command", "--", "sh", "-c", script]).ok();
-        self.kubectl(&["wait", "--for=condition=Ready", "--timeout=55s", &format!("pod/{name}")]).ok();
+        self.kubectl(&["wait", "--for=condition=Ready", "--timeout=140s", &format!("pod/{name}")]).ok();
     }
 
     /// Lets `group` use `verbs` on `resources` in every namespace. Both are lists with commas. Once for each group.

@@ -24,5 +24,5 @@ fn a_commit_grants_a_recorded_session_and_a_revert_cuts_it() {
     assert!(cluster.play(start["session"].as_str().unwrap()).contains("on the record"));
     cluster.admin(&["audit", "verify"]).ok();
     let misspelt = cluster.admin(&["audit", "--type", "sesion.start"]).run();
-    assert!(misspelt.stdout.is_empty() && misspelt.stderr.starts_with(b"No event matches."), "{misspelt:?}");
+    assert!(misspelt.stdout.is_empty() && misspelt.stderr.starts_with("No event matches."), "{misspelt}");
 }

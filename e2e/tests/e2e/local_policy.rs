@@ -7,12 +7,6 @@ use serde_json::Value;
 
 const LOOPBACK: &str = "allowed_targets = ['127.0.0.1']\n";
 
-/// Replaces the worker's local policy in one step, since the worker may read it at any moment.
-fn set(cluster: &Cluster, text: &str) {
-    fs::write(cluster.path("worker.toml.new"), text).unwrap();
-    fs::rename(cluster.path("worker.toml.new"), cluster.path("worker.toml")).unwrap();
-}
-
 /// The person, the audit `event` and the worker's `rejected` line all have `reason`, and a detail that names `value`.
 #[track_caller]
 fn all_were_told(cluster: &Cluster, terminal: &str, event: &Value, rejected: &str, (reason, value): (&str, &str)) {
@@ -38,14 +32,14 @@ fn is_refused(cluster: &Cluster, person: &Person, why: (&str, &str)) {
 #[track_caller]
 fn shuts_out(cluster: &Cluster, person: &Person, edit: impl FnOnce(), why: (&str, &str)) {
     let mut shell = person.shell("web");
-    let session = cluster.sessions()[0]["id"].clone();
+    let session = cluster.newest_session();
     edit();
     shell.ends_with(why.0);
-    let end = cluster.event("session.end", |end| end["session"] == session);
+    let end = cluster.end_of(&session);
     all_were_told(cluster, &shell.0.log(), &end, "rejected running session", why);
     is_refused(cluster, person, why);
 
-    set(cluster, LOOPBACK);
+    cluster.set_local_policy(LOOPBACK);
     person.ssh("web", "true").ok();
 }
 
@@ -54,20 +48,20 @@ fn a_target_must_be_in_allowed_targets() {
     let (cluster, alice) = Cluster::with_alice(Options::default());
     let address = format!("127.0.0.1:{}", cluster.sshd.port);
     let why = ("target_out_of_scope", address.as_str());
-    shuts_out(&cluster, &alice, || set(&cluster, "allowed_targets = ['10.0.4.0/24']"), why);
+    shuts_out(&cluster, &alice, || cluster.set_local_policy("allowed_targets = ['10.0.4.0/24']"), why);
 
     for text in ["", "allowed_targets = ['127.0.0.1:22']", "allowed_targets = ['0.0.0.0/0']"] {
-        set(&cluster, text);
+        cluster.set_local_policy(text);
         is_refused(&cluster, &alice, why);
     }
-    set(&cluster, &format!("\u{feff}# Saved on Windows\r\nallowed_targets = ['{address}']\r\n"));
+    cluster.set_local_policy(&format!("\u{feff}# Saved on Windows\r\nallowed_targets = ['{address}']\r\n"));
     alice.ssh("web", "true").ok();
 }
 
 #[test]
 fn a_denied_principal_cannot_log_in_whatever_git_says() {
     let (cluster, alice) = Cluster::with_alice(Options::default());
-    let deny = |principal: &str| set(&cluster, &format!("{LOOPBACK}denied_principals = ['{principal}']"));
+    let deny = |principal: &str| cluster.set_local_policy(&format!("{LOOPBACK}denied_principals = ['{principal}']"));
     deny("someone-else");
     shuts_out(&cluster, &alice, || deny(&login()), ("principal_denied", &format!("`{}`", login())));
 }
@@ -77,8 +71,8 @@ fn a_release_must_carry_one_of_the_hosts_own_signers() {
     let (cluster, alice) = Cluster::with_alice(Options::default());
     let actual = fs::read_to_string(cluster.path("signing-key.pub")).unwrap();
     let other = keygen("ed25519", &cluster.path("other-key"));
-    set(&cluster, &format!("{LOOPBACK}signers = ['{other}', '{}']", actual.trim()));
-    let edit = || set(&cluster, &format!("{LOOPBACK}signers = ['{other}']"));
+    cluster.set_local_policy(&format!("{LOOPBACK}signers = ['{other}', '{}']", actual.trim()));
+    let edit = || cluster.set_local_policy(&format!("{LOOPBACK}signers = ['{other}']"));
     shuts_out(&cluster, &alice, edit, ("signer_not_allowlisted", "release 1"));
 }
 
@@ -88,10 +82,10 @@ fn a_file_that_is_missing_or_misspelt_refuses_everything() {
     let why = ("policy_unreadable", "worker.toml");
     shuts_out(&cluster, &alice, || fs::remove_file(cluster.path("worker.toml")).unwrap(), why);
     let misspelt = format!("{LOOPBACK}denied_principles = ['root']");
-    shuts_out(&cluster, &alice, || set(&cluster, &misspelt), why);
+    shuts_out(&cluster, &alice, || cluster.set_local_policy(&misspelt), why);
     assert!(cluster.worker.log().contains("denied_principles"));
 
-    set(&cluster, &misspelt);
+    cluster.set_local_policy(&misspelt);
     cluster.worker("second").args(["--join-token", &cluster.token("workers")]).fails_with("denied_principles");
 }
 

@@ -66,7 +66,7 @@ fn the_whole_loop_runs_on_postgres() {
 
     let end = cluster.event("session.end", |_| true);
     assert_eq!(end["cause"], "not_allowed");
-    assert!(cluster.admin.limen(&["play", end["session"].as_str().unwrap()]).ok().contains("on the record"));
+    assert!(cluster.play(end["session"].as_str().unwrap()).contains("on the record"));
     cluster.admin(&["audit", "verify"]).ok();
     assert!(!cluster.path("control-plane/limen.db").exists());
 }
@@ -84,7 +84,7 @@ fn weathers(options: Options, mut fault: impl FnMut(&mut Cluster, Outage)) {
     shell.0.logs("in the short outage");
     assert_eq!(cluster.sshd.logins(), 1);
     fault(&mut cluster, Outage::Ends);
-    recovers(&alice);
+    alice.gets_in("web");
     // The grace counts from the last heartbeat answered, and a new release is enforced only after a fresh one.
     cluster.apply(&[]);
     shell.answers();
@@ -98,10 +98,10 @@ fn weathers(options: Options, mut fault: impl FnMut(&mut Cluster, Outage)) {
     assert!(began.elapsed() >= EARLIEST_END, "the shell lasted only {:?}", began.elapsed());
     assert_eq!(cluster.sshd.logins(), logins);
     fault(&mut cluster, Outage::Ends);
-    recovers(&alice);
+    alice.gets_in("web");
 
     assert_eq!(cluster.event("session.end", |end| end["session"] == session)["cause"], "stale");
-    let recording = cluster.admin.limen(&["play", session.as_str().unwrap()]).ok();
+    let recording = cluster.play(session.as_str().unwrap());
     assert!(recording.contains("in the short outage") && recording.contains("in the grace"), "{recording}");
     cluster.event("session.denied", |denied| denied["cause"] == "stale");
     cluster.admin(&["audit", "verify"]).ok();
@@ -114,11 +114,6 @@ fn refusal(person: &Person) -> String {
     let told = person.ssh("web", "true").fails_with("control plane");
     assert!(asked.elapsed() < Duration::from_secs(10), "refused only after {:?}: {told}", asked.elapsed());
     told
-}
-
-#[track_caller]
-fn recovers(person: &Person) {
-    eventually("a session to start", || person.ssh("web", "true").run().status.success().then_some(()));
 }
 
 fn on(postgres: &Postgres) -> Options {

@@ -3,7 +3,7 @@
 use std::fs;
 use std::process::Command;
 
-use limen_e2e::{Cluster, Options, Person, Run, Signal, Sshd, allow, eventually, free_port, keygen, login, program};
+use limen_e2e::{Cluster, Options, Person, Run, Signal, Sshd, allow, free_port, keygen, login, program};
 use limen_identity::tls::Protocol;
 use limen_identity::{Home, Role, random_id};
 use limen_schemas::wire::admin_client::AdminClient;
@@ -50,7 +50,7 @@ fn only_git_grants() {
         cluster.control_plane().args(["--listen", "127.0.0.1:0"]).fails_with("altered");
         sql(&cluster, undo);
         cluster.control_plane = cluster.start_control_plane();
-        eventually("Alice's session", || alice.ssh("web", "true").run().status.success().then_some(()));
+        alice.gets_in("web");
         bob.ssh("web", "true").fails_with(NOT_ALLOWED);
     }
     assert!(!cluster.sshd.process.log().contains("bob@example.com"));
@@ -197,8 +197,7 @@ fn the_host_has_the_last_word() {
     let (cluster, alice) = Cluster::with_alice(Options::default());
     let mut shell = alice.shell("web");
     let local = format!("allowed_targets = ['127.0.0.1']\ndenied_principals = ['{}']\n", login());
-    fs::write(cluster.path("edited.toml"), local).unwrap();
-    fs::rename(cluster.path("edited.toml"), cluster.path("worker.toml")).unwrap();
+    cluster.set_local_policy(&local);
     shell.ends_with("principal_denied");
 
     cluster.apply(&[("policy/everyone.toml", &allow("everyone", "*"))]);
@@ -222,7 +221,7 @@ fn no_record_no_action() {
 
     cluster.worker.stop(Signal::TERM);
     cluster.worker = cluster.spawn("worker", cluster.worker("worker").args(["--spool-mib", "1"]));
-    eventually("a session", || alice.ssh("web", "true").run().status.success().then_some(()));
+    alice.gets_in("web");
     let mut shell = alice.shell("web");
     cluster.control_plane.signal(Signal::STOP);
     shell.types("head -c 20000000 /dev/urandom | base64\n");

@@ -1,11 +1,10 @@
 //! Two control planes on one PostgreSQL, and two proxies behind HAProxy.
 
 use std::fs;
-use std::net::{Ipv4Addr, TcpStream};
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::SeqCst};
 
 use limen_e2e::{
-    Cluster, Link, Options, Person, Postgres, Process, Run, Signal, Web, allow, eventually, free_port, program,
+    Cluster, Link, Middlebox, Options, Person, Postgres, Process, Run, Signal, Web, allow, eventually, free_port,
 };
 use tempfile::TempDir;
 
@@ -22,7 +21,7 @@ struct Pairs {
     replica_port: u16,
     second: Process,
     second_port: u16,
-    _haproxy: Process,
+    _haproxy: Middlebox,
     postgres: Postgres,
 }
 
@@ -57,14 +56,12 @@ impl Pairs {
              timeout server 10m\n bind 127.0.0.1:{front}\n server a 127.0.0.1:{}\n server b 127.0.0.1:{second_port}\n",
             cluster.proxy_port
         );
-        fs::write(cluster.path("haproxy.cfg"), config).unwrap();
-        let haproxy = cluster.spawn("haproxy", program("haproxy").arg("-f").arg(cluster.path("haproxy.cfg")));
-        eventually("HAProxy", || TcpStream::connect((Ipv4Addr::LOCALHOST, front)).ok());
+        let haproxy = Middlebox::haproxy(&cluster.path("haproxy.conf"), &config, front);
 
         let (front, before) = (format!("localhost:{front}"), cluster.proxy.log().matches("tunnel open").count());
         cluster.worker = cluster.spawn("worker", cluster.worker("worker").args(["--proxy-addr", &front]));
         second.logs("tunnel open");
-        eventually("a tunnel to each", || (cluster.proxy.log().matches("tunnel open").count() > before).then_some(()));
+        cluster.proxy.logs_times("tunnel open", before + 1);
         let alice = cluster.person("alice@example.com", &["--proxy", &front]);
         Self { cluster, alice, replica, replica_port, second, second_port, _haproxy: haproxy, postgres }
     }
@@ -150,8 +147,7 @@ fn start_job(cluster: &Cluster) -> TempDir {
         "allowed_targets = ['127.0.0.1']\ncertificate_targets = ['pay.internal']\nallowed_paths = ['{folder}']\n\
          command_timeout = '5m'\n[allowed_commands]\nwait = ['/bin/sh', '-c', '{wait}']\n"
     );
-    fs::write(cluster.path("worker.new"), local).unwrap();
-    fs::rename(cluster.path("worker.new"), cluster.path("worker.toml")).unwrap();
+    cluster.set_local_policy(&local);
     let table = format!(
         "[certificate.api]\nvia = {{ pool = 'main' }}\ndns_names = ['api.pay.internal']\nreload = 'wait'\n\
          key_path = '{folder}/key.pem'\ncert_path = '{folder}/cert.pem'\n"

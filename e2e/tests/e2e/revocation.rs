@@ -7,7 +7,7 @@ use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 use std::{fs, thread};
 
-use limen_e2e::{Cluster, Options, Run, Shell, Signal, allow, eventually, free_port, within};
+use limen_e2e::{Cluster, Options, Run, Shell, Signal, allow, eventually, free_port, patient};
 use serde_json::Value;
 
 const ALICE: &str = "alice@example.com";
@@ -22,8 +22,7 @@ fn a_lock_ends_all_that_a_person_has_open_and_refuses_them_everything_until_lift
     let port = free_port();
     let route = format!("127.0.0.1:{port}:127.0.0.1:{}", cluster.sshd.port);
     let forward = cluster.spawn("forward", alice.openssh("ssh").args(["-N", "-L", &route, &alice.host("web")]));
-    let mut forwarded = eventually("the forward", || TcpStream::connect(("127.0.0.1", port)).ok());
-    forwarded.set_read_timeout(Some(Duration::from_secs(60))).unwrap();
+    let mut forwarded = patient(eventually("the forward", || TcpStream::connect(("127.0.0.1", port)).ok()));
     forwarded.read_exact(&mut [0; 4]).unwrap();
     command.logs("running");
     follower.logs("session.start");
@@ -41,12 +40,12 @@ fn a_lock_ends_all_that_a_person_has_open_and_refuses_them_everything_until_lift
     alice.limen(&["admin", "sessions"]).fails_with(why);
     cluster.control_plane().args(["identity", ALICE, "--out"]).arg(cluster.path("again")).fails_with("is locked");
     cluster.admin(&["unlock", ALICE]).ok();
-    eventually("the unlock", || alice.ssh("web", "true").run().status.success().then_some(()));
+    alice.gets_in("web");
 
     let mut shell = alice.shell("web");
     cluster.admin(&["lock", ALICE, "--for", "8s"]).ok();
     shell.ends_with("alice@example.com is locked until");
-    eventually("the lock to run out", || alice.ssh("web", "true").run().status.success().then_some(()));
+    alice.gets_in("web");
     assert_eq!(cluster.events("user.unlock").len(), 1);
 }
 
@@ -55,7 +54,7 @@ fn a_session_has_one_final_state_however_often_it_is_killed() {
     let (cluster, alice) = Cluster::with_alice(Options::default());
     let mut bystander = alice.shell("web");
     let mut shell = alice.shell("web");
-    let killed = newest(&cluster);
+    let killed = cluster.newest_session();
     assert!(cluster.admin(&["kill", &killed, "--reason", "wrong host"]).ok().contains("Killed"));
     assert!(cluster.admin(&["kill", &killed, "--reason", "again"]).ok().contains("already ended"));
     shell.ends_with("the session was killed: wrong host");
@@ -63,7 +62,7 @@ fn a_session_has_one_final_state_however_often_it_is_killed() {
     bystander.answers();
 
     alice.ssh("web", "true").ok();
-    let finished = newest(&cluster);
+    let finished = cluster.newest_session();
     assert_eq!(only_end(&cluster, &finished), "closed");
     assert!(cluster.admin(&["kill", &finished]).ok().contains("already ended"));
     assert_eq!(only_end(&cluster, &finished), "closed");
@@ -73,15 +72,15 @@ fn a_session_has_one_final_state_however_often_it_is_killed() {
 #[test]
 fn a_dead_workers_sessions_are_closed_by_their_leases_and_only_once() {
     let (mut cluster, alice) = Cluster::with_alice(Options { sessions: "offline_grace = '0s'", ..Options::default() });
-    let [(mut first, left), (mut second, killed)] = [(); 2].map(|()| (alice.shell("web"), newest(&cluster)));
+    let [(mut first, left), (mut second, killed)] = [(); 2].map(|()| (alice.shell("web"), cluster.newest_session()));
     cluster.worker.stop(Signal::KILL);
     first.ends_with("the tunnel between the proxy and the worker was lost");
     second.ends_with("the tunnel between the proxy and the worker was lost");
     cluster.admin(&["kill", &killed]).ok();
 
     let closed = || cluster.sessions().iter().all(|session| session["active"] == false).then_some(());
-    within(Duration::from_secs(120), "the leases to run out", closed);
-    assert_eq!(cluster.event("session.end", |end| end["session"] == *left)["detail"], "the session's lease ran out");
+    eventually("the leases to run out", closed);
+    assert_eq!(cluster.end_of(&left)["detail"], "the session's lease ran out");
 
     // Back again, the worker ships an end of its own for each.
     let spooled = |cluster: &Cluster| fs::read_dir(cluster.path("worker/spool")).unwrap().count();
@@ -96,7 +95,7 @@ fn a_dead_workers_sessions_are_closed_by_their_leases_and_only_once() {
 fn revoking_a_worker_ends_its_tunnels_and_sessions_and_leaves_the_trail_whole() {
     let (mut cluster, alice) = Cluster::with_alice(Options::default());
     let mut shell = alice.shell("web");
-    let session = newest(&cluster);
+    let session = cluster.newest_session();
     shell.types("echo last wo''rds\n");
     shell.0.logs("last words");
 
@@ -109,7 +108,8 @@ fn revoking_a_worker_ends_its_tunnels_and_sessions_and_leaves_the_trail_whole() 
 
     assert_eq!(only_end(&cluster, &session), "component_revoked");
     cluster.event("ssh.shell", |event| event["session"] == *session);
-    assert!(cluster.admin.limen(&["play", &session]).ok().contains("last words"));
+    // The revocation wrote the end, and the worker's last segment comes after it.
+    eventually("the last words", || cluster.play(&session).contains("last words").then_some(()));
     cluster.admin(&["audit", "verify"]).ok();
 }
 
@@ -128,7 +128,7 @@ fn the_proxy_drops_a_revoked_worker_that_does_not_leave() {
 fn revoking_a_proxy_ends_its_sessions_and_another_can_take_its_place() {
     let (mut cluster, alice) = Cluster::with_alice(Options::default());
     let mut shell = alice.shell("web");
-    let session = newest(&cluster);
+    let session = cluster.newest_session();
 
     // The answer comes back through the proxy that is being revoked.
     cluster.admin(&["revoke", "proxy"]).ok();
@@ -138,7 +138,7 @@ fn revoking_a_proxy_ends_its_sessions_and_another_can_take_its_place() {
 
     let mut successor = cluster.proxy("successor", cluster.proxy_port);
     cluster.proxy = cluster.spawn("successor", successor.args(["--join-token", &cluster.token("proxies")]));
-    eventually("a session", || alice.ssh("web", "true").run().status.success().then_some(()));
+    alice.gets_in("web");
     assert_eq!(only_end(&cluster, &session), "component_revoked");
 }
 
@@ -240,14 +240,10 @@ fn a_huge_command_runs_whole_and_is_cut_and_marked_in_the_trail() {
     cluster.admin(&["audit", "verify"]).ok();
 }
 
-fn newest(cluster: &Cluster) -> String {
-    text(&cluster.sessions()[0]["id"])
-}
-
 /// The cause of a session's end, of which the trail must have one, and on which the list of sessions must agree.
 #[track_caller]
 fn only_end(cluster: &Cluster, session: &str) -> String {
-    let end = cluster.event("session.end", |end| end["session"] == session);
+    let end = cluster.end_of(session);
     assert_eq!(cluster.events("session.end").iter().filter(|end| end["session"] == session).count(), 1);
     let listed = cluster.sessions().into_iter().find(|listed| listed["id"] == session).unwrap();
     assert_eq!((&listed["active"], &listed["cause"]), (&false.into(), &end["cause"]));

@@ -3,7 +3,7 @@
 use std::fs;
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
-use limen_e2e::{Cluster, Options, Person, Run, Signal, Sshd, allow, eventually, free_port, program};
+use limen_e2e::{Cluster, Options, Person, Run, Signal, Sshd, allow, eventually, free_port, program, write_at_once};
 
 /// Opens a session, and names the worker that carried it.
 #[track_caller]
@@ -59,7 +59,7 @@ fn sessions_go_around_a_worker_that_refuses_hangs_or_dies() {
         second.log().contains("target_out_of_scope").then_some(())
     });
 
-    fs::copy(cluster.path("worker.toml"), &local).unwrap();
+    write_at_once(&local, "allowed_targets = ['127.0.0.1']");
     eventually("the second worker's turn", || (carrier(&cluster, &alice, "web") == "second").then_some(()));
     for signal in [Signal::STOP, Signal::KILL] {
         second.signal(signal);

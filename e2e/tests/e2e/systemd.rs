@@ -5,7 +5,7 @@ use std::os::unix::fs::{MetadataExt, PermissionsExt, chown, symlink};
 use std::path::PathBuf;
 use std::process::Command;
 
-use limen_e2e::{Cluster, Middlebox, Options, Run, Signal, binary, program};
+use limen_e2e::{Cluster, Middlebox, Options, Run, Signal, binary, program, variables};
 use tempfile::TempDir;
 
 const SYSTEMCTL: &str = r#"#!/bin/sh
@@ -212,7 +212,7 @@ fn what_cannot_become_a_safe_unit_is_refused_and_changes_nothing() {
     if rustix::process::geteuid().is_root() {
         let plain = std::mem::replace(&mut enable, program("/usr/bin/setpriv"));
         enable.args(["--bounding-set=-all", "--inh-caps=-all"]).arg(plain.get_program()).args(plain.get_args());
-        enable.envs(plain.get_envs().filter_map(|(name, value)| Some((name, value?)))).current_dir(&host.0);
+        enable.envs(variables(&plain)).current_dir(&host.0);
     }
     enable.fails_with("run this as root");
     assert!(!host.unit().exists() && !host.path("data").exists() && host.calls().is_empty());

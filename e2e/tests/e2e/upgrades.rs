@@ -3,7 +3,7 @@
 use std::fs;
 use std::process::Command;
 
-use limen_e2e::{Cluster, Options, Run, Signal, around, eventually, program};
+use limen_e2e::{Cluster, Options, Run, Signal, around, eventually, program, variables};
 use limen_tunnel::VERSION;
 
 fn later() -> String {
@@ -19,7 +19,7 @@ fn newer(cluster: &Cluster, command: &Command) -> Command {
         program("sh").env("LANG", "C").args(["-c", &script]).args([today, &copy]).ok();
     }
     let mut with_copy = Command::new(copy);
-    with_copy.args(command.get_args()).envs(command.get_envs().filter_map(|(name, value)| Some((name, value?))));
+    with_copy.args(command.get_args()).envs(variables(command));
     around(program("env"), &with_copy)
 }
 
@@ -45,9 +45,7 @@ fn whatever_is_upgraded_out_of_order_says_so_until_the_rest_has_caught_up() {
     newer(&cluster, cluster.control_plane().args(["token", "--grant", "workers"])).ok();
     cluster.control_plane.logs("a newer control plane has used this database");
     cluster.control_plane.stop(Signal::TERM);
-    let mut control_plane = newer(&cluster, &cluster.control_plane());
-    control_plane.args(["--listen", &format!("127.0.0.1:{}", cluster.control_port)]);
-    cluster.control_plane = cluster.spawn("control-plane", &mut control_plane);
+    cluster.control_plane = cluster.start_serving(&mut newer(&cluster, &cluster.serve()));
     let warning = format!("newer than proxy `proxy` ({VERSION}); upgrade proxies before workers");
     is_listed(&cluster, Some(&warning));
     cluster.replace_worker(&mut newer(&cluster, &cluster.worker("worker")));
@@ -57,7 +55,7 @@ fn whatever_is_upgraded_out_of_order_says_so_until_the_rest_has_caught_up() {
     cluster.proxy = cluster.spawn("proxy", &mut newer(&cluster, &cluster.proxy("proxy", cluster.proxy_port)));
     eventually("the proxy's new version", || cluster.component("proxy").filter(|it| it["version"] == later()));
     is_listed(&cluster, None);
-    eventually("a session", || alice.ssh("web", "true").run().status.success().then_some(()));
+    alice.gets_in("web");
 
     cluster.worker.stop(Signal::TERM);
     for (folder, mut command) in [

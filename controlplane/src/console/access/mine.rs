@@ -9,8 +9,8 @@ use serde_json::json;
 use super::search::{Label, Search};
 use super::{Why, capped};
 use crate::Result;
+use crate::components::Workers;
 use crate::console::{Reply, Visit};
-use crate::fleet::Workers;
 
 #[derive(Serialize)]
 struct Row<'a> {

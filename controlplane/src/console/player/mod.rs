@@ -111,7 +111,7 @@ pub(super) async fn download(mut visit: Visit) -> Result<Reply> {
     let session = Recordings::admit(&mut visit.call, &id).await?;
     let name = format!("attachment; filename=\"{}.cast\"", session.id);
     let damaged = || Status::data_loss("the recording is damaged");
-    let lines = visit.call.stream(|_, sink| async move {
+    let lines = visit.call.stream(|_, replies| async move {
         let (_slot, mut read) = (slot, 0);
         for index in 0..session.recorded.segments {
             let frames = services.recordings.segment(&session, index).await?;
@@ -120,7 +120,7 @@ pub(super) async fn download(mut visit: Visit) -> Result<Reply> {
             let lines = services.viewings.in_turn(move || cast::inflate(&frames)).await?.ok_or_else(damaged)?;
             let header = if is_first { limen_trail::missing_header(&lines) } else { b"" };
             for chunk in [header, &lines].into_iter().flat_map(|part| part.chunks(64 << 10)) {
-                let sent = timeout(STALL, sink.send(chunk.to_vec())).await;
+                let sent = timeout(STALL, replies.send(chunk.to_vec())).await;
                 sent.map_err(|_| Status::deadline_exceeded("the download stalled"))??;
             }
         }
@@ -133,13 +133,10 @@ pub(super) async fn download(mut visit: Visit) -> Result<Reply> {
 async fn find(visit: &mut Visit) -> Result<(Session, Standing)> {
     let prefix = visit.param("id").to_owned();
     let session = Recordings::find(&mut visit.call, &prefix).await?;
-    let select = sql!("SELECT ended_ms, end_cause, kill_reason, segments FROM sessions WHERE id = $1", &session.id);
-    let row: Option<(Option<i64>, _, _, i64)> = visit.call.cluster.read().await?.one(select).await?;
-    let (ended, cause, kill_reason, segments) = row.unwrap_or_default();
-    let until = ended.and_then(|ended| Timestamp::from_millisecond(ended).ok()).unwrap_or_else(Timestamp::now);
-    // If it ended between the two reads, a player must come back for the last segment.
-    let running = ended.is_none() || segments.cast_unsigned() > session.recorded.segments;
-    let standing = Standing { running, length: timeline::since(session.started, until), cause, kill_reason };
+    let Session { started, ended_ms, end_cause: cause, kill_reason, .. } = session.clone();
+    let until = ended_ms.and_then(|ended| Timestamp::from_millisecond(ended).ok()).unwrap_or_else(Timestamp::now);
+    let standing =
+        Standing { running: ended_ms.is_none(), length: timeline::since(started, until), cause, kill_reason };
     Ok((session, standing))
 }
 

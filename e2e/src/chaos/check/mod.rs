@@ -3,7 +3,7 @@
 #[cfg(test)]
 mod tests;
 
-use std::collections::{HashMap, HashSet};
+use std::collections::{BTreeMap, HashMap, HashSet};
 use std::fmt;
 
 use jiff::Timestamp;
@@ -23,6 +23,9 @@ pub(super) struct Evidence {
     pub(super) sshd_log: String,
     /// A line for each input that reached a command: `ASKED_MS TYPED_MS "USER session=ID"`.
     pub(super) marks: String,
+    /// For each session, how many answers its user saw, and how many its recording has.
+    pub(super) shown: BTreeMap<String, usize>,
+    pub(super) recorded: BTreeMap<String, usize>,
     pub(super) trail: String,
     /// Why `limen admin audit verify` failed, if it did.
     pub(super) unverified: Option<String>,
@@ -50,6 +53,7 @@ pub(super) enum Means {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Promise {
     NothingRunsUnrecorded,
+    WhatWasShownIsRecorded,
     EachStartHasOneEnd,
     RevocationHolds,
     ChainVerifies,
@@ -91,6 +95,7 @@ pub(super) fn breaches(evidence: &Evidence) -> Vec<Breach> {
     };
     let found = [
         (Promise::NothingRunsUnrecorded, case.unrecorded()),
+        (Promise::WhatWasShownIsRecorded, case.lost_output()),
         (Promise::EachStartHasOneEnd, case.unpaired()),
         (Promise::RevocationHolds, evidence.revocations.iter().flat_map(|it| case.after(it)).collect()),
         (Promise::ChainVerifies, case.broken_link().into_iter().chain(evidence.unverified.clone()).collect()),
@@ -121,6 +126,15 @@ impl Case<'_> {
             });
         }
         found
+    }
+
+    /// Output is in the spool before it is sent on, so a recording may have more than was seen, but never less.
+    fn lost_output(&self) -> Vec<String> {
+        let lost = |(id, &shown): (&String, &usize)| {
+            let recorded = self.evidence.recorded.get(id).copied().unwrap_or(0);
+            (recorded < shown).then(|| format!("session {id} showed {shown} answers, and its recording has {recorded}"))
+        };
+        self.evidence.shown.iter().filter_map(lost).collect()
     }
 
     fn unpaired(&self) -> Vec<String> {
@@ -171,6 +185,9 @@ impl Case<'_> {
         let ran: HashSet<_> = self.marks.iter().flatten().map(|mark| mark.by.session).collect();
         if ran.len() < ROUNDS_A_DECK {
             found.push(format!("commands ran in only {} sessions", ran.len()));
+        }
+        if self.evidence.shown.values().sum::<usize>() < ROUNDS_A_DECK {
+            found.push("too few answers were shown".into());
         }
         for (means, cause) in [(Means::Lock, "locked"), (Means::Apply, "not_allowed")] {
             let was_tested = |Revocation { user, .. }: &Revocation| {

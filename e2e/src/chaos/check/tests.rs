@@ -39,6 +39,8 @@ impl Run {
     fn session(&mut self, user: &str, session: &str, asked_ms: i64, typed_ms: i64) {
         self.login(&format!("ED25519-CERT SHA256:x ID {user} session={session} (serial 1) CA ED25519 SHA256:y"));
         self.evidence.marks += &format!("{asked_ms} {typed_ms} \"{user} session={session}\"\n");
+        self.evidence.shown.insert(session.into(), 1);
+        self.evidence.recorded.insert(session.into(), 1);
         let time = Timestamp::from_millisecond(asked_ms).unwrap().to_string();
         let event = |kind| json!({"type": kind, "user": user, "session": session, "time": time});
         self.events.extend(["session.start", "ssh.exec", "session.end"].map(event));
@@ -85,6 +87,13 @@ fn whatever_the_target_saw_must_be_in_the_trail() {
     breaks(NothingRunsUnrecorded, "twice", |run| run.login(&format!("ID {STAFF} session=s1 (serial 1)")));
     breaks(NothingRunsUnrecorded, "in no session", |run| run.evidence.marks += "1 2 \n");
     breaks(NothingRunsUnrecorded, "sshd did not log", |run| run.evidence.sshd_log.clear());
+}
+
+#[test]
+fn whatever_a_person_saw_must_be_in_the_recording() {
+    breaks(WhatWasShownIsRecorded, "s1 showed 2 answers", |run| _ = run.evidence.shown.insert("s1".into(), 2));
+    breaks(WhatWasShownIsRecorded, "its recording has 0", |run| run.evidence.recorded.clear());
+    breaks(EnoughHappened, "too few answers", |run| run.evidence.shown.clear());
 }
 
 #[test]

@@ -19,10 +19,7 @@ fn an_admin_sees_why_a_job_was_rejected_and_runs_it_again() {
     let [allowed, forbidden] = ["tls", MARKUP].map(|name| cluster.path(name).display().to_string());
     [&allowed, &forbidden].iter().for_each(|folder| fs::create_dir(folder).unwrap());
     let allow = |folders: &[&String]| {
-        let rules = format!("certificate_targets = ['pay.internal']\nallowed_paths = {folders:?}\n");
-        // Half a file would be another offer.
-        fs::write(cluster.path("worker.new"), rules).unwrap();
-        fs::rename(cluster.path("worker.new"), cluster.path("worker.toml")).unwrap();
+        cluster.set_local_policy(&format!("certificate_targets = ['pay.internal']\nallowed_paths = {folders:?}\n"));
     };
     let table = |name: &str, folder: &str| {
         let paths = format!("key_path = '{folder}/{name}.key'\ncert_path = '{folder}/{name}.pem'");

@@ -29,7 +29,7 @@ fn revoking_a_leaked_token_ends_sessions_and_pushes_nothing() {
     worker(&cluster, "host").fails_with(INVALID_TOKEN);
     let _host = start_with(&cluster, "host", &fresh);
     assert_eq!(id(&cluster, "host"), was);
-    eventually("a session", || alice.ssh("web", "true").run().status.success().then_some(()));
+    alice.gets_in("web");
     assert_secret(&cluster, &[&leaked, &fresh]);
 }
 

@@ -67,15 +67,8 @@ fn id(cluster: &Cluster, name: &str) -> Value {
 
 /// No log, audit event or database page has any of `tokens`.
 fn assert_secret(cluster: &Cluster, tokens: &[&str]) {
-    let mut texts = vec![cluster.admin(&["audit"]).ok()];
-    for entry in ["", "control-plane"].into_iter().flat_map(|dir| fs::read_dir(cluster.path(dir)).unwrap()) {
-        let path = entry.unwrap().path();
-        if path.extension().is_some_and(|it| it == "log" || it == "db" || it == "db-wal") {
-            texts.push(String::from_utf8_lossy(&fs::read(path).unwrap()).into_owned());
-        }
-    }
-    assert!(texts.len() > 5);
+    let written = cluster.all_that_is_written();
     for secret in tokens.iter().map(|token| token.split('.').nth(2).unwrap()) {
-        assert!(texts.iter().all(|text| !text.contains(secret)));
+        assert!(!written.contains(secret));
     }
 }

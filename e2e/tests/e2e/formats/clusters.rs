@@ -7,7 +7,7 @@ use std::path::Path;
 use std::process::Command;
 
 use jiff::Timestamp;
-use limen_e2e::{ADMIN, Postgres, Process, Run, Site, eventually, free_port, program};
+use limen_e2e::{ADMIN, Postgres, Process, Run, Site, eventually, free_port, program, shifted_clock};
 use serde_json::Value;
 
 use super::{made, read, versions};
@@ -30,7 +30,7 @@ const MOVING: &[&str] = &[
 /// A copy of a fixture, whose programs believe that it has only just stopped.
 struct Revived {
     site: Site,
-    clock: Vec<(&'static str, String)>,
+    clock: [(&'static str, String); 3],
 }
 
 #[test]
@@ -70,18 +70,13 @@ fn a_dump_of_postgresql_is_recovered_and_carries_on() {
 
 impl Revived {
     fn copy(fixture: &Path, database: Option<String>) -> Self {
-        let library = program("faketime").args(["-m", "-f", "+0", "printenv", "LD_PRELOAD"]).ok();
-        let clock = vec![
-            ("LD_PRELOAD", library.trim().to_owned()),
-            ("FAKETIME", format!("{:+}", made(fixture).as_second() + 2 - Timestamp::now().as_second())),
-            ("FAKETIME_DONT_FAKE_MONOTONIC", "1".into()),
-        ];
+        let clock = shifted_clock(&format!("{:+}", made(fixture).as_second() + 2 - Timestamp::now().as_second()));
         let site = Site::new(clock.iter().cloned().chain(database.map(|url| ("LIMEN_DATABASE_URL", url))).collect());
         program("cp").arg("-R").arg(fixture.join(".")).arg(site.path("")).ok();
         program("chmod").args(["-R", "u+w,go="]).arg(site.path("")).ok();
         program("git").current_dir(site.path("")).args(["clone", "-q", "-b", "main", "policy.bundle", "repo"]).ok();
         site.git(&["branch", "broken", "origin/broken"]).ok();
-        fs::write(site.path("worker.toml"), "allowed_targets = ['127.0.0.1']\n").unwrap();
+        site.set_local_policy("allowed_targets = ['127.0.0.1']\n");
         for home in [ADMIN, "alice@example.com"] {
             let path = site.path(home).join("clusters/test/profile.toml");
             let profile = read(&path);

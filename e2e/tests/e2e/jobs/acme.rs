@@ -2,16 +2,14 @@
 
 use std::collections::BTreeSet;
 use std::fs;
-use std::net::{Ipv4Addr, TcpStream};
 
 use base64::prelude::{BASE64_STANDARD, Engine};
-use limen_e2e::{Cluster, Process, Run, eventually, free_port, program};
+use limen_e2e::{Certified, Cluster, Process, Run, free_port, program};
 use limen_identity::random;
-use rcgen::{BasicConstraints, CertificateParams, CertifiedIssuer, DnType, IsCa, KeyPair};
 use serde_json::json;
 
 use super::nginx::Nginx;
-use super::{allowing, fingerprint, hasty, job, replace, rerun, says, table, tree};
+use super::{allowing, fingerprint, hasty, job, rerun, says, table, tree};
 
 const ZONE: &str = "$TTL 10\n@ SOA ns.pay.internal. admin.pay.internal. 1 60 60 60 10\n@ NS ns.pay.internal.\n\
                     ns.pay.internal. A 127.0.0.1\n";
@@ -64,28 +62,23 @@ impl Bind {
 impl Pebble {
     /// Writes `https-ca.pem`, which its own HTTPS is under, and `acme-root.pem`, which what it issues is under.
     fn start(cluster: &Cluster, dns: &Bind) -> Self {
-        let mut ca = CertificateParams::default();
-        ca.distinguished_name.push(DnType::CommonName, "Test CA");
-        ca.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
-        let ca = CertifiedIssuer::self_signed(ca, KeyPair::generate().unwrap()).unwrap();
-        let key = KeyPair::generate().unwrap();
-        let certificate = CertificateParams::new(["127.0.0.1".into()]).unwrap().signed_by(&key, &ca).unwrap();
+        let Certified { ca, certificate, key } = Certified::naming(&["127.0.0.1"]);
         let ports = [free_port(), free_port()];
         let [listen, manage] = ports.map(|port| format!("127.0.0.1:{port}"));
         let config = json!({ "pebble": {
             "listenAddress": listen, "managementListenAddress": manage,
             "certificate": cluster.path("pebble.pem"), "privateKey": cluster.path("pebble.key"),
         }});
-        let texts = [ca.pem(), certificate.pem(), key.serialize_pem(), config.to_string()];
+        let texts = [ca, certificate, key, config.to_string()];
         for (name, text) in ["https-ca.pem", "pebble.pem", "pebble.key", "pebble.json"].into_iter().zip(texts) {
             fs::write(cluster.path(name), text).unwrap();
         }
         let mut pebble = program("pebble");
         pebble.envs([("PEBBLE_VA_NOSLEEP", "1"), ("PEBBLE_WFE_NONCEREJECT", "0"), ("PEBBLE_AUTHZREUSE", "0")]);
         pebble.args(["-dnsserver", &format!("127.0.0.1:{}", dns.port), "-config"]).arg(cluster.path("pebble.json"));
-        let server = cluster.spawn("pebble", &mut pebble);
+        let mut server = cluster.spawn("pebble", &mut pebble);
         for port in ports {
-            eventually("Pebble", || TcpStream::connect((Ipv4Addr::LOCALHOST, port)).ok());
+            server.listens(port);
         }
         let mut root = program("curl");
         root.args(["-sSf", &format!("https://{manage}/roots/0"), "--cacert"]).arg(cluster.path("https-ca.pem"));
@@ -110,7 +103,7 @@ fn a_certificate_comes_by_acme_with_a_secret_that_stays_on_the_host_and_leaves_n
     );
     let (wrong, before) = (BASE64_STANDARD.encode(random::<32>()), tree(&tls));
     fs::write(&secret_file, &wrong).unwrap();
-    replace(&cluster.path("worker.toml"), &local);
+    cluster.set_local_policy(&local);
     let names = table("web", &tls).replace("['web.pay.internal']", "['web.pay.internal', '*.web.pay.internal']");
     let acme = format!("acme = {{ endpoint = '{endpoint}', dns_zone = 'pay.internal', dns_provider = 'rfc2136' }}\n");
     cluster.apply(&[("policy/tls.toml", &(names + &acme + &nginx.keys()))]);
@@ -120,7 +113,7 @@ fn a_certificate_comes_by_acme_with_a_secret_that_stays_on_the_host_and_leaves_n
 
     fs::write(&secret_file, format!("\u{feff}{}\r\n", bind.secret)).unwrap();
     let rerun_with = |local: &str, status| {
-        replace(&cluster.path("worker.toml"), local);
+        cluster.set_local_policy(local);
         rerun(&cluster, &failed);
         job(&cluster, "web", status)
     };

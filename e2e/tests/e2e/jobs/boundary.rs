@@ -4,7 +4,7 @@ use std::fs;
 use std::os::unix::fs::symlink;
 use std::path::Path;
 
-use limen_e2e::{eventually, keygen};
+use limen_e2e::{eventually, keygen, write_at_once};
 use limen_identity::{Role, random};
 use limen_schemas::wire::JobStep::{Accepted, Deployed, Issued, Rejected, Reloaded, Succeeded};
 use limen_schemas::wire::{Job, Offer};
@@ -12,7 +12,7 @@ use limen_tunnel::StateKey;
 use serde_json::Value;
 
 use super::staged::Staged;
-use super::{allowing, replace, table, tree};
+use super::{allowing, table, tree};
 use crate::mocks::Stage;
 
 const ENDPOINT: &str = "https://localhost:1/directory";
@@ -83,10 +83,10 @@ fn signed_policy_cannot_take_a_job_past_the_local_policy() {
         ("signers", format!("signers = ['{stranger}']"), ("signer_not_allowlisted", "release 2")),
         ("misspelt", "allowed_path = []".into(), ("policy_unreadable", "worker.toml")),
     ] {
-        replace(&file, &format!("{line}\n{usual}"));
+        write_at_once(&file, &format!("{line}\n{usual}"));
         rejects(&staged, id, why, || staged.send(id, "fine", |_| {}));
     }
-    replace(&file, &usual);
+    write_at_once(&file, &usual);
     staged.send("fine", "fine", |_| {});
     staged.ends("fine", &[Accepted, Issued, Deployed, Reloaded, Succeeded]);
     assert!(staged.tls().join("mark").exists());
@@ -156,9 +156,9 @@ fn a_worker_declares_its_offer_at_the_start_and_whenever_it_changes() {
         commands: vec!["mark".into()],
         dns_providers: vec!["rfc2136".into()],
     };
-    replace(&file, &(allowing(&tls) + &local_policy(&tls)));
+    write_at_once(&file, &(allowing(&tls) + &local_policy(&tls)));
     declares(&stage, &offer);
-    replace(&file, "");
+    write_at_once(&file, "");
     declares(&stage, &nothing);
 
     stage.desk().offers.lock().unwrap().clear();

@@ -2,12 +2,12 @@
 
 use std::fs;
 
-use limen_e2e::{eventually, free_port};
+use limen_e2e::{eventually, free_port, write_at_once};
 use limen_identity::{Fingerprint, Role};
 use limen_schemas::wire::JobStep::{Accepted, Deployed, Failed, Issued, Rejected, Reloaded, RolledBack, Succeeded};
 
 use super::staged::Staged;
-use super::{allowing, assert_pair, fingerprint, replace, table, tree};
+use super::{allowing, assert_pair, fingerprint, table, tree};
 
 #[test]
 fn nothing_changes_until_the_step_before_is_stored_and_a_kill_there_leaves_a_pair() {
@@ -40,7 +40,7 @@ fn nothing_changes_until_the_step_before_is_stored_and_a_kill_there_leaves_a_pai
     *desk.outage.lock().unwrap() = Some(Issued);
     staged.send("late", "web", |_| {});
     desk.holds_up("late");
-    replace(&file, &allowing(&tls));
+    write_at_once(&file, &allowing(&tls));
     *desk.outage.lock().unwrap() = None;
     assert_eq!(staged.ends("late", &[Accepted, Issued, Rejected]).rejection_reason, "command_not_allowlisted");
     assert_eq!(tree(&tls), before);

@@ -5,7 +5,7 @@ use std::path::PathBuf;
 
 use limen_e2e::{Cluster, around, program};
 
-use super::{allowing, assert_pair, hasty, job, replace, rerun, says, seed, table, tree};
+use super::{allowing, assert_pair, hasty, job, rerun, says, seed, table, tree};
 
 /// Much as under systemd, the worker is root with no capabilities.
 const SANDBOX: &str = r#"
@@ -23,7 +23,7 @@ fn a_full_disk_a_sandbox_and_permissions_each_have_their_message_and_change_noth
     let tls = cluster.path("tls");
     let cases = [("full", "full` is full"), ("sealed", "sandbox or a mount"), ("foreign", "its permissions do not")];
     cases.iter().for_each(|(name, _)| seed(&tls.join(name)));
-    replace(&cluster.path("worker.toml"), &allowing(&tls));
+    cluster.set_local_policy(&allowing(&tls));
     let mut sandbox = program("unshare");
     sandbox.args(["--mount", "sh", "-ec", SANDBOX, "sh"]).env("TLS", &tls);
     cluster.replace_worker(&mut around(sandbox, &cluster.worker("worker")));

@@ -38,12 +38,6 @@ fn allowing(folder: &Path) -> String {
     format!("{targets}\nallowed_paths = ['{}']\n", folder.display())
 }
 
-/// In one step, since the worker may read the file at any moment.
-fn replace(file: &Path, text: &str) {
-    let new = file.with_extension("new");
-    fs::write(&new, text).and_then(|()| fs::rename(new, file)).unwrap();
-}
-
 /// Waits until a certificate's job has `status`, and returns it with its timeline.
 #[track_caller]
 fn job(cluster: &Cluster, certificate: &str, status: &str) -> Value {

@@ -5,10 +5,10 @@ use std::net::{Ipv4Addr, TcpStream};
 use std::os::unix::fs::{MetadataExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 
-use limen_e2e::{Cluster, Options, Process, Run, Signal, eventually, free_port, program};
+use limen_e2e::{Cluster, Options, Process, Run, Signal, eventually, free_port, program, write_at_once};
 use serde_json::Value;
 
-use super::{allowing, fingerprint, hasty, job, replace, rerun, says, seed, table, tree};
+use super::{allowing, fingerprint, hasty, job, rerun, says, seed, table, tree};
 
 /// Serves `key.pem` and `cert.pem` from the cluster's folder `tls`.
 pub(super) struct Nginx {
@@ -80,7 +80,7 @@ fn nginx_gets_its_certificate_once_the_host_agrees_and_keeps_it_through_a_failed
     says(&job(&cluster, "web", "unrouted"), "`web.pay.internal` in `certificate_targets`");
 
     // An edit of the file routes the job, and the same file then refuses it.
-    replace(&file, &(allowing(&cluster.path("elsewhere")) + &nginx.permission()));
+    write_at_once(&file, &(allowing(&cluster.path("elsewhere")) + &nginx.permission()));
     let rejected = job(&cluster, "web", "rejected");
     let event = cluster.event("job.rejected", |_| true);
     for record in [&rejected, &event, rejected["timeline"].as_array().unwrap().last().unwrap()] {
@@ -89,7 +89,7 @@ fn nginx_gets_its_certificate_once_the_host_agrees_and_keeps_it_through_a_failed
     }
     assert_eq!(tree(&tls), untouched);
 
-    replace(&file, &(allowing(&tls) + &nginx.permission()));
+    write_at_once(&file, &(allowing(&tls) + &nginx.permission()));
     rerun(&cluster, &rejected);
     let done = job(&cluster, "web", "succeeded");
     assert!(has_steps(&done, &["accepted", "issued", "deployed", "reloaded", "verified", "succeeded"]), "{done}");
@@ -116,7 +116,7 @@ fn a_server_that_was_never_reloaded_is_a_mismatch_that_shows_both_fingerprints()
     let cluster = Cluster::start(Options { control_plane: patient, ..Options::default() });
     let (nginx, tls) = (Nginx::start(&cluster), cluster.path("tls"));
     let served = fingerprint(&tls.join("cert.pem"));
-    replace(&cluster.path("worker.toml"), &(allowing(&tls) + &nginx.permission()));
+    cluster.set_local_policy(&(allowing(&tls) + &nginx.permission()));
     cluster.apply(&[("policy/tls.toml", &(table("web", &tls) + &nginx.keys().replace("reload =", "# reload =")))]);
     let (failed, deployed) = (job(&cluster, "web", "retrying"), fingerprint(&tls.join("cert.pem")));
     says(&failed, "fingerprint mismatch");

@@ -5,7 +5,7 @@ use std::path::PathBuf;
 
 use limen_e2e::{Cluster, Database, Run};
 
-use super::{allowing, fingerprint, hasty, job, replace, table};
+use super::{allowing, fingerprint, hasty, job, table};
 
 #[test]
 fn postgres_is_reloaded_and_verified_and_its_resource_then_needs_no_ca() {
@@ -25,7 +25,7 @@ fn postgres_is_reloaded_and_verified_and_its_resource_then_needs_no_ca() {
     let before = owner_and_mode();
     let reload = format!("['/bin/sh', '-c', 'kill -HUP $(head -n 1 {}/postmaster.pid)']", data.display());
     let permission = format!("allowed_verify_hosts = ['127.0.0.1:{port}']\nallowed_commands.reload = {reload}\n");
-    replace(&cluster.path("worker.toml"), &(allowing(&data) + &permission));
+    cluster.set_local_policy(&(allowing(&data) + &permission));
     let files = table("db", &data).replace("key.pem", "server.key").replace("cert.pem", "server.crt");
     let keys = format!("reload = 'reload'\nverify = {{ host = '127.0.0.1', port = {port}, starttls = 'postgres' }}\n");
     cluster.apply(&[("policy/tls.toml", &(files + &keys))]);

@@ -3,12 +3,13 @@
 use std::fs;
 use std::path::{Path, PathBuf};
 
+use limen_e2e::write_at_once;
 use limen_identity::Role;
 use limen_schemas::wire::{Job, JobProgress, JobStep};
 use limen_snapshot::{Release, Scope};
 use tempfile::TempDir;
 
-use super::{allowing, replace, seed};
+use super::{allowing, seed};
 use crate::mocks::{Stage, head};
 
 pub(super) struct Staged {
@@ -27,7 +28,7 @@ impl Staged {
         let (tables, local) = texts(&tls);
         let second = stage.release_of(&tables, Some(&stage.first));
         stage.publish(Role::Worker, &[&stage.first, &second]);
-        replace(&stage.path("worker.toml"), &(allowing(&tls) + &local));
+        write_at_once(&stage.path("worker.toml"), &(allowing(&tls) + &local));
         let release = Release::open(head(&second), Scope::All, &second.parts, None).unwrap();
         Self { stage, release, host }
     }

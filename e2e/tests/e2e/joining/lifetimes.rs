@@ -1,6 +1,6 @@
 //! Certificates: how long they last, renewing them, and coming back after they have expired.
 
-use limen_e2e::{Cluster, Options, Process, Run, Signal, eventually, program, within};
+use limen_e2e::{Cluster, Options, Process, Run, Signal, eventually, program};
 
 use super::{INVALID, gives_up};
 
@@ -13,14 +13,6 @@ fn lasts(cluster: &Cluster, component: &str, seconds: u32) -> bool {
     openssl.arg(cluster.path(component).join("identity/certificate.pem")).run().status.success()
 }
 
-fn control_plane_with_short_certificates(cluster: &Cluster) -> Process {
-    let mut command = cluster.control_plane();
-    command.args(["--component-ttl", SHORT, "--listen", &format!("127.0.0.1:{}", cluster.control_port)]);
-    let mut process = cluster.spawn("control-plane", command.args(["--proxy-dns-name", "localhost"]));
-    process.logs("listening");
-    process
-}
-
 #[test]
 fn certificates_renew_again_and_again_under_a_running_shell() {
     let control_plane = vec![("LIMEN_COMPONENT_TTL", SHORT.into())];
@@ -28,7 +20,7 @@ fn certificates_renew_again_and_again_under_a_running_shell() {
     let mut shell = alice.shell("web");
     let certificates = |process: &Process| process.log().matches("certified as").count();
     let goal = certificates(&cluster.proxy).max(certificates(&cluster.worker)) + 3;
-    within(std::time::Duration::from_mins(2), "three renewals of each", || {
+    eventually("three renewals of each", || {
         shell.answers();
         assert_eq!(alice.ssh("web", "echo new").ok(), "new\n");
         (certificates(&cluster.proxy).min(certificates(&cluster.worker)) >= goal).then_some(())
@@ -48,7 +40,7 @@ fn an_expired_worker_needs_a_new_token_or_renew_grace_and_keeps_its_name_and_spo
     }
     cluster.worker.stop(Signal::TERM);
     cluster.control_plane.stop(Signal::TERM);
-    cluster.control_plane = control_plane_with_short_certificates(&cluster);
+    cluster.control_plane = cluster.start_serving(cluster.serve().args(["--component-ttl", SHORT]));
     let laptop = cluster.add_worker("laptop", "laptops");
     let spent = cluster.token("workers");
     let brief = cluster.spawn("brief", cluster.worker("brief").args(["--join-token", &spent]));

@@ -1,6 +1,7 @@
 //! Starting a daemon: in any order, again, and on a data folder that is not as it was left.
 
 use std::fs;
+use std::io::ErrorKind;
 use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
 
@@ -10,8 +11,13 @@ use super::gives_up;
 
 #[track_caller]
 fn assert_private(path: &Path) {
-    let mode = fs::metadata(path).unwrap().permissions().mode() & 0o777;
-    assert_eq!(mode, if path.is_dir() { 0o700 } else { 0o600 }, "{} has mode {mode:o}", path.display());
+    let about = match fs::metadata(path) {
+        // A segment that was shipped since its folder was listed.
+        Err(error) if error.kind() == ErrorKind::NotFound && path.iter().any(|part| part == "spool") => return,
+        about => about.unwrap(),
+    };
+    let mode = about.permissions().mode() & 0o777;
+    assert_eq!(mode, if about.is_dir() { 0o700 } else { 0o600 }, "{} has mode {mode:o}", path.display());
     fs::read_dir(path).into_iter().flatten().for_each(|entry| assert_private(&entry.unwrap().path()));
 }
 

@@ -10,13 +10,7 @@ use super::{INVALID, gives_up};
 /// Neither a log nor the audit trail nor the control plane's database may hold any of `tokens`.
 #[track_caller]
 fn assert_kept_secret(cluster: &Cluster, tokens: &[&str], also_said: &str) {
-    let mut said = cluster.admin(&["audit"]).ok() + also_said;
-    let files = ["", "control-plane"].into_iter().flat_map(|dir| fs::read_dir(cluster.path(dir)).unwrap());
-    for path in files.map(|entry| entry.unwrap().path()) {
-        if path.extension().is_some_and(|it| it == "log" || it == "db" || it == "db-wal") {
-            said += &String::from_utf8_lossy(&fs::read(path).unwrap());
-        }
-    }
+    let said = cluster.all_that_is_written() + also_said;
     for token in tokens {
         assert!(!said.contains(token.trim().rsplit('.').next().unwrap()), "`{token}` was given away");
     }

@@ -5,9 +5,8 @@ use std::io::{BufRead, BufReader, Read, Write};
 use std::net::{TcpListener, TcpStream};
 use std::path::PathBuf;
 use std::sync::{Arc, Mutex};
-use std::time::Duration;
 
-use limen_e2e::Person;
+use limen_e2e::{Person, patient};
 use limen_identity::{Home, KUBERNETES_SERVER_NAME, tls};
 use rustls::{ClientConfig, ClientConnection, RootCertStore, ServerConnection, StreamOwned};
 use serde_json::{Value, json};
@@ -31,8 +30,7 @@ impl Client {
         let config = ClientConfig::builder_with_provider(provider).with_safe_default_protocol_versions().unwrap();
         let config = Arc::new(config.with_root_certificates(roots).with_no_client_auth());
         let tls = ClientConnection::new(config, KUBERNETES_SERVER_NAME.try_into().unwrap()).unwrap();
-        let tcp = TcpStream::connect(login.proxy).unwrap();
-        tcp.set_read_timeout(Some(Duration::from_secs(50))).unwrap();
+        let tcp = patient(TcpStream::connect(login.proxy).unwrap());
         Self(BufReader::new(StreamOwned::new(tls, tcp)))
     }
 

@@ -148,7 +148,8 @@ impl Stage {
         self.restart(role);
         eventually(&format!("the {role} to report `{why}`"), || {
             let report = self.control_plane.script(role).report.lock().unwrap();
-            report.trouble.contains(why).then(|| assert_eq!(report.serial, 0))
+            // A last report from before the restart may still arrive, with the same trouble and a release in force.
+            (report.trouble.contains(why) && report.serial == 0).then_some(())
         });
     }
 

@@ -6,12 +6,14 @@ use std::process::Command;
 use std::{fs, thread};
 
 use limen_e2e::{
-    Cluster, Database, Middlebox, Options, Person, Run, Signal, Web, eventually, free_port, program, public_certificate,
+    Cluster, Database, Middlebox, Options, Person, Run, Signal, Web, connect, eventually, free_port, program,
+    public_certificate,
 };
 
-use super::{awaits_tunnels, connect};
+use super::awaits_tunnels;
+use crate::sign_on::login;
 use crate::sign_on::mock::Mock;
-use crate::sign_on::{login, newcomer};
+use crate::ssh::noise;
 
 const RULES: &str = "
 [allow.tcp]
@@ -45,12 +47,6 @@ fn new_worker(cluster: &Cluster, name: &str, address: &str) -> Command {
 fn clients(cluster: &Cluster, kind: &str) -> Vec<String> {
     let host = |address: &str| address.split(':').next().unwrap().to_owned();
     cluster.events(kind).iter().map(|event| host(event["client_address"].as_str().unwrap())).collect()
-}
-
-fn noise(length: usize) -> Vec<u8> {
-    let mut bytes = vec![0; length];
-    fastrand::Rng::with_seed(1).fill(&mut bytes);
-    bytes
 }
 
 #[test]
@@ -107,7 +103,7 @@ fn everything_works_in_websockets_through_a_balancer_that_ends_tls() {
     assert_eq!(clients(&cluster, "worker.enroll").pop().unwrap(), Middlebox::EGRESS);
 
     // The cluster's CA comes through the balancer, and the second login needs no flag.
-    let alice = newcomer(&cluster.path("home"));
+    let alice = Person::at(cluster.path("home"));
     login(&alice).args([&format!("--proxy={}", nginx.address()), &balancer_ca]).fails_with(&advice);
     login(&alice).args([&proxy, &balancer_ca]).env("HTTPS_PROXY", &through).ok();
     login(&alice).ok();
@@ -157,7 +153,7 @@ fn behind_haproxy_clients_keep_their_addresses_and_a_draining_proxy_is_passed_ov
     let (listed, ports) =
         (["--proxy-protocol-from", "127.0.0.2/32", "--drain", "1h"], [cluster.proxy_port, free_port()]);
     restart_proxy(&mut cluster, &listed);
-    let mut haproxy = Middlebox::haproxy(&cluster, ports);
+    let mut haproxy = Middlebox::documented_haproxy(&cluster, ports);
     haproxy.process.logs("Health check for server limen/one succeeded");
     haproxy.process.logs("limen/two is DOWN");
     let _early = cluster.spawn("early", &mut new_worker(&cluster, "early", &haproxy.address()));

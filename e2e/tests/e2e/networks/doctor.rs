@@ -4,11 +4,11 @@ use std::io::Read;
 use std::net::{Ipv4Addr, TcpListener};
 use std::process::Command;
 
-use limen_e2e::{Cluster, Middlebox, Options, Person, Run, Signal, around, eventually, free_port, program};
+use limen_e2e::{
+    Cluster, Middlebox, Options, Person, Run, Signal, around, eventually, free_port, program, shifted_clock,
+};
 use limen_identity::Fingerprint;
 use serde_json::Value;
-
-use crate::sign_on::newcomer;
 
 const STAGES: [&str; 10] =
     ["dns", "tcp", "tls", "control-plane", "clock", "login", "policy", "worker", "local-policy", "target"];
@@ -47,22 +47,18 @@ fn finds(doctor: &mut Command, stage: &str, detail: &str, advice: &str) -> Value
     last.clone()
 }
 
-fn behind(wrapper: &[&str], inner: &Command) -> Command {
-    let mut outer = program(wrapper[0]);
-    outer.args(&wrapper[1..]);
-    around(outer, inner)
-}
-
 #[test]
 fn the_doctor_finds_each_break_on_the_way_to_the_cluster_with_no_login() {
     let mut cluster = Cluster::start(Options::default());
     let (nginx, egress) = (Middlebox::nginx(&cluster), Middlebox::tinyproxy(&cluster));
     let ca = format!("--ca-file={}", cluster.path("control-plane/cluster-ca.pem").display());
-    let (stranger, proxy) = (newcomer(&cluster.path("home")), format!("localhost:{}", cluster.proxy_port));
+    let (stranger, proxy) = (Person::at(cluster.path("home")), format!("localhost:{}", cluster.proxy_port));
     let at = |address: &str| doctor(&stranger, &["--proxy", address, &ca]);
 
     // With no network at all, so that no name server is asked.
-    let mut cut_off = behind(&["unshare", "--map-root-user", "--net"], &at("limen.invalid"));
+    let mut unshare = program("unshare");
+    unshare.args(["--map-root-user", "--net"]);
+    let mut cut_off = around(unshare, &at("limen.invalid"));
     finds(&mut cut_off, "dns", "cannot resolve `limen.invalid`", "Check the spelling");
     finds(cut_off.env("HTTPS_PROXY", "http://egress.invalid"), "dns", "`egress.invalid`", "Correct the host");
     finds(&mut at(&format!("localhost:{}", free_port())), "tcp", "cannot reach", "Check the port");
@@ -86,7 +82,7 @@ fn the_doctor_finds_each_break_on_the_way_to_the_cluster_with_no_login() {
     finds(&mut doctor(&stranger, &["--proxy", &proxy, &other]), "tls", "cannot trust", "not the cluster of that CA");
 
     for (offset, detail) in [("+10m", "s ahead of the cluster"), ("-1h", "in the future"), ("+3d", "expired")] {
-        finds(&mut behind(&["faketime", "--exclude-monotonic", "-f", offset], &at(&proxy)), "clock", detail, "NTP");
+        finds(at(&proxy).envs(shifted_clock(offset)), "clock", detail, "NTP");
     }
 
     let mut awkward = doctor(&stranger, &[]);

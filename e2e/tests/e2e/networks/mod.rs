@@ -8,17 +8,11 @@ use std::io::{Read, Write};
 use std::net::{Ipv4Addr, Shutdown, TcpListener, TcpStream};
 use std::time::Duration;
 
-use limen_e2e::{Cluster, Link, Options, Process, Run, Signal, eventually, free_port};
+use limen_e2e::{Cluster, Link, Options, Process, Run, Signal, connect, eventually, free_port};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
 /// That of every balancer here.
 const IDLE_LIMIT: Duration = Duration::from_secs(20);
-
-pub(crate) fn connect(port: u16) -> TcpStream {
-    let stream = TcpStream::connect((Ipv4Addr::LOCALHOST, port)).unwrap();
-    stream.set_read_timeout(Some(Duration::from_mins(1))).unwrap();
-    stream
-}
 
 #[track_caller]
 pub(crate) fn awaits_hang_up(mut stream: &TcpStream) {
@@ -57,7 +51,7 @@ fn every_worker_returns_after_the_proxy_restarts() {
     cluster.proxy = cluster.spawn("proxy", &mut cluster.proxy("proxy", cluster.proxy_port));
     workers.iter().for_each(|worker| awaits_tunnels(worker, 4));
     eventually("two tunnels from each", || cluster.component("proxy").filter(|proxy| proxy["tunnels"] == 62));
-    eventually("a session", || alice.ssh("web", "true").run().status.success().then_some(()));
+    alice.gets_in("web");
 }
 
 #[test]
@@ -71,7 +65,7 @@ fn a_link_that_silently_drops_everything_is_noticed_and_replaced() {
     shell.ends_with("the tunnel between the proxy and the worker was lost");
     cluster.worker.logs("no answer to a ping");
     awaits_tunnels(&cluster.worker, 4);
-    eventually("a session", || alice.ssh("web", "true").run().status.success().then_some(()));
+    alice.gets_in("web");
 }
 
 #[test]

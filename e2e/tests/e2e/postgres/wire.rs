@@ -1,10 +1,9 @@
 //! What no stock client sends.
 
 use std::io::{Read, Write};
-use std::net::{Ipv4Addr, TcpStream};
-use std::time::Duration;
+use std::net::TcpStream;
 
-use limen_e2e::{Run, around, free_port, program};
+use limen_e2e::{Run, around, connect, free_port, program};
 use limen_postgres::message;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
@@ -18,9 +17,7 @@ pub(super) struct Client(TcpStream);
 
 impl Client {
     fn connect(port: u16) -> Self {
-        let tcp = TcpStream::connect((Ipv4Addr::LOCALHOST, port)).unwrap();
-        tcp.set_read_timeout(Some(Duration::from_secs(60))).unwrap();
-        Self(tcp)
+        Self(connect(port))
     }
 
     pub(super) fn ready(port: u16) -> Self {

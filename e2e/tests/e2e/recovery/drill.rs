@@ -90,14 +90,8 @@ impl Drill {
     }
 
     pub(super) fn serve(&self) -> Command {
-        let mut command = self.cluster.control_plane();
+        let mut command = self.cluster.serve();
         command.env("LIMEN_AUDIT_S3_URL", &self.url);
-        command.args([
-            "--listen",
-            &format!("127.0.0.1:{}", self.cluster.control_port),
-            "--proxy-dns-name",
-            "localhost",
-        ]);
         command
     }
 

@@ -3,9 +3,9 @@
 use std::fs;
 use std::process::Command;
 
-use limen_e2e::{ADMIN, Cluster, Options, Run, Runbook, Signal, allow, program};
+use limen_e2e::{ADMIN, Cluster, Options, Run, Runbook, Signal, allow, program, variables};
 
-use super::{PAGE, gets_in, in_repo, on_host, path};
+use super::{PAGE, in_repo, on_host, path};
 
 pub(super) const HEADINGS: [&str; 3] = ["The git host is down", "The way back", "The control plane is down"];
 
@@ -30,7 +30,7 @@ fn an_emergency_apply_holds_against_ci_until_it_is_merged_or_superseded() {
     let on_git_host = |args: &[&str]| program("git").current_dir(&host).args(args).ok();
     let ci = |script: &str| {
         let (mut bash, step) = (Command::new("bash"), in_repo(&cluster, &book, HEADINGS[1], 0));
-        bash.env_clear().envs(step.get_envs().filter_map(|(name, value)| Some((name, value?))));
+        bash.env_clear().envs(variables(&step));
         bash.current_dir(&host).arg(format!("ci/{script}"));
         bash
     };
@@ -77,7 +77,7 @@ fn the_control_planes_host_is_a_way_in_when_no_admin_and_no_proxy_is_left() {
     shell.answers();
 
     cluster.control_plane = cluster.start_control_plane();
-    gets_in(&alice);
+    alice.gets_in("web");
     cluster.admin(&["components"]).fails_with("locked");
     assert!(on_host(&cluster, &book, HEADINGS[2], 0).ok().contains(ADMIN));
     cluster.admin(&["components"]).env("LIMEN_HOME", cluster.path("break-glass")).ok();
@@ -87,6 +87,6 @@ fn the_control_planes_host_is_a_way_in_when_no_admin_and_no_proxy_is_left() {
     let token = on_host(&cluster, &book, HEADINGS[2], 1).ok();
     cluster.proxy =
         cluster.spawn("second", cluster.proxy("second", cluster.proxy_port).args(["--join-token", token.trim()]));
-    gets_in(&alice);
+    alice.gets_in("web");
     book.assert_followed(&HEADINGS[2..]);
 }

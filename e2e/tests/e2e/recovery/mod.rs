@@ -34,11 +34,6 @@ fn path(cluster: &Cluster, name: &str) -> String {
 }
 
 #[track_caller]
-fn gets_in(person: &Person) {
-    eventually("a session to start", || person.ssh("web", "true").run().status.success().then_some(()));
-}
-
-#[track_caller]
 fn is_told(person: &Person, why: &str) {
     eventually(why, || person.ssh("web", "true").run().stderr.contains(why).then_some(()));
 }

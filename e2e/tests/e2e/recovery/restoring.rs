@@ -2,11 +2,11 @@
 
 use std::fs;
 
-use limen_e2e::{Postgres, Run, Signal, allow, eventually, program};
+use limen_e2e::{Cluster, Postgres, Run, Shell, Signal, Web, allow, eventually, program};
 use serde_json::Value;
 
 use super::drill::{Drill, RECOVER_FIRST, TEMPORARY};
-use super::{gets_in, is_told, on_host, path};
+use super::{is_told, on_host, path};
 
 pub(super) const HEADINGS: [&str; 9] = [
     "Back up",
@@ -70,13 +70,13 @@ fn loses_nothing(mut drill: Drill) {
     assert!(said.contains("release 3 is live") && said.contains("fleet `web-fleet` has no token"), "{said}");
 
     let cluster = &drill.cluster;
-    gets_in(&dave);
+    dave.gets_in("web");
     assert!(cluster.admin(&["audit"]).ok().starts_with(&trail));
     assert_eq!(cluster.admin(&["releases", "--format", "json"]).json()[0]["commit"], releases[0]["commit"]);
     drill.moves_on();
-    gets_in(&carol);
+    carol.gets_in("web");
     bob.ssh("web", "true").fails_with("is locked: after the backup");
-    assert!(cluster.admin.limen(&["play", finished.as_str().unwrap()]).ok().contains("after the backup"));
+    assert!(cluster.play(finished.as_str().unwrap()).contains("after the backup"));
     for token in [&spent, &unspent, &old_fleet] {
         cluster.worker("thief").args(["--join-token", token]).fails_with(INVALID_TOKEN);
     }
@@ -99,7 +99,7 @@ fn loses_nothing(mut drill: Drill) {
         || Vec::from_iter(cluster.events("session.end").into_iter().filter(|end| end["user"] == "alice@example.com"));
     for end in eventually("both shells' ends", || Some(ends()).filter(|ends| ends.len() == 2)) {
         assert_eq!(end["cause"], "closed");
-        assert!(cluster.admin.limen(&["play", end["session"].as_str().unwrap()]).ok().contains("in the outage"));
+        assert!(cluster.play(end["session"].as_str().unwrap()).contains("in the outage"));
     }
 
     // The same backup again, which now lacks a recovery too.
@@ -108,7 +108,7 @@ fn loses_nothing(mut drill: Drill) {
     drill.lose_and_restore();
     drill.recover();
     let cluster = &drill.cluster;
-    gets_in(&alice);
+    alice.gets_in("web");
     drill.moves_on();
     carol.ssh("web", "true").fails_with("is locked");
     let recoveries = cluster.events("cluster.recover");
@@ -142,7 +142,15 @@ fn a_recovery_without_a_whole_export_needs_the_key_and_the_operators_word() {
     let (fleet, alice) = (cluster.token("web-fleet"), cluster.person("alice@example.com", &[]));
     let mut early = alice.shell("web");
     let session = cluster.event("session.start", |_| true)["session"].as_str().unwrap().to_owned();
+    // The backup has the start of one recording, and nothing of the other, not even its header.
+    eventually("the first segment", || cluster.play(&session).contains("answer").then_some(()));
+    let socket = path(cluster, "socket");
+    let mut master = cluster.spawn("master", alice.openssh("ssh").args(["-MNS", &socket, &alice.host("web")]));
+    eventually("the master's socket", || cluster.path("socket").exists().then_some(()));
+    let headless = cluster.event("session.start", |it| it["session"] != session)["session"].clone();
+    let headless = headless.as_str().unwrap();
     drill.back_up();
+    let mut shared = Shell(cluster.spawn("shared", alice.openssh("ssh").args(["-ttS", &socket, &alice.host("web")])));
     on_host(cluster, &drill.book, "Back up SQLite", 0).fails_with("exists; name a new file");
     cluster.admin(&["lock", "bob@example.com"]).ok();
     drill.exported();
@@ -154,8 +162,11 @@ fn a_recovery_without_a_whole_export_needs_the_key_and_the_operators_word() {
     let mut late = alice.shell("web");
     // The worker sends a segment only once it has dropped the one before.
     for word in ["forgotten", "acknowledged"] {
-        early.types(&format!("echo {word}\n"));
-        eventually(word, || cluster.admin.limen(&["play", &session]).ok().contains(word).then_some(()));
+        for (shell, session) in [(&mut early, &*session), (&mut shared, headless)] {
+            let (head, tail) = word.split_at(3);
+            shell.types(&format!("echo {head}''{tail}\n"));
+            eventually(word, || cluster.play(session).contains(word).then_some(()));
+        }
     }
     drill.exported();
     program("cp").args(["-r", &path(cluster, "proxy/releases"), &path(cluster, "backup/proxy-releases")]).ok();
@@ -182,16 +193,18 @@ fn a_recovery_without_a_whole_export_needs_the_key_and_the_operators_word() {
     drill.serve().fails_with("give --audit-s3-url a new prefix");
     drill.url = "s3://plain/second".into();
     drill.cluster.control_plane = drill.cluster.spawn("control-plane", &mut drill.serve());
-    gets_in(&dave);
-    gets_in(&carol);
+    dave.gets_in("web");
+    carol.gets_in("web");
     bob.ssh("web", "true").fails_with("is locked");
     late.types("true\n");
     late.ends_with("the control plane refuses its record");
-    early.types("echo after the g''ap; exit\n");
-    drill.cluster.event("session.end", |end| end["session"] == session && end["cause"] == "closed");
-    drill.cluster.event("recording.gap", |gap| gap["session"] == session);
-    let recording = drill.cluster.admin.limen(&["play", &session]).ok();
-    assert!(recording.contains("after the gap") && !recording.contains("forgotten"), "{recording}");
+    for shell in [&mut early, &mut shared] {
+        shell.types("echo after the g''ap; exit\n");
+        assert!(shell.0.exit().success());
+    }
+    master.stop(Signal::TERM);
+    plays_past_its_gap(&drill.cluster, &session, "channel 0: shell");
+    plays_past_its_gap(&drill.cluster, headless, "the start of the recording was lost");
     drill.cluster.worker("thief").args(["--join-token", &fleet]).fails_with(INVALID_TOKEN);
     let recovery = drill.cluster.event("cluster.recover", |_| true);
     assert_eq!(
@@ -201,6 +214,18 @@ fn a_recovery_without_a_whole_export_needs_the_key_and_the_operators_word() {
     drill.exported();
     drill.cluster.admin(&["audit", "verify"]).ok();
     drill.book.assert_followed(&HEADINGS[8..]);
+}
+
+#[track_caller]
+fn plays_past_its_gap(cluster: &Cluster, session: &str, first_marker: &str) {
+    assert_eq!(cluster.end_of(session)["cause"], "closed");
+    cluster.event("recording.gap", |gap| gap["session"] == session);
+    let shown = cluster.play(session);
+    assert!(shown.starts_with(&format!("--- {first_marker} ---")), "{shown}");
+    assert!(shown.contains("after the gap") && !shown.contains("forgotten"), "{shown}");
+    let cast = cluster.admin.limen(&["play", session, "--format", "asciicast"]).ok();
+    assert!(cast.starts_with(r#"{"version":2,"#), "{cast}");
+    assert_eq!(Web::enter(&cluster.admin).get(&format!("/console/sessions/{session}/cast")).body, cast);
 }
 
 #[test]
@@ -214,7 +239,7 @@ fn a_database_that_was_rolled_back_with_its_disk_is_given_away_by_the_data_folde
     drill.cluster.control_plane.stop(Signal::TERM);
     program("cp").args(["-r", &folder, &snapshot]).ok();
     drill.cluster.control_plane = drill.cluster.start_control_plane();
-    gets_in(&bob);
+    bob.gets_in("web");
     for _ in 0..12 {
         drill.cluster.admin(&["lock", "bob@example.com"]).ok();
     }
@@ -234,7 +259,7 @@ fn a_database_that_was_rolled_back_with_its_disk_is_given_away_by_the_data_folde
 
     roll_back("*");
     drill.recover();
-    gets_in(&drill.cluster.person("alice@example.com", &[]));
+    drill.cluster.person("alice@example.com", &[]).gets_in("web");
     drill.moves_on();
     bob.ssh("web", "true").fails_with("is locked");
 
@@ -247,6 +272,6 @@ fn a_database_that_was_rolled_back_with_its_disk_is_given_away_by_the_data_folde
         drill.cluster.control_plane().args(["recover", "--accept-loss", "--above-epoch", "9000000000000"]).run();
     assert!(knowingly.status.success() && knowingly.stderr.contains("lacks its keys"), "{knowingly}");
     drill.cluster.control_plane = drill.cluster.start_control_plane();
-    gets_in(&drill.cluster.person("alice@example.com", &[]));
+    drill.cluster.person("alice@example.com", &[]).gets_in("web");
     drill.cluster.event("cluster.recover", |it| it["epoch"] == 9_000_000_000_001_u64);
 }

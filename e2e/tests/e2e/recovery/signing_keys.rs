@@ -4,7 +4,7 @@ use std::fs;
 
 use limen_e2e::{Cluster, Minio, Options, Run, Runbook, Signal, Web, allow, binary, eventually, keygen};
 
-use super::{PAGE, gets_in, in_repo, is_told, on_host, path};
+use super::{PAGE, in_repo, is_told, on_host, path};
 
 pub(super) const HEADINGS: [&str; 1] = ["Every signing key is lost"];
 
@@ -19,9 +19,8 @@ fn new_signing_keys_count_only_on_hosts_that_were_pinned_to_them() {
     let mut missed = cluster.add_worker("missed", "others");
     cluster.control_plane().args(["backup", &path(&cluster, "backup.db")]).ok();
     let local = |key: &str| format!("allowed_targets = ['127.0.0.1']\nsigners = ['{}']\n", key.trim());
-    fs::write(cluster.path("worker.toml"), local(&fs::read_to_string(cluster.path("signing-key.pub")).unwrap()))
-        .unwrap();
-    gets_in(&alice);
+    cluster.set_local_policy(&local(&fs::read_to_string(cluster.path("signing-key.pub")).unwrap()));
+    alice.gets_in("web");
 
     fs::remove_file(cluster.path("signing-key")).unwrap();
     let new = keygen("ed25519", &cluster.path("new-key"));
@@ -54,8 +53,8 @@ fn new_signing_keys_count_only_on_hosts_that_were_pinned_to_them() {
     missed.logs("not one of the cluster's signing keys");
     let bob = cluster.person("bob@example.com", &[]);
     is_told(&bob, "is signed by none of `signers`");
-    fs::write(cluster.path("worker.toml"), local(&new)).unwrap();
-    gets_in(&bob);
+    cluster.set_local_policy(&local(&new));
+    bob.gets_in("web");
     assert_eq!(cluster.component("missed").unwrap()["serial"], 1);
     repin_worker(&digest, "missed").ok();
     cluster.commit(&[]);
@@ -78,7 +77,7 @@ fn new_signing_keys_count_only_on_hosts_that_were_pinned_to_them() {
     fs::copy(cluster.path("backup.db"), cluster.path("control-plane/limen.db")).unwrap();
     cluster.control_plane().args(["recover", "--release", &path(&cluster, "proxy/releases")]).ok();
     cluster.control_plane = cluster.start_control_plane();
-    gets_in(&bob);
+    bob.gets_in("web");
     let releases = cluster.admin(&["releases", "--format", "json"]).json();
     assert_eq!(Vec::from_iter(releases.as_array().unwrap().iter().map(|it| &it["repinned"])), [false, true, false]);
     assert!(cluster.admin(&["releases"]).ok().contains("new (re-pinned)"));

@@ -8,7 +8,7 @@ use limen_e2e::{ADMIN, Cluster, Issuer, Options, Person, Run, Runbook, Signal, e
 use limen_identity::{Certificate, Fingerprint, is_issued_by, pem_certificates};
 use serde_json::json;
 
-use super::{comes_to_fail, gets_in, rotate, status, step};
+use super::{comes_to_fail, rotate, status, step};
 
 const ROUTINE: &str = "The cluster's CA";
 const STOLEN: &str = "If the cluster's CA was stolen";
@@ -91,11 +91,11 @@ fn sessions_old_files_and_a_worker_that_was_away_all_outlive_two_rotations() {
     });
 
     let _away = cluster.spawn("away", &mut cluster.worker("away"));
-    gets_in(&alice, "far");
+    alice.gets_in("far");
     assert!(is_certified_by(&cluster, "away", new));
     assert_eq!(cluster.events("worker.enroll").len(), 2);
 
-    gets_in(&alice, "web");
+    alice.gets_in("web");
     eventually("a forwarded connection", is_greeted);
     comes_to_fail(kubectl, "policy does not let alice@example.com reach `k8s`");
     let url = format!("https://localhost:{}/ca.pem", cluster.proxy_port);
@@ -145,7 +145,7 @@ fn retiring_a_stolen_ca_names_those_who_know_no_other_and_then_tells_them_what_t
     let _away = cluster.spawn("away", cluster.worker("away").args(["--join-token", &cluster.token("far")]));
     alice.limen(&["logout", "test", "--forget"]).ok();
     let alice = cluster.person("alice@example.com", &[]);
-    gets_in(&alice, "web");
-    gets_in(&alice, "far");
+    alice.gets_in("web");
+    alice.gets_in("far");
     book.assert_followed(&[STOLEN]);
 }

@@ -5,7 +5,7 @@ mod others;
 
 use std::process::Command;
 
-use limen_e2e::{Cluster, Person, Run, Runbook, eventually};
+use limen_e2e::{Cluster, Run, Runbook, eventually};
 use serde_json::Value;
 
 /// One of the page's blocks, as the admin.
@@ -24,12 +24,6 @@ fn rotate(cluster: &Cluster, words: &str) -> Command {
 fn status(cluster: &Cluster, authority: &str) -> Value {
     let all = cluster.admin(&["ca", "status", "--format", "json"]).json();
     all.as_array().unwrap().iter().find(|it| it["authority"] == authority).unwrap().clone()
-}
-
-/// A step returns before components have it, and they replace their tunnels a moment later.
-#[track_caller]
-fn gets_in(person: &Person, resource: &str) {
-    eventually("a new session", || (person.ssh(resource, "echo in").run().stdout == b"in\n").then_some(()));
 }
 
 #[track_caller]

@@ -5,7 +5,7 @@ use std::fs;
 use limen_e2e::{ADMIN, Cluster, Database, Options, Run, Runbook, Signal, eventually};
 use limen_identity::{is_issued_by, pem_certificates};
 
-use super::{comes_to_fail, gets_in, rotate, status, step};
+use super::{comes_to_fail, rotate, status, step};
 
 #[test]
 fn earlier_logins_hold_a_rotation_back_and_if_it_is_forced_are_told_to_log_in_again() {
@@ -17,15 +17,15 @@ fn earlier_logins_hold_a_rotation_back_and_if_it_is_forced_are_told_to_log_in_ag
 
     step(&cluster, &book, HEADING, 0).ok();
     let bob = cluster.person("bob@example.com", &[]);
-    gets_in(&alice, "web");
-    gets_in(&bob, "web");
+    alice.gets_in("web");
+    bob.gets_in("web");
     let refusal = step(&cluster, &book, HEADING, 1).fails_with("admin@example.com, alice@example.com\n");
     assert!(refusal.contains("logins from before the last step"), "{refusal}");
     rotate(&cluster, "ssh-host sign").fails_with("alice@example.com");
 
     rotate(&cluster, "ssh-host sign --force").ok();
     comes_to_fail(|| alice.ssh("web", "true"), "replaced its SSH host authority; run `limen login`");
-    gets_in(&bob, "web");
+    bob.gets_in("web");
 
     cluster.person(ADMIN, &[]);
     book.replace("people retire", "people retire --force");
@@ -33,10 +33,10 @@ fn earlier_logins_hold_a_rotation_back_and_if_it_is_forced_are_told_to_log_in_ag
     step(&cluster, &book, HEADING, 1).ok();
     alice.limen(&["ls"]).fails_with("by this cluster; run `limen login`");
     comes_to_fail(|| alice.ssh("web", "true"), "by this cluster; run `limen login`");
-    gets_in(&bob, "web");
+    bob.gets_in("web");
     let alice = cluster.person("alice@example.com", &[]);
     assert_eq!(fs::read_to_string(alice.home.join("clusters/test/known_hosts")).unwrap().lines().count(), 1);
-    gets_in(&alice, "web");
+    alice.gets_in("web");
     shell.answers();
     book.assert_followed(&[HEADING]);
 }
@@ -90,7 +90,7 @@ fn the_service_ca_is_not_retired_until_jobs_have_reissued_its_certificates() {
     let (folder, file) = (cluster.path("tls"), cluster.path("tls/cert.pem"));
     fs::create_dir(&folder).unwrap();
     let local = format!("certificate_targets = ['pay.internal']\nallowed_paths = [{folder:?}]\n");
-    fs::write(cluster.path("worker.toml"), local).unwrap();
+    cluster.set_local_policy(&local);
     let table = format!(
         "[certificate.pay]\nvia = {{ pool = 'main' }}\ndns_names = ['pay.internal']\n\
          key_path = {:?}\ncert_path = {file:?}\n",

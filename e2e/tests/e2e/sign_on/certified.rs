@@ -6,7 +6,7 @@ use std::io::Write;
 use limen_e2e::{Browser, Cluster, Person, Process, Provider, Run, eventually, login};
 use serde_json::json;
 
-use super::{cluster, first_contact, newcomer};
+use super::{cluster, first_contact};
 
 /// Starts `limen login`, and takes `browser`, with no cookies, to the page that it names.
 fn begin(cluster: &Cluster, person: &Person, flags: &[String], browser: &Browser) -> Process {
@@ -29,7 +29,7 @@ fn ends_in_a_session(mut logging_in: Process, person: &Person, name: &str) {
 fn people_log_in_through_providers_like_okta_and_dex_with_no_restart_between() {
     let mut provider = Provider::reserve();
     let cluster = cluster(provider.variables());
-    let (person, no_browser) = (newcomer(&cluster.path("home")), ["--no-browser".to_owned()]);
+    let (person, no_browser) = (Person::at(cluster.path("home")), ["--no-browser".to_owned()]);
     person.limen(&["login"]).args(first_contact(&cluster)).fails_with("cannot use the identity provider");
 
     let redirects = [8351, 8352, 8353].map(|port| format!("http://127.0.0.1:{port}/callback"));

@@ -6,7 +6,6 @@ mod profiles;
 mod refusals;
 mod renewal;
 
-use std::path::Path;
 use std::process::Command;
 
 use limen_e2e::{Cluster, Options, Person, allow, free_port};
@@ -25,11 +24,6 @@ fn mocked() -> (Mock, Cluster) {
     let mock = Mock::start();
     let cluster = cluster(mock.variables());
     (mock, cluster)
-}
-
-/// Someone with an empty `LIMEN_HOME`.
-pub(crate) fn newcomer(home: &Path) -> Person {
-    Person { home: home.to_owned(), ssh_config: home.join("ssh_config") }
 }
 
 /// The flags of a first `limen login`.

@@ -3,10 +3,10 @@
 use std::net::{TcpListener, TcpStream};
 use std::{fs, io, thread};
 
-use limen_e2e::{Process, Run, binary, free_port};
+use limen_e2e::{Person, Process, Run, binary, free_port};
 use serde_json::json;
 
-use super::{first_contact, login, mocked, newcomer};
+use super::{first_contact, login, mocked};
 
 /// A port whose connections go to each of `ports` in turn.
 fn relay(ports: [u16; 3]) -> u16 {
@@ -26,7 +26,7 @@ fn relay(ports: [u16; 3]) -> u16 {
 #[test]
 fn a_cluster_is_known_by_its_ca_and_remembered_through_a_logout() {
     let (_mock, cluster) = mocked();
-    let (person, [proxy, _]) = (newcomer(&cluster.path("home")), first_contact(&cluster));
+    let (person, [proxy, _]) = (Person::at(cluster.path("home")), first_contact(&cluster));
     login(&person).fails_with("run `limen login --proxy HOST`");
     login(&person).arg(&proxy).fails_with("pass --ca-file or --ca-pin");
     login(&person).args([&proxy, "--ca-pin", &"0".repeat(64)]).fails_with("cannot trust localhost");
@@ -71,7 +71,7 @@ fn a_cluster_is_known_by_its_ca_and_remembered_through_a_logout() {
 #[test]
 fn a_person_switches_between_a_cluster_and_a_development_stack_with_a_provider() {
     let (mock, cluster) = mocked();
-    let (person, dir, port) = (newcomer(&cluster.path("home")), cluster.path("dev"), free_port());
+    let (person, dir, port) = (Person::at(cluster.path("home")), cluster.path("dev"), free_port());
     let mut dev = binary("limen");
     dev.args(["dev", "--port", &port.to_string(), "--oidc-issuer", &mock.issuer, "--dir"]).arg(&dir);
     let mut dev = Process::start(dev.env("LIMEN_OIDC_CLIENT_ID", "limen"), &cluster.path("dev.log"));

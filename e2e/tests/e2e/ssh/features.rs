@@ -3,9 +3,8 @@
 use std::io::{Read, Write};
 use std::net::{TcpListener, TcpStream};
 use std::process::Command;
-use std::time::Duration;
 
-use limen_e2e::{Cluster, Person, Process, Run, allow, eventually, free_port, keygen, program};
+use limen_e2e::{Cluster, Person, Process, Run, allow, eventually, free_port, keygen, patient, program};
 
 use super::alice_with;
 
@@ -23,8 +22,8 @@ fn server() -> String {
 
 /// Waits for a listener at `address`, and returns its answer to `ping`.
 fn ping(address: &str) -> String {
-    let (mut stream, mut answer) = (eventually("a listener", || TcpStream::connect(address).ok()), String::new());
-    stream.set_read_timeout(Some(Duration::from_secs(60))).unwrap();
+    let (mut stream, mut answer) =
+        (patient(eventually("a listener", || TcpStream::connect(address).ok())), String::new());
     stream.write_all(b"ping").and_then(|()| stream.read_to_string(&mut answer)).unwrap();
     answer
 }

@@ -44,8 +44,7 @@ impl Fleets {
     }
 
     fn allow_targets(&self, range: &str) {
-        fs::write(self.cluster.path("edited.toml"), format!("allowed_targets = ['{range}']")).unwrap();
-        fs::rename(self.cluster.path("edited.toml"), self.cluster.path("worker.toml")).unwrap();
+        self.cluster.set_local_policy(&format!("allowed_targets = ['{range}']"));
     }
 }
 

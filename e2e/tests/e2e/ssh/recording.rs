@@ -32,16 +32,6 @@ impl Cast {
     }
 }
 
-fn newest_session(cluster: &Cluster) -> String {
-    cluster.sessions()[0]["id"].as_str().unwrap().to_owned()
-}
-
-/// Its `session.end`, after which its recording is whole.
-#[track_caller]
-fn end_of(cluster: &Cluster, session: &str) -> Value {
-    cluster.event("session.end", |end| end["session"] == session)
-}
-
 /// Has the shell print `text`, in a way that the echo of the command does not.
 #[track_caller]
 fn prints(shell: &mut Shell, text: &str) {
@@ -56,19 +46,19 @@ fn a_terminal_is_recorded_as_it_runs_with_its_size_and_without_keystrokes() {
     let ssh = format!("tty > {}; stty cols 100 rows 30; exec ssh -F {config} {}", name.display(), alice.host("web"));
     let mut shell = Shell(cluster.spawn("terminal", program("script").args(["-qefc", &ssh, "/dev/null"])));
     shell.answers();
-    let session = newest_session(&cluster);
+    let session = cluster.newest_session();
 
     shell.types("bash -c 'read -s -p Pass\"\"word: word; echo \"length ${#word}\"'\n");
     shell.0.logs("Password:");
     shell.types("hunter2hunter2\n");
     shell.0.logs("length 14");
-    let play = || cluster.admin.limen(&["play", &session]).ok();
+    let play = || cluster.play(&session);
     eventually("the running session's recording", || play().contains("length 14").then_some(()));
 
     program("stty").args(["-F", fs::read_to_string(name).unwrap().trim(), "cols", "132"]).ok();
     shell.types("until stty size | grep ' 132'; do sleep 0.1; done; printf '\\033[1mbold\\033[0m\\n'; exit\n");
     assert!(shell.0.exit().success());
-    end_of(&cluster, &session);
+    cluster.end_of(&session);
 
     let cast = Cast::of(&cluster, &session);
     assert_eq!((&cast.header["width"], &cast.header["height"]), (&100.into(), &30.into()));
@@ -86,8 +76,8 @@ fn output_is_recorded_to_its_last_byte_but_cut_at_1_mib_without_a_terminal() {
     let (cluster, alice) = Cluster::with_alice(Options::default());
     let record = |terminal: &str, command: &str| {
         let shown = alice.openssh("ssh").args([terminal, &alice.host("web"), command]).ok();
-        let session = newest_session(&cluster);
-        end_of(&cluster, &session);
+        let session = cluster.newest_session();
+        cluster.end_of(&session);
         (shown, Cast::of(&cluster, &session))
     };
     for terminal in ["-T", "-tt"] {
@@ -107,9 +97,9 @@ fn output_is_recorded_to_its_last_byte_but_cut_at_1_mib_without_a_terminal() {
 fn a_killed_worker_ships_the_recording_after_a_restart_even_if_nothing_could_be_shipped_before() {
     let (mut cluster, alice) = Cluster::with_alice(Options::default());
     for is_paused in [false, true] {
-        eventually("a worker", || alice.ssh("web", "true").run().status.success().then_some(()));
+        alice.gets_in("web");
         let mut shell = alice.shell("web");
-        let session = newest_session(&cluster);
+        let session = cluster.newest_session();
         if is_paused {
             cluster.control_plane.signal(Signal::STOP);
         }
@@ -119,7 +109,7 @@ fn a_killed_worker_ships_the_recording_after_a_restart_even_if_nothing_could_be_
 
         cluster.worker = cluster.spawn("worker", &mut cluster.worker("worker"));
         cluster.control_plane.signal(Signal::CONT);
-        assert_eq!(end_of(&cluster, &session)["cause"], "interrupted");
+        assert_eq!(cluster.end_of(&session)["cause"], "interrupted");
         let spooled = cluster.path("worker/spool").join(&session);
         eventually("an empty spool", || (!spooled.exists()).then_some(()));
         assert!(Cast::of(&cluster, &session).output().contains("last words"));
@@ -132,12 +122,11 @@ fn a_killed_worker_ships_the_recording_after_a_restart_even_if_nothing_could_be_
 #[test]
 fn a_full_spool_ends_the_session_and_refuses_new_ones_until_it_is_shipped() {
     let (mut cluster, alice) = Cluster::with_alice(Options::default());
-    let works = || eventually("a session", || alice.ssh("web", "true").run().status.success().then_some(()));
     cluster.worker.stop(Signal::TERM);
     cluster.worker = cluster.spawn("worker", cluster.worker("worker").args(["--spool-mib", "1"]));
-    works();
+    alice.gets_in("web");
     let mut shell = alice.shell("web");
-    let session = newest_session(&cluster);
+    let session = cluster.newest_session();
 
     cluster.control_plane.signal(Signal::STOP);
     shell.types("seq -f 'line %.0f.' 1000000\n");
@@ -145,10 +134,10 @@ fn a_full_spool_ends_the_session_and_refuses_new_ones_until_it_is_shipped() {
     alice.ssh("web", "true").fails_with("the worker's spool is full");
 
     cluster.control_plane.signal(Signal::CONT);
-    assert_eq!(end_of(&cluster, &session)["cause"], "not_recorded");
+    assert_eq!(cluster.end_of(&session)["cause"], "not_recorded");
     cluster.event("session.denied", |denied| denied["cause"] == "not_recorded");
     let shown = shell.0.log();
     let last_seen = shown.lines().rfind(|line| line.starts_with("line ") && line.ends_with('.')).unwrap();
     assert!(Cast::of(&cluster, &session).output().contains(last_seen), "`{last_seen}` was shown but not recorded");
-    works();
+    alice.gets_in("web");
 }

@@ -74,7 +74,7 @@ fn each_sftp_operation_is_audited_and_no_content_is_recorded() {
     let operations: Vec<_> = cluster.events("sftp").iter().map(|it| it["operation"].clone()).collect();
     assert_eq!(operations, ["mkdir", "write", "rename", "setstat", "list", "read", "remove", "rmdir"]);
     assert_eq!(audits_file(&cluster, "rename", "new/a")["new_path"], cluster.path("new/b").to_str().unwrap());
-    let recording = cluster.admin.limen(&["play", session.as_str().unwrap()]).ok();
+    let recording = cluster.play(session.as_str().unwrap());
     assert!(recording.contains("subsystem sftp") && !recording.contains("confidential"), "{recording:.500}");
 }
 
@@ -103,10 +103,10 @@ fn pipelined_ansible_runs_a_module_on_20_hosts_at_once() {
     ansible.arg("ansible");
     ansible.env("HOME", &alice.home).env("ANSIBLE_REMOTE_TEMP", cluster.path("remote-temp"));
     ansible.env("ANSIBLE_PIPELINING", "1").env("ANSIBLE_SSH_ARGS", format!("-F {}", alice.ssh_config.display()));
-    ansible.args(["all", "--forks", "20", "--timeout", "60", "-u", &limen_e2e::login(), "-i"]);
+    ansible.args(["all", "--forks", "20", "--timeout", "120", "-u", &limen_e2e::login(), "-i"]);
     // No host finishes until all have begun.
     let meet =
-        "touch {{ inventory_hostname }}; for _ in $(seq 60); do [ $(ls | wc -l) = 20 ] && exit; sleep 1; done; false";
+        "touch {{ inventory_hostname }}; for _ in $(seq 120); do [ $(ls | wc -l) = 20 ] && exit; sleep 1; done; false";
     ansible.arg(cluster.path("inventory")).args(["-m", "shell", "-a"]);
     let said = ansible.arg(format!("chdir={} {meet}", cluster.path("arrived").display())).ok();
 

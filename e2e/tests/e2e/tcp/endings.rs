@@ -1,8 +1,7 @@
 //! A connection that is refused or cut short is reset, never ended cleanly, and the person is told why.
 
-use std::io::Write;
+use std::io::{self, Write};
 use std::net::{Shutdown, TcpStream};
-use std::{fs, io};
 
 use limen_e2e::{Run, Signal, eventually, free_port};
 
@@ -31,7 +30,7 @@ fn a_refusal_names_its_cause() {
     down.process.logs("the worker cannot reach the target: Connection refused");
     it.cluster.event("session.denied", |denied| denied["cause"] == "target_unreachable");
 
-    fs::write(it.cluster.path("worker.toml"), "allowed_targets = ['127.0.0.1:1']").unwrap();
+    it.cluster.set_local_policy("allowed_targets = ['127.0.0.1:1']");
     it.refuses("target_out_of_scope");
 
     it.cluster.apply(&[("policy/deny.toml", "[deny.cache]\nwho = '*'\non = { name = 'cache' }")]);
@@ -44,7 +43,7 @@ fn a_refusal_names_its_cause() {
 fn a_kill_ends_one_connection_and_a_lock_ends_them_all() {
     let mut it = Forwarded::start();
     let (client, target) = it.greeted();
-    let session = it.cluster.sessions()[0]["id"].as_str().unwrap().to_owned();
+    let session = it.cluster.newest_session();
     let [(open, open_target), (answered, answered_target)] = [it.greeted(), it.greeted()];
     answered_target.shutdown(Shutdown::Write).unwrap();
     assert_eq!(rest(&answered), b"");
@@ -52,7 +51,7 @@ fn a_kill_ends_one_connection_and_a_lock_ends_them_all() {
     it.cluster.admin(&["kill", &session, "--reason", "wrong cache"]).ok();
     [&client, &target].into_iter().for_each(is_reset);
     it.forward.process.logs("wrong cache");
-    let end = it.cluster.event("session.end", |end| end["session"] == session);
+    let end = it.cluster.end_of(&session);
     assert_eq!((&end["cause"], &end["bytes_in"], &end["bytes_out"]), (&"killed".into(), &5.into(), &5.into()));
     passes(&open, &open_target, b"still here");
 
@@ -62,7 +61,7 @@ fn a_kill_ends_one_connection_and_a_lock_ends_them_all() {
     eventually("the reason for both", || (told() == 2).then_some(()));
 
     it.cluster.admin(&["unlock", "alice@example.com"]).ok();
-    eventually("the unlock", || it.alice.ssh("web", "true").run().status.success().then_some(()));
+    it.alice.gets_in("web");
     it.greeted();
 }
 

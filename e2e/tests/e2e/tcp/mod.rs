@@ -7,9 +7,8 @@ mod endings;
 
 use std::io::{ErrorKind, Read, Write};
 use std::net::{Ipv4Addr, TcpListener, TcpStream};
-use std::time::Duration;
 
-use limen_e2e::{Cluster, Forward, Options, Person, eventually, free_port};
+use limen_e2e::{Cluster, Forward, Options, Person, eventually, free_port, patient};
 
 /// Alice's forward to `cache`, which Bob may reach too.
 struct Forwarded {
@@ -64,14 +63,7 @@ fn resource(name: &str, port: u16, pool: &str) -> String {
 }
 
 fn connect(forward: &Forward) -> TcpStream {
-    patient(TcpStream::connect((Ipv4Addr::LOCALHOST, forward.port)).unwrap())
-}
-
-/// So that a broken test fails and does not hang.
-fn patient(socket: TcpStream) -> TcpStream {
-    let limit = Some(Duration::from_secs(60));
-    socket.set_read_timeout(limit).and_then(|()| socket.set_write_timeout(limit)).unwrap();
-    socket
+    limen_e2e::connect(forward.port)
 }
 
 #[track_caller]

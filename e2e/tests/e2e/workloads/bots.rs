@@ -1,9 +1,9 @@
 //! A bot's login, and what ends it.
 
-use limen_e2e::{Cluster, Issuer, Options, Run, allow};
+use limen_e2e::{Cluster, Issuer, Options, Person, Run, allow, eventually};
 use serde_json::json;
 
-use super::{bot, is_in_no_log, is_refused, log_in, oidc_grant};
+use super::{is_in_no_log, is_refused, log_in, oidc_grant};
 
 #[test]
 fn a_job_logs_in_with_its_own_token_until_its_bot_is_locked_or_its_grant_changes() {
@@ -16,7 +16,7 @@ fn a_job_logs_in_with_its_own_token_until_its_bot_is_locked_or_its_grant_changes
         login.envs(job.clone());
         login
     };
-    let (old, new) = (bot(&cluster, "old"), bot(&cluster, "new"));
+    let [old, new] = ["old", "new"].map(|home| Person::at(cluster.path(home)));
     login("old").ok();
     std::fs::write(&old.ssh_config, old.limen(&["ssh-config"]).ok()).unwrap();
     let event = cluster.event("user.login", |event| event["user"] == "bot:ci");
@@ -31,9 +31,8 @@ fn a_job_logs_in_with_its_own_token_until_its_bot_is_locked_or_its_grant_changes
     cluster.admin(&["unlock", "bot:ci"]).ok();
     cluster.apply(&[]);
 
-    let mut shell = limen_e2e::eventually("the unlock to arrive", || {
-        old.ssh("web", "true").run().status.success().then(|| old.shell("web"))
-    });
+    old.gets_in("web");
+    let mut shell = old.shell("web");
     cluster.commit(&[("policy/test.toml", &policy.replace(", 'green'", ""))]);
     assert!(cluster.in_repo(&["plan"]).ok().contains("its grant is changed or removed"));
     cluster.apply(&[]);
@@ -56,6 +55,6 @@ fn a_job_logs_in_with_its_own_token_until_its_bot_is_locked_or_its_grant_changes
     old.limen(&["status"]).ok();
     cluster.control_plane().args(["recover", "--accept-loss"]).ok();
     old.limen(&["status"]).fails_with(void);
-    limen_e2e::eventually("a new login", || login("new").run().status.success().then_some(()));
-    limen_e2e::eventually("it to work", || new.limen(&["status"]).run().status.success().then_some(()));
+    eventually("a new login", || login("new").run().status.success().then_some(()));
+    eventually("it to work", || new.limen(&["status"]).run().status.success().then_some(()));
 }

@@ -98,11 +98,7 @@ fn a_proxy_and_a_worker_join_again_by_themselves_after_their_certificates_expire
     let issuer = Issuer::start();
     let mut cluster = cluster(&issuer);
     cluster.control_plane.stop(Signal::TERM);
-    let mut brief = cluster.control_plane();
-    brief.args(["--component-ttl", "3s", "--proxy-dns-name", "localhost"]);
-    brief.args(["--listen", &format!("127.0.0.1:{}", cluster.control_port)]);
-    cluster.control_plane = cluster.spawn("control-plane", &mut brief);
-    cluster.control_plane.logs("listening");
+    cluster.control_plane = cluster.start_serving(cluster.serve().args(["--component-ttl", "3s"]));
 
     let start = || {
         [("edges", cluster.proxy("edge", free_port())), ("pods", cluster.worker("pod"))].map(|(grant, command)| {

@@ -40,13 +40,9 @@ fn through(cluster: &Cluster, grant: &str, jwt: Option<&str>, mut command: Comma
     command
 }
 
-/// Whoever has the login in the folder `home`.
-fn bot(cluster: &Cluster, home: &str) -> Person {
-    Person { home: cluster.path(home), ssh_config: cluster.path(home).join("ssh_config") }
-}
-
 fn log_in(cluster: &Cluster, home: &str, grant: &str, jwt: Option<&str>) -> Command {
-    let login = bot(cluster, home).limen(&["login", "--proxy", &format!("localhost:{}", cluster.proxy_port)]);
+    let login =
+        Person::at(cluster.path(home)).limen(&["login", "--proxy", &format!("localhost:{}", cluster.proxy_port)]);
     through(cluster, grant, jwt, login)
 }
 

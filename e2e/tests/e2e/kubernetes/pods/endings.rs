@@ -2,9 +2,8 @@
 
 use std::io::{ErrorKind, Read, Write};
 use std::net::{Ipv4Addr, TcpListener, TcpStream};
-use std::time::Duration;
 
-use limen_e2e::{Database, Run, Shell, Signal, eventually, free_port};
+use limen_e2e::{Database, Run, Shell, Signal, connect, eventually, free_port};
 
 use super::{Over, PODS, Scene};
 use crate::kubernetes::ALICE;
@@ -47,7 +46,8 @@ fn one_lock_ends_a_shell_a_forward_a_watch_an_exec_and_a_psql_each_with_the_reas
     assert_eq!(forwarded.read(&mut [0]).unwrap_err().kind(), ErrorKind::ConnectionReset);
 
     let starts = scene.cluster.events("session.start").into_iter().filter(|start| start["kind"] != "kubernetes");
-    let execs = scene.cluster.events("kubernetes.attempt");
+    let execs = || Some(scene.cluster.events("kubernetes.attempt")).filter(|execs| execs.len() >= 2);
+    let execs = eventually("both execs to be shipped", execs);
     let open: Vec<_> = starts.chain(execs).chain([watching]).collect();
     assert_eq!(open.len(), 6, "{open:?}");
     for began in open {
@@ -107,12 +107,6 @@ fn an_exec_that_can_no_longer_be_recorded_ends() {
     shell.ends_with("the worker's spool is full");
     scene.cluster.control_plane.signal(Signal::CONT);
     scene.cluster.event("session.end", |end| end["cause"] == "not_recorded");
-}
-
-fn connect(port: u16) -> TcpStream {
-    let socket = TcpStream::connect((Ipv4Addr::LOCALHOST, port)).unwrap();
-    socket.set_read_timeout(Some(Duration::from_secs(60))).unwrap();
-    socket
 }
 
 /// Reads up to the end of `text`.

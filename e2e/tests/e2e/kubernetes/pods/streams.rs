@@ -2,14 +2,13 @@
 
 use std::fs;
 use std::io::{Read, Write};
-use std::net::{Ipv4Addr, TcpStream};
 use std::process::Stdio;
-use std::time::Duration;
 
-use limen_e2e::{Process, Run, Shell, free_port, program};
+use limen_e2e::{Process, Run, Shell, connect, free_port, program, variables};
 use serde_json::Value;
 
 use super::{Over, PODS, Scene};
+use crate::ssh::noise;
 
 /// A stream that has ended.
 struct Recorded {
@@ -84,7 +83,7 @@ fn exec(scene: &Scene, over: Over) {
 fn terminal(scene: &Scene, over: Over) {
     let (kubectl, name) = (scene.kubectl(over, &[]), scene.cluster.path("tty"));
     let mut script = program("script");
-    script.envs(kubectl.get_envs().filter_map(|(name, value)| Some((name, value?))));
+    script.envs(variables(&kubectl));
     script.env("KUBECTL", kubectl.get_program()).env("NAME", &name);
     let line = r#"tty > "$NAME"; stty cols 100 rows 30; exec "$KUBECTL" exec -it box -- env PS1=ready: sh"#;
     let mut shell = Shell(scene.cluster.spawn("terminal", script.args(["-qefc", line, "/dev/null"])));
@@ -101,7 +100,7 @@ fn terminal(scene: &Scene, over: Over) {
     let recorded = Recorded::of(scene, "command", "PS1=ready:");
     assert_eq!((recorded.all('r'), &recorded.exit["status"]), (vec!["100x30", "132x30"], &3.into()));
     assert!(recorded.output().contains("\x1b[1mbold") && shell.0.log().contains(&recorded.output()));
-    let played = scene.cluster.admin.limen(&["play", recorded.end["session"].as_str().unwrap()]).ok();
+    let played = scene.cluster.play(recorded.end["session"].as_str().unwrap());
     assert!(played.contains("length 14\n") && played.contains("bold\n"), "{played}");
     for record in [recorded.output(), scene.cluster.admin(&["audit"]).ok(), scene.cluster.worker.log()] {
         assert!(!record.contains("hunter2"), "{record}");
@@ -121,8 +120,7 @@ fn attach(scene: &Scene, over: Over) {
 }
 
 fn copy(scene: &Scene, over: Over) {
-    let mut file = vec![0; 1_500_000];
-    fastrand::Rng::with_seed(1).fill(&mut file);
+    let file = noise(1_500_000);
     let [sent, back] = ["sent", "back"].map(|name| scene.cluster.path(name).display().to_string());
     fs::write(&sent, &file).unwrap();
     let in_pod = format!("box:/tmp/{over:?}");
@@ -143,8 +141,7 @@ fn forward(scene: &Scene, over: Over) {
     forward.logs("Forwarding from");
     let expected = PODS.kubectl(&["exec", "box", "--", "cat", "/bin/busybox"]).run().stdout;
     for _ in 0..2 {
-        let (mut socket, mut response) = (TcpStream::connect((Ipv4Addr::LOCALHOST, local)).unwrap(), Vec::new());
-        socket.set_read_timeout(Some(Duration::from_secs(60))).unwrap();
+        let (mut socket, mut response) = (connect(local), Vec::new());
         socket.write_all(b"GET /busybox HTTP/1.0\r\n\r\n").and_then(|()| socket.read_to_end(&mut response)).unwrap();
         assert!(expected.len() > 100_000 && response.ends_with(&expected));
     }

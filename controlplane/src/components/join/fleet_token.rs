@@ -2,10 +2,10 @@
 
 use limen_identity::{JoinToken, Role};
 
-use super::{Refusal, Ticket};
+use super::{Basis, Ticket, invalid};
+use crate::audit::Refusal;
 use crate::cluster::Change;
-use crate::fleet::kind_of;
-use crate::fleet::shared::FLEET;
+use crate::components::kind_of;
 
 /// None if `token` is neither the newest of some fleet nor the one before.
 pub(super) fn redeem(change: &Change<'_>, role: Role, token: &JoinToken) -> Result<Option<Ticket>, Refusal> {
@@ -21,13 +21,7 @@ pub(super) fn redeem(change: &Change<'_>, role: Role, token: &JoinToken) -> Resu
     } else if !life.works(change.now) {
         "has expired, or was rotated and its overlap is over".into()
     } else {
-        let ticket = Ticket::new(&info.grant, FLEET);
-        return Ok(Some(Ticket {
-            dns_names: info.dns_names,
-            token_name: Some(info.name),
-            fleet: Some(life),
-            ..ticket
-        }));
+        return Ok(Some(Ticket { grant: info.grant, dns_names: info.dns_names, basis: Basis::Fleet(life) }));
     };
-    Err(Refusal::invalid(&format!("token `{}` {fault}", info.name)))
+    Err(invalid(&format!("token `{}` {fault}", info.name)))
 }

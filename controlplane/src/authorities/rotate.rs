@@ -1,8 +1,5 @@
 //! Replacing an authority in three steps: trust a new key, sign with it, and retire the old one.
 
-pub(crate) mod ca_file;
-mod obstacles;
-
 use limen_identity::{Authority, SshAuthority};
 use limen_schemas::wire::{AuthoritiesReply, AuthorityInfo, CaPhase, CaStep, RotateCaReply, RotateCaRequest};
 use limen_snapshot::{GrantKind, Policy};
@@ -10,14 +7,14 @@ use limen_tunnel::StateKey;
 use serde::Deserialize;
 use tonic::Status;
 
-use self::obstacles::Obstacles;
+use super::obstacles::Obstacles;
 use crate::audit::Event;
 use crate::cluster::{Change, Key, Progress, Ring};
 use crate::{Result, internal, quoted};
 
 /// What an admin rotates as one.
 #[derive(Clone, Copy, PartialEq, Eq)]
-enum Ca<'a> {
+pub(super) enum Ca<'a> {
     /// With the key that signs states.
     Cluster,
     /// For TLS and for SSH.
@@ -167,7 +164,7 @@ impl<'a> Ca<'a> {
         }
     }
 
-    fn grant(self) -> Option<&'a str> {
+    pub(super) fn grant(self) -> Option<&'a str> {
         let (Self::SshUser(grant) | Self::Database(grant)) = self else { return None };
         Some(grant)
     }

@@ -11,11 +11,12 @@ use tokio::time::{sleep, sleep_until};
 use tokio_util::task::TaskTracker;
 use tonic::{Code, Response, Status, Streaming};
 
+use super::Record;
+use super::fleets::members;
 use super::presence::{Beat, Presence};
-use super::shared::members;
-use super::{Record, Upstream};
+use super::versions::Upstream;
 use crate::Result;
-use crate::api::{Call, RECHECK, Sink, Stream};
+use crate::api::{Call, RECHECK, Replies, Stream};
 use crate::cluster::Cluster;
 
 /// With more streams than this, a worker that has no session gets a new state at its next recheck. Waking them all at
@@ -59,27 +60,32 @@ impl Followers {
         let (component, cluster) = (call.component()?.clone(), call.cluster.clone());
         let follower =
             Follower { cluster: cluster.clone(), component, stream: random_id::<8>(), presence: self.presence.clone() };
-        let (sink, updates) = Sink::new();
+        let (replies, updates) = Replies::new();
         self.streams.spawn(async move {
             // The halves run side by side, so that a lock is pushed even while a report waits for the database.
             let (confirmed, answers) = mpsc::channel(1);
             let outcome = tokio::select! {
                 biased;
-                outcome = follower.push(call, answers, &sink) => outcome,
+                outcome = follower.push(call, answers, &replies) => outcome,
                 outcome = follower.listen(reports, confirmed) => outcome,
-                () = sink.closed() => Ok(()),
+                () = replies.closed() => Ok(()),
                 () = cluster.stopping.cancelled() => Err(Status::unavailable("the control plane is stopping")),
             };
             // One that is only moving to another control plane stays listed, or `apply --wait` would overlook it.
             let moving = cluster.stopping.is_cancelled() && cluster.is_shared();
-            tokio::join!(sink.finish(outcome), async { moving || follower.tell(None, false).await });
+            tokio::join!(replies.finish(outcome), async { moving || follower.tell(None, false).await });
         });
         Ok(updates)
     }
 }
 
 impl Follower {
-    async fn push(&self, mut call: Call, mut answers: mpsc::Receiver<Answered>, sink: &Sink<Update>) -> Result<()> {
+    async fn push(
+        &self,
+        mut call: Call,
+        mut answers: mpsc::Receiver<Answered>,
+        replies: &Replies<Update>,
+    ) -> Result<()> {
         let (mut lives, opened) = (self.cluster.watch(), Timestamp::now());
         let (mut sent, mut answer, mut can_wait) = (None, 0, false);
         let mut serial = lives.borrow().manifest().serial;
@@ -100,7 +106,7 @@ impl Follower {
                 let warning = std::mem::take(&mut unsaid);
                 let spread_ms = if can_wait { (self.presence.streams() * 1000 / RETURNS_A_SECOND) as u32 } else { 0 };
                 let time_ms = now.as_millisecond();
-                sink.send(Update { answers: answer, state, manifest, token, warning, spread_ms, time_ms }).await?;
+                replies.send(Update { answers: answer, state, manifest, token, warning, spread_ms, time_ms }).await?;
             }
             if let Err(refusal) = standing {
                 return Err(self.explain(refusal).await?);

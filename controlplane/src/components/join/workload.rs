@@ -1,6 +1,9 @@
 //! Joining on the word of a workload's platform.
 
-use super::{Refusal, Ticket};
+use limen_identity::Component;
+
+use super::{Basis, Ticket};
+use crate::audit::Refusal;
 use crate::cluster::Change;
 use crate::store::sql;
 use crate::workload::{Attested, told};
@@ -17,13 +20,10 @@ pub(super) async fn redeem(change: &mut Change<'_>, attested: Box<Attested>) -> 
             "`{workload}` joined as component {id}, which was revoked; replace the pod or machine"
         )));
     }
-    let ticket = Ticket::new(&grant.name, grant.join.method());
-    Ok(Ticket { attested: Some(attested), ..ticket })
+    Ok(Ticket { grant: grant.name.clone(), dns_names: Vec::new(), basis: Basis::Workload(attested) })
 }
 
-pub(super) async fn spend(change: &mut Change<'_>, ticket: &Ticket, id: &str) -> crate::Result<()> {
-    if let Some(attested) = &ticket.attested {
-        change.db.run(sql!("UPDATE components SET workload = $2 WHERE id = $1", id, attested.workload())).await?;
-    }
-    Ok(())
+pub(super) async fn spend(change: &mut Change<'_>, attested: &Attested, made: &Component) -> crate::Result<()> {
+    let update = sql!("UPDATE components SET workload = $2 WHERE id = $1", &made.id, attested.workload());
+    change.db.run(update).await.map(drop)
 }

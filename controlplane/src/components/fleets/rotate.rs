@@ -13,7 +13,7 @@ use tonic::Status;
 use super::{Fleet, Life, Terms, expiry, generate, members};
 use crate::api::Call;
 use crate::cluster::Change;
-use crate::fleet::{Record, SELECT};
+use crate::components::{MEMBER, Record, SELECT};
 use crate::store::{Db, sql};
 use crate::{Result, internal};
 
@@ -53,7 +53,7 @@ pub(crate) async fn rotate(call: &Call, request: &RotateTokenRequest) -> Result<
         }
         sleep(POLL).await;
     }
-    let select = sql!(SELECT).when("WHERE grant_name = ? AND (revoked_ms IS NULL OR lapsed = 1)", Some(&fleet.name));
+    let select = sql!(SELECT).when("WHERE grant_name = ? AND ", Some(&fleet.name)).then(MEMBER);
     let members = Record::select(&mut call.cluster.read().await?, select.then(" ORDER BY name, id")).await?;
     let members = members.into_iter().map(|member| fleet.line(member, &asked)).collect();
     Ok(Rotation { token: Some(fleet.revealed()), number: fleet.terms.current.number, repeated, members })

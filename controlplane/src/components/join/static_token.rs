@@ -5,9 +5,10 @@ use limen_snapshot::Join;
 use limen_tunnel::INVALID_TOKEN;
 use tonic::Status;
 
-use super::{Refusal, Ticket};
+use super::{Basis, Ticket, invalid};
+use crate::audit::Refusal;
 use crate::cluster::Live;
-use crate::fleet::tokens::role_of;
+use crate::components::tokens::role_of;
 
 /// None if `token` is not one of `tokens`.
 pub(super) fn redeem(
@@ -21,7 +22,7 @@ pub(super) fn redeem(
         return Ok(None);
     }
     if !tokens.contains(&(role, hash)) {
-        return Err(Refusal::invalid("the static token is for the other kind"));
+        return Err(invalid("the static token is for the other kind"));
     }
     let mut grants = live.policy().grants();
     let grant = grants.find(|grant| grant.join == Join::Static && role_of(grant) == Some(role)).ok_or_else(|| {
@@ -30,5 +31,5 @@ pub(super) fn redeem(
              and the live policy has none"
         ))
     })?;
-    Ok(Some(Ticket::new(&grant.name, "static")))
+    Ok(Some(Ticket { grant: grant.name.clone(), dns_names: Vec::new(), basis: Basis::Static }))
 }

@@ -8,7 +8,7 @@ use limen_schemas::wire::{ComponentKind, CreateTokenRequest, Token, TokenInfo};
 use limen_snapshot::{Grant, Identity, Join};
 use tonic::Status;
 
-use super::shared::{self, FLEET, Fleet, is_fleet};
+use super::fleets::{self, FLEET, Fleet, is_fleet};
 use super::{dns_names, kind_of, role_named, words};
 use crate::Result;
 use crate::api::require_role;
@@ -52,7 +52,7 @@ pub(crate) async fn create(
         }
     };
     let ttl = request.ttl_ms.map_or(default_ttl.min(max_ttl), Duration::from_millis);
-    let expires = shared::expiry(grant, "--ttl", ttl, max_ttl, change.now)?;
+    let expires = fleets::expiry(grant, "--ttl", ttl, max_ttl, change.now)?;
     let names = dns_names(&request.dns_names)?;
     if role == Role::Worker && !names.is_empty() {
         return Err(Status::invalid_argument("only proxies have DNS names; leave --dns-name out"));
@@ -75,7 +75,7 @@ pub(crate) async fn create(
         expires_ms: expires.as_millisecond(),
         old_valid_until_ms: None,
     };
-    let token = if fleet { shared::create(&mut change, &info).await? } else { insert(&mut change, &info).await? };
+    let token = if fleet { fleets::create(&mut change, &info).await? } else { insert(&mut change, &info).await? };
     change.audit(
         Event::new("token.create")
             .with("by", &*info.created_by)
@@ -94,7 +94,7 @@ pub(crate) async fn create(
 pub(crate) async fn for_host(change: Change<'_>, request: &CreateTokenRequest) -> Result<Token> {
     let exists = change.live.fleets.get(request.grant()).is_some_and(|fleet| fleet.is_usable(change.now));
     if exists && request.ttl_ms.is_none() && request.dns_names.is_empty() {
-        return shared::reveal(change, request.grant(), HOST).await;
+        return fleets::reveal(change, request.grant(), HOST).await;
     }
     create(change, None, request).await
 }
@@ -179,7 +179,7 @@ pub(crate) async fn usable(db: &mut Db, live: &Live) -> Result<Vec<TokenInfo>> {
 
 pub(crate) async fn revoke(mut change: Change<'_>, name: &str, by: &str) -> Result<()> {
     let single_use = void(&mut change, sql!(VOID).when("name = ?", Some(name)), by, None).await?;
-    if !single_use && !shared::revoke(&mut change, name, by, None).await? {
+    if !single_use && !fleets::revoke(&mut change, name, by, None).await? {
         // The name is not repeated: the likeliest mistake is to give the token itself.
         return Err(Status::not_found("no usable token has that name; see `limen admin token list`"));
     }
@@ -187,7 +187,7 @@ pub(crate) async fn revoke(mut change: Change<'_>, name: &str, by: &str) -> Resu
 }
 
 pub(super) async fn revoke_all(change: &mut Change<'_>, grant: &str, by: &str, reason: &str) -> Result<()> {
-    shared::revoke(change, grant, by, Some(reason)).await?;
+    fleets::revoke(change, grant, by, Some(reason)).await?;
     void(change, sql!(VOID).when("grant_name = ?", Some(grant)), by, Some(reason)).await.map(drop)
 }
 
@@ -195,7 +195,7 @@ pub(super) async fn revoke_all(change: &mut Change<'_>, grant: &str, by: &str, r
 pub(crate) async fn void_after_restore(change: &mut Change<'_>, fleets_too: bool, reason: &str) -> Result<()> {
     let live = change.live.clone();
     for name in live.fleets.keys().filter(|_| fleets_too) {
-        shared::revoke(change, name, HOST, Some(reason)).await?;
+        fleets::revoke(change, name, HOST, Some(reason)).await?;
     }
     void(change, sql!(VOID).then("TRUE"), HOST, Some(reason)).await.map(drop)
 }

@@ -11,7 +11,7 @@ use tokio::sync::{mpsc, oneshot};
 use tokio::time::sleep;
 
 use super::RECENT;
-use super::shared::members;
+use super::fleets::members;
 use crate::cluster::{Change, Cluster};
 use crate::store::{BATCH, Value, sql};
 use crate::{Result, sessions};

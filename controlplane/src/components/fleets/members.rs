@@ -9,12 +9,12 @@ use tonic::Status;
 use super::{Fleet, Life, is_fleet};
 use crate::audit::Event;
 use crate::cluster::Change;
-use crate::fleet::{Record, SELECT};
+use crate::components::{Record, SELECT};
 use crate::store::sql;
 use crate::{Result, sessions};
 
 /// Makes `joiner`, whose row exists, a member that holds `token`.
-pub(in crate::fleet) async fn admit(change: &mut Change<'_>, joiner: &Component, token: Life) -> Result<()> {
+pub(in crate::components) async fn admit(change: &mut Change<'_>, joiner: &Component, token: Life) -> Result<()> {
     let select = sql!(SELECT, &joiner.name, &joiner.id).then("WHERE name = $1 AND id <> $2 AND replaced = 0");
     let (ours, theirs): (Vec<_>, Vec<_>) =
         Record::select(&mut change.db, select).await?.into_iter().partition(|it| it.component.grant == joiner.grant);
@@ -83,7 +83,7 @@ async fn check_room(change: &mut Change<'_>, name: &str) -> Result<()> {
 }
 
 /// The number of the token that `member` holds, if it is in a fleet. If that token is no good, it is cut off.
-pub(in crate::fleet) async fn check(
+pub(in crate::components) async fn check(
     change: &mut Change<'_>,
     member: &Component,
     held: &HeldToken,
@@ -130,7 +130,7 @@ async fn lapse(change: &mut Change<'_>, member: &Component) -> Result<()> {
     end_sessions(change, member, why_cut_off(member)).await
 }
 
-pub(in crate::fleet) fn why_cut_off(member: &Component) -> String {
+pub(in crate::components) fn why_cut_off(member: &Component) -> String {
     format!("{member} is cut off: it holds no valid token of its fleet")
 }
 

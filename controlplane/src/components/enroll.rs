@@ -11,11 +11,11 @@ use limen_snapshot::Join;
 use limen_tunnel::control::is_refusal;
 use tonic::{Code, Status};
 
-use super::join::{Offer, Redeemed, Refusal, Ticket};
-use super::shared::members;
+use super::fleets::members;
+use super::join::{Offer, Redeemed, Ticket};
 use super::{Record, SELECT, dns_names, words};
 use crate::api::Call;
-use crate::audit::{Event, Source};
+use crate::audit::{Event, Refusal, Source};
 use crate::cluster::{Change, Live};
 use crate::store::{Turns, sql};
 use crate::workload::Attestor;
@@ -86,15 +86,11 @@ impl Enroller {
         let names = self.joining_names(&live, &joiner, &ticket)?;
         let certificate = self.certify(&mut change, &component, &names, joiner.key).await?;
         ticket.spend(&mut change, &component).await?;
-        let mut event = call.peer.note(Event::new(format!("{}.enroll", component.role)).about(&component));
-        if let Some(attested) = &ticket.attested {
-            event = attested.describe(event);
-        }
+        let event = call.peer.note(Event::new(format!("{}.enroll", component.role)).about(&component));
         change.audit(
-            event
+            ticket
+                .describe(event)
                 .with("key", Fingerprint::of(joiner.key).to_string())
-                .with("token_type", ticket.token_type)
-                .with("token_name", ticket.token_name)
                 .with("dns_names", Some(names).filter(|names| !names.is_empty()))
                 .with("rejoined", rejoined)
                 .with("version", &*request.version)

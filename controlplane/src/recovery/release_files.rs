@@ -11,25 +11,24 @@ use limen_snapshot::{Digest, Head, Manifest, Release, Scope, read_bundle};
 
 use crate::audit::HOST;
 use crate::cluster::{Cluster, releases};
-use crate::plainly;
 
 /// All that the files hold, pooled: a proxy's have only the parts that it fetched each time.
 #[derive(Default)]
-pub(super) struct Shelves {
+pub(super) struct ReleaseFiles {
     manifests: BTreeMap<u64, (SignedManifest, PathBuf)>,
     parts: HashMap<Vec<u8>, Part>,
 }
 
-impl Shelves {
+impl ReleaseFiles {
     pub(super) fn read(paths: &[PathBuf]) -> Result<Self> {
-        let mut shelves = Self::default();
+        let mut pooled = Self::default();
         for path in paths {
             let files = if path.is_dir() { releases_in(path)? } else { vec![path.clone()] };
             for file in files {
-                shelves.add(&file).with_context(|| format!("cannot take a release from `{}`", file.display()))?;
+                pooled.add(&file).with_context(|| format!("cannot take a release from `{}`", file.display()))?;
             }
         }
-        Ok(shelves)
+        Ok(pooled)
     }
 
     fn add(&mut self, file: &Path) -> Result<()> {
@@ -55,17 +54,14 @@ impl Shelves {
                 continue;
             };
             let release = Release::open(head, Scope::All, &parts, None)?;
-            let publish = async {
-                let mut change = cluster.begin().await?;
-                change.db.mark_as_copy().await?;
-                for head in passed.drain(..) {
-                    let published = releases::store(&mut change.db, &head, &[], None, HOST).await?;
-                    change.audit(published);
-                }
-                releases::enact(&mut change, release, &parts, HOST, None).await?;
-                change.commit().await
-            };
-            publish.await.map_err(plainly)?;
+            let mut change = cluster.begin().await?;
+            change.db.mark_as_copy().await?;
+            for head in passed.drain(..) {
+                let published = releases::store(&mut change.db, &head, &[], None, HOST).await?;
+                change.audit(published);
+            }
+            releases::enact(&mut change, release, &parts, HOST, None).await?;
+            change.commit().await?;
         }
         let Some(Manifest { serial, commit, .. }) = passed.last().map(Head::manifest) else { return Ok(()) };
         anyhow::bail!("the files lack some of release {serial}, from commit {commit:.12}; pass another --release too")
@@ -86,10 +82,10 @@ impl Shelves {
     async fn parts_of(&self, cluster: &Cluster, head: &Head) -> Result<Option<Vec<Part>>> {
         let mut parts = Vec::new();
         for digest in head.parts(Scope::All) {
-            let stored = async { releases::part(&mut cluster.read().await?, digest).await };
-            match (stored.await, self.parts.get(&digest.as_bytes()[..])) {
+            let stored = releases::part(&mut cluster.read().await?, digest).await;
+            match (stored, self.parts.get(&digest.as_bytes()[..])) {
                 (Ok(part), _) => parts.push(part),
-                (Err(status), _) if status.code() != tonic::Code::DataLoss => return Err(plainly(status)),
+                (Err(status), _) if status.code() != tonic::Code::DataLoss => return Err(status.into()),
                 (_, Some(part)) => parts.push(part.clone()),
                 (_, None) => return Ok(None),
             }

@@ -1,12 +1,13 @@
 //! Joining with a token that works once.
 
-use limen_identity::{JoinToken, Role};
+use limen_identity::{Component, JoinToken, Role};
 use limen_snapshot::{Grant, Join};
 
-use super::{Redeemed, Refusal, Ticket};
+use super::{Basis, Redeemed, Ticket, invalid};
+use crate::audit::Refusal;
 use crate::cluster::Change;
-use crate::fleet::tokens::{self, SINGLE_USE, role_of};
-use crate::fleet::{Record, kind_of};
+use crate::components::tokens::{self, role_of};
+use crate::components::{Record, kind_of};
 use crate::store::sql;
 
 /// None if `token` is not of this type.
@@ -36,17 +37,13 @@ pub(super) async fn redeem(
             "is for a grant that policy no longer has".into()
         }
         None => {
-            let ticket = Ticket::new(&info.grant, SINGLE_USE);
-            let ticket = Ticket { dns_names: info.dns_names, token_name: Some(info.name), ..ticket };
+            let ticket = Ticket { grant: info.grant, dns_names: info.dns_names, basis: Basis::SingleUse(info.name) };
             return Ok(Some(Redeemed::Ticket(ticket)));
         }
     };
-    Err(Refusal::invalid(&format!("token `{}` {fault}", info.name)))
+    Err(invalid(&format!("token `{}` {fault}", info.name)))
 }
 
-pub(super) async fn spend(change: &mut Change<'_>, ticket: &Ticket, id: &str) -> crate::Result<()> {
-    if let Some(name) = ticket.token_name.as_ref().filter(|_| ticket.token_type == SINGLE_USE) {
-        change.db.run(sql!("UPDATE tokens SET used_by = $2 WHERE name = $1", name, id)).await?;
-    }
-    Ok(())
+pub(super) async fn spend(change: &mut Change<'_>, name: &str, made: &Component) -> crate::Result<()> {
+    change.db.run(sql!("UPDATE tokens SET used_by = $2 WHERE name = $1", name, &made.id)).await.map(drop)
 }

@@ -18,7 +18,7 @@ type Question = (String, oneshot::Sender<Result<Arc<Standings>>>);
 
 /// One question for each open call. None while nobody is answering.
 #[derive(Default)]
-pub(crate) struct Roll(Mutex<Option<VecDeque<Question>>>);
+pub(crate) struct Inquiries(Mutex<Option<VecDeque<Question>>>);
 
 /// As the database has it at some moment after this call.
 pub(crate) async fn revoked_at(cluster: &Arc<Cluster>, component: &Component) -> Result<Option<Timestamp>> {
@@ -27,14 +27,14 @@ pub(crate) async fn revoked_at(cluster: &Arc<Cluster>, component: &Component) ->
         tokio::spawn(answer_all(cluster.clone()));
         VecDeque::new()
     };
-    cluster.roll.questions().get_or_insert_with(begin_answering).push_back((component.id.clone(), sender));
+    cluster.inquiries.questions().get_or_insert_with(begin_answering).push_back((component.id.clone(), sender));
     let standings = answer.await.map_err(internal)??;
     let revoked_ms = standings.get(&component.id).ok_or_else(|| super::unknown(component))?;
     Ok(revoked_ms.map(|ms| Timestamp::from_millisecond(ms).unwrap_or_default()))
 }
 
 async fn answer_all(cluster: Arc<Cluster>) {
-    while let Some(batch) = cluster.roll.take() {
+    while let Some(batch) = cluster.inquiries.take() {
         let select = sql!("SELECT id, revoked_ms FROM components WHERE id IN ").list(batch.iter().map(|(id, _)| id));
         let rows = async { cluster.read().await?.all(select).await }.await;
         let standings = rows.map(|rows| Arc::new(Standings::from_iter(rows)));
@@ -44,7 +44,7 @@ async fn answer_all(cluster: Arc<Cluster>) {
     }
 }
 
-impl Roll {
+impl Inquiries {
     /// The next batch, or none once the answering is over.
     fn take(&self) -> Option<Vec<Question>> {
         let mut questions = self.questions();
@@ -72,12 +72,13 @@ mod tests {
             ((id.to_string(), sender), answer)
         };
         let (questions, mut answers): (VecDeque<_>, Vec<_>) = (0..BATCH + 2).map(ask).unzip();
-        let roll = Roll(Mutex::new(Some(questions)));
+        let inquiries = Inquiries(Mutex::new(Some(questions)));
         answers.remove(0);
-        let ids = || roll.take().map(|batch| Vec::from_iter(batch.iter().map(|(id, _)| id.parse::<usize>().unwrap())));
+        let ids =
+            || inquiries.take().map(|batch| Vec::from_iter(batch.iter().map(|(id, _)| id.parse::<usize>().unwrap())));
         assert_eq!(ids(), Some(Vec::from_iter(1..=BATCH)));
         assert_eq!(ids(), Some(vec![BATCH + 1]));
-        assert!(roll.questions().is_some(), "the last batch is still being answered");
-        assert_eq!((ids(), roll.questions().is_some()), (None, false));
+        assert!(inquiries.questions().is_some(), "the last batch is still being answered");
+        assert_eq!((ids(), inquiries.questions().is_some()), (None, false));
     }
 }

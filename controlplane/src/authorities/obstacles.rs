@@ -7,10 +7,10 @@ use limen_snapshot::{Kind, PostgresAuth, Resource, Target};
 use prost::Message;
 use tonic::Status;
 
-use super::Ca;
+use super::rotate::Ca;
 use crate::cluster::{Change, MAX_LINEAGE, Progress};
 use crate::store::sql;
-use crate::{Result, fleet, jobs};
+use crate::{Result, components, jobs};
 
 const MAX_NAMED: usize = 20;
 
@@ -80,7 +80,8 @@ impl Obstacles {
 async fn behind(change: &mut Change<'_>, patiently: bool) -> Result<Vec<String>> {
     let select = "SELECT kind, name, report FROM components
          WHERE revoked_ms IS NULL AND report IS NOT NULL AND seen_ms > $1";
-    let select = sql!(select, change.now - fleet::RECENT).then(if patiently { "" } else { " AND stream IS NOT NULL" });
+    let select =
+        sql!(select, change.now - components::RECENT).then(if patiently { "" } else { " AND stream IS NOT NULL" });
     change.db.prolong();
     let mut rows = change.db.all::<(String, String, Vec<u8>)>(select.then(" ORDER BY kind, name")).await?;
     let trust = change.live.state.trust_id().to_string();
@@ -113,7 +114,7 @@ async fn stranded(change: &mut Change<'_>, compromised: bool) -> Result<Vec<Stri
     let fleets = live.fleets.iter().filter(|(_, fleet)| fleet.pin(now).is_some_and(is_dropped));
     let fleets: Vec<_> = fleets.map(|(name, _)| format!("`{name}`")).collect();
     // Only a token's hash is stored, so its pin is not known.
-    let mut tokens = fleet::tokens::usable(&mut change.db, &live).await?;
+    let mut tokens = components::tokens::usable(&mut change.db, &live).await?;
     tokens.retain(|token| compromised && !live.fleets.contains_key(&token.name));
     let tokens: Vec<_> = tokens.iter().map(|token| format!("`{}`", token.name)).collect();
     let lines = [

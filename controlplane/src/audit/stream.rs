@@ -6,7 +6,7 @@ use limen_schemas::wire::{AuditLine, AuditTrailRequest};
 use tokio::time::timeout;
 
 use crate::Result;
-use crate::api::Sink;
+use crate::api::Replies;
 use crate::cluster::Cluster;
 use crate::store::sql;
 
@@ -20,7 +20,7 @@ const RECENT: i64 = 500_000;
 /// News of what another process stores can be lost, and SQLite has none.
 const POLL: Duration = Duration::from_secs(1);
 
-pub(crate) async fn stream(cluster: &Cluster, filter: AuditTrailRequest, sink: Sink<AuditLine>) -> Result<()> {
+pub(crate) async fn stream(cluster: &Cluster, filter: AuditTrailRequest, replies: Replies<AuditLine>) -> Result<()> {
     let (mut appended, mut after) = (cluster.watch_audit(), start(cluster, filter.since_ms).await?);
     loop {
         let last = cluster.audit_head().await?.seq;
@@ -29,7 +29,7 @@ pub(crate) async fn stream(cluster: &Cluster, filter: AuditTrailRequest, sink: S
             let page = page(cluster, &filter, after, until).await?;
             after = page.get(PAGE - 1).map_or(until, |(seq, _)| *seq);
             for (_, json) in page {
-                sink.send(AuditLine { json }).await?;
+                replies.send(AuditLine { json }).await?;
             }
         }
         if !filter.follow {

@@ -13,9 +13,9 @@ use super::keys::Keys;
 use super::releases;
 use super::root::Root;
 use super::seal::Sealer;
+use crate::Result;
 use crate::audit::{self, HOST};
 use crate::store::{Db, LOCK_SCHEMA, Store, sql};
-use crate::{Result, plainly};
 
 pub(super) struct FirstRelease {
     release: Release,
@@ -42,8 +42,8 @@ impl FirstRelease {
         let (name, data_key) = (&self.release.head().manifest().cluster, Zeroizing::new(random::<32>()));
         // Before the transaction, which could not wait for KMS.
         let envelope = key.wrap(name, &*data_key).await?;
-        let Some(db) = vacant(store).await.map_err(plainly)? else { return Ok(()) };
-        self.fill(db, &Sealer::new(&*data_key, name, &self.digest())?, envelope, name).await.map_err(plainly)?;
+        let Some(db) = vacant(store).await? else { return Ok(()) };
+        self.fill(db, &Sealer::new(&*data_key, name, &self.digest())?, envelope, name).await?;
         tracing::info!(cluster = name, "created the cluster; never lose its sealing key, `{key}`");
         Ok(())
     }

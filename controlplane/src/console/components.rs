@@ -7,22 +7,17 @@ use serde_json::{Value, json};
 use super::paging::{Links, ROWS};
 use super::{Reply, Visit};
 use crate::Result;
-use crate::fleet::{self, RECENT};
+use crate::components::{self, MEMBER, is_connected};
 use crate::store::{Statement, sql};
 
-const CONNECTED: &str = "(stream IS NOT NULL AND seen_ms > ? AND revoked_ms IS NULL)";
-const STANDING: &str = "(revoked_ms IS NULL OR lapsed = 1)";
-
-pub(super) async fn components(visit: Visit) -> Result<Reply> {
+pub(super) async fn list(visit: Visit) -> Result<Reply> {
     let (now, mut db) = (Timestamp::now(), visit.call.cluster.read().await?);
     let narrow = |select: Statement| {
         let select = match visit.query("state") {
-            Some("connected") => select.then("WHERE ").when(CONNECTED, Some(now - RECENT)),
-            Some("offline") => {
-                select.then("WHERE NOT ").when(CONNECTED, Some(now - RECENT)).then(" AND ").then(STANDING)
-            }
-            Some("revoked") => select.then("WHERE NOT ").then(STANDING),
-            _ => select.then("WHERE ").then(STANDING),
+            Some("connected") => is_connected(select.then("WHERE "), now),
+            Some("offline") => is_connected(select.then("WHERE NOT "), now).then(" AND ").then(MEMBER),
+            Some("revoked") => select.then("WHERE NOT ").then(MEMBER),
+            _ => select.then("WHERE ").then(MEMBER),
         };
         let select = select.when(" AND kind = ?", visit.query("kind")).when(
             " AND (REPLACE(LOWER(name), ?, '') <> LOWER(name) OR grant_name = ? OR id = ?)",
@@ -34,10 +29,10 @@ pub(super) async fn components(visit: Visit) -> Result<Reply> {
         };
         select.when(" ORDER BY name, id LIMIT ?", Some(ROWS as u64 + 1))
     };
-    let mut found = fleet::describe(&mut db, &visit.call.live, narrow).await?;
+    let mut found = components::describe(&mut db, &visit.call.live, narrow).await?;
     let links = Links::trim(&visit, &mut found, |it| format!("{}.{}", it.id, it.name));
-    let select = sql!("SELECT kind, COUNT(CASE WHEN ").when(CONNECTED, Some(now - RECENT));
-    let select = select.then(" THEN 1 END), COUNT(*) FROM components WHERE ").then(STANDING);
+    let select = is_connected(sql!("SELECT kind, COUNT(CASE WHEN "), now);
+    let select = select.then(" THEN 1 END), COUNT(*) FROM components WHERE ").then(MEMBER);
     let totals: Vec<(String, i64, i64)> = db.all(select.then(" GROUP BY kind ORDER BY kind")).await?;
     let describe = |it: &ComponentInfo| {
         json!({
@@ -53,7 +48,7 @@ pub(super) async fn components(visit: Visit) -> Result<Reply> {
 
 /// The nearest deadline first.
 pub(super) async fn tokens(visit: Visit) -> Result<Reply> {
-    let mut usable = fleet::tokens::usable(&mut visit.call.cluster.read().await?, &visit.call.live).await?;
+    let mut usable = components::tokens::usable(&mut visit.call.cluster.read().await?, &visit.call.live).await?;
     let key = |token: &TokenInfo| format!("{:016}.{}", token.expires_ms, token.name);
     usable.retain(|token| visit.query("after").is_none_or(|after| *key(token) > *after));
     let links = Links::trim(&visit, &mut usable, key);

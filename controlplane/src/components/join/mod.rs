@@ -12,33 +12,34 @@ use limen_tunnel::INVALID_TOKEN;
 use tonic::Status;
 
 use super::Record;
-use super::shared::{Life, members};
+use super::fleets::{FLEET, Life, members};
+use super::tokens::SINGLE_USE;
 use crate::api::Call;
+use crate::audit::{Event, Refusal};
 use crate::cluster::Change;
 use crate::workload::{Attested, Attestor};
 
 /// What a good proof entitles its holder to.
-pub(crate) struct Ticket {
-    pub(crate) grant: String,
-    pub(crate) dns_names: Vec<String>,
-    /// As the audit trail spells it.
-    pub(crate) token_type: &'static str,
-    pub(crate) token_name: Option<String>,
-    /// Which of its fleet's tokens the proof was.
-    pub(crate) fleet: Option<Life>,
-    pub(crate) attested: Option<Box<Attested>>,
+pub(super) struct Ticket {
+    pub(super) grant: String,
+    pub(super) dns_names: Vec<String>,
+    basis: Basis,
+}
+
+/// What the proof was.
+enum Basis {
+    Static,
+    /// By its name.
+    SingleUse(String),
+    /// Which of its fleet's tokens. They are named after the grant.
+    Fleet(Life),
+    Workload(Box<Attested>),
 }
 
 pub(super) enum Redeemed {
     Ticket(Ticket),
     /// The joiner spent this token already and never got the answer, which was this certificate.
     Retry(Vec<u8>),
-}
-
-/// What the joiner is told, and what only the audit trail is.
-pub(crate) struct Refusal {
-    pub(crate) told: Status,
-    pub(crate) truth: Option<String>,
 }
 
 /// What a joiner offers, with everything done that needs no database: nothing may wait for the network in a change.
@@ -60,7 +61,7 @@ impl Offer {
                 let kind = if role == Role::Worker { GrantKind::Worker } else { GrantKind::Proxy };
                 Ok(Self::Workload(attestor.verify(call, kind, attestation).await?.into()))
             }
-            None => Err(Refusal::invalid("there is no proof")),
+            None => Err(invalid("there is no proof")),
         }
     }
 
@@ -84,42 +85,34 @@ impl Offer {
                 let redeemed = single_use::redeem(change, role, &token, known).await?;
                 let unknown =
                     token.number().map_or("the token is unknown", |_| "the fleet token is retired or unknown");
-                redeemed.ok_or_else(|| Refusal::invalid(unknown))
+                redeemed.ok_or_else(|| invalid(unknown))
             }
         }
     }
 }
 
 impl Ticket {
-    pub(crate) fn new(grant: &str, token_type: &'static str) -> Self {
-        Self {
-            grant: grant.to_owned(),
-            dns_names: Vec::new(),
-            token_type,
-            token_name: None,
-            fleet: None,
-            attested: None,
-        }
-    }
-
     /// Notes which component it made. A fleet may yet refuse that.
     pub(super) async fn spend(&self, change: &mut Change<'_>, made: &Component) -> crate::Result<()> {
-        if let Some(token) = self.fleet {
-            return members::admit(change, made, token).await;
+        match &self.basis {
+            Basis::Static => Ok(()),
+            Basis::SingleUse(name) => single_use::spend(change, name, made).await,
+            Basis::Fleet(token) => members::admit(change, made, *token).await,
+            Basis::Workload(attested) => workload::spend(change, attested, made).await,
         }
-        workload::spend(change, self, &made.id).await?;
-        single_use::spend(change, self, &made.id).await
+    }
+
+    pub(super) fn describe(&self, event: Event) -> Event {
+        match &self.basis {
+            Basis::Static => event.with("token_type", "static"),
+            Basis::SingleUse(name) => event.with("token_type", SINGLE_USE).with("token_name", &**name),
+            Basis::Fleet(_) => event.with("token_type", FLEET).with("token_name", &*self.grant),
+            Basis::Workload(attested) => attested.describe(event),
+        }
     }
 }
 
-impl Refusal {
-    fn invalid(truth: &str) -> Self {
-        Self { told: Status::permission_denied(INVALID_TOKEN), truth: Some(truth.to_owned()) }
-    }
-}
-
-impl From<Status> for Refusal {
-    fn from(told: Status) -> Self {
-        Self { told, truth: None }
-    }
+/// A stranger is not told what is wrong with a token.
+fn invalid(truth: &str) -> Refusal {
+    Refusal { told: Status::permission_denied(INVALID_TOKEN), truth: Some(truth.to_owned()) }
 }

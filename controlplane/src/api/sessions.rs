@@ -1,0 +1,44 @@
+//! The service with which a worker carries sessions.
+
+use limen_schemas::wire::*;
+use tonic::{Request, Response};
+
+use super::{Call, Services, done};
+use crate::{Result, sessions};
+
+#[tonic::async_trait]
+impl sessions_server::Sessions for Services {
+    async fn issue_host_certificate(
+        &self,
+        request: Request<HostCertificateRequest>,
+    ) -> Result<Response<SshCertificate>> {
+        let (call, request) = Call::open(request)?;
+        sessions::hosts::certify(&call, &request).map(Response::new)
+    }
+
+    async fn issue_resource_certificate(
+        &self,
+        request: Request<ResourceCertificateRequest>,
+    ) -> Result<Response<ResourceCertificate>> {
+        let (call, request) = Call::open(request)?;
+        sessions::hosts::certify_resource(&call, &request).map(Response::new)
+    }
+
+    async fn pin_host_key(&self, request: Request<HostKey>) -> Result<Response<HostKey>> {
+        let (call, request) = Call::open(request)?;
+        sessions::hosts::pin(&call, request).await.map(Response::new)
+    }
+
+    async fn start(&self, request: Request<StartRequest>) -> Result<Response<StartReply>> {
+        let (call, request) = Call::open(request)?;
+        let start = sessions::Start::new(&call.live, request)?;
+        Ok(Response::new(StartReply { outcome: Some(self.sessions.start(call, start).await?) }))
+    }
+
+    async fn ship(&self, request: Request<Segment>) -> Result<Response<Done>> {
+        let (call, segment) = Call::open(request)?;
+        let _turn = self.shipping.take().await?;
+        let shipment = sessions::Shipment::new(&call, &self.recordings, segment).await?;
+        self.sessions.ship(call, shipment).await.map(done)
+    }
+}
