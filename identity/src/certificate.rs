@@ -94,7 +94,7 @@ pub fn pem_certificates(text: &str) -> Result<Vec<CertificateDer<'static>>, Cert
 }
 
 /// The SHA-256 of a DER certificate, a key or a token.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Fingerprint([u8; 32]);
 
 impl Fingerprint {

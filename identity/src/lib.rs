@@ -6,6 +6,7 @@
 mod authority;
 mod bearer;
 mod certificate;
+mod chain;
 pub mod files;
 mod key;
 mod login;

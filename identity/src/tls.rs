@@ -18,9 +18,10 @@ use rustls::{
     ClientConfig, DigitallySignedStruct, DistinguishedName, Error, OtherError, PeerIncompatible, ServerConfig,
     SignatureScheme,
 };
-use webpki::{EndEntityCert, KeyUsage};
+use webpki::EndEntityCert;
 
 use crate::certificate::{Certificate, Fingerprint};
+use crate::chain::Side;
 use crate::key::TlsKey;
 use crate::name::{Name, Role};
 use crate::trust::{self, TrustError};
@@ -172,7 +173,7 @@ impl ExpectedServer {
             Roots::Certificates(cas) => trust::anchors(cas)?,
             Roots::Pin(pin) => trust::anchors(rest.iter().find(|ca| Fingerprint::of(ca) == *pin).as_slice())?,
         };
-        let server = trust::verify(leaf, rest, &cas, KeyUsage::server_auth(), Timestamp::now());
+        let server = trust::verify(leaf, rest, &cas, Side::Server, Timestamp::now());
         let server = server.map_err(|error| match error {
             _ if Certificate::from_der(leaf).is_err() => TrustError::Foreign,
             TrustError::Untrusted => TrustError::UntrustedServer,

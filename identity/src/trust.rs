@@ -1,16 +1,15 @@
 //! Turning a certificate into a name that can be relied on.
 
 use std::ops::Deref;
-use std::time::Duration;
 
 use jiff::Timestamp;
 use rustls::CommonState;
-use rustls::pki_types::{CertificateDer, TrustAnchor, UnixTime};
+use rustls::pki_types::{CertificateDer, TrustAnchor};
 use ssh_key::PublicKey;
 use ssh_key::certificate::CertType;
-use webpki::{EndEntityCert, KeyUsage};
 
 use crate::certificate::{self, Certificate, CertificateError, SKEW};
+use crate::chain::{self, Side};
 use crate::name::{Component, Name, NameError, User};
 use crate::ssh_authority::NAME_EXTENSION;
 
@@ -112,7 +111,7 @@ impl Trust {
 
     fn client(&self, cas: &[TrustAnchor], presented: &Presented, now: Timestamp) -> Result<Certificate, TrustError> {
         let der = presented.0.as_ref().ok_or(TrustError::Missing)?;
-        let certificate = verify(der, &[], cas, KeyUsage::client_auth(), now)?;
+        let certificate = verify(der, &[], cas, Side::Client, now)?;
         if certificate.cluster == self.cluster { Ok(certificate) } else { Err(TrustError::Untrusted) }
     }
 }
@@ -158,20 +157,16 @@ pub(crate) fn anchors(cas: &[impl AsRef<[u8]>]) -> Result<Vec<TrustAnchor<'stati
     cas.iter().map(|der| anchor(der.as_ref()).or(Err(CertificateError::Malformed))).collect()
 }
 
-/// Checks that one of `cas` signed `der`, or leads through `links` to the successor that did.
+/// The claims of `der`, if it is in date and its chain leads to one of `cas`.
 pub(crate) fn verify(
     der: &CertificateDer,
     links: &[CertificateDer],
     cas: &[TrustAnchor],
-    usage: KeyUsage,
+    side: Side,
     now: Timestamp,
 ) -> Result<Certificate, TrustError> {
     let claims = Certificate::from_der(der).or(Err(TrustError::Untrusted))?;
-    // The signature is checked as of the certificate's own date, so that only a true one is called expired or early.
-    let issued = UnixTime::since_unix_epoch(Duration::from_secs(claims.issued.as_second().unsigned_abs()));
-    let leaf = EndEntityCert::try_from(der).or(Err(TrustError::Untrusted))?;
-    leaf.verify_for_usage(webpki::ALL_VERIFICATION_ALGS, cas, links, issued, usage, None, None)
-        .or(Err(TrustError::Untrusted))?;
+    chain::check(&claims, links, cas, side).or(Err(TrustError::Untrusted))?;
     in_date(claims.issued - SKEW, claims.expires, now)?;
     Ok(claims)
 }
@@ -185,6 +180,8 @@ fn in_date(from: Timestamp, expires: Timestamp, now: Timestamp) -> Result<(), Tr
 
 #[cfg(test)]
 mod tests {
+    use std::time::Duration;
+
     use super::*;
     use crate::{Authority, Role, SshAuthority, SshPermits, TlsKey, generate_ssh_key};
 

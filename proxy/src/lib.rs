@@ -122,9 +122,7 @@ async fn run(args: Args, stop: CancellationToken) -> anyhow::Result<()> {
     monitor.watch(proxy.clone());
     let serve_then_drain = async {
         stop.run_until_cancelled(port::serve(&proxy, listener, public)).await.transpose()?;
-        proxy.sessions.close();
-        tracing::info!(sessions = proxy.sessions.len(), "draining");
-        let _ = timeout(args.drain, proxy.sessions.wait()).await;
+        daemon::drain(&proxy.sessions, args.drain).await;
         Ok(())
     };
     let (outcome, why) = tokio::select! {
@@ -149,8 +147,7 @@ impl Source for Proxy {
     async fn measure(&self, page: &mut Page) -> anyhow::Result<()> {
         self.member.measure(page);
         self.auditor.measure(page);
-        page.gauge("limen_sessions", "Sessions that are starting or running here.").value(self.sessions.len());
-        page.gauge("limen_tunnels", "Open tunnels.").value(self.tunnels());
+        page.load(self.sessions.len(), self.tunnels());
         Ok(())
     }
 }

@@ -8,6 +8,7 @@ use std::time::Duration;
 use tokio::net::{TcpListener, TcpSocket, TcpStream};
 use tokio::signal::unix::{SignalKind, signal};
 use tokio_util::sync::CancellationToken;
+use tokio_util::task::TaskTracker;
 use tracing::level_filters::LevelFilter;
 use tracing_subscriber::Layer;
 use tracing_subscriber::filter::Targets;
@@ -79,6 +80,13 @@ pub fn run(log: &LogArgs, daemon: impl AsyncFnOnce(CancellationToken) -> anyhow:
             ExitCode::FAILURE
         }
     }
+}
+
+/// Closes `sessions`, which marks the daemon as draining, and gives them `time` to finish by themselves.
+pub async fn drain(sessions: &TaskTracker, time: Duration) {
+    sessions.close();
+    tracing::info!(sessions = sessions.len(), "draining");
+    let _ = tokio::time::timeout(time, sessions.wait()).await;
 }
 
 /// Each connection takes a descriptor, and the usual soft limit is 1,024.

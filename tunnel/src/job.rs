@@ -16,7 +16,7 @@ const CONTEXT: &[u8] = b"limen-job\0";
 pub const CHALLENGE_BYTES: usize = 16;
 
 /// How many entries each list of an offer may have, and how long each may be.
-pub const MAX_OFFERED: usize = 256;
+const MAX_OFFERED: usize = 256;
 const MAX_ENTRY_BYTES: usize = 255;
 
 /// A job that this cluster's control plane signed for this worker, in answer to its latest request.

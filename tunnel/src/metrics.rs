@@ -112,6 +112,12 @@ impl<S: Source> Monitor<S> {
 }
 
 impl Page {
+    /// What a proxy or a worker is carrying.
+    pub fn load(&mut self, sessions: usize, tunnels: u32) {
+        self.gauge("limen_sessions", "Sessions that are starting or running here.").value(sessions);
+        self.gauge("limen_tunnels", "Open tunnels.").value(tunnels);
+    }
+
     pub fn gauge(&mut self, name: &'static str, help: &'static str) -> &mut Self {
         self.family(name, "gauge", help)
     }

@@ -82,6 +82,9 @@ pub struct Args {
     /// Sessions at once, from 8 to 10,000. One user may have half
     #[arg(long, env = "LIMEN_MAX_SESSIONS", value_name = "N", default_value_t = 4000, value_parser = clap::value_parser!(u32).range(8..=10_000))]
     max_sessions: u32,
+    /// How long running sessions get after SIGTERM, while new ones go to other workers
+    #[arg(long, env = "LIMEN_DRAIN", value_name = "DURATION", default_value = "0s", value_parser = humantime::parse_duration)]
+    drain: Duration,
     #[command(flatten)]
     metrics: MetricsArgs,
     #[command(flatten)]
@@ -139,23 +142,31 @@ async fn run(args: Args, stop: CancellationToken) -> anyhow::Result<()> {
     tokio::spawn(worker.tunnels.clone().maintain(take));
     let jobs = tokio::spawn(job::work(worker.clone()));
     monitor.watch(worker.clone());
+    let serve_then_drain = async {
+        stop.cancelled().await;
+        daemon::drain(&worker.sessions, args.drain).await;
+    };
     let (outcome, why) = tokio::select! {
         error = worker.member.run(&*worker) => {
             (Err(error), Reason::new(Cause::ComponentRevoked, "the worker is no longer part of the cluster"))
         }
-        () = stop.cancelled() => (Ok(()), Reason::new(Cause::Shutdown, "the worker is shutting down")),
+        () = serve_then_drain => (Ok(()), shutting_down()),
     };
     let _ = worker.stopping.set(why);
     worker.sessions.close();
-    let drained = async {
+    let finished = async {
         worker.sessions.wait().await;
         worker.spool.shipped().await;
         let _ = jobs.await;
     };
-    if tokio::time::timeout(STOP_DEADLINE, drained).await.is_err() {
+    if tokio::time::timeout(STOP_DEADLINE, finished).await.is_err() {
         tracing::warn!("the spool is not empty, or a job is running; the rest waits for the next start");
     }
     outcome
+}
+
+fn shutting_down() -> Reason {
+    Reason::new(Cause::Shutdown, "the worker is shutting down")
 }
 
 impl Worker {
@@ -167,7 +178,7 @@ impl Worker {
 
 impl Source for Worker {
     async fn ready(&self) -> anyhow::Result<()> {
-        anyhow::ensure!(!self.stopping.initialized(), "it is stopping");
+        anyhow::ensure!(!self.sessions.is_closed(), "it is draining");
         anyhow::ensure!(self.tunnels() > 0, "it has no tunnel");
         self.member.feed().fresh()?;
         self.local.recent()?;
@@ -178,8 +189,7 @@ impl Source for Worker {
         self.member.measure(page);
         self.auditor.measure(page);
         self.spool.measure(page);
-        page.gauge("limen_sessions", "Sessions that are starting or running here.").value(self.sessions.len());
-        page.gauge("limen_tunnels", "Open tunnels.").value(self.tunnels());
+        page.load(self.sessions.len(), self.tunnels());
         Ok(())
     }
 }

@@ -9,9 +9,9 @@ use limen_identity::Login;
 use limen_identity::tls::{self, Protocol, Roots};
 use limen_schemas::wire::answer::Outcome;
 use limen_schemas::wire::{Answer, Open, Reason};
-use limen_snapshot::Kind;
-use limen_tunnel::dial::TlsStream;
+use limen_tunnel::dial::{Route, TlsStream};
 use limen_tunnel::frame::{self, Unframed};
+use rustls::ClientConfig;
 use rustls::crypto::CryptoProvider;
 use rustls::pki_types::ServerName;
 use tokio::time::timeout;
@@ -28,13 +28,25 @@ pub(crate) type Connection = Unframed<TlsStream>;
 /// The same, with TLS to the worker inside.
 pub(super) type Secure = tokio_rustls::TlsStream<Connection>;
 
+/// Opens sessions that only a worker of their resource can read or answer.
+pub(super) struct Opener {
+    open: Open,
+    route: Route,
+    to_proxy: Arc<ClientConfig>,
+    to_worker: Arc<ClientConfig>,
+}
+
 pub(crate) async fn open(login: &Login, open: &Open) -> anyhow::Result<Connection> {
     open_on(tls::provider(), login, open).await
 }
 
 pub(super) async fn open_on(provider: Arc<CryptoProvider>, login: &Login, open: &Open) -> anyhow::Result<Connection> {
     let (route, tls) = login::dialler(provider, login, Protocol::Session)?;
-    let mut proxy = route.tls(&tls).await?;
+    ask(&route, &tls, open).await
+}
+
+async fn ask(route: &Route, tls: &Arc<ClientConfig>, open: &Open) -> anyhow::Result<Connection> {
+    let mut proxy = route.tls(tls).await?;
     let asking = async {
         frame::write(&mut proxy, open).await?;
         frame::read::<Answer>(&mut proxy).await
@@ -46,24 +58,24 @@ pub(super) async fn open_on(provider: Arc<CryptoProvider>, login: &Login, open: 
     }
 }
 
-/// Opens a session that only a worker of `resource` can read or answer.
-pub(super) async fn secure(
-    login: &Login,
-    kind: Kind,
-    resource: &str,
-    principal: Option<&str>,
-) -> anyhow::Result<Secure> {
-    let (kind, principal) = (kind.to_string(), principal.map(str::to_owned));
-    let connection = open(login, &Open { kind, resource: resource.to_owned(), principal, ..Open::default() }).await?;
-    let roots = Roots::Certificates(login.cluster_cas.clone());
-    let config = tls::resource_client(resource, roots, login.certificate.der.clone(), &login.key)?;
-    let handshake = TlsConnector::from(config).connect(ServerName::try_from("worker.limen")?, connection);
-    match timeout(ANSWER_DEADLINE, handshake).await.map_err(|_| anyhow!("the worker did not answer"))? {
-        Ok(tls) => Ok(tls.into()),
-        Err(error) => Err(match tls::distrust(&error) {
-            Some(why) => anyhow!("cannot trust what answered for `{resource}`: {why}"),
-            None => explain(error),
-        }),
+impl Opener {
+    pub(super) fn new(login: &Login, open: Open) -> anyhow::Result<Self> {
+        let (route, to_proxy) = login::dialler(tls::provider(), login, Protocol::Session)?;
+        let roots = Roots::Certificates(login.cluster_cas.clone());
+        let to_worker = tls::resource_client(&open.resource, roots, login.certificate.der.clone(), &login.key)?;
+        Ok(Self { open, route, to_proxy, to_worker })
+    }
+
+    pub(super) async fn open(&self) -> anyhow::Result<Secure> {
+        let (connection, name) = (ask(&self.route, &self.to_proxy, &self.open).await?, "worker.limen");
+        let handshake = TlsConnector::from(self.to_worker.clone()).connect(ServerName::try_from(name)?, connection);
+        match timeout(ANSWER_DEADLINE, handshake).await.map_err(|_| anyhow!("the worker did not answer"))? {
+            Ok(tls) => Ok(tls.into()),
+            Err(error) => Err(match tls::distrust(&error) {
+                Some(why) => anyhow!("cannot trust what answered for `{}`: {why}", self.open.resource),
+                None => explain(error),
+            }),
+        }
     }
 }
 

@@ -2,12 +2,12 @@
 
 use std::io::{self, Write};
 use std::net::Ipv4Addr;
-use std::sync::Arc;
-use std::time::Duration;
+use std::sync::{Arc, Mutex, PoisonError};
+use std::time::{Duration, Instant};
 
 use anyhow::{bail, ensure};
 use limen_identity::Login;
-use limen_schemas::wire::{Cause, Reachable, Reason};
+use limen_schemas::wire::{Cause, Open, Reachable, Reason};
 use limen_snapshot::Kind;
 use limen_tunnel::daemon;
 use limen_tunnel::dial::Route;
@@ -17,12 +17,15 @@ use tokio::net::TcpStream;
 use tokio::sync::Semaphore;
 use tokio::time::timeout;
 
-use super::connection::{self, Secure};
+use super::connection::{self, Opener, Secure};
 use super::postgres;
 use crate::cluster::Cluster;
 use crate::{login, output};
 
 const MAX_CONNECTIONS: usize = 1024;
+
+/// Connections that come this close together share one reading of the login.
+const BURST: Duration = Duration::from_millis(20);
 
 /// For the proxy's last frame, once a session has failed or finished.
 const LAST_WORDS: Duration = Duration::from_secs(10);
@@ -45,6 +48,7 @@ pub(super) struct Forward {
     pub(super) principal: Option<String>,
     pub(super) databases: Vec<String>,
     pub(super) postgres: postgres::Sessions,
+    recent: Mutex<Option<(Instant, Arc<Opener>)>>,
 }
 
 pub(super) fn run(args: &Args) -> anyhow::Result<()> {
@@ -97,11 +101,22 @@ impl Forward {
             _ => bail!("`{resource}` is of kind `{kind}`, which cannot be forwarded"),
         };
         let (cluster, principal) = (login::current()?.certificate.cluster, principal.map(str::to_owned));
-        Ok(Self { cluster, kind, resource: resource.to_owned(), principal, databases, postgres: Default::default() })
+        let (postgres, recent) = Default::default();
+        Ok(Self { cluster, kind, resource: resource.to_owned(), principal, databases, postgres, recent })
     }
 
     pub(super) async fn open(&self) -> anyhow::Result<Secure> {
-        connection::secure(&self.login()?, self.kind, &self.resource, self.principal.as_deref()).await
+        self.opener()?.open().await
+    }
+
+    fn opener(&self) -> anyhow::Result<Arc<Opener>> {
+        let mut recent = self.recent.lock().unwrap_or_else(PoisonError::into_inner);
+        if let Some((_, opener)) = recent.as_ref().filter(|(made, _)| made.elapsed() < BURST) {
+            return Ok(opener.clone());
+        }
+        let (kind, resource, principal) = (self.kind.to_string(), self.resource.clone(), self.principal.clone());
+        let opener = Opener::new(&self.login()?, Open { kind, resource, principal, ..Open::default() })?;
+        Ok(recent.insert((Instant::now(), Arc::new(opener))).1.clone())
     }
 
     /// Read afresh, so that a forward outlives the login that it began with.

@@ -5,12 +5,13 @@ use std::time::Duration;
 use jiff::Timestamp;
 use limen_identity::{Component, Fingerprint, expiry};
 use limen_schemas::wire::{IssueReply, IssueRequest, JobProgress, JobStep};
-use tonic::Status;
+use tonic::{Code, Status};
 
 use super::Settings;
 use super::desk::{Desk, terms};
 use super::job::{self, Job};
 use crate::api::Call;
+use crate::audit::{Event, Source};
 use crate::cluster::Change;
 use crate::{Result, internal, quoted};
 
@@ -18,7 +19,7 @@ use crate::{Result, internal, quoted};
 const MAX_ISSUED: u32 = 4;
 const MAX_STEPS: u32 = u32::BITS;
 
-const MAX_REASON_BYTES: usize = 64;
+const MAX_NAME_BYTES: usize = 64;
 const MAX_DETAIL_BYTES: usize = 2048;
 
 /// The names come from the signed release and the grant from the caller's certificate: no row has a say in either.
@@ -58,13 +59,32 @@ pub(crate) async fn issue(call: &Call, settings: Settings, request: &IssueReques
 
 pub(crate) async fn progress(call: &Call, settings: Settings, report: &JobProgress) -> Result<()> {
     let step = Step::read(report)?;
+    match (take_step(call, settings, report, &step).await, step) {
+        // The worker was shown a job that is forged or replayed, so no attempt is waiting for this answer.
+        (Err(stray), Step::Rejected { reason })
+            if matches!(stray.code(), Code::NotFound | Code::FailedPrecondition) =>
+        {
+            let (worker, detail) = (call.component()?, cut(&report.detail, MAX_DETAIL_BYTES));
+            let event = Event::new("job.rejected").with("job", cut(&report.job, MAX_NAME_BYTES));
+            let event =
+                event.with("attempt", report.attempt).with("worker", &*worker.name).with("worker_id", &*worker.id);
+            call.cluster.refuse(Source::Known, event.with("rejection_reason", reason).with("detail", detail)).await;
+            Ok(())
+        }
+        (taken, _) => taken,
+    }
+}
+
+async fn take_step(call: &Call, settings: Settings, report: &JobProgress, step: &Step) -> Result<()> {
     let (worker, mut change) = (call.component()?, call.begin().await?);
     let (mut job, now) = (own_job(&mut change, worker, &report.job).await?, change.now);
     let (same_attempt, bit) = (job.attempt == report.attempt, 1 << report.index);
-    if same_attempt && job.reported & bit != 0 {
+    let is_repeat = same_attempt && job.reported & bit != 0;
+    let is_new_rejection = matches!(step, Step::Rejected { reason } if job.rejection_reason.as_ref() != Some(reason));
+    if is_repeat && !is_new_rejection {
         return Ok(());
     }
-    if !same_attempt || job.status != job::Status::Running {
+    if is_repeat || !same_attempt || job.status != job::Status::Running {
         let (attempt, id) = (report.attempt, quoted(&report.job));
         return Err(Status::failed_precondition(format!("attempt {attempt} of the job {id} is not running")));
     }
@@ -84,7 +104,7 @@ pub(crate) async fn progress(call: &Call, settings: Settings, report: &JobProgre
 async fn own_job(change: &mut Change<'_>, worker: &Component, id: &str) -> Result<Job> {
     match Job::by_id(&mut change.db, &change.cluster.sealer, id).await {
         Ok(job) if job.worker_id == worker.id => Ok(job),
-        Err(status) if status.code() != tonic::Code::NotFound => Err(status),
+        Err(status) if status.code() != Code::NotFound => Err(status),
         _ => Err(Status::not_found(format!("{worker} has no job {}", quoted(id)))),
     }
 }
@@ -115,21 +135,21 @@ impl Step {
             JobStep::Rejected if report.rejection_reason.is_empty() => {
                 return Err(Status::invalid_argument("a rejection must have a reason"));
             }
-            JobStep::Rejected => Self::Rejected { reason: cut(&report.rejection_reason, MAX_REASON_BYTES) },
+            JobStep::Rejected => Self::Rejected { reason: cut(&report.rejection_reason, MAX_NAME_BYTES) },
             step => Self::Passed(step.as_str_name().trim_start_matches("JOB_STEP_").to_lowercase()),
         })
     }
 
-    fn apply(self, job: &mut Job, detail: String, retry: Duration, timeout: Duration, now: Timestamp) {
+    fn apply(&self, job: &mut Job, detail: String, retry: Duration, timeout: Duration, now: Timestamp) {
         match self {
-            Self::Passed(step) => job.advance(&step, Some(detail).filter(|text| !text.is_empty()), timeout, now),
+            Self::Passed(step) => job.advance(step, Some(detail).filter(|text| !text.is_empty()), timeout, now),
             // It would be due at once, and so would each job after it.
-            Self::Succeeded { expires, .. } if expires <= now => {
+            Self::Succeeded { expires, .. } if *expires <= now => {
                 job.fail(format!("the certificate that was deployed expired at {expires}"), retry, now);
             }
-            Self::Succeeded { fingerprint, expires } => job.succeed(fingerprint.to_string(), expires, now),
+            Self::Succeeded { fingerprint, expires } => job.succeed(fingerprint.to_string(), *expires, now),
             Self::Failed => job.fail(detail, retry, now),
-            Self::Rejected { reason } => job.reject(reason, detail, now),
+            Self::Rejected { reason } => job.reject(reason.clone(), detail, now),
         }
     }
 }

@@ -28,7 +28,7 @@ pub(crate) use self::start::{SshStart, Start};
 use crate::seats::Seat;
 use crate::spool::Journal;
 use crate::target::{self, Dialled};
-use crate::{Worker, kubernetes, postgres, ssh, tcp};
+use crate::{Worker, kubernetes, postgres, shutting_down, ssh, tcp};
 
 /// For the proxy to say what it wants.
 const OPEN_DEADLINE: Duration = Duration::from_secs(5);
@@ -92,8 +92,8 @@ fn claimed(open: Open, carriers: Vec<Component>) -> Option<Request> {
 
 /// Decides and dials before answering the proxy, which tries another worker if this one cannot connect.
 async fn admit(worker: &Worker, request: Request) -> Result<(Seat<'_>, Permit, TcpStream, Dialled), Reason> {
-    if let Some(stopping) = worker.stopping.get() {
-        return Err(stopping.clone());
+    if worker.sessions.is_closed() {
+        return Err(worker.stopping.get().cloned().unwrap_or_else(shutting_down));
     }
     let snapshot = worker.member.feed().fresh()?;
     let permit = snapshot.admit(request, Timestamp::now())?;

@@ -9,6 +9,7 @@ on_both_databases!(
     a_job_fails_after_five_attempts_until_it_is_rerun,
     an_attempt_ends_when_its_worker_restarts_or_falls_silent,
     a_rejection_is_kept_everywhere_and_waits_for_a_change,
+    the_rejection_of_a_replayed_or_forged_job_is_audited_and_leaves_the_real_one_alone,
     a_bad_report_is_refused_and_what_is_kept_is_bounded,
 );
 
@@ -90,6 +91,27 @@ async fn a_rejection_is_kept_everywhere_and_waits_for_a_change(plane: Plane) {
     let changed = db.take().await;
     let all: Vec<_> = plane.jobs(true).await.into_iter().map(|job| (job.id, job.status)).collect();
     assert_eq!(all, [(changed.id, "running".into()), (offered.id, "rejected".into()), (first.id, "rejected".into())]);
+}
+
+async fn the_rejection_of_a_replayed_or_forged_job_is_audited_and_leaves_the_real_one_alone(plane: Plane) {
+    let (plane, db) = plane.with_orders(&[]).await;
+    let reject =
+        |job: &Job, reason: &str| JobProgress { rejection_reason: reason.into(), ..step(job, 0, JobStep::Rejected) };
+    let (earlier, job) = (db.take().await, db.take().await);
+    let forged = Job { id: "made-up".into(), ..job.clone() };
+    for (job, reason) in [
+        (&job, "path_not_allowlisted"),
+        (&job, "path_not_allowlisted"),
+        (&job, "job_replayed"),
+        (&earlier, "job_replayed"),
+        (&forged, "job_not_authentic"),
+    ] {
+        db.send(reject(job, reason)).await.unwrap();
+    }
+    let reasons = ["path_not_allowlisted", "job_replayed", "job_replayed", "job_not_authentic"];
+    assert_eq!(plane.audited("job.rejected", "rejection_reason").await, reasons);
+    assert_eq!(plane.audited("job.rejected", "attempt").await, [2, 2, 1, 2]);
+    assert_eq!(plane.job(&job.id).await.rejection_reason(), reasons[0]);
 }
 
 async fn a_bad_report_is_refused_and_what_is_kept_is_bounded(plane: Plane) {

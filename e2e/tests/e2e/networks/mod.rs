@@ -163,6 +163,19 @@ fn sigterm_lets_sessions_finish_until_the_deadline_and_takes_no_more() {
 }
 
 #[test]
+fn a_worker_that_drains_finishes_its_sessions_and_takes_no_more() {
+    let (mut cluster, alice) = Cluster::with_alice(Options::default());
+    cluster.replace_worker(cluster.worker("worker").args(["--drain", "1h"]));
+    let mut shell = alice.shell("web");
+    cluster.worker.signal(Signal::TERM);
+    cluster.worker.logs("draining");
+    alice.ssh("web", "true").fails_with("the worker is shutting down");
+    shell.answers();
+    shell.types("exit\n");
+    assert!(shell.0.exit().success() && cluster.worker.exit().success());
+}
+
+#[test]
 fn logins_that_race_each_other_and_commands_never_mismatch_key_and_certificate() {
     let (cluster, alice) = Cluster::with_alice(Options::default());
     fs::remove_dir_all(alice.home.join("clusters")).unwrap();

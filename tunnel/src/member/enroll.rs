@@ -15,12 +15,12 @@ use rustls::pki_types::CertificateDer;
 use tonic::Status;
 use tonic::transport::Channel;
 
+use super::keep::Keep;
+use super::wallet::Wallet;
 use crate::backoff::Backoff;
 use crate::control::{self, UNTRUSTED};
 use crate::dial::Route;
-use crate::keep::Keep;
 use crate::state::State;
-use crate::wallet::Wallet;
 use crate::workload::{self, Workload};
 
 /// All that a joiner is told about a token that does not work.
@@ -55,18 +55,18 @@ pub struct MemberArgs {
     ca_pin: Option<Fingerprint>,
 }
 
-pub(crate) struct Enroller {
-    pub(crate) args: MemberArgs,
-    pub(crate) role: Role,
-    pub(crate) dns_names: Vec<String>,
-    pub(crate) route: Route,
-    pub(crate) keep: Keep,
-    pub(crate) key: TlsKey,
-    pub(crate) wallet: Wallet,
+pub(super) struct Enroller {
+    pub(super) args: MemberArgs,
+    pub(super) role: Role,
+    pub(super) dns_names: Vec<String>,
+    pub(super) route: Route,
+    pub(super) keep: Keep,
+    pub(super) key: TlsKey,
+    pub(super) wallet: Wallet,
 }
 
 impl MemberArgs {
-    pub(crate) fn wallet(&self) -> Wallet {
+    pub(super) fn wallet(&self) -> Wallet {
         Wallet::new(self.join_token.as_deref(), self.token_file.clone())
     }
 }
@@ -79,7 +79,7 @@ enum Means<'a> {
 
 impl Enroller {
     /// Joins for the first time, which pins the signers of the live release.
-    pub(crate) async fn join_first(&self) -> anyhow::Result<()> {
+    pub(super) async fn join_first(&self) -> anyhow::Result<()> {
         let unjoined =
             || format!("this {} has not joined a cluster; pass --join-token or --token-file, or --grant", self.role);
         let means = self.means()?.with_context(unjoined)?;
@@ -105,7 +105,7 @@ impl Enroller {
     }
 
     /// A successor to `current`: by renewal if the control plane allows that, and else by joining again.
-    pub(crate) async fn replace(&self, current: &Certificate, roots: Roots) -> anyhow::Result<Certificate> {
+    pub(super) async fn replace(&self, current: &Certificate, roots: Roots) -> anyhow::Result<Certificate> {
         let expired = format!("certificate in {} expired at {}", self.args.data_dir.display(), current.expires);
         let has_expired = || current.expires <= Timestamp::now();
         let client = EnrollmentClient::new(self.channel(roots.clone(), current.der.clone())?);
@@ -127,7 +127,7 @@ impl Enroller {
     }
 
     /// For a member that was cut off from its fleet, and may have been given a valid token since.
-    pub(crate) async fn rejoin(&self, roots: Roots) -> anyhow::Result<Certificate> {
+    pub(super) async fn rejoin(&self, roots: Roots) -> anyhow::Result<Certificate> {
         let token = self.token()?.context("it was started without one")?;
         let reply = self.join(&Means::Token(token), roots).await?.map_err(|status| anyhow!("{}", status.message()))?;
         self.adopt(&reply.certificate).await

@@ -21,11 +21,12 @@ use tokio_stream::wrappers::ReceiverStream;
 use tonic::transport::Channel;
 use tonic::{Code, Status};
 
+use super::{Member, Vitals};
+use super::{archive, repin};
 use crate::backoff::Backoff;
 use crate::control;
+use crate::event;
 use crate::feed::{FRESH, Publisher, View};
-use crate::member::{Member, Vitals};
-use crate::{event, repin, shelf};
 
 const HEARTBEAT: Duration = Duration::from_secs(5);
 
@@ -35,15 +36,15 @@ const PATIENCE: Duration = Duration::from_secs(9);
 /// Heartbeats that may await an answer.
 const MAX_UNANSWERED: usize = 16;
 
-pub(crate) struct Follower<'a, V> {
-    pub(crate) member: &'a Member,
-    pub(crate) publisher: &'a Publisher,
-    pub(crate) vitals: &'a V,
+pub(super) struct Follower<'a, V> {
+    pub(super) member: &'a Member,
+    pub(super) publisher: &'a Publisher,
+    pub(super) vitals: &'a V,
 }
 
 impl<V: Vitals> Follower<'_, V> {
     /// Returns only if the control plane has disowned this component.
-    pub(crate) async fn states(&self) -> anyhow::Error {
+    pub(super) async fn states(&self) -> anyhow::Error {
         let mut backoff = Backoff::up_to(HEARTBEAT);
         loop {
             let error = tokio::select! {
@@ -160,7 +161,7 @@ impl<V: Vitals> Follower<'_, V> {
     }
 
     /// Keeps the release in step with the state. `head` is the newest manifest ever accepted.
-    pub(crate) async fn releases(&self, mut head: Head) -> anyhow::Error {
+    pub(super) async fn releases(&self, mut head: Head) -> anyhow::Error {
         let mut feed = self.publisher.feed();
         let mut backoff = Backoff::up_to(HEARTBEAT);
         loop {
@@ -254,7 +255,7 @@ impl<V: Vitals> Follower<'_, V> {
 
     async fn shelve(&self, head: &Head, parts: &[Part]) {
         if self.member.component().role == Role::Proxy {
-            shelf::put(self.member.keep().dir(), head, parts).await;
+            archive::put(self.member.keep().dir(), head, parts).await;
         }
     }
 

@@ -18,21 +18,21 @@ const STATE: &str = "state";
 const MANIFEST: &str = "manifest";
 
 /// The `identity` folder of a data folder that this process alone is using.
-pub(crate) struct Keep {
+pub(super) struct Keep {
     dir: PathBuf,
     _lock: File,
 }
 
 /// What a component that has joined finds in its keep.
-pub(crate) struct Kept {
-    pub(crate) certificate: Certificate,
+pub(super) struct Kept {
+    pub(super) certificate: Certificate,
     /// The newest state and manifest seen: nothing older is accepted again.
-    pub(crate) state: State,
-    pub(crate) head: Head,
+    pub(super) state: State,
+    pub(super) head: Head,
 }
 
 impl Keep {
-    pub(crate) fn open(data_dir: &Path) -> anyhow::Result<Self> {
+    pub(super) fn open(data_dir: &Path) -> anyhow::Result<Self> {
         files::check_format(data_dir)?;
         let dir = folder(data_dir);
         files::create_dir(&dir)?;
@@ -42,22 +42,22 @@ impl Keep {
         Ok(Self { dir, _lock: lock })
     }
 
-    pub(crate) fn dir(&self) -> &Path {
+    pub(super) fn dir(&self) -> &Path {
         &self.dir
     }
 
     /// Made before the first attempt to join, so that a retry is known by its key.
-    pub(crate) fn key(&self) -> anyhow::Result<TlsKey> {
+    pub(super) fn key(&self) -> anyhow::Result<TlsKey> {
         let path = self.dir.join(KEY);
         Ok(if self.has_joined() { TlsKey::load(&path) } else { TlsKey::load_or_create(&path) }?)
     }
 
-    pub(crate) fn has_joined(&self) -> bool {
+    pub(super) fn has_joined(&self) -> bool {
         has_joined(&self.dir)
     }
 
     /// Starting afresh when this fails would let whoever can damage a file choose what is trusted next.
-    pub(crate) fn load(&self, key: &TlsKey) -> anyhow::Result<Kept> {
+    pub(super) fn load(&self, key: &TlsKey) -> anyhow::Result<Kept> {
         let load = || {
             let certificate = Certificate::from_pem(&files::read_text(&self.dir.join(CERTIFICATE))?)?;
             ensure!(certificate.certifies(&key.public()), "`{KEY}` is not the key of `{CERTIFICATE}`");
@@ -74,15 +74,15 @@ impl Keep {
         })
     }
 
-    pub(crate) async fn save_certificate(&self, certificate: &Certificate) -> anyhow::Result<()> {
+    pub(super) async fn save_certificate(&self, certificate: &Certificate) -> anyhow::Result<()> {
         self.save(CERTIFICATE, certificate.to_pem().into_bytes()).await
     }
 
-    pub(crate) async fn save_state(&self, state: &State) -> anyhow::Result<()> {
+    pub(super) async fn save_state(&self, state: &State) -> anyhow::Result<()> {
         self.save(STATE, state.signed().encode_to_vec()).await
     }
 
-    pub(crate) async fn save_head(&self, head: &Head) -> anyhow::Result<()> {
+    pub(super) async fn save_head(&self, head: &Head) -> anyhow::Result<()> {
         self.save(MANIFEST, head.signed().encode_to_vec()).await
     }
 
@@ -92,11 +92,11 @@ impl Keep {
     }
 }
 
-pub(crate) fn folder(data_dir: &Path) -> PathBuf {
+pub(super) fn folder(data_dir: &Path) -> PathBuf {
     data_dir.join("identity")
 }
 
 /// The certificate is the last thing that a join writes.
-pub(crate) fn has_joined(folder: &Path) -> bool {
+pub(super) fn has_joined(folder: &Path) -> bool {
     !matches!(folder.join(CERTIFICATE).try_exists(), Ok(false))
 }

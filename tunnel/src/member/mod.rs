@@ -1,5 +1,12 @@
 //! A proxy's or worker's membership of a cluster, from joining until it is disowned.
 
+mod archive;
+mod enroll;
+mod follow;
+mod keep;
+mod repin;
+mod wallet;
+
 use std::convert::Infallible;
 use std::sync::Arc;
 use std::time::Duration;
@@ -14,15 +21,17 @@ use rustls::pki_types::CertificateDer;
 use tokio::sync::{Notify, watch};
 use tonic::transport::Channel;
 
+use self::enroll::Enroller;
+pub use self::enroll::{INVALID_TOKEN, MemberArgs};
+use self::follow::Follower;
+use self::keep::{Keep, Kept};
+pub use self::repin::Repin;
+use self::wallet::Wallet;
 use crate::control;
 use crate::dial::Route;
-use crate::enroll::{Enroller, MemberArgs};
 use crate::feed::{Feed, Publisher};
-use crate::follow::Follower;
-use crate::keep::{Keep, Kept};
 use crate::metrics::Page;
 use crate::state::State;
-use crate::wallet::Wallet;
 
 /// The monotonic clock stops while a machine is suspended, so the calendar is consulted this often.
 const CALENDAR_CHECK: Duration = Duration::from_secs(30);
@@ -184,17 +193,17 @@ impl Member {
         }
     }
 
-    pub(crate) fn renew_now(&self) {
+    fn renew_now(&self) {
         self.outdated.notify_one();
     }
 
     /// What to report as [`State::trust_id`], once nothing is left to do about it.
-    pub(crate) fn settled_trust(&self, state: &State) -> Option<Fingerprint> {
+    fn settled_trust(&self, state: &State) -> Option<Fingerprint> {
         state.would_issue(&self.certificate.borrow()).then(|| state.trust_id())
     }
 
     /// Joins again after being cut off from a fleet, which the control plane explained with `why`.
-    pub(crate) async fn rejoin(&self, why: &str) -> anyhow::Result<()> {
+    async fn rejoin(&self, why: &str) -> anyhow::Result<()> {
         let certificate = self.enroller.rejoin(self.feed.state().roots()).await.map_err(|error| {
             let fleet = &self.component.grant;
             anyhow!("{why} ({error:#}); start it with the token from `limen admin token reveal {fleet}`")
@@ -203,27 +212,27 @@ impl Member {
         Ok(())
     }
 
-    pub(crate) async fn renewed(&self) {
+    async fn renewed(&self) {
         let _ = self.certificate.subscribe().changed().await;
     }
 
     /// Sends later calls over a new connection.
-    pub(crate) fn reconnect(&self) {
+    fn reconnect(&self) {
         match self.tls(Protocol::Control) {
             Ok(tls) => drop(self.control.send_replace(control::channel(self.route().clone(), tls))),
             Err(error) => tracing::error!(%error, "cannot use the certificate"),
         }
     }
 
-    pub(crate) fn wallet(&self) -> &Wallet {
+    fn wallet(&self) -> &Wallet {
         &self.enroller.wallet
     }
 
-    pub(crate) fn keep(&self) -> &Keep {
+    fn keep(&self) -> &Keep {
         &self.enroller.keep
     }
 
-    pub(crate) fn disowned(&self, why: &str) -> anyhow::Error {
+    fn disowned(&self, why: &str) -> anyhow::Error {
         anyhow!("{why}; to enroll this host again, remove `{}` and pass a new token", self.keep().dir().display())
     }
 }

@@ -7,7 +7,7 @@ use limen_identity::{JoinToken, files};
 use limen_schemas::wire::HeldToken;
 use tokio::sync::watch;
 
-pub(crate) struct Wallet {
+pub(super) struct Wallet {
     file: Option<PathBuf>,
     held: watch::Sender<Held>,
 }
@@ -20,13 +20,13 @@ struct Held {
 }
 
 impl Wallet {
-    pub(crate) fn new(given: Option<&str>, file: Option<PathBuf>) -> Self {
+    pub(super) fn new(given: Option<&str>, file: Option<PathBuf>) -> Self {
         let unsaved = file.is_none().then(|| "it has no --token-file".to_owned());
         Self { file, held: watch::Sender::new(Held { token: given.map(JoinToken::new), unsaved }) }
     }
 
     /// The token to join with. The file is read each time, so that a new token can be put in it.
-    pub(crate) fn token(&self) -> anyhow::Result<Option<JoinToken>> {
+    pub(super) fn token(&self) -> anyhow::Result<Option<JoinToken>> {
         let held = self.held.borrow().token.clone();
         let Some(file) = &self.file else { return Ok(held) };
         let pushed = held.filter(|held| held.number().is_some());
@@ -43,14 +43,14 @@ impl Wallet {
     }
 
     /// Reads the file unless joining already has. Only a fleet's member needs it, and is told so if it is missing.
-    pub(crate) fn open(&self) {
+    pub(super) fn open(&self) {
         if self.held.borrow().token.is_none() {
             let _ = self.token();
         }
     }
 
     /// What to tell the control plane.
-    pub(crate) fn report(&self) -> HeldToken {
+    pub(super) fn report(&self) -> HeldToken {
         let Held { token, unsaved } = self.held.borrow().clone();
         let held =
             |token: JoinToken| HeldToken { hash: token.hash().to_string(), unsaved: unsaved.unwrap_or_default() };
@@ -58,7 +58,7 @@ impl Wallet {
     }
 
     /// Returns once `token` is on the disk, if it can be: the report that follows lets the old one be retired.
-    pub(crate) async fn take(&self, token: JoinToken) {
+    pub(super) async fn take(&self, token: JoinToken) {
         self.save(token).await;
         match &self.held.borrow().unsaved {
             None => tracing::info!("the fleet token was rotated, and saved"),
@@ -67,7 +67,7 @@ impl Wallet {
     }
 
     /// The file may have become writable, or someone may have put the token in it.
-    pub(crate) async fn retry_saving(&self) {
+    pub(super) async fn retry_saving(&self) {
         let Held { token, unsaved } = self.held.borrow().clone();
         if let (Some(token), Some(_)) = (token, unsaved) {
             self.save(token).await;

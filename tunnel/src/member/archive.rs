@@ -11,7 +11,7 @@ use limen_snapshot::{Head, write_bundle};
 const KEPT: u64 = 256;
 
 /// A failure is only logged: a spare copy must not keep a release from being enforced.
-pub(crate) async fn put(identity: &Path, head: &Head, parts: &[Part]) {
+pub(super) async fn put(identity: &Path, head: &Head, parts: &[Part]) {
     let (dir, serial) = (identity.with_file_name("releases"), head.manifest().serial);
     let bundle = Bundle { manifest: Some(head.signed().clone()), parts: parts.to_vec() };
     let write = move || {

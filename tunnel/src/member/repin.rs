@@ -8,7 +8,7 @@ use anyhow::ensure;
 use limen_identity::files;
 use limen_snapshot::Digest;
 
-use crate::keep;
+use super::keep;
 
 /// Accept one release that only new signing keys have signed, after the old ones were all lost
 ///
@@ -38,6 +38,6 @@ impl Repin {
 }
 
 /// Only its name counts, so that a daemon can see one that root wrote.
-pub(crate) fn pin(identity: &Path, digest: Digest) -> PathBuf {
+pub(super) fn pin(identity: &Path, digest: Digest) -> PathBuf {
     identity.join(format!("repin-{digest}"))
 }
