@@ -52,12 +52,7 @@ impl Listing {
 
 /// `text` with whatever would steer a terminal, or a CI runner, or reorder a line, spelled out as a JSON escape.
 pub(crate) fn safe(text: &str) -> String {
-    let steers = |c: char| c.is_control() || limen_compiler::reorders(c);
-    let mut shown = String::with_capacity(text.len());
-    for c in text.chars() {
-        if steers(c) { shown.push_str(&format!("\\u{:04x}", u32::from(c))) } else { shown.push(c) }
-    }
-    limen_compiler::inert(&shown)
+    limen_compiler::inert(&limen_compiler::escape_controls(text))
 }
 
 /// [`safe`], keeping line breaks.

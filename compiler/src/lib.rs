@@ -39,7 +39,7 @@ mod source;
 mod template;
 
 pub use compiled::{Compiled, compile, compile_both, release, sign};
-pub use diagnostic::{Diagnostic, Diagnostics, Severity, inert, printable, reorders};
+pub use diagnostic::{Diagnostic, Diagnostics, Severity, escape_controls, inert, is_invisible, printable, reorders};
 pub use error::Error;
 pub use lower::instant;
 pub use proposal::Proposal;

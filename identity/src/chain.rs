@@ -31,7 +31,8 @@ pub(crate) fn check(
     cas: &[TrustAnchor],
     side: Side,
 ) -> Result<(), webpki::Error> {
-    let (passed, question) = (|| PASSED.lock().unwrap_or_else(PoisonError::into_inner), digest(leaf, links, cas, side));
+    let passed = || PASSED.lock().unwrap_or_else(PoisonError::into_inner);
+    let question = digest(leaf, links, cas, side);
     if passed().contains(&question) {
         return Ok(());
     }
@@ -52,7 +53,7 @@ pub(crate) fn check(
 
 /// Counts and lengths keep bytes that a peer chose from passing for an authority.
 fn digest(leaf: &Certificate, links: &[CertificateDer], cas: &[TrustAnchor], side: Side) -> Fingerprint {
-    let mut all = [&[side as u8][..], &cas.len().to_be_bytes()].concat();
+    let mut all = [&[side as u8][..], &leaf.issued.as_second().to_be_bytes(), &cas.len().to_be_bytes()].concat();
     let trusted = cas.iter().flat_map(|ca| {
         [&*ca.subject, &*ca.subject_public_key_info, ca.name_constraints.as_deref().unwrap_or_default()]
     });

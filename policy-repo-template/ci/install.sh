@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
 # install.sh DIR  puts `limen` in DIR. LIMEN_URL is the executable's address, optionally ending in #sha256=DIGEST.
 set -euo pipefail
-dir=$1
+dir=${1:?usage: install.sh DIR}
 
 if [ -z "${LIMEN_URL:-}" ]; then
   echo "error: LIMEN_URL is not set; add it to this repository's CI variables, as the https address of a" \

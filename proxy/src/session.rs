@@ -139,7 +139,8 @@ async fn route(proxy: &Proxy, request: &Request, open: &Open) -> Result<(Permit,
             Ok(Err(reason)) if reason.cause() == Cause::Unavailable => return Err(Refusal::Workers(reason)),
             Ok(Err(reason)) => {
                 answered.push(worker.id.clone());
-                refusal = Refusal::Workers(reason);
+                let is_draining = reason.cause() == Cause::Shutdown;
+                refusal = if is_draining { Refusal::Ours(reason) } else { Refusal::Workers(reason) };
             }
             Err(error) if answered.is_empty() => {
                 refusal = Refusal::Ours(

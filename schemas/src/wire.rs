@@ -58,6 +58,12 @@ impl fmt::Display for CaStep {
     }
 }
 
+impl fmt::Display for JobStep {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.as_str_name().trim_start_matches("JOB_STEP_").to_lowercase())
+    }
+}
+
 impl fmt::Debug for Attestation {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Attestation").field("grant", &self.grant).finish_non_exhaustive()

@@ -30,7 +30,6 @@ pub const CHANNEL_EXTENDED_DATA: u8 = 95;
 pub const CHANNEL_EOF: u8 = 96;
 pub const CHANNEL_CLOSE: u8 = 97;
 pub const CHANNEL_REQUEST: u8 = 98;
-pub const CHANNEL_SUCCESS: u8 = 99;
 pub const CHANNEL_FAILURE: u8 = 100;
 pub const PING: u8 = 192;
 pub const PONG: u8 = 193;

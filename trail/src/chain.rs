@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 use crate::PublicKeys;
 
 /// The type of the events that are signed.
-pub const CHECKPOINT: &str = "audit.checkpoint";
+const CHECKPOINT: &str = "audit.checkpoint";
 
 /// The type of the event that follows a restore from a backup.
 pub const RECOVERY: &str = "cluster.recover";

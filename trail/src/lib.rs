@@ -14,7 +14,7 @@ mod verify;
 
 pub use batch::{Batch, gzip};
 pub use bucket::{Bucket, BucketUrl};
-pub use chain::{Broken, CHECKPOINT, Chain, Checkpoint, HEARTBEAT, Head, Line, RECOVERY};
+pub use chain::{Broken, Chain, Checkpoint, HEARTBEAT, Head, Line, RECOVERY};
 pub use key::{PublicKeys, SigningKey};
 pub use recording::{RecordingDigest, missing_header, segment_key, segments};
 pub use sequel::{Sequel, release_key};

@@ -91,7 +91,7 @@ pub fn describe(status: &Status) -> String {
 }
 
 /// Why a session is refused when a call that it needs has failed.
-pub fn unavailable(status: Status) -> Reason {
+pub fn reason(status: Status) -> Reason {
     match status.code() {
         Code::PermissionDenied | Code::FailedPrecondition | Code::NotFound => {
             Reason::new(Cause::NotAllowed, format!("the control plane refused: {}", status.message()))

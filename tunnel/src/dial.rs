@@ -202,7 +202,7 @@ pub fn tune(tcp: &TcpStream) -> io::Result<()> {
     socket.set_tcp_nodelay(true)?;
     // What waits in the kernel cannot be overtaken by another stream's keystroke.
     #[cfg(target_os = "linux")]
-    socket.set_tcp_notsent_lowat(128 * 1024)?;
+    socket.set_tcp_notsent_lowat(32 * 1024)?;
     let (idle, interval) = (Duration::from_secs(15), Duration::from_secs(5));
     socket.set_tcp_keepalive(&TcpKeepalive::new().with_time(idle).with_interval(interval).with_retries(3))
 }

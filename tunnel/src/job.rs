@@ -62,7 +62,7 @@ impl State {
         }
         match Job::decode(signed.job.clone()).or(Err(JobError::Malformed))? {
             job if job.cluster != self.cluster() => Err(JobError::OtherCluster(job.cluster)),
-            job if job.worker != worker => Err(JobError::OtherWorker(job.worker)),
+            job if job.worker_id != worker => Err(JobError::OtherWorker(job.worker_id)),
             job if job.challenge != challenge => Err(JobError::Replayed),
             job => Ok(VerifiedJob(job)),
         }
@@ -139,7 +139,7 @@ mod tests {
     }
 
     fn job() -> Job {
-        Job { cluster: "acme".into(), worker: "w1".into(), challenge: vec![7; 16].into(), ..Job::default() }
+        Job { cluster: "acme".into(), worker_id: "w1".into(), challenge: vec![7; 16].into(), ..Job::default() }
     }
 
     fn state() -> State {
@@ -158,7 +158,7 @@ mod tests {
         assert_eq!(verify(&key(1).sign_job(&job())), Ok(job()));
         for (job, error) in [
             (Job { cluster: "other".into(), ..job() }, JobError::OtherCluster("other".into())),
-            (Job { worker: "w2".into(), ..job() }, JobError::OtherWorker("w2".into())),
+            (Job { worker_id: "w2".into(), ..job() }, JobError::OtherWorker("w2".into())),
             (Job { challenge: vec![8; 16].into(), ..job() }, JobError::Replayed),
         ] {
             assert_eq!(verify(&key(1).sign_job(&job)), Err(error));

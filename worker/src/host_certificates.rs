@@ -53,7 +53,7 @@ impl HostCertificates {
             let request = HostCertificateRequest { resource: resource.into(), host: host.map(Into::into), public_key };
             let issued =
                 control::insist(|| async { self.client().issue_host_certificate(request.clone()).await }).await;
-            let issued = issued.map_err(control::unavailable)?.certificate;
+            let issued = issued.map_err(control::reason)?.certificate;
             let issued: ssh_key::Certificate = issued.parse().map_err(malformed)?;
             let half_life = issued.valid_after().midpoint(issued.valid_before()).cast_signed();
             Ok((Arc::new(Credential::new(&self.ssh_key, &issued).map_err(malformed)?), half_life))
@@ -67,8 +67,7 @@ impl HostCertificates {
                 ResourceCertificateRequest { resource: resource.into(), public_key: self.tls_key.public().into() };
             let issued =
                 control::insist(|| async { self.client().issue_resource_certificate(request.clone()).await }).await;
-            let issued =
-                Certificate::from_der(&issued.map_err(control::unavailable)?.certificate).map_err(malformed)?;
+            let issued = Certificate::from_der(&issued.map_err(control::reason)?.certificate).map_err(malformed)?;
             let half_life = issued.issued.as_second().midpoint(issued.expires.as_second());
             let chain = self.member.feed().state().chain(issued.der);
             Ok((tls::server(&[], chain, &self.tls_key).map_err(malformed)?, half_life))

@@ -140,7 +140,7 @@ async fn run(args: Args, stop: CancellationToken) -> anyhow::Result<()> {
     let taker = worker.clone();
     let take = move |proxy, stream| drop(taker.sessions.spawn(session::serve(taker.clone(), proxy, stream)));
     tokio::spawn(worker.tunnels.clone().maintain(take));
-    let jobs = tokio::spawn(job::work(worker.clone()));
+    let jobs = tokio::spawn(job::work(worker.clone(), stop.clone()));
     monitor.watch(worker.clone());
     let serve_then_drain = async {
         stop.cancelled().await;

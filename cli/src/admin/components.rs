@@ -12,7 +12,7 @@ pub(super) fn list(cluster: &Cluster, with_revoked: bool, listing: Listing) -> a
         json!({
             "name": it.name, "kind": it.kind().to_string(), "labels": it.labels, "tunnels": it.tunnels,
             "version": it.version, "serial": it.serial, "expires": output::time(it.expires_ms), "id": it.id,
-            "grant": it.grant, "connected": it.connected, "revoked": it.revoked, "cut_off": it.lapsed,
+            "grant": it.grant, "connected": it.connected, "revoked": it.revoked, "cut_off": it.cut_off,
             "trouble": Some(&it.trouble).filter(|trouble| !trouble.is_empty()),
             "warning": Some(&it.warning).filter(|warning| !warning.is_empty()),
         })
@@ -20,7 +20,7 @@ pub(super) fn list(cluster: &Cluster, with_revoked: bool, listing: Listing) -> a
     let to_row = |it: &ComponentInfo| {
         let status = match it {
             ComponentInfo { revoked: true, .. } => "revoked",
-            ComponentInfo { lapsed: true, .. } => "cut off: no valid token",
+            ComponentInfo { cut_off: true, .. } => "cut off: no valid token",
             ComponentInfo { connected: false, .. } => "offline",
             ComponentInfo { trouble, .. } if !trouble.is_empty() => trouble,
             ComponentInfo { warning, .. } if !warning.is_empty() => &format!("up, but {warning}"),

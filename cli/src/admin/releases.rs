@@ -10,13 +10,13 @@ pub(super) fn list(cluster: &Cluster, limit: u32, listing: Listing) -> anyhow::R
     let releases = cluster.list(cluster.admin().releases(ReleasesRequest { limit }))?;
     let to_json = |it: &ReleaseInfo| {
         json!({
-            "serial": it.serial, "commit": it.commit, "signers": it.signers, "by": it.published_by,
+            "serial": it.serial, "commit": it.commit, "signed_by": it.signed_by, "by": it.published_by,
             "time": output::time(it.published_ms), "repinned": it.repinned,
         })
     };
     let to_row = |it: &ReleaseInfo| {
         let (commit, time) = (format!("{:.12}", it.commit), output::time(it.published_ms));
-        let signers = it.signers.join(", ") + if it.repinned { " (re-pinned)" } else { "" };
+        let signers = it.signed_by.join(", ") + if it.repinned { " (re-pinned)" } else { "" };
         [it.serial.to_string(), commit, signers, it.published_by.clone(), time]
     };
     listing.print(&releases, to_json, ["SERIAL", "COMMIT", "SIGNERS", "BY", "TIME"], to_row, "No releases.")

@@ -12,7 +12,7 @@ use crate::cluster::{Cluster, explain};
 use crate::login::{self, Place};
 use crate::people::connection;
 
-const LOGIN_REFUSED: &str = "If you are locked, ask an admin to run `limen admin unlock`. Otherwise log in again.";
+const LOGIN_REFUSED: &str = "If you are locked, ask a responder to run `limen admin unlock`. Otherwise log in again.";
 
 pub(super) fn check_login(
     home: &Home,

@@ -22,6 +22,9 @@ use crate::login;
 /// Longer than the proxy takes to try its workers.
 const ANSWER_DEADLINE: Duration = Duration::from_secs(20);
 
+/// TLS wants a name to dial. What is checked is the resource in the certificate.
+const WORKER_NAME: &str = "worker.limen";
+
 /// A session as the proxy carries it.
 pub(crate) type Connection = Unframed<TlsStream>;
 
@@ -30,7 +33,7 @@ pub(super) type Secure = tokio_rustls::TlsStream<Connection>;
 
 /// Opens sessions that only a worker of their resource can read or answer.
 pub(super) struct Opener {
-    open: Open,
+    request: Open,
     route: Route,
     to_proxy: Arc<ClientConfig>,
     to_worker: Arc<ClientConfig>,
@@ -59,20 +62,21 @@ async fn ask(route: &Route, tls: &Arc<ClientConfig>, open: &Open) -> anyhow::Res
 }
 
 impl Opener {
-    pub(super) fn new(login: &Login, open: Open) -> anyhow::Result<Self> {
+    pub(super) fn new(login: &Login, request: Open) -> anyhow::Result<Self> {
         let (route, to_proxy) = login::dialler(tls::provider(), login, Protocol::Session)?;
         let roots = Roots::Certificates(login.cluster_cas.clone());
-        let to_worker = tls::resource_client(&open.resource, roots, login.certificate.der.clone(), &login.key)?;
-        Ok(Self { open, route, to_proxy, to_worker })
+        let to_worker = tls::resource_client(&request.resource, roots, login.certificate.der.clone(), &login.key)?;
+        Ok(Self { request, route, to_proxy, to_worker })
     }
 
     pub(super) async fn open(&self) -> anyhow::Result<Secure> {
-        let (connection, name) = (ask(&self.route, &self.to_proxy, &self.open).await?, "worker.limen");
-        let handshake = TlsConnector::from(self.to_worker.clone()).connect(ServerName::try_from(name)?, connection);
+        let connection = ask(&self.route, &self.to_proxy, &self.request).await?;
+        let handshake =
+            TlsConnector::from(self.to_worker.clone()).connect(ServerName::try_from(WORKER_NAME)?, connection);
         match timeout(ANSWER_DEADLINE, handshake).await.map_err(|_| anyhow!("the worker did not answer"))? {
             Ok(tls) => Ok(tls.into()),
             Err(error) => Err(match tls::distrust(&error) {
-                Some(why) => anyhow!("cannot trust what answered for `{}`: {why}", self.open.resource),
+                Some(why) => anyhow!("cannot trust what answered for `{}`: {why}", self.request.resource),
                 None => explain(error),
             }),
         }

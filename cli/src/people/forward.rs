@@ -119,7 +119,7 @@ impl Forward {
         Ok(recent.insert((Instant::now(), Arc::new(opener))).1.clone())
     }
 
-    /// Read afresh, so that a forward outlives the login that it began with.
+    /// Read afresh for each burst of connections, so that a forward outlives the login that it began with.
     fn login(&self) -> anyhow::Result<Login> {
         login::load(&login::home()?, Some(&self.cluster))
     }

@@ -38,6 +38,9 @@ pub(crate) enum Command {
         words: Vec<OsString>,
     },
     /// Print OpenSSH configuration, with which ssh, scp, rsync and git reach LOGIN@RESOURCE.CLUSTER.limen
+    ///
+    /// Save it as ~/.ssh/limen.conf, and make `Include limen.conf` the first line of ~/.ssh/config: the first value that
+    /// ssh finds for a setting is the one that counts.
     SshConfig,
     /// The ProxyCommand that `ssh-config` sets up
     #[command(hide = true)]

@@ -44,6 +44,7 @@ pub(super) fn print_config() -> anyhow::Result<()> {
     let hosts = ssh_host_name(&login.certificate.cluster, "*");
     let mut out = io::stdout().lock();
     writeln!(out, "# Limen: reach a resource as LOGIN@{}", ssh_host_name(&login.certificate.cluster, "RESOURCE"))?;
+    writeln!(out, "# This must come first in ~/.ssh/config, or an earlier `Host *` could turn off the host's check")?;
     // ssh reads the certificate without waiting for the ProxyCommand, so a new login has to come sooner.
     let (limen, home) = (shell_word(&std::env::current_exe()?)?, shell_word(login::home()?.dir())?);
     let renew = format!("test -t 2 && {limen} ssh-renew --home {home} {}", login.certificate.cluster);

@@ -34,7 +34,7 @@ pub struct Witness {
 
 impl Witness {
     /// Whether a widening takes a resource that is yet to be added, or an instant that is yet to come.
-    pub fn is_latent(&self) -> bool {
+    pub(crate) fn is_latent(&self) -> bool {
         !self.exists || self.timed
     }
 

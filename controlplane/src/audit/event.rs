@@ -170,17 +170,7 @@ fn id_at(time_ms: i64, unique: impl ToString) -> String {
 
 /// JSON leaves these as they are, and terminals act on them: they can move the cursor or reverse a command's text.
 fn escape_controls(json: String) -> String {
-    if json.is_ascii() && !json.contains('\x7f') {
-        return json;
-    }
-    json.chars().fold(String::with_capacity(json.len()), |mut line, c| {
-        if c.is_control() || limen_compiler::reorders(c) {
-            line.push_str(&format!("\\u{:04x}", u32::from(c)));
-        } else {
-            line.push(c);
-        }
-        line
-    })
+    if json.is_ascii() && !json.contains('\x7f') { json } else { limen_compiler::escape_controls(&json) }
 }
 
 #[cfg(test)]

@@ -43,21 +43,23 @@ impl Default for Refusals {
 impl Cluster {
     /// The refusal stands whether or not its event can be stored.
     pub(crate) async fn refuse(&self, source: Source, event: Event) {
+        if let Err(status) = self.store_refusal(source, event).await {
+            tracing::error!(error = status.message(), "cannot audit a refusal");
+        }
+    }
+
+    /// For a caller that can try again.
+    pub(crate) async fn store_refusal(&self, source: Source, event: Event) -> crate::Result<()> {
         let budget = match source {
             Source::Stranger => &self.refusals.strangers,
             Source::Known => &self.refusals.known,
         };
         let spent = budget.lock().unwrap_or_else(PoisonError::into_inner).spend(Instant::now());
-        let Some(skipped) = spent else { return };
-        let [by, name, reason] = ["by", "name", "reason"].map(|key| event.text(key));
-        tracing::warn!(by, name, reason, "{}", event.kind);
-        let store = async {
-            let mut change = self.begin().await?;
-            change.audit(event.with("skipped", Some(skipped).filter(|skipped| *skipped > 0)));
-            change.commit().await
-        };
-        if let Err(status) = store.await {
-            tracing::error!(error = status.message(), "cannot audit a refusal");
-        }
+        let Some(skipped) = spent else { return Ok(()) };
+        let [by, name, worker, reason] = ["by", "name", "worker", "reason"].map(|key| event.text(key));
+        tracing::warn!(by, name, worker, reason, "{}", event.kind);
+        let mut change = self.begin().await?;
+        change.audit(event.with("skipped", Some(skipped).filter(|skipped| *skipped > 0)));
+        change.commit().await
     }
 }

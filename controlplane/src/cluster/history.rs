@@ -60,7 +60,7 @@ impl Stored {
         ReleaseInfo {
             serial: self.head.manifest().serial,
             commit: self.head.manifest().commit.clone(),
-            signers: self.head.signed_by().iter().map(name).collect(),
+            signed_by: self.head.signed_by().iter().map(name).collect(),
             published_by: self.by.clone(),
             published_ms: self.published_ms,
             repinned: !authority.vouches_for(&self.head),

@@ -56,7 +56,7 @@ pub(crate) async fn describe(
             grant: component.grant,
             connected,
             revoked,
-            lapsed,
+            cut_off: lapsed,
             tunnels: if connected { report.tunnels } else { 0 },
             version: report.version,
             features: report.features,

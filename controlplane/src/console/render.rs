@@ -95,11 +95,7 @@ fn span(ms: i64) -> String {
 
 /// Spells out what could hide part of a command, or show it in another order.
 fn visible(text: String) -> String {
-    let hides = |c: char| {
-        (c.is_control() && !matches!(c, '\n' | '\t'))
-            || matches!(c, '\u{200b}'..='\u{200d}')
-            || limen_compiler::reorders(c)
-    };
+    let hides = |c: char| c != '\n' && limen_compiler::is_invisible(c);
     text.chars().fold(String::new(), |mut shown, c| {
         if hides(c) {
             shown.extend(c.escape_default());

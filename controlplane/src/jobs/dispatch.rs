@@ -92,7 +92,7 @@ impl Poll {
             cluster: manifest.cluster.clone(),
             id: job.id.clone(),
             attempt: job.attempt,
-            worker: job.worker_id.clone(),
+            worker_id: job.worker_id.clone(),
             certificate: job.certificate.clone(),
             serial: manifest.serial,
             table: encode(table).into(),

@@ -59,20 +59,26 @@ pub(crate) async fn issue(call: &Call, settings: Settings, request: &IssueReques
 
 pub(crate) async fn progress(call: &Call, settings: Settings, report: &JobProgress) -> Result<()> {
     let step = Step::read(report)?;
-    match (take_step(call, settings, report, &step).await, step) {
-        // The worker was shown a job that is forged or replayed, so no attempt is waiting for this answer.
-        (Err(stray), Step::Rejected { reason })
-            if matches!(stray.code(), Code::NotFound | Code::FailedPrecondition) =>
-        {
-            let (worker, detail) = (call.component()?, cut(&report.detail, MAX_DETAIL_BYTES));
-            let event = Event::new("job.rejected").with("job", cut(&report.job, MAX_NAME_BYTES));
-            let event =
-                event.with("attempt", report.attempt).with("worker", &*worker.name).with("worker_id", &*worker.id);
-            call.cluster.refuse(Source::Known, event.with("rejection_reason", reason).with("detail", detail)).await;
-            Ok(())
-        }
-        (taken, _) => taken,
+    let taken = take_step(call, settings, report, &step).await;
+    let is_stray = taken.as_ref().is_err_and(|error| matches!(error.code(), Code::NotFound | Code::FailedPrecondition));
+    match step {
+        Step::Rejected { reason } if is_stray => audit_stray(call, report, reason).await,
+        _ => taken,
     }
+}
+
+/// A rejection that no attempt is waiting for: the job was forged or replayed, or the answer is late.
+async fn audit_stray(call: &Call, report: &JobProgress, reason: String) -> Result<()> {
+    let worker = call.component()?;
+    let event = Event::new("job.rejected")
+        .with("job", cut(&report.job, MAX_NAME_BYTES))
+        .with("attempt", report.attempt)
+        .with("worker", &*worker.name)
+        .with("worker_id", &*worker.id)
+        .with("rejection_reason", reason)
+        .with("detail", cut(&report.detail, MAX_DETAIL_BYTES))
+        .with("stray", true);
+    call.cluster.store_refusal(Source::Known, event).await
 }
 
 async fn take_step(call: &Call, settings: Settings, report: &JobProgress, step: &Step) -> Result<()> {
@@ -136,7 +142,7 @@ impl Step {
                 return Err(Status::invalid_argument("a rejection must have a reason"));
             }
             JobStep::Rejected => Self::Rejected { reason: cut(&report.rejection_reason, MAX_NAME_BYTES) },
-            step => Self::Passed(step.as_str_name().trim_start_matches("JOB_STEP_").to_lowercase()),
+            step => Self::Passed(step.to_string()),
         })
     }
 

@@ -237,12 +237,12 @@ CREATE TABLE host_keys (
 );
 
 -- The JWTs and challenges that workloads have used, until they would no longer work anyway.
-CREATE TABLE proofs (
+CREATE TABLE spent_proofs (
     id TEXT PRIMARY KEY,
     key_hash TEXT NOT NULL,
     expires_ms BIGINT NOT NULL
 );
-CREATE INDEX proofs_by_expiry ON proofs (expires_ms);
+CREATE INDEX spent_proofs_by_expiry ON spent_proofs (expires_ms);
 
 CREATE TABLE bots (
     grant_name TEXT PRIMARY KEY,

@@ -120,13 +120,18 @@ impl Attested {
             return Err(Status::unavailable("the grant changed, or the proof ran out, meanwhile; try again").into());
         }
         // Kept a while longer, for a control plane whose clock is behind this one's.
-        change.db.run(sql!("DELETE FROM proofs WHERE expires_ms < $1", change.now - limen_identity::SKEW)).await?;
+        change
+            .db
+            .run(sql!("DELETE FROM spent_proofs WHERE expires_ms < $1", change.now - limen_identity::SKEW))
+            .await?;
         let (id, key) = (id.to_string(), self.key.to_string());
-        let first = change.db.one::<(String,)>(sql!("SELECT key_hash FROM proofs WHERE id = $1", &id)).await?;
+        let first = change.db.one::<(String,)>(sql!("SELECT key_hash FROM spent_proofs WHERE id = $1", &id)).await?;
         match (first, &self.grant.join) {
-            (None, _) => {
-                Ok(change.db.run(sql!("INSERT INTO proofs VALUES ($1, $2, $3)", id, key, *expires)).await.map(drop)?)
-            }
+            (None, _) => Ok(change
+                .db
+                .run(sql!("INSERT INTO spent_proofs VALUES ($1, $2, $3)", id, key, *expires))
+                .await
+                .map(drop)?),
             (Some((first,)), Join::Oidc { .. }) if first == key => Ok(()),
             (Some(_), Join::Oidc { .. }) => Err(told("the JWT was already used with another key; get a new one")),
             (Some(_), _) => Err(told("the challenge was already used")),

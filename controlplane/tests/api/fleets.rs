@@ -165,7 +165,7 @@ async fn racing_retries_make_one_rotation(plane: Plane) {
     assert_eq!((rotations[0].members[0].outcome(), &*rotations[0].members[0].detail), (Outcome::Unable, "0.0.1"));
 
     assert_refused(rotate(&other, request(false)).await, FailedPrecondition, "still hold it: old; ");
-    assert_eq!(rotate(&other, request(true)).await.unwrap().members[0].outcome(), Outcome::Retired);
+    assert_eq!(rotate(&other, request(true)).await.unwrap().members[0].outcome(), Outcome::CutOff);
     let ending = loop {
         match old.next().await {
             Ok(update) => assert!(update.token.is_none(), "it never showed a token"),

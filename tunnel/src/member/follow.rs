@@ -212,7 +212,7 @@ impl<V: Vitals> Follower<'_, V> {
         let release = tokio::task::spawn_blocking(open).await??;
         // An old release stays validly signed: without this floor, a replay after a restart restores revoked access.
         self.member.keep().save_head(release.head()).await?;
-        self.shelve(release.head(), &fetched).await;
+        self.archive(release.head(), &fetched).await;
         Ok(release)
     }
 
@@ -225,7 +225,7 @@ impl<V: Vitals> Follower<'_, V> {
             for manifest in page.into_iter().take(usize::try_from(serial - after_serial)?) {
                 head = self.advance(&head, manifest).await?;
                 if head.manifest().serial < serial {
-                    self.shelve(&head, &[]).await;
+                    self.archive(&head, &[]).await;
                 }
             }
         }
@@ -253,7 +253,7 @@ impl<V: Vitals> Follower<'_, V> {
         Ok(next)
     }
 
-    async fn shelve(&self, head: &Head, parts: &[Part]) {
+    async fn archive(&self, head: &Head, parts: &[Part]) {
         if self.member.component().role == Role::Proxy {
             archive::put(self.member.keep().dir(), head, parts).await;
         }

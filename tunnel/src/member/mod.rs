@@ -206,7 +206,10 @@ impl Member {
     async fn rejoin(&self, why: &str) -> anyhow::Result<()> {
         let certificate = self.enroller.rejoin(self.feed.state().roots()).await.map_err(|error| {
             let fleet = &self.component.grant;
-            anyhow!("{why} ({error:#}); start it with the token from `limen admin token reveal {fleet}`")
+            anyhow!(
+                "{why} ({error:#}); start it with the token from `limen admin token reveal {fleet}`, \
+                 or from `token create` if that was revoked"
+            )
         })?;
         self.certificate.send_replace(certificate);
         Ok(())

@@ -27,6 +27,7 @@ use limen_tunnel::job::CHALLENGE_BYTES;
 use limen_tunnel::{Backoff, control};
 use tokio::net::lookup_host;
 use tokio::time::{sleep, timeout};
+use tokio_util::sync::CancellationToken;
 use tonic::Status;
 
 pub(crate) use self::check::Check;
@@ -54,13 +55,14 @@ enum Stop {
     Failed(anyhow::Error),
 }
 
-/// Runs jobs, one at a time, until the worker stops.
-pub(crate) async fn work(worker: Arc<Worker>) {
+/// Runs jobs, one at a time, until the worker stops. One that is draining takes no more.
+pub(crate) async fn work(worker: Arc<Worker>, draining: CancellationToken) {
     let (mut offer, mut spares) = (Offer::default(), Spares::default());
     loop {
         tokio::select! {
             biased;
             _ = worker.stopping.wait() => return,
+            () = draining.cancelled() => return,
             (job, challenge) = take(&worker, &mut offer) => attempt::run(&worker, &mut spares, &job, &challenge).await,
         }
     }

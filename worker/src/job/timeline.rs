@@ -29,9 +29,8 @@ impl<'a> Timeline<'a> {
 
     /// Returns once the step is stored. Fails if the control plane has given the attempt up.
     pub(super) async fn record(&mut self, step: JobStep, detail: &str) -> Result<()> {
-        let name = step.as_str_name().trim_start_matches("JOB_STEP_").to_lowercase();
         let detail = cut(detail, MAX_DETAIL_CHARS);
-        tracing::info!(job = self.job, certificate = self.certificate, detail, "job {name}");
+        tracing::info!(job = self.job, certificate = self.certificate, detail, "job {step}");
         self.store(JobProgress { step: step.into(), detail, ..JobProgress::default() }).await
     }
 

@@ -64,7 +64,10 @@ pub(crate) async fn serve(worker: Arc<Worker>, proxy: Component, mut user: Strea
     let (_seat, claim, target, dialled) = match admit(&worker, request.clone()).await {
         Ok(admitted) => admitted,
         Err(reason) => {
-            worker.auditor.denied(&request, &client_address, &reason).await;
+            // Another worker will usually take it. If none does, the proxy audits that.
+            if reason.cause() != Cause::Shutdown {
+                worker.auditor.denied(&request, &client_address, &reason).await;
+            }
             let _ = frame::answer(&mut user.writer, Outcome::Refused(reason)).await;
             return;
         }

@@ -68,7 +68,7 @@ impl Session {
     pub(crate) async fn pin_host_key(&self, seen: &PublicKey) -> Result<PublicKey, Reason> {
         let request = HostKey { resource: self.resource().name.clone(), public_key: seen.to_string() };
         let pin = || async { self.control().pin_host_key(request.clone()).await };
-        let pinned = control::insist(pin).await.map_err(control::unavailable)?;
+        let pinned = control::insist(pin).await.map_err(control::reason)?;
         pinned.public_key.parse().map_err(malformed)
     }
 
@@ -109,7 +109,7 @@ impl Session {
             user_certificate: user_certificate.to_vec().into(),
         };
         let start = || async { self.control().start(request.clone()).await };
-        let reply = control::insist(start).await.map_err(control::unavailable)?;
+        let reply = control::insist(start).await.map_err(control::reason)?;
         self.audited.store(true, Ordering::Relaxed);
         match reply.outcome.ok_or_else(|| malformed("an empty answer"))? {
             Outcome::Refused(reason) => Err(reason),

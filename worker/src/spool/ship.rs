@@ -28,7 +28,12 @@ pub(super) async fn session(spool: &Spool, session: &str, segments: &Arc<Segment
             }
         }
         let mut backoff = Backoff::up_to(Duration::from_secs(5));
-        while let Err(status) = send(spool, session, segments, index).await {
+        let in_turn = || async move {
+            let _turn = spool.shipping.acquire().await;
+            // Boxed, so that the thousands of sessions that may be waiting for a turn are small.
+            Box::pin(send(spool, session, segments, index)).await
+        };
+        while let Err(status) = in_turn().await {
             match status.code() {
                 Code::NotFound | Code::PermissionDenied | Code::InvalidArgument | Code::FailedPrecondition => {
                     return Err(status);
@@ -47,7 +52,6 @@ pub(super) async fn session(spool: &Spool, session: &str, segments: &Arc<Segment
 }
 
 async fn send(spool: &Spool, session: &str, segments: &Arc<Segments>, index: u64) -> Result<(), Status> {
-    let _turn = spool.shipping.acquire().await;
     let (id, segments) = (session.to_owned(), segments.clone());
     let packed = tokio::task::spawn_blocking(move || pack(id, &segments, index)).await;
     let segment = packed.unwrap_or_else(|panic| Err(panic.into())).map_err(|error| {

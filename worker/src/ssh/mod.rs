@@ -126,7 +126,7 @@ async fn from_target<T>(step: impl Future<Output = Result<T, Fault>>) -> Result<
         Ok(Err(Fault::Ssh(limen_ssh::Error::LoginRefused))) => (
             Cause::TargetRefused,
             "the target refused Limen's certificate; check that the account exists and is not locked, and that sshd's \
-             `TrustedUserCAKeys` holds what `limen admin ca export ssh-user` prints"
+             `TrustedUserCAKeys` holds what `limen admin ca export ssh-user --resource NAME` prints"
                 .to_owned(),
         ),
         Ok(Err(fault @ Fault::Ssh(limen_ssh::Error::HostProof))) => {

@@ -3,6 +3,7 @@
 use std::ffi::{OsStr, OsString};
 use std::os::unix::fs::{MetadataExt, lchown};
 use std::path::{Path, PathBuf, absolute};
+use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
 use clap::parser::ValueSource;
@@ -48,6 +49,7 @@ pub(super) struct Service {
     /// What the local policy lets certificate jobs do.
     pub(super) job_paths: Vec<PathBuf>,
     pub(super) job_commands: bool,
+    pub(super) drain: Duration,
     pub(super) token: Option<GivenToken>,
     /// The paths that the writable ones were resolved from.
     pub(super) sources: Vec<PathBuf>,
@@ -68,6 +70,7 @@ impl Service {
             program: std::env::current_exe().context("cannot find this program")?,
             user: data_dir.metadata().map_or(0, |folder| folder.uid()),
             data_dir,
+            drain: args.drain,
             job_paths: job_paths().map(|path| resolve(&path)).collect::<Result<_>>()?,
             job_commands: !rules.allowed_commands.is_empty(),
             sources: [absolute(&args.member.data_dir)?].into_iter().chain(job_paths()).collect(),

@@ -74,6 +74,10 @@ fn commands(service: &Service) -> Result<Vec<String>> {
         start += &format!(" --{name}={}", argument(value).with_context(|| format!("cannot use --{name}"))?);
     }
     lines.push(start);
+    if !service.drain.is_zero() {
+        // On top of systemd's usual 90 s.
+        lines.push(format!("TimeoutStopSec={}", service.drain.as_secs().saturating_add(90)));
+    }
     Ok(lines)
 }
 
@@ -164,6 +168,12 @@ mod tests {
         assert!(files.contains("CAP_CHOWN") && !files.contains("AF_UNIX"), "{files}");
         let commands = render(&Service { job_commands: true, ..service("/w") }).unwrap();
         assert!(commands.contains("AF_UNIX") && !commands.contains("CAP_CHOWN"), "{commands}");
+    }
+
+    #[test]
+    fn systemd_waits_for_a_drain() {
+        let patient = render(&Service { drain: std::time::Duration::from_hours(1), ..service("/w") }).unwrap();
+        assert!(patient.contains("\nTimeoutStopSec=3690\n"), "{patient}");
     }
 
     proptest! {

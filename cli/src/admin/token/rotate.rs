@@ -57,7 +57,7 @@ fn line(member: &RotatedMember) -> Option<(&'static str, Option<String>)> {
         Outcome::InMemoryOnly => ("rotated in memory only", Some(member.detail.clone())),
         Outcome::Unable => ("not rotated", Some(format!("its version cannot take one ({})", member.detail))),
         Outcome::NoAnswer | Outcome::Unspecified => ("not rotated", Some("it did not answer".into())),
-        Outcome::NotConnected | Outcome::Retired => return None,
+        Outcome::NotConnected | Outcome::CutOff => return None,
     })
 }
 
@@ -69,13 +69,13 @@ fn to_json(rotation: &Rotation) -> Value {
     let token = rotation.token.clone().unwrap_or_default();
     let info = token.info.unwrap_or_default();
     let member = |member: &RotatedMember| {
-        line(member).map(|(status, why)| json!({"name": member.name, "id": member.id, "status": status, "reason": why}))
+        line(member).map(|(status, why)| json!({"name": member.name, "id": member.id, "status": status.replace(' ', "_"), "reason": why}))
     };
     json!({
         "name": info.name, "expires": output::time(info.expires_ms),
         "old_token_valid_until": info.old_valid_until_ms.map(output::time), "repeated": rotation.repeated,
         "members": rotation.members.iter().filter_map(member).collect::<Value>(),
-        "not_connected": names(rotation, Outcome::NotConnected), "retired": names(rotation, Outcome::Retired),
+        "not_connected": names(rotation, Outcome::NotConnected), "cut_off": names(rotation, Outcome::CutOff),
         "token": token.token,
     })
 }
@@ -93,7 +93,7 @@ fn to_text(rotation: &Rotation) -> String {
     });
 
     let advice = [
-        (Outcome::Rotated, "With the new token in their token files", "There is nothing to do."),
+        (Outcome::Rotated, "With the new token saved", "There is nothing to do."),
         (
             Outcome::InMemoryOnly,
             "With the new token in memory",
@@ -107,7 +107,7 @@ fn to_text(rotation: &Rotation) -> String {
             "They take it if they connect before the old token ends; after that, give it to them by hand.",
         ),
         (
-            Outcome::Retired,
+            Outcome::CutOff,
             "Holding an already retired token",
             "They are cut off: start them with the new token, or `limen admin revoke` those that are gone.",
         ),

@@ -96,7 +96,10 @@ impl Fleet {
         change.audit(
             self.event("token.rotate", &by)
                 .with("expires", format!("{expires:.3}"))
-                .with("old_valid_until", format!("{:.3}", Timestamp::from_millisecond(old.until_ms).map_err(internal)?))
+                .with(
+                    "old_token_valid_until",
+                    format!("{:.3}", Timestamp::from_millisecond(old.until_ms).map_err(internal)?),
+                )
                 .with("forced", request.force),
         );
         self.terms.unconfirmed = Some((by, request.duration_ms));
@@ -140,7 +143,7 @@ impl Fleet {
             _ if rotated => (Outcome::Rotated, String::new()),
             Some(_) if asked.contains(&member.component.id) => (Outcome::NoAnswer, String::new()),
             None if asked.contains(&member.component.id) => (Outcome::Unable, member.report.version),
-            _ if member.lapsed => (Outcome::Retired, String::new()),
+            _ if member.lapsed => (Outcome::CutOff, String::new()),
             _ => (Outcome::NotConnected, String::new()),
         };
         RotatedMember { id: member.component.id, name: member.component.name, outcome: outcome.into(), detail }

@@ -51,11 +51,11 @@ fn serial(visit: &Visit, text: &str) -> Result<u64> {
 }
 
 fn describe(visit: &Visit, release: &ReleaseInfo) -> Value {
-    let ReleaseInfo { serial, commit, signers, published_by, published_ms, repinned } = release;
+    let ReleaseInfo { serial, commit, signed_by, published_by, published_ms, repinned } = release;
     json!({
         "serial": serial, "live": *serial == visit.call.live.manifest().serial,
         "commit": { "text": format!("{commit:.12}"), "url": visit.services.policy_pages.repository.commit(commit) },
-        "signers": signers, "by": published_by, "published": published_ms, "repinned": repinned,
+        "signed_by": signed_by, "by": published_by, "published": published_ms, "repinned": repinned,
     })
 }
 

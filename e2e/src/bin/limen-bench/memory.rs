@@ -37,14 +37,16 @@ pub(crate) fn measure() {
 fn idle_worker() {
     let (cluster, alice) = cluster_with_echo();
     sleep(REST);
-    let joined = mib(&cluster.worker);
+    let resident = || (mib(&cluster.worker), cluster.worker.private_kib() as f64 / 1024.0);
+    let (joined, private) = resident();
     churn(alice.forward("echo").port, LOAD_SESSIONS);
     seconds(alice.ssh("web", &format!("head -c {LOAD_MIB}M /dev/zero")).stdin(Stdio::null()));
     assert_audited(&cluster, LOAD_SESSIONS + 1);
     sleep(REST);
-    let used = mib(&cluster.worker);
+    let (used, used_private) = resident();
     let measured = format!(
-        "{joined:.1} MiB after joining, {used:.1} MiB after {LOAD_SESSIONS} TCP sessions and {LOAD_MIB} MiB over SSH"
+        "{joined:.1} MiB after joining, {private:.1} of it private; {used:.1} and {used_private:.1} MiB after \
+         {LOAD_SESSIONS} TCP sessions and {LOAD_MIB} MiB over SSH"
     );
     report("An idle worker's resident memory", &measured, joined.max(used), Goal::AtMost(15.0), "MiB");
 }

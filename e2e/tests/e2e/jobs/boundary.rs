@@ -112,7 +112,7 @@ fn a_control_plane_cannot_forge_replay_or_make_up_a_job_or_ask_for_a_key() {
         desk.hand(|blank| forger.sign_job(&staged.honest("forged", "web", blank)));
     });
     edited("cluster", ("job_not_authentic", "`prod`"), &|job| job.cluster = "prod".into());
-    edited("worker", ("job_not_authentic", "`0123`"), &|job| job.worker = "0123".into());
+    edited("worker", ("job_not_authentic", "`0123`"), &|job| job.worker_id = "0123".into());
     edited("unknown", ("job_not_in_release", "no certificate `api`"), &|job| job.certificate = "api".into());
     edited("altered", ("job_not_in_release", "differs from `web`"), &|job| set(job, "reload", "mark".into()));
     edited("dots", ("job_not_in_release", "differs from `web`"), &|job| set(job, "key_path", in_tls("../key.pem")));

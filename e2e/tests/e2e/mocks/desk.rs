@@ -75,7 +75,7 @@ impl Jobs for Window {
             return Ok(NextJobReply::default().into());
         }
         let (reply, job) = oneshot::channel();
-        let blank = Job { cluster: "test".into(), worker: self.1.clone(), challenge, ..Job::default() };
+        let blank = Job { cluster: "test".into(), worker_id: self.1.clone(), challenge, ..Job::default() };
         *self.0.waiting.lock().unwrap() = Some((blank, reply));
         Ok(NextJobReply { job: job.await.ok() }.into())
     }

@@ -170,6 +170,7 @@ fn a_worker_that_drains_finishes_its_sessions_and_takes_no_more() {
     cluster.worker.signal(Signal::TERM);
     cluster.worker.logs("draining");
     alice.ssh("web", "true").fails_with("the worker is shutting down");
+    assert_eq!(cluster.event("session.denied", |_| true)["reporter"], "proxy");
     shell.answers();
     shell.types("exit\n");
     assert!(shell.0.exit().success() && cluster.worker.exit().success());

@@ -65,7 +65,7 @@ fn a_cluster_is_known_by_its_ca_and_remembered_through_a_logout() {
     let head = cluster.git(&["rev-parse", "HEAD"]).ok();
     assert_eq!([&releases[0]["serial"], &releases[1]["serial"], &releases[2]], [&json!(2), &json!(1), &json!(null)]);
     assert_eq!([&releases[0]["commit"], &releases[0]["by"]], [head.trim(), "admin@example.com"]);
-    assert_eq!([&releases[0]["signers"][0], &releases[1]["signers"][0]], ["ci", "ci"]);
+    assert_eq!([&releases[0]["signed_by"][0], &releases[1]["signed_by"][0]], ["ci", "ci"]);
 }
 
 #[test]

@@ -106,7 +106,9 @@ fn host_ca_trusts_only_its_own_certificate_for_that_address() {
 fn a_target_that_refuses_is_down_or_hangs_is_named_as_the_trouble() {
     let (mut cluster, alice) = Cluster::with_alice(Options::default());
     fs::remove_file(cluster.path("sshd/user-ca.pub")).unwrap();
-    alice.ssh("web", "true").fails_with("`TrustedUserCAKeys` holds what `limen admin ca export ssh-user` prints");
+    alice
+        .ssh("web", "true")
+        .fails_with("`TrustedUserCAKeys` holds what `limen admin ca export ssh-user --resource NAME` prints");
     cluster.event("session.end", |end| end["cause"] == "target_refused");
 
     cluster.sshd.process.stop(Signal::TERM);
