@@ -37,7 +37,7 @@ pub(super) async fn list(visit: Visit) -> Result<Reply> {
     let describe = |it: &ComponentInfo| {
         json!({
             "id": it.id, "name": it.name, "kind": it.kind().to_string(), "grant": it.grant, "connected": it.connected,
-            "revoked": it.revoked, "lapsed": it.cut_off, "tunnels": it.tunnels, "version": it.version,
+            "revoked": it.revoked, "cut_off": it.cut_off, "tunnels": it.tunnels, "version": it.version,
             "serial": it.serial, "trouble": it.trouble, "expires": it.expires_ms,
             "expired": it.expires_ms <= now.as_millisecond(),
         })

@@ -196,8 +196,12 @@ impl Segments {
         fs::read(path(&self.dir, index))
     }
 
+    pub(super) fn size(&self, index: u64) -> io::Result<u64> {
+        Ok(path(&self.dir, index).metadata()?.len())
+    }
+
     pub(super) fn remove(&self, index: u64) -> io::Result<()> {
-        let bytes = path(&self.dir, index).metadata()?.len();
+        let bytes = self.size(index)?;
         fs::remove_file(path(&self.dir, index))?;
         self.quota.give_back(bytes);
         subtract(&self.held, bytes);

@@ -22,8 +22,8 @@ use tokio_util::task::TaskTracker;
 pub(crate) use self::journal::Journal;
 use self::journal::Segments;
 
-/// Segments in memory on their way to the control plane.
-const MAX_SHIPPING: usize = 8;
+/// Sessions that are running or not yet shipped: twice as many as may run.
+const MAX_SESSIONS: usize = 20_000;
 
 pub(crate) struct Spool {
     dir: PathBuf,
@@ -51,7 +51,7 @@ impl Spool {
             member,
             sessions: Mutex::default(),
             shippers: TaskTracker::new(),
-            shipping: Semaphore::new(MAX_SHIPPING),
+            shipping: Semaphore::new(ship::TURNS),
         });
         for entry in spool.dir.read_dir().map_err(FileError::at("read", &spool.dir))? {
             let entry = entry.map_err(FileError::at("read", &spool.dir))?;
@@ -67,7 +67,8 @@ impl Spool {
     /// Refuses a new session when the spool is nearly full, which leaves the rest for those that are running.
     pub(crate) fn check_room(&self) -> Result<(), Reason> {
         let Quota { used, limit } = &*self.quota;
-        if used.load(Ordering::Relaxed) < limit - limit / 8 { Ok(()) } else { Err(full()) }
+        let has_room = used.load(Ordering::Relaxed) < limit - limit / 8 && self.listed().len() < MAX_SESSIONS;
+        if has_room { Ok(()) } else { Err(full()) }
     }
 
     pub(crate) fn measure(&self, page: &mut Page) {

@@ -19,6 +19,12 @@ const FLUSH: Duration = Duration::from_secs(1);
 /// For one segment, on a slow link too.
 const DEADLINE: Duration = Duration::from_secs(30);
 
+/// Bound what is in memory on its way to the control plane: 8 full segments, or 64 small ones, so that the ends of short
+/// sessions keep up with their starts.
+pub(super) const TURNS: usize = 64;
+const FULL_TURNS: u32 = 8;
+const TURN_BYTES: u64 = 64 * 1024;
+
 /// Returns when the session's end has been shipped, or with the control plane's refusal to take any more.
 pub(super) async fn session(spool: &Spool, session: &str, segments: &Arc<Segments>) -> Result<(), Status> {
     for index in segments.first.. {
@@ -28,10 +34,11 @@ pub(super) async fn session(spool: &Spool, session: &str, segments: &Arc<Segment
             }
         }
         let mut backoff = Backoff::up_to(Duration::from_secs(5));
+        let turns = segments.size(index).map_or(FULL_TURNS, turns_for);
         let in_turn = || async move {
-            let _turn = spool.shipping.acquire().await;
+            let _turns = spool.shipping.acquire_many(turns).await;
             // Boxed, so that the thousands of sessions that may be waiting for a turn are small.
-            Box::pin(send(spool, session, segments, index)).await
+            Box::pin(send(spool, session, segments, index, turns == 1)).await
         };
         while let Err(status) = in_turn().await {
             match status.code() {
@@ -51,9 +58,21 @@ pub(super) async fn session(spool: &Spool, session: &str, segments: &Arc<Segment
     Ok(())
 }
 
-async fn send(spool: &Spool, session: &str, segments: &Arc<Segments>, index: u64) -> Result<(), Status> {
+fn turns_for(bytes: u64) -> u32 {
+    bytes.div_ceil(TURN_BYTES).clamp(1, FULL_TURNS.into()) as u32
+}
+
+async fn send(
+    spool: &Spool,
+    session: &str,
+    segments: &Arc<Segments>,
+    index: u64,
+    is_small: bool,
+) -> Result<(), Status> {
     let (id, segments) = (session.to_owned(), segments.clone());
-    let packed = tokio::task::spawn_blocking(move || pack(id, &segments, index)).await;
+    let packing = move || pack(id, &segments, index);
+    // A thread for each small segment would cost more than packing it.
+    let packed = if is_small { Ok(packing()) } else { tokio::task::spawn_blocking(packing).await };
     let segment = packed.unwrap_or_else(|panic| Err(panic.into())).map_err(|error| {
         tracing::error!(session, index, %error, "cannot read the spool; retrying");
         Status::unavailable(error.to_string())

@@ -91,7 +91,7 @@ async fn routing_agrees_with_a_naive_model(plane: Plane) {
             loop {
                 let job = host.take().await;
                 assert!(
-                    expected.contains(&(job.certificate.clone(), job.worker.clone(), "succeeded".into())),
+                    expected.contains(&(job.certificate.clone(), job.worker_id.clone(), "succeeded".into())),
                     "{job:?}"
                 );
                 host.succeed(&job).await;

@@ -9,6 +9,7 @@ use std::fs;
 use std::thread::{available_parallelism, sleep};
 use std::time::{Duration, Instant};
 
+use limen_compiler::plan::outline::count;
 use limen_e2e::{Cluster, Network, Options, Postgres, Run, Signal, allow, binary, free_port, program};
 use limen_tunnel::daemon;
 
@@ -144,7 +145,7 @@ impl Rig {
         let began = Instant::now();
         let printed = self.cluster.in_repo(&["apply", "--yes", "--wait"]).run().stdout;
         // The command does not wait for a worker that is away, so it must have counted them all.
-        let all = format!("enforced by {} connected", self.workers + 1 + self.proxies.count());
+        let all = format!("enforced by {}", count(self.workers + 1 + self.proxies.count(), "connected component"));
         if String::from_utf8_lossy(&printed).contains(&all) { began.elapsed().as_secs_f64() } else { f64::INFINITY }
     }
 

@@ -14,11 +14,14 @@ const COPY_MIB: usize = size(256, 32);
 pub(crate) fn connect() {
     println!("{}", program("ssh").arg("-V").run().stderr);
     let ways = Ways::on_loopback();
-    let [limen, jumps, direct, defaults] =
-        race(CONNECTIONS, [Way::Limen, Way::Jumps, Way::Direct, Way::Defaults], |&way| ways.connect(way));
+    let all = [Way::Limen, Way::Jumps, Way::TunedJumps, Way::Direct, Way::Defaults];
+    let [limen, stock, tuned, direct, defaults] = race(CONNECTIONS, all, |&way| ways.connect(way));
+    let jumps = stock.min(tuned);
     assert_audited(&ways.cluster, CONNECTIONS);
-    let measured = format!("Limen {limen:.1} ms, two jumps {jumps:.1} ms, direct {direct:.1} ms");
-    report("ssh host true", &measured, jumps / limen, Goal::AtLeast(3.5), "times as fast as two jumps");
+    let measured = format!(
+        "Limen {limen:.1} ms, two jumps {stock:.1} ms ({tuned:.1} ms with Nagle's algorithm off), direct {direct:.1} ms"
+    );
+    report("ssh host true", &measured, jumps / limen, Goal::AtLeast(3.5), "times as fast as the jumps at their best");
     let measured = format!("Limen {limen:.1} ms, direct on OpenSSH's default algorithms {defaults:.1} ms");
     report("The same, beside plain ssh", &measured, defaults / limen, Goal::AtLeast(1.0), "times as fast");
     chart::keep("connect", [limen, jumps, defaults]);
