@@ -1,6 +1,7 @@
 //! Awaiting conditions. Deadlines here only keep a broken test from hanging: they measure nothing.
 
 use std::collections::BTreeSet;
+use std::io::{ErrorKind, Read};
 use std::net::{Ipv4Addr, TcpStream};
 use std::sync::Mutex;
 use std::time::{Duration, Instant};
@@ -33,9 +34,18 @@ pub fn connect(port: u16) -> TcpStream {
 }
 
 /// Its reads and writes give up in the end, so that a broken test fails and does not hang.
+///
+/// The kernel restarts no call on such a socket after a signal, and the exit of any test's child can be one. So read it
+/// with `read_exact` and its kin, which try again, and never with `read` or `peek`.
 pub fn patient(socket: TcpStream) -> TcpStream {
     socket.set_read_timeout(Some(PATIENCE)).and_then(|()| socket.set_write_timeout(Some(PATIENCE))).unwrap();
     socket
+}
+
+/// Awaits the end of a connection on which nothing more may arrive. A clean end is `UnexpectedEof`.
+#[track_caller]
+pub fn ending(mut socket: impl Read) -> ErrorKind {
+    socket.read_exact(&mut [0]).expect_err("more arrived").kind()
 }
 
 /// A loopback port that no other test here is given, below those from which `limen dev` and the kernel pick.

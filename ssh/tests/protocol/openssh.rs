@@ -1,6 +1,6 @@
 //! Against the `ssh` and `sshd` found first on `PATH`, over loopback.
 
-use std::io::{Read, Write};
+use std::io::{ErrorKind, Read, Write};
 use std::net::{TcpListener, TcpStream};
 use std::os::fd::OwnedFd;
 use std::path::{Path, PathBuf};
@@ -42,9 +42,12 @@ impl Connection {
             }
             self.flush();
             let mut buffer = [0; 4096];
-            let length = self.socket.read(&mut buffer).unwrap();
-            assert_ne!(length, 0, "OpenSSH hung up");
-            self.transport.input().extend_from_slice(&buffer[..length]);
+            match self.socket.read(&mut buffer) {
+                Ok(0) => panic!("OpenSSH hung up"),
+                Ok(length) => self.transport.input().extend_from_slice(&buffer[..length]),
+                // A read with a timeout is not restarted after a signal, such as another test's SIGCHLD.
+                Err(error) => assert_eq!(error.kind(), ErrorKind::Interrupted),
+            }
         }
     }
 

@@ -1,9 +1,11 @@
 //! Short TCP sessions, many at once through one `limen forward`, each durably audited.
 
-use std::io::Read;
+use std::io::ErrorKind;
 use std::net::Shutdown;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::thread;
+
+use limen_e2e::ending;
 
 use crate::figure::{Goal, report, size, timed};
 use crate::target::{assert_audited, await_ends, cluster_with_echo, echoed};
@@ -33,9 +35,9 @@ pub(crate) fn churn(port: u16, count: usize) {
     let opened = AtomicUsize::new(0);
     let client = || {
         while opened.fetch_add(1, Ordering::Relaxed) < count {
-            let mut session = echoed(port, &[1; 64]);
+            let session = echoed(port, &[1; 64]);
             session.shutdown(Shutdown::Write).unwrap();
-            assert_eq!(session.read(&mut [0]).unwrap(), 0);
+            assert_eq!(ending(session), ErrorKind::UnexpectedEof);
         }
     };
     thread::scope(|scope| (0..AT_ONCE).for_each(|_| drop(scope.spawn(client))));

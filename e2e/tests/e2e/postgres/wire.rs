@@ -1,9 +1,9 @@
 //! What no stock client sends.
 
-use std::io::{Read, Write};
+use std::io::{ErrorKind, Read, Write};
 use std::net::TcpStream;
 
-use limen_e2e::{Run, around, connect, free_port, program};
+use limen_e2e::{Run, around, connect, ending, free_port, program};
 use limen_postgres::message;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
@@ -68,7 +68,7 @@ impl Client {
     pub(super) fn ends_with(&mut self, why: &str) {
         let heard = self.until(b'E');
         assert!(heard.contains("SFATAL\0") && heard.contains(why), "expected `{why}`: {heard:?}");
-        assert_eq!(self.0.read(&mut [0]).unwrap(), 0);
+        assert_eq!(ending(&self.0), ErrorKind::UnexpectedEof);
     }
 }
 

@@ -1,6 +1,6 @@
 //! A connection that is refused or cut short is reset, never ended cleanly, and the person is told why.
 
-use std::io::{self, Write};
+use std::io::{self, Read, Write};
 use std::net::{Shutdown, TcpStream};
 
 use limen_e2e::{Run, Signal, eventually, free_port};
@@ -8,9 +8,9 @@ use limen_e2e::{Run, Signal, eventually, free_port};
 use super::{Forwarded, connect, is_reset, passes, resource, rest};
 
 /// Closing with bytes unread is what makes a reset.
-fn reset(socket: TcpStream, mut peer: &TcpStream) {
+fn reset(mut socket: TcpStream, mut peer: &TcpStream) {
     peer.write_all(b"unread").unwrap();
-    socket.peek(&mut [0; 6]).unwrap();
+    socket.read_exact(&mut [0]).unwrap();
     drop(socket);
 }
 

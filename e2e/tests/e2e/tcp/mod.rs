@@ -8,7 +8,7 @@ mod endings;
 use std::io::{ErrorKind, Read, Write};
 use std::net::{Ipv4Addr, TcpListener, TcpStream};
 
-use limen_e2e::{Cluster, Forward, Options, Person, eventually, free_port, patient};
+use limen_e2e::{Cluster, Forward, Options, Person, ending, eventually, free_port, patient};
 
 /// Alice's forward to `cache`, which Bob may reach too.
 struct Forwarded {
@@ -84,6 +84,6 @@ fn rest(mut socket: &TcpStream) -> Vec<u8> {
 
 /// Nothing more arrives, and the end is not a clean one.
 #[track_caller]
-fn is_reset(mut socket: &TcpStream) {
-    assert_eq!(socket.read(&mut [0]).map_err(|error| error.kind()), Err(ErrorKind::ConnectionReset));
+fn is_reset(socket: &TcpStream) {
+    assert_eq!(ending(socket), ErrorKind::ConnectionReset);
 }

@@ -3,7 +3,7 @@
 use std::io::{ErrorKind, Read, Write};
 use std::net::{Ipv4Addr, TcpListener, TcpStream};
 
-use limen_e2e::{Database, Run, Shell, Signal, connect, eventually, free_port};
+use limen_e2e::{Database, Run, Shell, Signal, connect, ending, eventually, free_port};
 
 use super::{Over, PODS, Scene};
 use crate::kubernetes::ALICE;
@@ -43,7 +43,7 @@ fn one_lock_ends_a_shell_a_forward_a_watch_an_exec_and_a_psql_each_with_the_reas
     watch.exit();
     assert!(watch.log().contains(why), "{}", watch.log());
     forward.process.logs(why);
-    assert_eq!(forwarded.read(&mut [0]).unwrap_err().kind(), ErrorKind::ConnectionReset);
+    assert_eq!(ending(forwarded), ErrorKind::ConnectionReset);
 
     let starts = scene.cluster.events("session.start").into_iter().filter(|start| start["kind"] != "kubernetes");
     let execs = || Some(scene.cluster.events("kubernetes.attempt")).filter(|execs| execs.len() >= 2);
