@@ -4,7 +4,6 @@
 #![cfg(feature = "dev")]
 
 use std::fs;
-use std::net::TcpListener;
 use std::process::{Child, Command, Stdio};
 use std::time::{Duration, Instant};
 
@@ -27,7 +26,7 @@ struct Stack {
 impl Stack {
     fn start() -> Self {
         let dir = tempfile::tempdir().unwrap();
-        let port = TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap().port();
+        let port = limen_e2e::free_port();
         let mut dev = Command::new(LIMEN);
         dev.args(["dev", "--port", &port.to_string(), "--dir"]).arg(dir.path().join("dev")).stdout(Stdio::null());
         let mut stack = Self { process: dev.spawn().unwrap(), dir };

@@ -45,7 +45,7 @@ pub fn patient(socket: TcpStream) -> TcpStream {
 /// Awaits the end of a connection on which nothing more may arrive. A clean end is `UnexpectedEof`.
 #[track_caller]
 pub fn ending(mut socket: impl Read) -> ErrorKind {
-    socket.read_exact(&mut [0]).expect_err("more arrived").kind()
+    socket.read_exact(&mut [0]).unwrap_err().kind()
 }
 
 /// A loopback port that no other test here is given, below those from which `limen dev` and the kernel pick.

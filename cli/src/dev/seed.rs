@@ -68,7 +68,7 @@ impl Layout {
     }
 
     pub(super) fn seed(&self, login: &str) -> anyhow::Result<()> {
-        let (signing_key, host_key, port) = (new_key(&self.signing_key)?, new_key(&self.host_key)?, free_port()?);
+        let (signing_key, host_key, port) = (new_key(&self.signing_key)?, new_key(&self.host_key)?, free_port(&[])?);
         files::write(&self.sshd_port, port.to_string())?;
         files::write(&self.local_policy, include_str!("worker.toml"))?;
         let repo = Template::new("dev", &[signing_key.public_key().clone()], ADMIN)?.init(&self.policy)?;
@@ -94,9 +94,12 @@ fn new_key(path: &Path) -> anyhow::Result<PrivateKey> {
     Ok(key)
 }
 
-pub(super) fn free_port() -> anyhow::Result<u16> {
+/// `reserved` are those that look free only because their servers start later.
+pub(super) fn free_port(reserved: &[u16]) -> anyhow::Result<u16> {
     let mut candidates = std::iter::repeat_with(|| fastrand::u16(PORTS)).take(100);
-    candidates.find(|&port| can_listen(port).is_ok()).context("cannot listen on any port of 127.0.0.1")
+    candidates
+        .find(|&port| !reserved.contains(&port) && can_listen(port).is_ok())
+        .context("cannot listen on any port of 127.0.0.1")
 }
 
 pub(super) fn can_listen(port: u16) -> std::io::Result<()> {

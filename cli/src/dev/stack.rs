@@ -82,7 +82,7 @@ fn control_plane(layout: &Layout) -> anyhow::Result<Command> {
 
 impl Stack {
     fn start(&mut self, port: u16, sign_on: &SignOnArgs) -> anyhow::Result<()> {
-        let (dir, control_port) = (self.layout.dir.clone(), seed::free_port()?);
+        let (dir, control_port) = (self.layout.dir.clone(), seed::free_port(&[port, self.layout.sshd_port()?])?);
         let (control_address, proxy_address) = (format!("127.0.0.1:{control_port}"), format!("127.0.0.1:{port}"));
         let mut control = control_plane(&self.layout)?;
         control.args(["--listen", &control_address, "--first-release"]).arg(&self.layout.first_release);

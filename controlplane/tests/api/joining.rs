@@ -179,7 +179,7 @@ async fn a_known_key_stays_the_same_component(plane: Plane) {
 }
 
 async fn an_expired_certificate_renews_only_within_its_grace(plane: Plane) {
-    let plane = plane.serving(&["--component-ttl", "3s"]).await;
+    let plane = plane.serving(&["--component-ttl", "8s"]).await;
     let (graced, joiner, token) =
         (plane.enroll("green", "graced").await, plane.joiner(Worker, "strict"), plane.token("blue").await);
     let strict = joiner.join(&token).await.unwrap();

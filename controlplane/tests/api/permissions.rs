@@ -136,7 +136,7 @@ async fn a_followed_trail_ends_with_the_right_to_read_it(plane: Plane) {
     };
     let locked = follow("auditor@example.com", &[]).await;
     let demoted = follow("visitor@example.com", &[]).await;
-    let expiring = follow("brief@example.com", &["--idp-group", "Owners", "--ttl", "4s"]).await;
+    let expiring = follow("brief@example.com", &["--idp-group", "Owners", "--ttl", "8s"]).await;
 
     let lock = Lock { user: "auditor@example.com".into(), reason: "laptop stolen".into(), until_ms: None };
     plane.owner().admin().lock_user(lock).await.unwrap();

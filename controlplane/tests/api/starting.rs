@@ -34,7 +34,9 @@ async fn a_cluster_has_one_first_release(mut plane: Plane) {
     let mut plane = plane.serving(&[]).await;
     plane.apply(POLICY).await;
     for entry in fs::read_dir(plane.path("data")).unwrap().flatten() {
-        assert_eq!(entry.metadata().unwrap().permissions().mode() & 0o077, 0, "{:?}", entry.file_name());
+        // A temporary file may be gone already.
+        let Ok(about) = entry.metadata() else { continue };
+        assert_eq!(about.permissions().mode() & 0o077, 0, "{:?}", entry.file_name());
     }
     assert_fails(plane.start(&["--first-release", "other"]).await, "is not the first release of `acme`");
     let elsewhere = ["--first-release", "first.release", "--database-url", "sqlite:empty.db"];

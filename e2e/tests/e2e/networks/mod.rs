@@ -42,9 +42,10 @@ fn move_worker(cluster: &mut Cluster, link: &Link) {
 #[test]
 fn every_worker_returns_after_the_proxy_restarts() {
     let (mut cluster, alice) = Cluster::with_alice(Options::default());
+    let tokens: Vec<_> = (0..30).map(|n| (format!("worker-{n}"), cluster.token("workers"))).collect();
     let join =
-        |name: String| cluster.spawn(&name, cluster.worker(&name).args(["--join-token", &cluster.token("workers")]));
-    let workers: Vec<_> = (0..30).map(|n| join(format!("worker-{n}"))).collect();
+        |(name, token): &(String, String)| cluster.spawn(name, cluster.worker(name).args(["--join-token", token]));
+    let workers: Vec<_> = tokens.iter().map(join).collect();
     workers.iter().for_each(|worker| awaits_tunnels(worker, 2));
 
     cluster.proxy.stop(Signal::KILL);

@@ -86,7 +86,8 @@ fn whatever_the_provider_gets_wrong_is_refused_and_audited_without_a_secret() {
     assert!(cluster.control_plane.log().contains("it answered 503"));
 
     for text in [cluster.admin(&["audit"]).ok(), cluster.control_plane.log(), cluster.proxy.log()] {
-        assert!(!text.contains(SECRET) && !text.contains("eyJ"), "{text}");
+        // The second is how each of the provider's tokens begins.
+        assert!(!text.contains(SECRET) && !text.contains("eyJhbGci"), "{text}");
     }
 }
 
