@@ -2,12 +2,10 @@
 
 use std::io::{self, Write};
 use std::net::Ipv4Addr;
-use std::sync::{Arc, Mutex, PoisonError};
-use std::time::{Duration, Instant};
+use std::sync::Arc;
+use std::time::Duration;
 
-use anyhow::{bail, ensure};
-use limen_identity::Login;
-use limen_schemas::wire::{Cause, Open, Reachable, Reason};
+use limen_schemas::wire::{Cause, Reason};
 use limen_snapshot::Kind;
 use limen_tunnel::daemon;
 use limen_tunnel::dial::Route;
@@ -17,15 +15,11 @@ use tokio::net::TcpStream;
 use tokio::sync::Semaphore;
 use tokio::time::timeout;
 
-use super::connection::{self, Opener, Secure};
-use super::postgres;
-use crate::cluster::Cluster;
+use super::connection::{self, Secure};
+use super::destination::Destination;
 use crate::{login, output};
 
 const MAX_CONNECTIONS: usize = 1024;
-
-/// Connections that come this close together share one reading of the login.
-const BURST: Duration = Duration::from_millis(20);
 
 /// For the proxy's last frame, once a session has failed or finished.
 const LAST_WORDS: Duration = Duration::from_secs(10);
@@ -40,19 +34,8 @@ pub(crate) struct Args {
     port: u16,
 }
 
-/// Where connections go.
-pub(super) struct Forward {
-    cluster: String,
-    kind: Kind,
-    resource: String,
-    pub(super) principal: Option<String>,
-    pub(super) databases: Vec<String>,
-    pub(super) postgres: postgres::Sessions,
-    recent: Mutex<Option<(Instant, Arc<Opener>)>>,
-}
-
 pub(super) fn run(args: &Args) -> anyhow::Result<()> {
-    let forward = Arc::new(Forward::find(&args.target, None)?);
+    let destination = Arc::new(Destination::find(&args.target, None)?);
     daemon::raise_file_limit();
     // A busy forward is bound by its system calls, and a second thread would only add wakeups.
     tokio::runtime::Builder::new_current_thread().enable_all().build()?.block_on(async {
@@ -61,11 +44,11 @@ pub(super) fn run(args: &Args) -> anyhow::Result<()> {
         writeln!(io::stdout(), "Forwarding {} to {}", listener.local_addr()?, output::safe(&args.target))?;
         let room = Arc::new(Semaphore::new(MAX_CONNECTIONS));
         while let Some((client, peer)) = stop.run_until_cancelled(daemon::accept(&listener)).await {
-            let (forward, place) = (forward.clone(), room.clone().try_acquire_owned());
+            let (destination, place) = (destination.clone(), room.clone().try_acquire_owned());
             tokio::spawn(async move {
                 let full = || format!("the forward has {MAX_CONNECTIONS} connections, which is its limit");
                 let room = place.as_ref().map(drop).map_err(|_| Reason::new(Cause::Busy, full()));
-                if let Err(error) = forward.serve(client, room).await {
+                if let Err(error) = serve(&destination, client, room).await {
                     output::error(&error.context(format!("connection from {peer}")));
                 }
             });
@@ -74,73 +57,22 @@ pub(super) fn run(args: &Args) -> anyhow::Result<()> {
     })
 }
 
-impl Forward {
-    /// Asks the cluster first, so that a mistake shows now rather than in some other program's error. With `only`, a
-    /// resource of another kind is refused, naming the command for it.
-    pub(super) fn find(target: &str, only: Option<Kind>) -> anyhow::Result<Self> {
-        let (principal, resource) = target.rsplit_once('@').map_or((None, target), |(role, name)| (Some(role), name));
-        let Some(Reachable { kind, principals, databases, .. }) = Cluster::connect()?.reachable(resource)? else {
-            bail!("policy does not let you reach `{resource}`; `limen ls` lists what it does")
-        };
-        let kind = match (kind.as_str(), principal) {
-            ("ssh", _) => bail!("`{resource}` is of kind `ssh`; use `limen ssh LOGIN@{resource}`"),
-            _ if only.is_some_and(|only| only.to_string() != kind) => {
-                let command = if kind == "tcp" { "forward" } else { "kubeconfig" };
-                bail!("`{resource}` is of kind `{kind}`; use `limen {command} {resource}`")
-            }
-            ("tcp" | "kubernetes", Some(_)) => {
-                bail!("`{resource}` is of kind `{kind}`, which has no roles; name it alone")
-            }
-            ("tcp", None) => Kind::Tcp,
-            ("kubernetes", None) => Kind::Kubernetes,
-            ("postgres", role) => {
-                let allowed = principals.iter().any(|allowed| Some(allowed.as_str()) == role);
-                ensure!(allowed, "write ROLE@{resource}, with a role that policy gives you: {}", principals.join(", "));
-                Kind::Postgres
-            }
-            _ => bail!("`{resource}` is of kind `{kind}`, which cannot be forwarded"),
-        };
-        let (cluster, principal) = (login::current()?.certificate.cluster, principal.map(str::to_owned));
-        let (postgres, recent) = Default::default();
-        Ok(Self { cluster, kind, resource: resource.to_owned(), principal, databases, postgres, recent })
+async fn serve(destination: &Destination, mut client: TcpStream, room: Result<(), Reason>) -> anyhow::Result<()> {
+    if destination.kind == Kind::Kubernetes {
+        room?;
+        return pass_on(client, login::route(&destination.login()?)?).await;
     }
-
-    pub(super) async fn open(&self) -> anyhow::Result<Secure> {
-        self.opener()?.open().await
+    let open = async {
+        room?;
+        destination.open().await
+    };
+    if destination.kind == Kind::Postgres {
+        return destination.postgres.serve(client, open).await;
     }
-
-    fn opener(&self) -> anyhow::Result<Arc<Opener>> {
-        let mut recent = self.recent.lock().unwrap_or_else(PoisonError::into_inner);
-        if let Some((_, opener)) = recent.as_ref().filter(|(made, _)| made.elapsed() < BURST) {
-            return Ok(opener.clone());
-        }
-        let (kind, resource, principal) = (self.kind.to_string(), self.resource.clone(), self.principal.clone());
-        let opener = Opener::new(&self.login()?, Open { kind, resource, principal, ..Open::default() })?;
-        Ok(recent.insert((Instant::now(), Arc::new(opener))).1.clone())
-    }
-
-    /// Read afresh for each burst of connections, so that a forward outlives the login that it began with.
-    fn login(&self) -> anyhow::Result<Login> {
-        login::load(&login::home()?, Some(&self.cluster))
-    }
-
-    async fn serve(&self, mut client: TcpStream, room: Result<(), Reason>) -> anyhow::Result<()> {
-        if self.kind == Kind::Kubernetes {
-            room?;
-            return pass_on(client, login::route(&self.login()?)?).await;
-        }
-        let open = async {
-            room?;
-            self.open().await
-        };
-        if self.kind == Kind::Postgres {
-            return self.postgres.serve(client, open).await;
-        }
-        // Any end but a clean one, even this program's death, is a reset: the client must not take a part for the whole.
-        client.set_zero_linger()?;
-        carry(open.await?, &mut client).await?;
-        Ok(set_socket_linger(&client, None)?)
-    }
+    // Any end but a clean one, even this program's death, is a reset: the client must not take a part for the whole.
+    client.set_zero_linger()?;
+    carry(open.await?, &mut client).await?;
+    Ok(set_socket_linger(&client, None)?)
 }
 
 /// kubectl brings its own TLS and its own token, so this lends whoever connects nothing of the login.

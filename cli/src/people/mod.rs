@@ -2,6 +2,7 @@
 
 pub(crate) mod connection;
 mod console;
+mod destination;
 mod entropy;
 mod forward;
 mod kubeconfig;

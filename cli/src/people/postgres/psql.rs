@@ -20,7 +20,7 @@ use tokio::time::timeout;
 
 use super::Untold;
 use crate::output;
-use crate::people::forward::Forward;
+use crate::people::destination::Destination;
 
 /// libpq's variables that shape a session. Its others say where and how to connect, and could send psql elsewhere.
 const KEPT: [&str; 9] = [
@@ -41,22 +41,22 @@ const DRAIN: Duration = Duration::from_secs(2);
 /// `words` are the target, then whatever psql should get.
 pub(in crate::people) fn run(words: &[OsString]) -> anyhow::Result<ExitCode> {
     let (target, args) = words.split_first().context("name a resource")?;
-    let forward = Forward::find(&target.to_string_lossy(), Some(Kind::Postgres))?;
+    let destination = Destination::find(&target.to_string_lossy(), Some(Kind::Postgres))?;
     let folder = tempfile::Builder::new().prefix("limen-").permissions(Permissions::from_mode(0o700)).tempdir();
     let folder = folder.context("cannot make a folder for psql's socket; set `TMPDIR`")?;
-    let psql = command(&forward, folder.path(), args);
+    let psql = command(&destination, folder.path(), args);
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
-    runtime.block_on(attend(Arc::new(forward), folder.path(), psql))
+    runtime.block_on(attend(Arc::new(destination), folder.path(), psql))
 }
 
-fn command(forward: &Forward, folder: &Path, args: &[OsString]) -> Command {
+fn command(destination: &Destination, folder: &Path, args: &[OsString]) -> Command {
     let mut psql = Command::new("psql");
     for name in std::env::vars_os().filter_map(|(name, _)| name.into_string().ok()) {
         if name.starts_with("PG") && !name.starts_with("PG_") && !KEPT.contains(&&*name) {
             psql.env_remove(name);
         }
     }
-    let (role, databases) = (forward.principal.as_deref().unwrap_or_default(), &forward.databases);
+    let (role, databases) = (destination.principal.as_deref().unwrap_or_default(), &destination.databases);
     if std::env::var_os("PGDATABASE").is_none() {
         let listed = databases.iter().find(|name| *name == role).or(databases.first());
         psql.env("PGDATABASE", listed.map_or("postgres", String::as_str));
@@ -65,7 +65,7 @@ fn command(forward: &Forward, folder: &Path, args: &[OsString]) -> Command {
     psql
 }
 
-async fn attend(forward: Arc<Forward>, folder: &Path, mut psql: Command) -> anyhow::Result<ExitCode> {
+async fn attend(destination: Arc<Destination>, folder: &Path, mut psql: Command) -> anyhow::Result<ExitCode> {
     let listener = UnixListener::bind(folder.join(".s.PGSQL.5432"))
         .with_context(|| format!("cannot listen in `{}`; set `TMPDIR` to a short path", folder.display()))?;
     // The terminal sends these to psql too, which cancels its query and needs the session to do so.
@@ -81,9 +81,9 @@ async fn attend(forward: Arc<Forward>, folder: &Path, mut psql: Command) -> anyh
             _ = hangup.recv() => kill_process(pid, Signal::HUP)?,
             Some(_) = connections.join_next() => {}
             accepted = listener.accept() => {
-                let (forward, (client, _)) = (forward.clone(), accepted?);
+                let (destination, (client, _)) = (destination.clone(), accepted?);
                 connections.spawn(async move {
-                    match forward.postgres.serve(client, forward.open()).await {
+                    match destination.postgres.serve(client, destination.open()).await {
                         Err(error) if error.is::<Untold>() => output::error(&error),
                         _ => {}
                     }

@@ -1,0 +1,78 @@
+//! A resource that a local listener leads to, for `limen forward` and `limen psql`.
+
+use std::sync::{Arc, Mutex, PoisonError};
+use std::time::{Duration, Instant};
+
+use anyhow::{bail, ensure};
+use limen_identity::Login;
+use limen_schemas::wire::{Open, Reachable};
+use limen_snapshot::Kind;
+
+use super::connection::{Opener, Secure};
+use super::postgres;
+use crate::cluster::Cluster;
+use crate::login;
+
+/// Connections that come this close together share one reading of the login.
+const BURST: Duration = Duration::from_millis(20);
+
+pub(super) struct Destination {
+    cluster: String,
+    pub(super) kind: Kind,
+    resource: String,
+    pub(super) principal: Option<String>,
+    pub(super) databases: Vec<String>,
+    pub(super) postgres: postgres::Sessions,
+    recent: Mutex<Option<(Instant, Arc<Opener>)>>,
+}
+
+impl Destination {
+    /// Asks the cluster first, so that a mistake shows now rather than in some other program's error. With `only`, a
+    /// resource of another kind is refused, naming the command for it.
+    pub(super) fn find(target: &str, only: Option<Kind>) -> anyhow::Result<Self> {
+        let (principal, resource) = target.rsplit_once('@').map_or((None, target), |(role, name)| (Some(role), name));
+        let Some(Reachable { kind, principals, databases, .. }) = Cluster::connect()?.reachable(resource)? else {
+            bail!("policy does not let you reach `{resource}`; `limen ls` lists what it does")
+        };
+        let kind = match (kind.as_str(), principal) {
+            ("ssh", _) => bail!("`{resource}` is of kind `ssh`; use `limen ssh LOGIN@{resource}`"),
+            _ if only.is_some_and(|only| only.to_string() != kind) => {
+                let command = if kind == "tcp" { "forward" } else { "kubeconfig" };
+                bail!("`{resource}` is of kind `{kind}`; use `limen {command} {resource}`")
+            }
+            ("tcp" | "kubernetes", Some(_)) => {
+                bail!("`{resource}` is of kind `{kind}`, which has no roles; name it alone")
+            }
+            ("tcp", None) => Kind::Tcp,
+            ("kubernetes", None) => Kind::Kubernetes,
+            ("postgres", role) => {
+                let allowed = principals.iter().any(|allowed| Some(allowed.as_str()) == role);
+                ensure!(allowed, "write ROLE@{resource}, with a role that policy gives you: {}", principals.join(", "));
+                Kind::Postgres
+            }
+            _ => bail!("`{resource}` is of kind `{kind}`, which cannot be forwarded"),
+        };
+        let (cluster, principal) = (login::current()?.certificate.cluster, principal.map(str::to_owned));
+        let (postgres, recent) = Default::default();
+        Ok(Self { cluster, kind, resource: resource.to_owned(), principal, databases, postgres, recent })
+    }
+
+    pub(super) async fn open(&self) -> anyhow::Result<Secure> {
+        self.opener()?.open().await
+    }
+
+    fn opener(&self) -> anyhow::Result<Arc<Opener>> {
+        let mut recent = self.recent.lock().unwrap_or_else(PoisonError::into_inner);
+        if let Some((_, opener)) = recent.as_ref().filter(|(made, _)| made.elapsed() < BURST) {
+            return Ok(opener.clone());
+        }
+        let (kind, resource, principal) = (self.kind.to_string(), self.resource.clone(), self.principal.clone());
+        let opener = Opener::new(&self.login()?, Open { kind, resource, principal, ..Open::default() })?;
+        Ok(recent.insert((Instant::now(), Arc::new(opener))).1.clone())
+    }
+
+    /// Read afresh for each burst of connections, so that a forward outlives the login that it began with.
+    pub(super) fn login(&self) -> anyhow::Result<Login> {
+        login::load(&login::home()?, Some(&self.cluster))
+    }
+}
