@@ -52,7 +52,7 @@ impl Listing {
 
 /// `text` with whatever would steer a terminal, or a CI runner, or reorder a line, spelled out as a JSON escape.
 pub(crate) fn safe(text: &str) -> String {
-    limen_compiler::inert(&limen_compiler::escape_controls(text))
+    limen_compiler::escape::inert(&limen_compiler::escape::escape_controls(text))
 }
 
 /// [`safe`], keeping line breaks.

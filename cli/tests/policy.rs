@@ -340,6 +340,14 @@ fn a_signer_is_told_when_the_commit_is_not_the_one_checked_out() {
 }
 
 #[test]
+fn a_signer_is_told_of_a_key_that_the_release_does_not_list() {
+    let desk = Desk::new();
+    desk.ok("ssh-keygen -q -t ed25519 -N '' -f stranger && limen compile -C acme --first --out first");
+    let warns = |key| desk.run(&format!("limen sign first -C acme --key {key}")).err.contains("is not a signer in");
+    assert!(!warns("ann") && warns("stranger"));
+}
+
+#[test]
 fn a_plan_names_everyone_who_gains_a_role() {
     let desk = Desk::new();
     let who: Vec<_> = (10..30).map(|nth| format!("p{nth}@example.com")).collect();

@@ -28,6 +28,7 @@
 mod compiled;
 mod diagnostic;
 mod error;
+pub mod escape;
 pub mod explain;
 mod lower;
 mod parse;
@@ -37,9 +38,10 @@ pub mod prove;
 mod report;
 mod source;
 mod template;
+pub mod words;
 
 pub use compiled::{Compiled, compile, compile_both, release, sign};
-pub use diagnostic::{Diagnostic, Diagnostics, Severity, escape_controls, inert, is_invisible, printable, reorders};
+pub use diagnostic::{Diagnostic, Diagnostics, Severity};
 pub use error::Error;
 pub use lower::instant;
 pub use proposal::Proposal;

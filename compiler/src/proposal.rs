@@ -6,8 +6,8 @@ use jiff::Timestamp;
 use limen_schemas::policy::{ROLES, is_name};
 use limen_snapshot::{Identity, Kind, Resource, Subject};
 
+use crate::escape::printable;
 use crate::lower::{Invalid, principal_of};
-use crate::printable;
 use crate::report::quoted;
 
 const MAX_REASON_BYTES: usize = 256;

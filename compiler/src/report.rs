@@ -200,6 +200,7 @@ impl Report {
     /// Takes in the problems of a report that was filled on another thread.
     pub(crate) fn absorb(&mut self, other: Self) {
         other.problems.into_iter().for_each(|problem| self.push(problem));
+        self.errors += other.errors.saturating_sub(MAX_PROBLEMS);
     }
 
     /// Grows with every error, so that comparing it before and after a step shows whether the step failed.

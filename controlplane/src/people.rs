@@ -67,7 +67,7 @@ pub(crate) async fn log_in(
     };
     usage::note_login(&mut change, &address, &idp_groups).await?;
     let event = Event::new("user.login").with("user", address).with("by", HOST).with("idp_groups", idp_groups);
-    change.audit(event.with("expires", tls.expires.to_string()));
+    change.audit(event.with_time("expires", tls.expires));
     change.commit().await?;
     Ok((tls, ssh))
 }
@@ -129,7 +129,7 @@ pub(crate) async fn lock(mut change: Change<'_>, lock: &Lock, by: &str) -> Resul
     change.db.run(sql!(upsert, &user, reason, lock.until_ms, issued.max(possible.as_millisecond()))).await?;
     change.db.run(sql!("UPDATE console_logins SET locked = 1 WHERE user_name = $1", &user)).await?;
     let event = Event::new("user.lock").with("user", user).with("by", by).with("reason", reason);
-    change.audit(event.with("until", until.map(|until| until.to_string())));
+    change.audit(event.with_time("until", until));
     change.restate();
     change.commit().await
 }
@@ -166,4 +166,9 @@ pub(crate) fn reason(text: &str) -> Result<&str> {
         return Err(Status::invalid_argument(message));
     }
     Ok(text)
+}
+
+/// Ends every console login, and voids every link to one.
+pub(crate) async fn sign_browsers_out(db: &mut Db) -> Result<()> {
+    db.run(sql!("UPDATE console_logins SET locked = 1")).await.map(drop)
 }

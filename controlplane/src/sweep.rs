@@ -38,9 +38,9 @@ async fn sweep(cluster: &Cluster, uptime: &mut Uptime, forget: bool) -> Result<(
     let mut change = cluster.begin().await?;
     // No worker could renew a lease during an outage on this side, so each first gets the time to reconnect.
     let reaped = uptime.mark(Instant::now()) >= FRESH && sessions::reap(&mut change).await?;
-    let lapsed = members::sweep(&mut change).await?;
+    let cut_off = members::sweep(&mut change).await?;
     let forgot = forget && components::forget(&mut change).await?;
-    if change.restate_if_outdated().await? || forgot || lapsed || reaped {
+    if change.restate_if_outdated().await? || forgot || cut_off || reaped {
         change.commit().await?;
     }
     Ok(())

@@ -18,8 +18,10 @@ pub fn http_proxy_for(target: &Uri) -> Result<Option<Intercept>, String> {
     })
 }
 
+/// In upper case, or else in lower. One that is empty is not set.
 fn variable(name: &str) -> String {
-    std::env::var(name).or_else(|_| std::env::var(name.to_lowercase())).unwrap_or_default().trim().to_owned()
+    let values = [name, &name.to_lowercase()].map(|name| std::env::var(name).unwrap_or_default().trim().to_owned());
+    values.into_iter().find(|value| !value.is_empty()).unwrap_or_default()
 }
 
 fn is_exempt(target: &Uri, list: &str) -> bool {

@@ -9,7 +9,7 @@ use crate::{NAME_BYTES, malformed, message, string};
 
 const MAX_BYTES: usize = 10_000;
 
-const CANCEL: u32 = 80_877_102;
+const CANCEL_CODE: u32 = 80_877_102;
 const SSL: u32 = 80_877_103;
 const GSS: u32 = 80_877_104;
 
@@ -55,14 +55,14 @@ impl<'a> First<'a> {
     pub fn parse(mut packet: &'a [u8]) -> Result<Self, Reason> {
         match packet.try_get_u32().map_err(|_| malformed("the first one has no code"))? {
             SSL | GSS => Ok(Self::Encryption),
-            CANCEL => Ok(Self::Cancel(packet)),
+            CANCEL_CODE => Ok(Self::Cancel(packet)),
             version if version >> 16 == 3 => Startup::parse(version, packet).map(Self::Startup),
             other => Err(unsupported(format!("protocol {}.{} is not carried; use 3", other >> 16, other & 0xffff))),
         }
     }
 
     pub fn cancel_request(key: &[u8]) -> Vec<u8> {
-        packet(CANCEL, key)
+        packet(CANCEL_CODE, key)
     }
 }
 

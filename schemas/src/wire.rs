@@ -34,45 +34,23 @@ impl fmt::Display for Reason {
 
 impl std::error::Error for Reason {}
 
-impl fmt::Display for Cause {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(&self.as_str_name().trim_start_matches("CAUSE_").to_lowercase())
-    }
+/// Shows each value of an enum in lower case, without the prefix that they share.
+macro_rules! spelled {
+    ($($name:ty: $prefix:literal),*) => {
+        $(impl fmt::Display for $name {
+            fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+                f.pad(&self.as_str_name().trim_start_matches($prefix).to_lowercase())
+            }
+        })*
+    };
 }
 
-impl fmt::Display for ComponentKind {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.pad(&self.as_str_name().trim_start_matches("COMPONENT_KIND_").to_lowercase())
-    }
-}
-
-impl fmt::Display for CaPhase {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(&self.as_str_name().trim_start_matches("CA_PHASE_").to_lowercase())
-    }
-}
-
-impl fmt::Display for CaStep {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(&self.as_str_name().trim_start_matches("CA_STEP_").to_lowercase())
-    }
-}
-
-impl fmt::Display for JobStep {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(&self.as_str_name().trim_start_matches("JOB_STEP_").to_lowercase())
-    }
-}
+spelled!(Cause: "CAUSE_", ComponentKind: "COMPONENT_KIND_", JobStep: "JOB_STEP_");
+spelled!(CaPhase: "CA_PHASE_", CaStep: "CA_STEP_", postgres_query::Action: "ACTION_");
 
 impl fmt::Debug for Attestation {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Attestation").field("grant", &self.grant).finish_non_exhaustive()
-    }
-}
-
-impl fmt::Debug for AwsSignature {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("AwsSignature").finish_non_exhaustive()
     }
 }
 
@@ -85,12 +63,6 @@ impl fmt::Debug for JoinRequest {
 impl fmt::Debug for HeldToken {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("HeldToken").field("unsaved", &self.unsaved).finish_non_exhaustive()
-    }
-}
-
-impl fmt::Debug for NewToken {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("NewToken").finish_non_exhaustive()
     }
 }
 
@@ -111,4 +83,4 @@ macro_rules! opaque {
     };
 }
 
-opaque!(WebRequest, WebReply, WebHeader, Invitation);
+opaque!(AwsSignature, NewToken, WebRequest, WebReply, WebHeader, Invitation);

@@ -10,7 +10,7 @@ use prost::Message;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use crate::{Digest, Kind, PartRef, Parts, Policy, ReleaseError, Resource};
+use crate::{Digest, FORMAT, Kind, PartRef, Parts, Policy, ReleaseError, Resource};
 
 /// The most that a release may take, compressed, in a file or on the wire.
 pub const MAX_BUNDLE_BYTES: usize = 128 << 20;
@@ -18,19 +18,28 @@ pub const MAX_BUNDLE_BYTES: usize = 128 << 20;
 /// The most that all of a release's parts may take once decompressed.
 pub(crate) const MAX_CONTENT_BYTES: usize = 1 << 30;
 
-const MAGIC: &[u8] = b"limen release 1\n";
+/// A file's first line is this and its format.
+const MAGIC: &str = "limen release ";
 
 /// An edit to one resource makes its workers fetch about this many again.
 const RESOURCES_A_PART: usize = 1024;
 
 pub fn read_bundle(file: &[u8]) -> Result<Bundle, ReleaseError> {
     ReleaseError::within("its size in bytes", file.len(), MAX_BUNDLE_BYTES)?;
-    let encoded = file.strip_prefix(MAGIC).ok_or(ReleaseError::NotABundle)?;
+    let (format, encoded) = split_format(file).ok_or(ReleaseError::NotABundle)?;
+    if format != FORMAT {
+        return Err(ReleaseError::UnknownFormat(format));
+    }
     Bundle::decode(encoded).map_err(|_| ReleaseError::malformed("the file is damaged or cut short"))
 }
 
+fn split_format(file: &[u8]) -> Option<(u32, &[u8])> {
+    let mut lines = file.strip_prefix(MAGIC.as_bytes())?.splitn(2, |&byte| byte == b'\n');
+    Some((str::from_utf8(lines.next()?).ok()?.parse().ok()?, lines.next()?))
+}
+
 pub fn write_bundle(bundle: &Bundle) -> Vec<u8> {
-    [MAGIC, &bundle.encode_to_vec()].concat()
+    [format!("{MAGIC}{FORMAT}\n").into_bytes(), bundle.encode_to_vec()].concat()
 }
 
 /// Encodes a policy as parts, with the list of them for its manifest. The same policy gives the same bytes.

@@ -40,6 +40,12 @@ pub struct Manifest {
     pub parts: Parts,
 }
 
+/// What every format has.
+#[derive(Deserialize)]
+struct AnyManifest {
+    format: u32,
+}
+
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Parts {
     pub rules: PartRef,
@@ -66,7 +72,11 @@ impl Manifest {
     /// Reads a manifest without verifying it.
     pub fn parse(bytes: &[u8]) -> Result<Self, ReleaseError> {
         ReleaseError::within("the manifest's size in bytes", bytes.len(), MAX_MANIFEST_BYTES)?;
-        let manifest: Self = serde_json::from_slice(bytes).map_err(ReleaseError::malformed)?;
+        // A later format may have other fields, and its reader must be told to upgrade.
+        let manifest: Self = serde_json::from_slice(bytes).map_err(|error| match serde_json::from_slice(bytes) {
+            Ok(AnyManifest { format }) if format != FORMAT => ReleaseError::UnknownFormat(format),
+            _ => ReleaseError::malformed(error),
+        })?;
         // Zero would let anyone sign the next release, and too many would let nobody.
         if !(1..=manifest.keys().len()).contains(&manifest.threshold) {
             return Err(ReleaseError::malformed("its threshold is not between 1 and the number of its signers"));

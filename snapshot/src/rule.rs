@@ -47,6 +47,10 @@ pub struct Features {
 }
 
 impl Rule {
+    pub fn is_allow(&self) -> bool {
+        matches!(self.effect, Effect::Allow { .. })
+    }
+
     /// Whether it matches a request by someone whom it takes in, and for whom `{user}` stands for `own_login`.
     pub fn matches(&self, on: &Resource, principal: Option<&str>, own_login: Option<&str>, at: Timestamp) -> bool {
         self.in_force(at) && self.selects(on) && self.names(principal, own_login)
@@ -72,7 +76,7 @@ impl Rule {
 
     /// The principals that an `allow` lists for someone. One of kind `tcp` offers just `None`, and a `deny` nothing.
     pub fn offers<'a>(&'a self, own_login: Option<&'a str>) -> impl Iterator<Item = Option<&'a str>> {
-        self.listed(own_login).filter(|_| self.effect != Effect::Deny)
+        self.listed(own_login).filter(|_| self.is_allow())
     }
 
     /// The rule's `as`, with `{user}` filled in; or just `None`, if it has none.

@@ -19,7 +19,6 @@ pub struct Rulebook {
     /// A digest of each `[test]`: enough for a plan to see one change, without telling workers what it names.
     pub tests: BTreeMap<String, Digest>,
     /// Each `[never]`, shaped as a `deny`. They decide nothing; they are here so that a plan sees one change.
-    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub guardrails: BTreeMap<String, Rule>,
 }
 

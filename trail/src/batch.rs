@@ -2,11 +2,14 @@
 
 use std::io::{self, Read, Write};
 
+use anyhow::{Result, ensure};
 use flate2::Compression;
 use flate2::read::MultiGzDecoder;
 use flate2::write::GzEncoder;
 use jiff::civil::Date;
 use serde::{Deserialize, Serialize};
+
+use crate::{Broken, Bucket, Head};
 
 pub(crate) const FOLDER: &str = "events/";
 
@@ -31,6 +34,19 @@ impl Batch {
         let (first, last) = name.strip_suffix(".jsonl.gz")?.split_once('-')?;
         let batch = Self { first: first.parse().ok()?, last: last.parse().ok()?, day: day.parse().ok()? };
         (batch.key() == key && batch.first > 0 && batch.last < i64::MAX).then_some(batch)
+    }
+
+    /// Batches may overlap, but leave no gap.
+    pub(crate) fn check_follows(&self, head: &Head) -> Result<()> {
+        let next = head.seq + 1;
+        ensure!(self.first <= next, Broken::at(next, format!("is missing: the next object begins at {}", self.first)));
+        Ok(())
+    }
+
+    pub(crate) async fn read(&self, bucket: &Bucket) -> Result<String> {
+        let object = bucket.read(&self.key()).await?.ok_or_else(|| Broken::at(self.first, "is missing"))?;
+        let unreadable = || Broken::at(self.first, format!("or one after it was altered: `{}` is damaged", self.key()));
+        Ok(Self::unpack(&object).ok_or_else(unreadable)?)
     }
 
     /// The lines in an object. Like Athena, it reads what was appended to one too.

@@ -5,7 +5,6 @@ use std::collections::VecDeque;
 use anyhow::{Result, ensure};
 use limen_identity::Fingerprint;
 
-use crate::verify::read;
 use crate::{Batch, Broken, Bucket, Chain, Line, batch};
 
 /// Far more than is written between two checkpoints, and little enough to hold.
@@ -40,7 +39,7 @@ impl<'a> Sequel<'a> {
             if batch.last < chain.head().seq {
                 continue;
             }
-            let text = read(self.bucket, &batch).await?;
+            let text = batch.read(self.bucket).await?;
             self.take(&batch, &text, chain)?;
             let signed = chain.signed().map_or(0, |signed| signed.seq);
             let vouched = self.unsigned.partition_point(|(line, _)| line.seq <= signed);
@@ -54,11 +53,7 @@ impl<'a> Sequel<'a> {
     }
 
     fn take(&mut self, batch: &Batch, text: &str, chain: &mut Chain) -> Result<()> {
-        let next = chain.head().seq + 1;
-        ensure!(
-            batch.first <= next,
-            Broken::at(next, format!("is missing: the next object begins at {}", batch.first))
-        );
+        batch.check_follows(chain.head())?;
         let mut lines = text.split_terminator('\n');
         for seq in batch.first..=batch.last {
             let text = lines.next().ok_or_else(|| Broken::at(seq, "is missing"))?;

@@ -50,7 +50,7 @@ pub async fn verify(bucket: &Bucket, keys: PublicKeys, from: Option<i64>) -> Res
 
     let (first, mut start) = (oldest.first, Head::default());
     if first > 1 {
-        let line = read(bucket, oldest).await?.lines().next().and_then(|text| serde_json::from_str::<Line>(text).ok());
+        let line = oldest.read(bucket).await?.lines().next().and_then(|text| serde_json::from_str::<Line>(text).ok());
         start = Head { seq: first - 1, hash: line.map(|line| line.prev).unwrap_or_default() };
     }
     let (chain, begins_there) = (Chain::after(start, keys), first <= from.unwrap_or(1));
@@ -92,21 +92,11 @@ pub async fn verify(bucket: &Bucket, keys: PublicKeys, from: Option<i64>) -> Res
     }
 }
 
-pub(crate) async fn read(bucket: &Bucket, batch: &Batch) -> Result<String> {
-    let object = bucket.read(&batch.key()).await?.ok_or_else(|| Broken::at(batch.first, "is missing"))?;
-    let unreadable = || Broken::at(batch.first, format!("or one after it was altered: `{}` is damaged", batch.key()));
-    Ok(Batch::unpack(&object).ok_or_else(unreadable)?)
-}
-
 impl Walk<'_> {
     async fn take(&mut self, batch: &Batch) -> Result<()> {
-        let next = self.chain.head().seq + 1;
-        ensure!(
-            batch.first <= next,
-            Broken::at(next, format!("is missing: the next object begins at {}", batch.first))
-        );
+        batch.check_follows(self.chain.head())?;
         self.recent = self.recent.split_off(&batch.first);
-        let text = read(self.bucket, batch).await?;
+        let text = batch.read(self.bucket).await?;
         let mut lines = text.split_terminator('\n');
         for seq in batch.first..=batch.last {
             let line = lines.next().ok_or_else(|| Broken::at(seq, "is missing"))?;

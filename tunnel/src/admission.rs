@@ -192,7 +192,7 @@ impl Request {
     /// Whether what came off the wire is fit to be logged, and its session id to name a file.
     pub fn is_well_formed(&self) -> bool {
         let mut names = std::iter::once(&*self.resource).chain(self.host.as_deref()).chain(self.principals());
-        is_session_id(&self.session)
+        is_id(&self.session)
             && self.principals().count() <= MAX_GROUPS
             && names.all(|name| name.len() <= MAX_NAME_BYTES)
     }
@@ -274,8 +274,8 @@ pub fn distrusted(error: TrustError) -> Reason {
     }
 }
 
-/// Whether `text` is 32 hex digits.
-pub fn is_session_id(text: &str) -> bool {
+/// Whether `text` is 32 hex digits, as the id of a session or an event is.
+pub fn is_id(text: &str) -> bool {
     text.len() == 32 && text.bytes().all(|byte| matches!(byte, b'0'..=b'9' | b'a'..=b'f'))
 }
 

@@ -2,6 +2,7 @@
 
 use std::error::Error;
 use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
+use std::io::ErrorKind::{ConnectionReset, UnexpectedEof};
 use std::net::IpAddr;
 use std::str::FromStr;
 use std::sync::Arc;
@@ -120,6 +121,9 @@ impl Route {
             answer.map_err(|error| match tls::distrust(&error) {
                 _ if !address.is_websocket() && is_foreign(&error) => DialError::Terminated(address.to_string()),
                 Some(why) => DialError::Untrusted(address.to_string(), why.clone()),
+                None if self.egress && matches!(error.kind(), UnexpectedEof | ConnectionReset) => address.unreachable(
+                    "it hung up, as a proxy does when it has no control plane, and a balancer when no proxy is ready",
+                ),
                 None => address.unreachable(error),
             })
         })

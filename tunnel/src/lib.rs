@@ -30,8 +30,7 @@ pub mod websocket;
 pub mod workload;
 
 pub use admission::{
-    Permit, Request, Retired, Running, Snapshot, check_host, check_kind, distrusted, ends_logins, identity_of,
-    is_session_id,
+    Permit, Request, Retired, Running, Snapshot, check_host, check_kind, distrusted, ends_logins, identity_of, is_id,
 };
 pub use audit::{Auditor, event};
 pub use backoff::Backoff;

@@ -66,7 +66,14 @@ pub(super) fn lock(cluster: &Cluster, user: String, duration: Option<Duration>, 
     let until =
         duration.map(|duration| Timestamp::now().checked_add(duration)).transpose().context("--for is too long")?;
     let until_ms = until.map(Timestamp::as_millisecond);
+    let is_own = crate::login::current()?.certificate.name.to_string().eq_ignore_ascii_case(&user);
     cluster.call(cluster.admin().lock_user(Lock { user: user.clone(), reason, until_ms }))?;
+    if is_own {
+        eprintln!(
+            "warning: that is you. Another responder can lift the lock, or `limen-control-plane unlock {user}` on a \
+             control plane's host"
+        );
+    }
     output::line(format_args!("Locked {user} until {}.", until_ms.map_or("unlocked".into(), output::time)))
 }
 

@@ -99,7 +99,9 @@ async fn shake_hands(Place { proxy, route, .. }: &Place<'_>, roots: &Roots, prot
         }
         (DialError::Terminated(_), ..) => (Stage::Tls, format!("Try again with `--proxy wss://{proxy}`.")),
         (DialError::Unreachable(..), ..) => {
-            (Stage::Tls, "Check the port. If it is a balancer's, ask an admin whether a proxy is up behind it.".into())
+            let advice = "Check the port. If it is a balancer's, ask an admin whether a proxy is ready behind it; none \
+                is while the control plane is down.";
+            (Stage::Tls, advice.into())
         }
     };
     Err(stage.fails(error, advice))

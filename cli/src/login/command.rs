@@ -83,7 +83,7 @@ fn log_in(home: &Home, args: &Args) -> anyhow::Result<()> {
 
 fn log_out(home: &Home, cluster: &str, forget: bool) -> anyhow::Result<()> {
     if forget { home.forget(cluster) } else { home.log_out(cluster) }?;
-    eprintln!("Logged out of {cluster}.");
+    eprintln!("Logged out of {cluster}{}.", if forget { ", and forgot it" } else { "" });
     Ok(())
 }
 

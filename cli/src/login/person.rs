@@ -124,11 +124,29 @@ fn pasted(from_terminal: bool, patience: Duration) -> anyhow::Result<Option<Stri
     } else {
         Box::new(io::stdin())
     };
-    let (sender, lines) = mpsc::sync_channel(1);
-    std::thread::spawn(move || sender.send(BufReader::new(input.take(MAX_ADDRESS_BYTES)).lines().next()));
-    let Ok(line) = lines.recv_timeout(patience) else { return Ok(None) };
-    let line = line.context("no address was pasted")??;
-    let (_, query) =
-        line.trim().split_once("/callback?").context("that is not the address; it has `/callback?` in it")?;
-    Ok(query.split('#').next().map(str::to_owned))
+    let (sender, query) = mpsc::sync_channel(1);
+    std::thread::spawn(move || sender.send(first_query(BufReader::new(input.take(MAX_ADDRESS_BYTES)))));
+    query.recv_timeout(patience).ok().transpose()
+}
+
+fn first_query(input: impl BufRead) -> anyhow::Result<String> {
+    for line in input.lines() {
+        match line?.trim().split_once("/callback?") {
+            Some((_, rest)) => return Ok(rest.split_once('#').map_or(rest, |(query, _)| query).to_owned()),
+            None => eprintln!("Paste the whole address, which begins `http://127.0.0.1:PORT/callback?`:"),
+        }
+    }
+    bail!("no address was pasted")
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_wrong_paste_can_be_followed_by_the_right_one() {
+        let typed = "just-the-code\n\n http://127.0.0.1:8351/callback?code=1&state=2#_\r\n";
+        assert_eq!(first_query(typed.as_bytes()).unwrap(), "code=1&state=2");
+        assert!(first_query(&b"just-the-code\n"[..]).is_err());
+    }
 }

@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Result, bail, ensure};
 use clap::Args;
 use jiff::Timestamp;
-use limen_compiler::plan::outline::count;
+use limen_compiler::words::count;
 use limen_schemas::wire::{ComponentInfo, RolloutReply, RolloutRequest, SignedManifest};
 use limen_snapshot::{Head, Manifest};
 

@@ -7,7 +7,7 @@ use std::process::ExitCode;
 
 use anyhow::{Context, Result, ensure};
 use clap::Args;
-use limen_compiler::plan::outline::count;
+use limen_compiler::words::count;
 use limen_schemas::wire::SignedManifest;
 use limen_snapshot::{Release, ReleaseError, signed_by};
 use serde_json::json;

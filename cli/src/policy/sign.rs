@@ -10,10 +10,10 @@ use std::process::{Command, ExitCode, Stdio};
 
 use anyhow::{Context, Result, ensure};
 use clap::Args;
-use limen_compiler::plan::outline::count;
+use limen_compiler::words::count;
 use limen_schemas::wire::SignedManifest;
 use limen_snapshot::{Head, Manifest, NAMESPACE, ReleaseError, signed_by};
-use ssh_key::PublicKey;
+use ssh_key::{HashAlg, PublicKey};
 
 use super::release::Unverified;
 use super::{Directory, short};
@@ -57,8 +57,15 @@ impl Sign {
         }
         release.write(&self.file)?;
 
+        let signers = signed_by(&release.signed)?;
+        for key in signers.iter().filter(|key| release.manifest.signer(key).is_none()) {
+            anstream::eprintln!(
+                "warning: {} is not a signer in this release; it counts only if it was one in the release before",
+                key.fingerprint(HashAlg::Sha256)
+            );
+        }
         let Manifest { serial, cluster, commit, .. } = &release.manifest;
-        let (commit, signatures) = (short(commit), count(signed_by(&release.signed)?.len(), "signature"));
+        let (commit, signatures) = (short(commit), count(signers.len(), "signature"));
         writeln!(
             anstream::stdout(),
             "Signed release {serial} of `{cluster}`, from commit {commit}. It has {signatures}."

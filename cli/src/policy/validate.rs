@@ -6,7 +6,7 @@ use std::process::ExitCode;
 use anyhow::{Result, anyhow};
 use clap::{Args, ValueEnum};
 use jiff::Timestamp;
-use limen_compiler::plan::outline::count;
+use limen_compiler::words::count;
 use limen_compiler::{Compiled, Diagnostics, Error, Source, compile};
 
 use super::Input;

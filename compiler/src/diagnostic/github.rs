@@ -1,6 +1,7 @@
 //! Diagnostics as GitHub Actions workflow commands, which a pull request shows beside the lines they are about.
 
-use super::{Diagnostic, Diagnostics, Severity, printable};
+use super::{Diagnostic, Diagnostics, Severity};
+use crate::escape::printable;
 
 impl Diagnostics {
     /// One command a line. `folder` leads from the repository's root to the policy, and is empty or ends in `/`.

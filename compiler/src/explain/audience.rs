@@ -1,7 +1,7 @@
 //! Everyone whom the allows on one resource name, found without deciding anything, so that a page can ask about a few.
 
 use jiff::Timestamp;
-use limen_snapshot::{Effect, Identity, Policy, Resource, Rule, Subject};
+use limen_snapshot::{Identity, Policy, Resource, Rule, Subject};
 
 use super::Review;
 use crate::HashSet;
@@ -21,7 +21,7 @@ impl<'a> Audience<'a> {
     pub fn new(policy: &'a Policy, resource: &Resource, known: &[Identity], at: Timestamp) -> Self {
         let book = policy.rulebook();
         let rules: Vec<_> = book.rules.iter().filter(|rule| rule.in_force(at) && rule.selects(resource)).collect();
-        let allows = rules.iter().filter(|rule| rule.effect != Effect::Deny);
+        let allows = rules.iter().filter(|rule| rule.is_allow());
         let mut pending: Vec<&Subject> = allows.flat_map(|rule| &rule.who).collect();
         let mut named = HashSet::default();
         while let Some(subject) = pending.pop() {

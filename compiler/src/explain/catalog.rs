@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use jiff::Timestamp;
-use limen_snapshot::{Actor, Effect, Kind, Match, Policy, Resource, Rule, Selector};
+use limen_snapshot::{Actor, Kind, Match, Policy, Resource, Rule, Selector};
 use roaring::{MultiOps, RoaringBitmap};
 use smol_str::SmolStr;
 
@@ -66,7 +66,7 @@ impl Catalog {
     /// Where to look for what `actor` can reach. Whoever shows one of them still asks the evaluator about it.
     pub fn within_reach(&self, actor: &Actor<'_>, at: Timestamp) -> Selection {
         let rules = actor.rules().iter().filter(|rule| rule.in_force(at) && rule.kind != Some(Kind::Limen));
-        let (denies, allows): (Vec<&Rule>, Vec<&Rule>) = rules.partition(|rule| rule.effect == Effect::Deny);
+        let (denies, allows): (Vec<&Rule>, Vec<&Rule>) = rules.partition(|rule| !rule.is_allow());
         let mut by_principal = BTreeMap::<_, Positions>::new();
         for allow in allows {
             let selected = self.selected_by(allow);

@@ -15,7 +15,7 @@ pub use catalog::{Catalog, Selection};
 pub use chain::Chain;
 use chain::{Groups, Memberships};
 use jiff::Timestamp;
-use limen_snapshot::{Actor, Decision, Effect, Identity, Kind, Match, Policy, Resource, Rule, Subject, Words};
+use limen_snapshot::{Actor, Decision, Identity, Kind, Match, Policy, Resource, Rule, Subject, Words};
 pub use review::{Entitlement, Review, Verdict};
 use serde::{Serialize, Serializer};
 
@@ -95,7 +95,7 @@ pub fn explain<'a>(
     let request = Request { actor: &actor, memberships, resource, principal, at };
 
     let mut also: Vec<&Rule> = actor.rules().iter().copied().filter(|rule| request.matches(rule)).collect();
-    let first_allow = also.iter().copied().find(|rule| rule.effect != Effect::Deny);
+    let first_allow = also.iter().copied().find(|rule| rule.is_allow());
     also.retain(|&rule| Some(rule) != first_allow && Some(rule) != decision.rule());
     Explanation {
         decision,
@@ -127,7 +127,7 @@ impl<'a> Request<'a, '_> {
 
     /// Of equals, the likeliest to have been meant is one written for this very request, then one for this identity.
     fn nearest_miss(&self, policy: &'a Policy) -> Option<Reading<'a>> {
-        let allows = policy.rulebook().rules.iter().filter(|rule| rule.effect != Effect::Deny);
+        let allows = policy.rulebook().rules.iter().filter(|rule| rule.is_allow());
         let readings = allows.filter(|rule| rule.kind == Some(self.resource.kind())).map(|rule| self.read(rule));
         readings.min_by_key(|reading| {
             let failed = reading.conditions.iter().filter(|condition| !condition.holds);

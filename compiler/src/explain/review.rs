@@ -5,7 +5,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use jiff::Timestamp;
-use limen_snapshot::{Actor, Allowed, Decision, Effect, Identity, OWN_LOGIN, Policy, Resource, Rule, Subject};
+use limen_snapshot::{Actor, Allowed, Decision, Identity, OWN_LOGIN, Policy, Resource, Rule, Subject};
 
 use super::chain::{Chain, Groups, Memberships};
 use crate::plan::people;
@@ -49,7 +49,7 @@ struct Reviewed<'a> {
 
 impl Verdict<'_> {
     pub fn is_allowed(&self) -> bool {
-        self.rule.effect != Effect::Deny
+        self.rule.is_allow()
     }
 }
 
@@ -88,7 +88,7 @@ impl<'a> Review<'a> {
 
         let mut audiences = BTreeMap::new();
         for (position, person) in people.iter().enumerate() {
-            for &rule in person.actor.rules().iter().filter(|rule| rule.effect != Effect::Deny && rule.in_force(at)) {
+            for &rule in person.actor.rules().iter().filter(|rule| rule.is_allow() && rule.in_force(at)) {
                 audiences.entry(&rule.name).or_insert((rule, Vec::new())).1.push(position);
             }
         }

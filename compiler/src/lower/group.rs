@@ -6,7 +6,7 @@ use limen_schemas::policy::{self as written, GrantKind};
 use limen_snapshot::Subject;
 
 use super::Lower;
-use crate::diagnostic::is_invisible;
+use crate::escape::is_invisible;
 use crate::parse::Table;
 use crate::report::{At, Problem};
 use crate::source::File;

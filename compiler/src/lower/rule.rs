@@ -26,7 +26,8 @@ impl<'a> Lower<'a> {
                 self.report.push(problem.warning().help("remove it"));
             }
         }
-        let has = |feature| allow.features.as_ref().is_some_and(|features| features.contains(&feature));
+        let listed = allow.features.as_ref().filter(|_| kind == Some(Kind::Ssh));
+        let has = |feature| listed.is_some_and(|features| features.contains(&feature));
         let features = Features {
             port_forward: has(Feature::PortForward),
             remote_forward: has(Feature::RemoteForward),

@@ -78,7 +78,9 @@ impl<'a> Lower<'a> {
                 format!("Limen's roles are {}", quoted(written::ROLES))
             }
             (Some(name), _) => {
-                self.value(&place, name, value::principal)?;
+                // A test may state that one of Kubernetes' own groups, which no rule can name, is refused.
+                let strict = Some(kind).filter(|&kind| kind != Kind::Kubernetes);
+                self.value(&place, name, |name| value::principal_of(strict, name))?;
                 return Some(Case { place, text, principal, resource, allowed });
             }
         };

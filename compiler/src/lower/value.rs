@@ -172,7 +172,7 @@ pub(super) fn principal(text: &str) -> Result<String, Invalid> {
         }
         _ if text.contains(['{', '}']) => invalid("the only placeholder is `{user}`, on its own in an allow's `as`"),
         _ if text.starts_with('-') => invalid("a principal cannot start with `-`"),
-        _ if text.contains(|c: char| c == ',' || c.is_whitespace()) || crate::diagnostic::printable(text) != text => {
+        _ if text.contains(|c: char| c == ',' || c.is_whitespace()) || crate::escape::printable(text) != text => {
             invalid("a principal has no comma, space or invisible character; give several as a list")
         }
         _ if text.len() > 255 => invalid("a principal is at most 255 bytes"),

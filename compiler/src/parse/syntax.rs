@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use toml::de::DeTable;
 
-use crate::diagnostic::is_invisible;
+use crate::escape::is_invisible;
 use crate::report::{Lines, Problem, Report};
 use crate::source::File;
 

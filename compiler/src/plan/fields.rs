@@ -12,7 +12,8 @@ use limen_snapshot::{
 use serde::Serialize;
 use ssh_key::{HashAlg, PublicKey};
 
-use super::{Side, outline};
+use super::Side;
+use crate::words;
 
 /// A key whose value differs. Each value is a list, which is empty where the key is absent.
 #[derive(Debug, PartialEq, Eq, Serialize)]
@@ -51,7 +52,7 @@ impl Fields {
     }
 
     fn duration(&mut self, name: &str, duration: Option<Duration>) {
-        self.put(name, duration.map(outline::duration));
+        self.put(name, duration.map(words::duration));
     }
 
     fn keys<'a>(&mut self, name: impl Into<String>, keys: impl IntoIterator<Item = &'a PublicKey>) {
@@ -220,7 +221,7 @@ impl Table for Certificate {
         fields.put("reload", reload);
         if let Some(Verify { address, starttls }) = verify {
             fields.put("verify", [address]);
-            fields.put("verify.starttls", starttls.map(|protocol| format!("{protocol:?}").to_lowercase()));
+            fields.put("verify.starttls", *starttls);
         }
         if let Some(Acme { endpoint, dns_zone, dns_provider }) = acme {
             fields.put("acme.endpoint", [endpoint]);

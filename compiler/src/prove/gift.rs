@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use limen_snapshot::{Effect, Features, Kind, Policy, Rule};
+use limen_snapshot::{Effect, Features, Policy, Rule};
 
 #[derive(Clone, Copy)]
 pub(super) enum Gift {
@@ -28,6 +28,5 @@ impl Gift {
 fn terms(rule: &Rule, policy: &Policy) -> (Features, Duration) {
     let Effect::Allow { features, max_duration } = rule.effect else { return Default::default() };
     let cap = policy.sessions().max_duration;
-    let features = if rule.kind == Some(Kind::Ssh) { features } else { Features::default() };
     (features, max_duration.unwrap_or(cap).min(cap))
 }

@@ -2,7 +2,7 @@
 
 use std::cell::LazyCell;
 
-use limen_snapshot::{Effect, Policy, Resource, Rule, Rulebook};
+use limen_snapshot::{Policy, Resource, Rule, Rulebook};
 
 use super::search::{Budget, Verdict};
 use super::{Space, Unproved, Witness};
@@ -14,7 +14,7 @@ impl Space<'_> {
     /// A request that breaks the guardrail, or `None` if it is proved.
     pub(crate) fn breach(&self, guardrail: &Rule) -> Result<Option<Witness>, Unproved> {
         let rulebook = self.policy.rulebook();
-        let allows = || rulebook.rules.iter().filter(|rule| rule.effect != Effect::Deny);
+        let allows = || rulebook.rules.iter().filter(|rule| rule.is_allow());
         let options: Vec<_> = allows().map(|allow| self.matches(allow)).collect();
         // The evaluator knows no guardrails, so it replays this one as the only rule of a policy.
         let as_a_deny = LazyCell::new(|| {

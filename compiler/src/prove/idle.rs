@@ -2,7 +2,7 @@
 
 use std::cell::RefCell;
 
-use limen_snapshot::{Effect, Rule};
+use limen_snapshot::Rule;
 
 use super::gift::Gift;
 use super::search::{Budget, Verdict};
@@ -43,7 +43,7 @@ impl<'a> Space<'a> {
 
     fn idle(&self, rule: &'a Rule, removed: &HashSet<&str>, budget: &Budget) -> Result<Option<Idle<'a>>, Unproved> {
         let matches = [self.matches(rule)];
-        if rule.effect == Effect::Deny {
+        if !rule.is_allow() {
             let example = self.find(&[], &matches, budget, |_, _| Ok(Verdict::Found(())))?;
             return Ok(example.is_none().then_some(Idle::Dead));
         }
@@ -53,7 +53,7 @@ impl<'a> Space<'a> {
             let needed = self.find(&[], &matches, budget, |request, budget| {
                 let actor = request.actor(self.policy, budget)?;
                 let others = actor.rules().iter().filter(|it| it.name != rule.name && request.meets(it, &actor));
-                let overrides = others.clone().find(|other| other.effect == Effect::Deny);
+                let overrides = others.clone().find(|other| !other.is_allow());
                 let gives = |other: &Rule| gift.comes_with(other, self.policy);
                 let covers = || others.clone().find(|other| gives(other) && !removed.contains(&*other.name));
                 let Some(&other) = overrides.or_else(covers) else { return Ok(Verdict::Found(())) };
@@ -68,7 +68,7 @@ impl<'a> Space<'a> {
         let mut others: Vec<&Rule> = in_the_way.into_inner();
         others.sort_by_key(|other| &other.name);
         others.dedup_by_key(|other| &other.name);
-        let (denies, allows): (Vec<_>, Vec<_>) = others.into_iter().partition(|other| other.effect == Effect::Deny);
+        let (denies, allows): (Vec<_>, Vec<_>) = others.into_iter().partition(|other| !other.is_allow());
         Ok(Some(match (denies.is_empty(), allows.is_empty()) {
             (true, true) => Idle::Dead,
             (false, true) => Idle::Overridden(denies),

@@ -1,6 +1,6 @@
 //! Whether a change gives more features or time to a request that was already allowed.
 
-use limen_snapshot::{Decision, Effect, Identity, Rule};
+use limen_snapshot::{Decision, Identity, Rule};
 
 use super::gift::Gift;
 use super::search::{Budget, Verdict};
@@ -23,7 +23,7 @@ impl Change<'_> {
     /// One for each rule and gift that has any. No rule can have one unless what it matches or gives has changed.
     pub(crate) fn rises(&self) -> Result<Vec<Rise>, Unproved> {
         let (Self { space, old, .. }, budget) = (self, Budget::millions(STEPS));
-        let is_allow = |rule: &&Rule| rule.effect != Effect::Deny;
+        let is_allow = |rule: &&Rule| rule.is_allow();
         let earlier = || old.rulebook().rules.iter().filter(is_allow);
 
         let mut rises = Vec::new();

@@ -1,7 +1,7 @@
 //! Whether a change allows anything that was not allowed before.
 
 use jiff::Timestamp;
-use limen_snapshot::{Decision, Effect, Policy, Rule};
+use limen_snapshot::{Decision, Policy, Rule};
 
 use super::formula::{Formula, Var};
 use super::search::{Budget, Verdict};
@@ -60,7 +60,7 @@ impl<'a> Change<'a> {
         let allows: Vec<Formula> = self.allows().map(|allow| space.matches(allow)).collect();
         let anything = [Formula::constant(true)];
         for rule in self.allows().chain(self.old_denies()).filter(|it| self.alters(it)) {
-            let options = if rule.effect == Effect::Deny { &allows[..] } else { &anything };
+            let options = if rule.is_allow() { &anything[..] } else { &allows };
             let Some(plainest) = space.witness(&[self.opened(rule)], options, &budget, judge)? else { continue };
             let is_now = !plainest.timed;
             found.push(plainest);
@@ -82,7 +82,7 @@ impl<'a> Change<'a> {
     /// What an `allow` has come to match, or a `deny` has ceased to.
     fn opened(&self, rule: &Rule) -> Formula {
         let (is, was) = (self.space.matches(rule), self.space.matched(rule));
-        Formula::all(if rule.effect == Effect::Deny { [was, !is] } else { [is, !was] })
+        Formula::all(if rule.is_allow() { [is, !was] } else { [was, !is] })
     }
 
     fn newly_allowed(&self, request: &Request<'_>, budget: &Budget) -> Judgement<'a> {
@@ -95,10 +95,10 @@ impl<'a> Change<'a> {
     }
 
     fn allows(&self) -> impl Iterator<Item = &'a Rule> {
-        self.space.policy.rulebook().rules.iter().filter(|rule| rule.effect != Effect::Deny)
+        self.space.policy.rulebook().rules.iter().filter(|rule| rule.is_allow())
     }
 
     fn old_denies(&self) -> impl Iterator<Item = &'a Rule> {
-        self.old.rulebook().rules.iter().filter(|rule| rule.effect == Effect::Deny)
+        self.old.rulebook().rules.iter().filter(|rule| !rule.is_allow())
     }
 }

@@ -6,7 +6,7 @@ use jiff::Timestamp;
 use limen_snapshot::Kind;
 use serde::Serialize;
 
-use crate::diagnostic::printable;
+use crate::escape::printable;
 
 /// One request, which the evaluator has confirmed.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize)]

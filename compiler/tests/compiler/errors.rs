@@ -124,11 +124,14 @@ fn limits_are_named() {
     assert!(chain(32).is_ok());
     assert!(only(&chain(33).unwrap_err()).contains("nested more than 32 deep"));
 
-    let flood: String = (0..1500).map(|n| format!("group.g{n}.members = 'x'\n")).collect();
-    assert_eq!(
-        with_base(&flood).unwrap_err().iter().last().unwrap().message,
-        "stopped after 1000 errors; fix these to see the rest"
-    );
+    // One is found in the meaning of a file, and the other while it is parsed.
+    for mistake in ["members = 'x'", "unknown = 1"] {
+        let flood: String = (0..1500).map(|n| format!("group.g{n}.{mistake}\n")).collect();
+        assert_eq!(
+            with_base(&flood).unwrap_err().iter().last().unwrap().message,
+            "stopped after 1000 errors; fix these to see the rest"
+        );
+    }
     assert_eq!(with_base(&format!("x = {}", "[".repeat(100_000))).unwrap_err().iter().next().unwrap().code, "syntax");
 }
 

@@ -205,7 +205,8 @@ impl Model {
             .collect();
         matching.sort_by_key(|(name, rule)| (rule.allow, name.clone()));
         let Some((name, first)) = matching.first() else { return (None, None) };
-        let features = matching.iter().flat_map(|(_, rule)| rule.features.clone()).collect();
+        let of_ssh = matching.iter().filter(|(_, rule)| rule.kind == Some("ssh"));
+        let features = of_ssh.flat_map(|(_, rule)| rule.features.clone()).collect();
         let hours = matching.iter().map(|(_, rule)| rule.hours.unwrap_or(CAP_HOURS)).max().unwrap().min(CAP_HOURS);
         (Some(name.clone()), first.allow.then_some((features, hours)))
     }

@@ -93,6 +93,15 @@ fn deleting_any_optional_key_shows_in_the_plan_with_any_widening() {
 }
 
 #[test]
+fn features_that_have_no_effect_are_not_compiled() {
+    let effect = |more| {
+        let rule = format!("allow.db = {{ who = '*', kind = 'postgres', on = '*', as = 'app'{more} }}");
+        crate::with_base(&rule).unwrap().policy.rule("allow.db").unwrap().effect
+    };
+    assert_eq!(effect(", features = ['agent']"), effect(""));
+}
+
+#[test]
 fn a_label_alone_can_break_a_test() {
     let policy = "
         resource.h = { kind = 'tcp', address = 'h.internal:1', labels.env = 'dev', via = '*' }

@@ -141,6 +141,7 @@ fn following_another_release() {
 #[test]
 fn not_understood() {
     assert_eq!(refusal(next_but(|manifest| manifest.format = 2)), Refused::UnknownFormat(2));
+    assert_eq!(Manifest::parse(br#"{"format": 2, "unheard_of": 1}"#), Err(Refused::UnknownFormat(2)));
     let future = next_but(|manifest| manifest.requires = vec!["teleportation".into()]);
     assert_eq!(refusal(future.clone()), Refused::UnknownFeature("teleportation".into()));
 
@@ -217,6 +218,7 @@ fn a_damaged_file_is_refused_or_means_the_same() {
     };
     let original = open(&file).unwrap();
     assert_eq!(open(b"format = 1").unwrap_err(), Refused::NotABundle);
+    assert_eq!(open(b"limen release 2\nanything").unwrap_err(), Refused::UnknownFormat(2));
     proptest!(crate::model::config(256), |(at in 0..file.len(), flip in 1..=255u8, cut in any::<bool>())| {
         let mut damaged = file.clone();
         if cut { damaged.truncate(at) } else { damaged[at] ^= flip }

@@ -3,7 +3,7 @@
 use jiff::Timestamp;
 use limen_schemas::wire::*;
 use limen_snapshot::Scope;
-use limen_tunnel::is_session_id;
+use limen_tunnel::is_id;
 use tonic::{Request, Response};
 
 use super::{Call, Services, Stream, done};
@@ -141,7 +141,7 @@ impl admin_server::Admin for Services {
 
     async fn audit_trail(&self, request: Request<AuditTrailRequest>) -> Result<Response<Stream<AuditLine>>> {
         let (call, mut filter) = Call::open(request)?;
-        if let Some(prefix) = filter.session.as_mut().filter(|session| !is_session_id(session)) {
+        if let Some(prefix) = filter.session.as_mut().filter(|session| !is_id(session)) {
             *prefix = sessions::Session::by_prefix(&mut call.cluster.read().await?, &call.cluster.sealer, prefix, None)
                 .await?
                 .id;

@@ -5,7 +5,7 @@ use limen_identity::{Component, Fingerprint, random_id};
 use limen_schemas::wire::event::Kind;
 use limen_schemas::wire::{self, Reason, Repinned};
 use limen_trail::Line;
-use limen_tunnel::is_session_id;
+use limen_tunnel::is_id;
 use serde::Serialize;
 use serde_json::{Map, Value};
 use tonic::Status;
@@ -45,7 +45,7 @@ impl Event {
 
     /// What `reporter` says happened, which cannot have been before `earliest`.
     pub(crate) fn reported(reporter: &Component, event: &wire::Event, earliest: Timestamp) -> Result<Self> {
-        if !is_session_id(&event.id) {
+        if !is_id(&event.id) {
             return Err(Status::invalid_argument(format!("event id {} is not 32 hex digits", quoted(&event.id))));
         }
         let unknown = || Status::invalid_argument("an event is of an unknown kind; upgrade the control plane");
@@ -104,6 +104,11 @@ impl Event {
                 self
             }
         }
+    }
+
+    /// Adds an instant, spelled as `time` is.
+    pub(crate) fn with_time(self, key: &str, time: impl Into<Option<Timestamp>>) -> Self {
+        self.with(key, time.into().map(|time| format!("{time:.3}")))
     }
 
     pub(crate) fn because(self, reason: &Reason) -> Self {
@@ -170,7 +175,7 @@ fn id_at(time_ms: i64, unique: impl ToString) -> String {
 
 /// JSON leaves these as they are, and terminals act on them: they can move the cursor or reverse a command's text.
 fn escape_controls(json: String) -> String {
-    if json.is_ascii() && !json.contains('\x7f') { json } else { limen_compiler::escape_controls(&json) }
+    if json.is_ascii() && !json.contains('\x7f') { json } else { limen_compiler::escape::escape_controls(&json) }
 }
 
 #[cfg(test)]

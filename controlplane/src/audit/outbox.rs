@@ -24,7 +24,7 @@ pub(crate) struct Outbox {
     /// The URLs of exports that a recovery did not take back whole, and that this trail therefore does not continue.
     pub(crate) abandoned: BTreeSet<String>,
     /// The URL of the bucket that each segment's `place` refers to.
-    pub(crate) recordings: Option<String>,
+    pub(crate) recordings_url: Option<String>,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]

@@ -28,7 +28,7 @@ fn entry(query: &PostgresQuery, earliest: Timestamp, now: Timestamp) -> Value {
     let time = Timestamp::from_millisecond(query.time_ms).unwrap_or(now).max(earliest).min(now);
     let texts = [
         ("time", format!("{time:.3}")),
-        ("action", query.action().as_str_name().trim_start_matches("ACTION_").to_ascii_lowercase()),
+        ("action", query.action().to_string()),
         ("name", query.name.clone()),
         ("text", query.text.clone()),
     ];

@@ -59,7 +59,7 @@ impl<'a> Change<'a> {
     pub(crate) fn audit(&mut self, event: Event) {
         self.events.push(match &self.console {
             Some((proxy, client)) => {
-                event.with("console_proxy", &**proxy).with("console_client", client.map(|ip| ip.to_string()))
+                event.with("console_proxy_id", &**proxy).with("console_client", client.map(|ip| ip.to_string()))
             }
             None => event,
         });

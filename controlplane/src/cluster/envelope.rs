@@ -134,7 +134,8 @@ impl Cluster {
 }
 
 fn read_key(path: &Path, cluster: &str) -> Result<Sealer> {
-    let text = files::read_text(path).context("the cluster's keys are sealed, so restore the sealing key")?;
+    let text = files::read_text(path)
+        .context("the cluster's keys are sealed, so restore the sealing key, or copy it from another control plane")?;
     let mut secret = Zeroizing::new([0; 32]);
     hex::decode_to_slice(Zeroizing::new(text).trim(), &mut *secret)
         .map_err(|_| anyhow!("`{}` is not a sealing key, which is 64 hex digits; restore it", path.display()))?;

@@ -9,6 +9,7 @@ use limen_schemas::wire::{Bundle, Part, PublishRequest, SignedManifest};
 use limen_snapshot::{Digest, Head, Release, ReleaseError, Scope, write_bundle};
 use limen_tunnel::Retired;
 use prost::Message;
+use serde::Deserialize;
 use ssh_key::HashAlg;
 use tokio::task::spawn_blocking;
 use tonic::{Code, Status};
@@ -84,18 +85,22 @@ pub(crate) async fn enact(
     Ok(())
 }
 
+/// What an export has of a release.
+pub(crate) struct Exported {
+    pub(crate) head: Head,
+    pub(crate) parts: Vec<Part>,
+    /// None for one that an earlier recovery passed over.
+    pub(crate) release: Option<Release>,
+}
+
 /// Makes it live again after a restore, when the trail has the event of that and of all that followed from it.
-pub(crate) async fn reinstate(
-    change: &mut Change<'_>,
-    release: Release,
-    parts: &[Part],
-    by: &str,
-    at: Timestamp,
-) -> Result<()> {
-    store(&mut change.db, release.head(), parts, Some(&change.live.release), by).await?;
-    let serial = release.head().manifest().serial;
-    change.db.run(sql!("UPDATE releases SET published_ms = $2 WHERE serial = $1", serial, at)).await?;
-    change.make_live(Arc::new(release));
+pub(crate) async fn reinstate(change: &mut Change<'_>, exported: Exported, by: &str, at: Timestamp) -> Result<()> {
+    let Exported { head, parts, release } = exported;
+    store(&mut change.db, &head, &parts, Some(&change.live.release), by).await?;
+    change.db.run(sql!("UPDATE releases SET published_ms = $2 WHERE serial = $1", head.manifest().serial, at)).await?;
+    if let Some(release) = release {
+        change.make_live(Arc::new(release));
+    }
     Ok(())
 }
 
@@ -191,11 +196,27 @@ fn step(head: &Head, signed: SignedManifest) -> Result<Head, ReleaseError> {
     head.advance(signed.clone()).or_else(|refusal| head.repin(signed, digest).map_err(|_| refusal))
 }
 
-/// The file of the release that was published as `serial`, with `digest`.
-pub(crate) async fn file(cluster: &Cluster, serial: u64, digest: Digest) -> Result<Vec<u8>> {
+/// What a `release.publish` event says.
+#[derive(Deserialize)]
+pub(crate) struct Published {
+    pub(crate) serial: u64,
+    pub(crate) digest: Digest,
+    pub(crate) by: String,
+    /// A recovery found only its manifest, which links the releases around it.
+    #[serde(default)]
+    pub(crate) passed_over: bool,
+}
+
+pub(crate) async fn file(
+    cluster: &Cluster,
+    &Published { serial, digest, passed_over, .. }: &Published,
+) -> Result<Vec<u8>> {
     let db = &mut cluster.read().await?;
     let signed = manifests(db, serial.saturating_sub(1), serial).await?.pop().unwrap_or_default();
     let (head, mut parts) = (Head::pinned(signed.clone(), digest).map_err(altered)?, Vec::new());
+    if passed_over {
+        return Ok(write_bundle(&Bundle { manifest: Some(signed), parts }));
+    }
     for digest in head.parts(Scope::All) {
         parts.push(part(db, digest).await?);
     }

@@ -94,7 +94,7 @@ impl Enroller {
                 .with("dns_names", Some(names).filter(|names| !names.is_empty()))
                 .with("rejoined", rejoined)
                 .with("version", &*request.version)
-                .with("expires", certificate.expires.to_string()),
+                .with_time("expires", certificate.expires),
         );
         change.commit().await?;
         tracing::info!(id = component.id, grant = component.grant, "enrolled {component}");
@@ -105,7 +105,9 @@ impl Enroller {
         let allowed = self.allowed_names(live, &ticket.grant, ticket.dns_names.clone());
         let is_allowed = |name| joiner.role == Role::Proxy && allowed.iter().any(|list| list.contains(name));
         if let Some(name) = joiner.dns_names.iter().find(|name| !is_allowed(name)) {
-            return Err(Status::permission_denied(format!("DNS name {name} is not allowed by this join token")));
+            return Err(Status::permission_denied(format!(
+                "DNS name {name} is not allowed by this join token, nor by the control plane's --proxy-dns-name"
+            )));
         }
         if joiner.role == Role::Worker { Ok(Vec::new()) } else { choose_names(&joiner.dns_names, allowed) }
     }
@@ -155,7 +157,7 @@ impl Enroller {
         if !change.cluster.sealer.made(&tag, &["component", &holder(component, Fingerprint::of(&key))]) {
             return Err(Status::unauthenticated(format!("this is not the key that {component} joined with")));
         }
-        if record.lapsed {
+        if record.cut_off {
             return Err(Status::permission_denied(members::why_cut_off(component)));
         }
         let grant =
@@ -172,7 +174,7 @@ impl Enroller {
         let names = self.renewed_names(&mut change, &record).await?;
         let certificate = self.certify(&mut change, component, &names, &key).await?;
         let event = Event::new("component.renew").about(component).with("in_grace", change.now >= expires);
-        change.audit(event.with("expires", certificate.expires.to_string()));
+        change.audit(event.with_time("expires", certificate.expires));
         change.commit().await?;
         Ok(RenewReply { certificate: certificate.der.to_vec().into() })
     }
@@ -252,7 +254,7 @@ impl<'a> Joiner<'a> {
 
     /// A key that joined before stays the same component, which is how it keeps its sessions' spool.
     fn identity(&self, known: Option<Record>, ticket: &Ticket) -> Result<Component> {
-        let Some(Record { component, revoked_at, lapsed, .. }) = known else {
+        let Some(Record { component, revoked_at, cut_off, .. }) = known else {
             return Ok(Component {
                 role: self.role,
                 id: random_id::<8>(),
@@ -260,7 +262,7 @@ impl<'a> Joiner<'a> {
                 grant: ticket.grant.clone(),
             });
         };
-        let fault = match revoked_at.filter(|_| !lapsed) {
+        let fault = match revoked_at.filter(|_| !cut_off) {
             Some(_) => "was revoked".to_owned(),
             None if component.grant != ticket.grant => format!("joined through another grant, `{}`", component.grant),
             None => return Ok(component),

@@ -6,6 +6,7 @@ use std::time::Duration;
 use jiff::Timestamp;
 use limen_identity::{Component, Role, random_id};
 use limen_schemas::wire::{NewToken, Report, Update};
+use limen_tunnel::is_id;
 use tokio::sync::mpsc;
 use tokio::time::{sleep, sleep_until};
 use tokio_util::task::TaskTracker;
@@ -18,6 +19,9 @@ use super::versions::Upstream;
 use crate::Result;
 use crate::api::{Call, RECHECK, Replies, Stream};
 use crate::cluster::Cluster;
+
+/// More than a worker's spool holds.
+const MAX_SESSIONS: usize = 25_000;
 
 /// With more streams than this, a worker that has no session gets a new state at its next recheck. Waking them all at
 /// once would keep a lock from the proxies, and from the workers that have something to end.
@@ -141,7 +145,10 @@ impl Follower {
         // Its code is not passed on, since some codes are fatal to a component.
         let unreadable = |status: Status| Status::aborted(format!("cannot read a report: {}", status.message()));
         let mut first = true;
-        while let Some(report) = reports.message().await.map_err(unreadable)? {
+        while let Some(mut report) = reports.message().await.map_err(unreadable)? {
+            // Their leases are renewed in a commit that other components wait for.
+            report.sessions.retain(|id| self.component.role == Role::Worker && is_id(id));
+            report.sessions.truncate(MAX_SESSIONS);
             let token_hash = report.token.as_ref().map(|held| held.hash.clone()).unwrap_or_default();
             let idle = self.component.role == Role::Worker && report.sessions.is_empty();
             let warning = if first { self.warning(&report.version).await.unwrap_or_default() } else { String::new() };

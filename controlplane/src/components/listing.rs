@@ -45,7 +45,7 @@ pub(crate) async fn describe(
     let upstream = Upstream::load(db).await?;
     let describe = |record: Record| {
         let revoked = record.is_revoked_for_good();
-        let Record { component, expires_ms, report, connected, lapsed, .. } = record;
+        let Record { component, expires_ms, report, connected, cut_off, .. } = record;
         let grant = live.policy().grant(&component.grant).filter(|_| !revoked);
         ComponentInfo {
             kind: kind_of(component.role).into(),
@@ -56,7 +56,7 @@ pub(crate) async fn describe(
             grant: component.grant,
             connected,
             revoked,
-            cut_off: lapsed,
+            cut_off,
             tunnels: if connected { report.tunnels } else { 0 },
             version: report.version,
             features: report.features,

@@ -35,10 +35,10 @@ pub(crate) const RECENT: Duration = Duration::from_secs(15);
 const MAX_DNS_NAMES: usize = 32;
 
 /// The condition for one that is not revoked, or only until it shows a valid token of its fleet.
-pub(crate) const MEMBER: &str = "(revoked_ms IS NULL OR lapsed = 1)";
+pub(crate) const MEMBER: &str = "(revoked_ms IS NULL OR cut_off = 1)";
 
 const SELECT: &str = "SELECT id, name, kind, grant_name, dns_names, expires_ms, revoked_ms, report, seen_ms, stream,
-     lapsed, token_number FROM components ";
+     cut_off, token_number FROM components ";
 type Row = (String, String, String, String, String, i64, Option<i64>, Option<Vec<u8>>, i64, Option<String>, i64, i64);
 
 /// What the database knows of a component.
@@ -52,7 +52,7 @@ pub(crate) struct Record {
     /// It joined or reported moments ago, so if it is not connected it may be on its way back.
     recent: bool,
     /// It is revoked only until it shows a valid token of its fleet.
-    lapsed: bool,
+    cut_off: bool,
     token_number: u64,
 }
 
@@ -77,13 +77,13 @@ impl Record {
     }
 
     fn is_revoked_for_good(&self) -> bool {
-        self.revoked_at.is_some() && !self.lapsed
+        self.revoked_at.is_some() && !self.cut_off
     }
 
     async fn select(db: &mut Db, statement: Statement) -> Result<Vec<Self>> {
         let recently = (Timestamp::now() - RECENT).as_millisecond();
         let record = |row: Row| {
-            let (id, name, kind, grant, dns_names, expires_ms, revoked_ms, report, seen_ms, stream, lapsed, number) =
+            let (id, name, kind, grant, dns_names, expires_ms, revoked_ms, report, seen_ms, stream, cut_off, number) =
                 row;
             Some(Self {
                 component: Component { role: role_named(&kind)?, id, name, grant },
@@ -93,7 +93,7 @@ impl Record {
                 report: Report::decode(&report.unwrap_or_default()[..]).unwrap_or_default(),
                 connected: stream.is_some() && seen_ms > recently && revoked_ms.is_none(),
                 recent: seen_ms > recently && revoked_ms.is_none(),
-                lapsed: lapsed != 0,
+                cut_off: cut_off != 0,
                 token_number: number.unsigned_abs(),
             })
         };

@@ -32,7 +32,7 @@ pub(crate) async fn revoke(mut change: Change<'_>, request: &RevokeRequest, by: 
         }
         [] => Ok(()),
         [component] => {
-            cut_off(&mut change, component, by, reason).await?;
+            revoke_one(&mut change, component, by, reason).await?;
             change.commit().await
         }
         _ => {
@@ -48,31 +48,36 @@ pub(crate) async fn retire(change: &mut Change<'_>, grant: &str, by: &str, reaso
     let select = sql!(SELECT).when("WHERE grant_name = ? AND ", Some(grant)).then(MEMBER);
     for record in Record::select(&mut change.db, select).await? {
         change.db.prolong();
-        cut_off(change, &record.component, by, reason).await?;
+        revoke_one(change, &record.component, by, reason).await?;
     }
     tokens::revoke_all(change, grant, by, reason).await
 }
 
-async fn cut_off(change: &mut Change<'_>, component: &Component, by: &str, reason: &str) -> Result<()> {
+async fn revoke_one(change: &mut Change<'_>, component: &Component, by: &str, reason: &str) -> Result<()> {
     change
         .db
-        .run(sql!("UPDATE components SET revoked_ms = $2, lapsed = 0 WHERE id = $1", &component.id, change.now))
+        .run(sql!("UPDATE components SET revoked_ms = $2, cut_off = 0 WHERE id = $1", &component.id, change.now))
         .await?;
+    change.audit(Event::new("component.revoke").with("by", by).about(component).with("reason", reason));
+    let why = Reason::new(Cause::ComponentRevoked, format!("{component} was revoked")).with_detail(reason);
+    sever(change, component, &why).await
+}
+
+/// Ends all that went through a component which was revoked, cut off or replaced.
+pub(super) async fn sever(change: &mut Change<'_>, component: &Component, why: &Reason) -> Result<()> {
     if component.role == Role::Proxy {
         // It may have kept any cookie or ticket that it saw, and those work through every proxy.
-        change.db.run(sql!("UPDATE console_logins SET locked = 1")).await?;
+        people::sign_browsers_out(&mut change.db).await?;
     }
-    change.audit(Event::new("component.revoke").with("by", by).about(component).with("reason", reason));
     change.restate();
-    let why = Reason::new(Cause::ComponentRevoked, format!("{component} was revoked")).with_detail(reason);
-    sessions::end_all(change, &component.id, &why).await
+    sessions::end_all(change, &component.id, why).await
 }
 
 /// Deletes those that are long gone, and says whether there were any. A revocation stays, since it holds against a key,
 /// a name or a workload.
 pub(crate) async fn forget(change: &mut Change<'_>) -> Result<bool> {
     let delete = "DELETE FROM components WHERE id IN (SELECT id FROM components
-         WHERE grant_name = $1 AND expires_ms < $2 AND (revoked_ms IS NULL OR lapsed = 1 OR replaced = 1) LIMIT $3)";
+         WHERE grant_name = $1 AND expires_ms < $2 AND (revoked_ms IS NULL OR cut_off = 1 OR replaced = 1) LIMIT $3)";
     let (live, mut forgotten) = (change.live.clone(), 0);
     for grant in live.policy().grants() {
         let kept = grant.renew_grace.max(live.lease()).saturating_add(REMEMBERED);

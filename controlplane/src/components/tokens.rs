@@ -84,7 +84,7 @@ pub(crate) async fn create(
             .with("kind", role.to_string())
             .with("grant", &*info.grant)
             .with("dns_names", info.dns_names.clone())
-            .with("expires", format!("{expires:.3}")),
+            .with_time("expires", expires),
     );
     change.commit().await?;
     Ok(Token { info: Some(info), token: token.reveal().to_owned() })

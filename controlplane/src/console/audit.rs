@@ -1,6 +1,6 @@
 //! The audit log.
 
-use limen_tunnel::is_session_id;
+use limen_tunnel::is_id;
 use serde_json::{Map, Value, json};
 
 use super::paging::{Filter, History};
@@ -43,7 +43,7 @@ const FIELD_CHARS: usize = 2000;
 pub(super) async fn events(visit: Visit) -> Result<Reply> {
     let mut db = visit.call.cluster.read().await?;
     let session = match visit.query("session") {
-        Some(prefix) if !is_session_id(prefix) => {
+        Some(prefix) if !is_id(prefix) => {
             Some(Session::by_prefix(&mut db, &visit.call.cluster.sealer, prefix, None).await?.id)
         }
         whole => whole.map(str::to_owned),

@@ -5,8 +5,8 @@
 use std::collections::{BTreeMap, HashMap};
 
 use limen_compiler::explain::Verdict;
-use limen_compiler::plan::outline::number;
-use limen_snapshot::{Effect, Resource, Rule, Subject};
+use limen_compiler::words::number;
+use limen_snapshot::{Resource, Rule, Subject};
 use serde::Serialize;
 
 /// The most boxes in a column.
@@ -139,7 +139,7 @@ impl Graph {
 
 /// Allows, then denies; but however many allows there are, denies have half of the rows if they need them.
 fn ordered<'a>(rules: &[&'a Rule]) -> Vec<&'a Rule> {
-    let (denies, mut allows): (Vec<&Rule>, Vec<&Rule>) = rules.iter().partition(|rule| rule.effect == Effect::Deny);
+    let (denies, mut allows): (Vec<&Rule>, Vec<&Rule>) = rules.iter().partition(|rule| !rule.is_allow());
     let first = allows.len().min(ROWS - 1 - denies.len().min(ROWS / 2));
     let rest = allows.split_off(if rules.len() > ROWS { first } else { allows.len() });
     [allows, denies, rest].concat()
@@ -169,7 +169,7 @@ impl<'a> Door<'a> {
 
 impl Tone {
     fn of(rule: &Rule) -> Self {
-        if rule.effect == Effect::Deny { Self::Deny } else { Self::Allow }
+        if rule.is_allow() { Self::Allow } else { Self::Deny }
     }
 }
 

@@ -95,7 +95,7 @@ fn span(ms: i64) -> String {
 
 /// Spells out what could hide part of a command, or show it in another order.
 fn visible(text: String) -> String {
-    let hides = |c: char| c != '\n' && limen_compiler::is_invisible(c);
+    let hides = |c: char| c != '\n' && limen_compiler::escape::is_invisible(c);
     text.chars().fold(String::new(), |mut shown, c| {
         if hides(c) {
             shown.extend(c.escape_default());
@@ -121,5 +121,6 @@ mod tests {
     #[test]
     fn what_would_reorder_or_hide_text_is_spelled_out() {
         assert_eq!(visible("rm\u{202e} é\r\n\x1b[2K".into()), "rm\\u{202e} é\\r\n\\u{1b}[2K");
+        assert_eq!(visible("a\u{200b}b\u{a0}c".into()), "a\\u{200b}b\\u{a0}c");
     }
 }

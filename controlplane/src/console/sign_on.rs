@@ -62,7 +62,9 @@ pub(super) async fn invite(call: &Call) -> Result<Invitation> {
         return Err(Status::failed_precondition("the console is for people, and this login is a bot's"));
     };
     let mut change = call.begin().await?;
-    let ticket = Login { address, idp_groups, expires: call.expires() }.store(&mut change, Purpose::Ticket).await?;
+    let longest = change.now.checked_add(change.live.policy().sessions().login_ttl).map_err(internal)?;
+    let expires = call.expires().min(longest);
+    let ticket = Login { address, idp_groups, expires }.store(&mut change, Purpose::Ticket).await?;
     change.commit().await?;
     let target = format!("/console/enter?ticket={}", ticket.secret);
     Ok(Invitation { target, lasts_s: TICKET_LIFETIME.as_secs() as u32 })
@@ -100,7 +102,7 @@ async fn admit(
         .with("issuer", account.map(|account| &*account.issuer))
         .with("subject", account.map(|account| &*account.subject))
         .with("idp_groups", login.idp_groups.clone())
-        .with("expires", format!("{:.0}", login.expires));
+        .with_time("expires", login.expires);
     change.audit(call.peer.note(event));
     let seconds = login.expires.duration_since(change.now).as_secs();
     change.commit().await?;

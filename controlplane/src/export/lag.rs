@@ -27,15 +27,16 @@ impl Lag {
     pub(crate) async fn measure(&self, page: &mut Page) -> Result<()> {
         let (head, outbox) = self.cluster.outbox().await?;
         page.counter("limen_audit_events_total", "Events that the cluster has stored.").value(head.seq);
+        // One that was forgotten while it is in use gets nothing more, which must show.
+        let sent = |sink: &Watched| outbox.cursor(&sink.url).map_or(outbox.pruned.seq, |cursor| cursor.sent);
 
         page.gauge("limen_audit_sink_lag_events", "Events that the sink does not have yet.");
         for sink in &self.sinks {
-            page.sample(&[("sink", sink.kind)], head.seq - outbox.cursor(&sink.url)?.sent);
+            page.sample(&[("sink", sink.kind)], head.seq - sent(sink));
         }
         page.gauge("limen_audit_sink_lag_seconds", "The age of the first event that the sink does not have yet.");
         for sink in &self.sinks {
-            let select =
-                sql!("SELECT time_ms FROM audit WHERE seq > $1 ORDER BY seq LIMIT 1", outbox.cursor(&sink.url)?.sent);
+            let select = sql!("SELECT time_ms FROM audit WHERE seq > $1 ORDER BY seq LIMIT 1", sent(sink));
             let first = self.cluster.read().await?.one::<(i64,)>(select).await?;
             let first = first.and_then(|(time_ms,)| Timestamp::from_millisecond(time_ms).ok());
             let age = first.map(|time| Timestamp::now().duration_since(time).as_secs_f64());

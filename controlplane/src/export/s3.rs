@@ -5,11 +5,11 @@ use std::time::{Duration, Instant};
 use jiff::tz::TimeZone;
 use limen_snapshot::{Digest, read_bundle};
 use limen_trail::{Batch, Bucket, gzip, release_key};
-use serde::Deserialize;
 use tokio::task::spawn_blocking;
 
 use super::sink::Sink;
 use crate::audit::{Cursor, Limit, Reader, Stored};
+use crate::cluster::releases::Published;
 use crate::cluster::{Cluster, releases};
 use crate::sessions::Recordings;
 
@@ -72,16 +72,10 @@ impl Sink for S3 {
     }
 }
 
-#[derive(Deserialize)]
-struct Published {
-    serial: u64,
-    digest: Digest,
-}
-
 impl S3 {
     /// `recover` needs every release that the bucket's events name.
-    async fn send_release(&self, cluster: &Cluster, Published { serial, digest }: Published) -> anyhow::Result<()> {
-        let file = releases::file(cluster, serial, digest).await?;
+    async fn send_release(&self, cluster: &Cluster, published: Published) -> anyhow::Result<()> {
+        let (file, Published { serial, digest, .. }) = (releases::file(cluster, &published).await?, published);
         let same = |there: &[u8]| {
             read_bundle(there).is_ok_and(|there| there.manifest.is_some_and(|it| Digest::of(&it.manifest) == digest))
         };

@@ -96,5 +96,6 @@ pub(crate) async fn forget(cluster: &Cluster, url: &str) -> anyhow::Result<()> {
     change.audit(Event::new("audit.sink_forget").with("by", HOST).with("url", url).with("last_seq", sent));
     change.commit().await?;
     eprintln!("forgot {url}, which has the events up to {sent}");
+    eprintln!("a control plane whose flags still name it sends it nothing, and adds it afresh when it restarts");
     Ok(())
 }

@@ -169,7 +169,7 @@ impl Job {
         let left = expires.duration_since(now).unsigned_abs();
         self.enter(Status::Succeeded, None, after(now, left / 3 * 2));
         self.note("succeeded", Some(format!("{fingerprint}, until {expires}")), now);
-        self.audit(self.event("job.succeeded").with("fingerprint", &*fingerprint).with("expires", expires.to_string()));
+        self.audit(self.event("job.succeeded").with("fingerprint", &*fingerprint).with_time("expires", expires));
         self.deployed =
             Some(Deployed { fingerprint, expires_ms: expires.as_millisecond(), authority: self.authority.take() });
     }

@@ -52,7 +52,7 @@ pub(crate) async fn issue(call: &Call, settings: Settings, request: &IssueReques
     job.save(&mut change).await?;
     let event =
         job.event("job.issue").with("dns_names", table.dns_names.clone()).with("serial", live.manifest().serial);
-    change.audit(event.with("fingerprint", fingerprint).with("expires", expires.to_string()));
+    change.audit(event.with("fingerprint", fingerprint).with_time("expires", expires));
     change.commit().await?;
     Ok(IssueReply { chain: vec![leaf.to_vec().into(), ca.certificate().to_vec().into()] })
 }

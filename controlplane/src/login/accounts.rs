@@ -62,7 +62,7 @@ pub(crate) async fn unbind(mut change: Change<'_>, request: &UnbindRequest, by: 
     if unbound.is_empty() {
         let named = quoted(named);
         return Err(Status::not_found(format!(
-            "no account is bound to {named}; `limen admin users` lists those that are"
+            "no account is bound to {named}; `limen admin users --format json` lists those that are"
         )));
     }
     let count = unbound.len() as u64;

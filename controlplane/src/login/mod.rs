@@ -61,7 +61,7 @@ async fn log_in(call: &Call, account: &Account, keys: &LoginKeys) -> Result<Cred
     let issued = people::certify(&mut change, user, keys, ttl).await?;
     usage::note_login(&mut change, address, groups).await?;
     let event = Event::new("user.login").with("user", &**address).with("issuer", &**issuer).with("subject", &**subject);
-    let event = event.with("idp_groups", groups.clone()).with("expires", issued.tls.expires.to_string());
+    let event = event.with("idp_groups", groups.clone()).with_time("expires", issued.tls.expires);
     change.audit(call.peer.note(event));
     let credentials = issued.credentials(&change.live)?;
     change.commit().await?;

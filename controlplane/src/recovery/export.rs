@@ -1,13 +1,13 @@
 //! Taking back what the export has beyond the backup, a signed stretch at a time.
 
 use anyhow::{Context, Result, ensure};
-use limen_schemas::wire::Part;
-use limen_snapshot::{Digest, Release, Scope, read_bundle};
+use limen_snapshot::{Release, Scope, read_bundle};
 use limen_trail::{Broken, Bucket, Head, Line, Sequel, release_key};
 
 use super::fact::Fact;
 use crate::audit::Event;
-use crate::cluster::{Cluster, releases};
+use crate::cluster::Cluster;
+use crate::cluster::releases::{self, Exported, Published};
 use crate::sessions::revive;
 use crate::store::sql;
 
@@ -50,19 +50,19 @@ async fn stored(cluster: &Cluster, seq: i64, pruned: Head) -> Result<Head> {
 
 async fn replay(cluster: &Cluster, bucket: &Bucket, stretch: Vec<(Line, String)>, accept_loss: bool) -> Result<()> {
     // Nothing may wait for the network in a change.
-    let (mut facts, mut published) = (Vec::new(), Vec::<(Release, Vec<Part>)>::new());
+    let (mut facts, mut published) = (Vec::new(), Vec::<Exported>::new());
     for (line, text) in &stretch {
         let unknown = || format!("cannot read event {}; is it from a newer limen-control-plane?", line.seq);
         let fact: Fact = serde_json::from_str(text).with_context(unknown)?;
         if matches!(&fact, Fact::RotateCa(turned) if turned.made_a_key()) {
             lose_key(line, accept_loss)?;
         }
-        if let Fact::Publish { serial, digest, .. } = fact {
+        if let Fact::Publish(event) = &fact {
             let live = cluster.live();
-            let before = published.last().map_or(&*live.release, |(release, _)| release);
-            let file = bucket.read(&release_key(serial, &digest.to_string())).await?.unwrap_or_default();
+            let before = published.last().map_or(live.release.head(), |exported| &exported.head);
+            let file = bucket.read(&release_key(event.serial, &event.digest.to_string())).await?.unwrap_or_default();
             let damaged = |error| Broken::at(line.seq, format!("names a release that is missing or damaged: {error}"));
-            published.push(open(before, &file, digest).map_err(damaged)?);
+            published.push(open(before, &file, event).map_err(damaged)?);
         }
         if let (Some(session), Some(segments)) = (&line.session, line.recording_segments) {
             revive::fetch(cluster, bucket, session, segments).await?;
@@ -77,10 +77,10 @@ async fn replay(cluster: &Cluster, bucket: &Bucket, stretch: Vec<(Line, String)>
     change.db.mark_as_copy().await?;
     for ((line, text), fact) in stretch.into_iter().zip(facts) {
         change.db.prolong();
-        if let Fact::Publish { by, .. } = &fact
-            && let Some((release, parts)) = published.next()
+        if let Fact::Publish(event) = &fact
+            && let Some(exported) = published.next()
         {
-            releases::reinstate(&mut change, release, &parts, by, line.time).await?;
+            releases::reinstate(&mut change, exported, &event.by, line.time).await?;
         }
         fact.apply(&mut change, &line).await?;
         change.audit(Event::exported(line, text));
@@ -89,10 +89,18 @@ async fn replay(cluster: &Cluster, bucket: &Bucket, stretch: Vec<(Line, String)>
 }
 
 /// A signed event names the digest, which is how one that was re-pinned is known.
-fn open(before: &Release, file: &[u8], digest: Digest) -> Result<(Release, Vec<Part>)> {
+fn open(
+    before: &limen_snapshot::Head,
+    file: &[u8],
+    &Published { digest, passed_over, .. }: &Published,
+) -> Result<Exported> {
     let bundle = read_bundle(file)?;
     let signed = bundle.manifest.unwrap_or_default();
-    let head = before.head().advance(signed.clone()).or_else(|_| before.head().repin(signed, digest))?;
+    let head = before.advance(signed.clone()).or_else(|_| before.repin(signed, digest))?;
     ensure!(head.digest() == digest, "another release is in its place");
-    Ok((Release::open(head, Scope::All, &bundle.parts, None)?, bundle.parts))
+    if passed_over {
+        return Ok(Exported { head, parts: Vec::new(), release: None });
+    }
+    let release = Release::open(head.clone(), Scope::All, &bundle.parts, None)?;
+    Ok(Exported { head, parts: bundle.parts, release: Some(release) })
 }

@@ -2,12 +2,12 @@
 
 use jiff::Timestamp;
 use limen_identity::Component;
-use limen_snapshot::Digest;
 use limen_trail::Line;
 use serde::Deserialize;
 
 use crate::authorities::Turned;
 use crate::cluster::Change;
+use crate::cluster::releases::Published;
 use crate::components::fleets::{self, Fleet};
 use crate::sessions::revive::{self, Ended, Recording, Started};
 use crate::store::{Statement, sql};
@@ -18,7 +18,7 @@ use crate::{Result, components, internal, people};
 #[serde(tag = "type")]
 pub(super) enum Fact {
     #[serde(rename = "release.publish")]
-    Publish { serial: u64, digest: Digest, by: String },
+    Publish(Published),
     #[serde(rename = "cluster.recover")]
     Recover { epoch: u64 },
     #[serde(rename = "audit.checkpoint")]
@@ -159,9 +159,9 @@ impl Fact {
                     expires
                 )]
             }
-            Self::Revoke { component } => cut_off("revoked_ms = $2, lapsed = 0", component),
-            Self::Replace { component } => cut_off("revoked_ms = $2, lapsed = 0, replaced = 1", component),
-            Self::CutOff { component } => cut_off("revoked_ms = $2, lapsed = 1", component),
+            Self::Revoke { component } => cut_off("revoked_ms = $2, cut_off = 0", component),
+            Self::Replace { component } => cut_off("revoked_ms = $2, cut_off = 0, replaced = 1", component),
+            Self::CutOff { component } => cut_off("revoked_ms = $2, cut_off = 1", component),
             Self::Pin { resource, address, public_key } => {
                 vec![sql!(
                     "INSERT INTO host_keys VALUES ($1, $2, $3) ON CONFLICT DO NOTHING",
@@ -203,7 +203,7 @@ impl Enrolled {
         let upsert = "INSERT INTO components (id, name, kind, grant_name, key_hash, key_tag, dns_names, certificate,
                  expires_ms, workload, token_number)
              VALUES ($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11) ON CONFLICT (id) DO UPDATE
-             SET dns_names = $7, workload = $10, token_number = $11, revoked_ms = NULL, lapsed = 0,
+             SET dns_names = $7, workload = $10, token_number = $11, revoked_ms = NULL, cut_off = 0,
                  expires_ms = CASE WHEN components.expires_ms > $9 THEN components.expires_ms ELSE $9 END";
         let (names, workload) = (dns_names.join(" "), workload.clone());
         change

@@ -58,7 +58,7 @@ impl ReleaseFiles {
             change.db.mark_as_copy().await?;
             for head in passed.drain(..) {
                 let published = releases::store(&mut change.db, &head, &[], None, HOST).await?;
-                change.audit(published);
+                change.audit(published.with("passed_over", true));
             }
             releases::enact(&mut change, release, &parts, HOST, None).await?;
             change.commit().await?;

@@ -74,15 +74,15 @@ impl Recordings {
     pub(crate) async fn export_to(&self, bucket: &Bucket) -> Result<()> {
         let url = Some(bucket.url().to_string());
         let mut change = self.cluster.begin().await?;
-        if change.outbox().recordings == url {
+        if change.outbox().recordings_url == url {
             return Ok(());
         }
         // Meanwhile no process may note a place, and after a crash the next starts over.
-        change.outbox().recordings = None;
+        change.outbox().recordings_url = None;
         change.commit().await?;
         self.requeue(Place::Both).await?;
         let mut change = self.cluster.begin().await?;
-        change.outbox().recordings = url;
+        change.outbox().recordings_url = url;
         change.commit().await
     }
 
@@ -189,7 +189,7 @@ fn oldest(place: Place, until: Timestamp, count: usize) -> Statement {
 }
 
 async fn note(mut change: Change<'_>, bucket: &Bucket, moved: &[Moved]) -> Result<()> {
-    if change.outbox().recordings != Some(bucket.url().to_string()) {
+    if change.outbox().recordings_url != Some(bucket.url().to_string()) {
         let message = "another control plane has since started with another bucket; give all the same --audit-s3-url";
         return Err(Status::failed_precondition(message));
     }

@@ -13,7 +13,7 @@ mod writer;
 
 use jiff::Timestamp;
 use limen_schemas::wire::{Cause, Kill, ListSessionsRequest, Reason, SessionInfo};
-use limen_tunnel::is_session_id;
+use limen_tunnel::is_id;
 use tonic::Status;
 
 pub(crate) use self::recordings::Recordings;
@@ -55,6 +55,7 @@ pub(crate) async fn renew(change: &mut Change<'_>, worker: &str, sessions: &[Str
     for batch in sessions.chunks(BATCH) {
         // `|| ''` keeps a planner from going through all of the worker's sessions for each batch.
         let update = "UPDATE sessions SET lease_ms = $1 WHERE worker || '' = $2 AND ended_ms IS NULL AND id IN ";
+        change.db.prolong();
         change.db.run(sql!(update, lease(change), worker).list(batch)).await?;
     }
     Ok(())
@@ -108,7 +109,7 @@ pub(crate) async fn list(call: Call, request: ListSessionsRequest, replies: Repl
 }
 
 fn check_id(session: &str) -> Result<()> {
-    if is_session_id(session) {
+    if is_id(session) {
         Ok(())
     } else {
         Err(Status::invalid_argument(format!("session id {} is not 32 hex digits", quoted(session))))

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use limen_identity::Fingerprint;
 use limen_schemas::wire::RecordingChunk;
 use limen_trail::{Bucket, RecordingDigest, segment_key};
-use limen_tunnel::is_session_id;
+use limen_tunnel::is_id;
 use prost::bytes::Bytes;
 use tokio::task::spawn_blocking;
 use tonic::{Code, Response, Status};
@@ -110,6 +110,15 @@ impl Recordings {
         }
     }
 
+    /// The first segment from `next` on that has frames, and moves `next` past it. A gap of any size costs one query.
+    pub(crate) async fn advance(&self, session: &Session, next: &mut u64) -> Result<Option<Bytes>> {
+        let select = sql!(Segment::SELECT, &session.id, *next, session.recorded.segments);
+        let first = select.then("session = $1 AND number >= $2 AND number < $3 ORDER BY number LIMIT 1");
+        let Some(segment) = self.select(first).await?.pop() else { return Ok(None) };
+        *next = segment.index + 1;
+        self.read(&segment).await.map(Some)
+    }
+
     /// Streams as much as has been shipped of the session whose id starts with `prefix`.
     pub(crate) async fn play(&self, mut call: Call, prefix: &str) -> Result<Response<Stream<RecordingChunk>>> {
         let session = Self::admit(&mut call, prefix).await?;
@@ -117,9 +126,8 @@ impl Recordings {
     }
 
     async fn send(self, session: Session, replies: Replies<RecordingChunk>) -> Result<()> {
-        let mut sent = 0;
-        for index in 0..session.recorded.segments {
-            let frames = self.segment(&session, index).await?;
+        let (mut sent, mut next) = (0, 0);
+        while let Some(frames) = self.advance(&session, &mut next).await? {
             sent += frames.len() as u64;
             for chunk in frames.chunks(CHUNK_BYTES) {
                 replies.send(RecordingChunk { zstd: frames.slice_ref(chunk) }).await?;
@@ -194,7 +202,7 @@ impl Segment {
     /// Whoever can edit the database can also supply frames. Only the tag keeps those from being played or exported.
     pub(super) fn parse((session, index, sha256, tag): Row, sealer: &Sealer) -> Option<Self> {
         let segment = Self { session, index: index.try_into().ok()?, sha256: sha256.parse().ok()? };
-        (is_session_id(&segment.session) && sealer.made(&tag, &["segment", &segment.text()])).then_some(segment)
+        (is_id(&segment.session) && sealer.made(&tag, &["segment", &segment.text()])).then_some(segment)
     }
 
     /// Stores what it holds, which counts for nothing until it is listed.

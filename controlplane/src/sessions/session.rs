@@ -4,7 +4,7 @@ use jiff::Timestamp;
 use limen_identity::Fingerprint;
 use limen_schemas::wire::Cause;
 use limen_trail::RecordingDigest;
-use limen_tunnel::is_session_id;
+use limen_tunnel::is_id;
 use tonic::Status;
 
 use crate::audit::Event;
@@ -70,7 +70,7 @@ impl Session {
     /// The one session, of `user` if given, whose id starts with `prefix`.
     pub(crate) async fn by_prefix(db: &mut Db, sealer: &Sealer, prefix: &str, user: Option<&str>) -> Result<Self> {
         let (lowest, highest) = (format!("{prefix:0<32}"), format!("{prefix:f<32}"));
-        if prefix.len() < MIN_PREFIX || !is_session_id(&lowest) {
+        if prefix.len() < MIN_PREFIX || !is_id(&lowest) {
             let message =
                 format!("{} is not a session id, or its first {MIN_PREFIX} or more hex digits", quoted(prefix));
             return Err(Status::invalid_argument(message));
@@ -88,7 +88,7 @@ impl Session {
 
     pub(super) async fn select(db: &mut Db, sealer: &Sealer, statement: Statement) -> Result<Vec<Self>> {
         let sessions = db.all(statement).await?.into_iter().map(|row| Self::parse(row, sealer));
-        Ok(sessions.filter(|session| is_session_id(&session.id)).collect())
+        Ok(sessions.filter(|session| is_id(&session.id)).collect())
     }
 
     /// An edited row is nobody's. It can still be recorded, killed and ended, or an edit would be a way to stop those.

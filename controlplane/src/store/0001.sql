@@ -103,7 +103,7 @@ CREATE TABLE components (
     -- The pod, job or machine that it last joined as, if its platform vouched for it.
     workload TEXT,
     -- 1 if it is revoked only until it shows a valid token of its fleet; 1 if only because a new key took its name.
-    lapsed BIGINT NOT NULL DEFAULT 0,
+    cut_off BIGINT NOT NULL DEFAULT 0,
     replaced BIGINT NOT NULL DEFAULT 0,
     -- Which of its fleet's tokens it last showed.
     token_number BIGINT NOT NULL DEFAULT 0,

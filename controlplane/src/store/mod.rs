@@ -74,7 +74,7 @@ impl Store {
         let (url, settings) = match url.map(|url| (url, url.split_once(':').unwrap_or_default())) {
             None => (sqlite_url(&dir.join("limen.db"))?, SQLITE_SETTINGS),
             Some((_, ("sqlite", rest))) => {
-                let path = rest.trim_start_matches("//").split('?').next().unwrap_or_default();
+                let path = rest.strip_prefix("//").unwrap_or(rest).split('?').next().unwrap_or_default();
                 (sqlite_url(path.as_ref())?, SQLITE_SETTINGS)
             }
             Some((url, ("postgres" | "postgresql", _))) => (url.to_owned(), POSTGRES_SETTINGS),

@@ -46,7 +46,7 @@ async fn admit(attestor: &Attestor, call: &Call, request: &BotLoginRequest) -> R
     note_login(&mut change.db, &grant.name, issued.tls.expires).await?;
 
     let event = Event::new("user.login").with("user", bot.to_string());
-    change.audit(call.peer.note(attested.describe(event).with("expires", issued.tls.expires.to_string())));
+    change.audit(call.peer.note(attested.describe(event).with_time("expires", issued.tls.expires)));
     let credentials = issued.credentials(&change.live)?;
     change.commit().await?;
     Ok(credentials)

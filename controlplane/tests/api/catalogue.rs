@@ -22,7 +22,7 @@ const COMMON: [&str; 11] = [
     "reporter",
     "reporter_id",
     "skipped",
-    "console_proxy",
+    "console_proxy_id",
     "console_client",
 ];
 
@@ -74,13 +74,21 @@ fn arguments<'a>(code: &'a str, call: &str) -> Vec<(&'a str, &'a str)> {
     code.split(call).skip(1).filter_map(|rest| rest.trim_start().strip_prefix('"')?.split_once('"')).collect()
 }
 
+/// The fields that `code` adds to events.
+fn added(code: &str) -> impl Iterator<Item = &str> {
+    [".with(", ".with_time("].into_iter().flat_map(|call| arguments(code, call)).map(|(field, _)| field)
+}
+
 /// The control plane's files that deal in events, without their unit tests.
 fn code(path: &Path) -> String {
     if path.is_dir() {
         return path.read_dir().unwrap().map(|entry| code(&entry.unwrap().path())).collect();
     }
     let text = std::fs::read_to_string(path).unwrap_or_default();
-    let code = text.split("#[cfg(test)]").next().filter(|code| code.contains("Event") || code.contains(".event("));
+    let code = text
+        .split("#[cfg(test)]")
+        .next()
+        .filter(|code| ["Event", ".event(", ".audit("].iter().any(|it| code.contains(it)));
     code.unwrap_or_default().to_owned()
 }
 
@@ -89,13 +97,12 @@ fn the_manual_and_the_code_have_the_same_events() {
     let code = code(&Path::new(env!("CARGO_MANIFEST_DIR")).join("src"));
     let mut types = Names::from(["worker.enroll".into(), "proxy.enroll".into()]);
     assert!(code.contains(r#"Event::new(format!("{}.enroll""#));
-    let mut fields: Names = arguments(&code, ".with(").iter().map(|(field, _)| field.to_string()).collect();
+    let mut fields: Names = added(&code).map(str::to_owned).collect();
 
     // What a function adds to an event that it makes is listed for that type.
     for (kind, rest) in ["Event::new(", ".event(", ".describe("].iter().flat_map(|call| arguments(&code, call)) {
         let ends = ["\n}\n", "\n    }\n", "Event::new(", ".event("].map(|end| rest.find(end).unwrap_or(rest.len()));
-        let added = arguments(&rest[..ends.into_iter().min().unwrap()], ".with(");
-        assert_listed(kind, added.iter().map(|(field, _)| *field));
+        assert_listed(kind, added(&rest[..ends.into_iter().min().unwrap()]));
         types.insert(kind.into());
     }
     // An event that is a message of the protocol has exactly that message's fields.

@@ -18,7 +18,7 @@ on_both_databases!(
     a_name_passes_only_from_an_absent_member_of_the_same_fleet,
     racing_retries_make_one_rotation,
     a_rotation_reaches_a_member_of_another_control_plane,
-    an_expired_token_cuts_off_and_only_a_lapse_can_be_undone,
+    an_expired_token_cuts_off_and_only_that_can_be_undone,
     an_edited_row_is_no_token,
 );
 
@@ -195,7 +195,7 @@ async fn a_rotation_reaches_a_member_of_another_control_plane(plane: Plane) {
     assert_eq!((rotation.members[0].outcome(), token_of(rotation)), (Outcome::Rotated, pushed));
 }
 
-async fn an_expired_token_cuts_off_and_only_a_lapse_can_be_undone(plane: Plane) {
+async fn an_expired_token_cuts_off_and_only_that_can_be_undone(plane: Plane) {
     let (plane, token) = with_fleet(plane).await;
     let (back, banned) = (plane.joiner(Worker, "back"), plane.joiner(Worker, "banned"));
     let member = back.join(&token).await.unwrap();

@@ -68,6 +68,25 @@ fn a_cluster_under_kms_keeps_no_key_on_disk_and_starts_only_with_its_own() {
 }
 
 #[test]
+fn under_kms_the_backup_of_the_database_is_all_that_a_restore_needs() {
+    let aws = Aws::start();
+    let keys = keys_allowing(&aws, "limen", &["kms:Encrypt", "kms:Decrypt"]);
+    let control_plane = [aws.env(Some(&keys)), vec![("LIMEN_KMS_KEY", aws.kms_key())]].concat();
+    let (mut cluster, alice) = Cluster::with_alice(Options { control_plane, ..Options::default() });
+    let (backup, data) = (cluster.path("backup.db"), cluster.path("control-plane"));
+    cluster.control_plane().arg("backup").arg(&backup).ok();
+
+    cluster.control_plane.stop(Signal::KILL);
+    fs::remove_dir_all(&data).unwrap();
+    limen_identity::files::create_dir(&data).unwrap();
+    fs::rename(backup, data.join("limen.db")).unwrap();
+    cluster.control_plane().args(["recover", "--accept-loss"]).ok();
+    cluster.control_plane = cluster.start_control_plane();
+    alice.gets_in("web");
+    assert!(!data.join("sealing.key").exists());
+}
+
+#[test]
 fn a_running_cluster_moves_between_keys_and_each_move_retires_the_old_key() {
     let aws = Aws::start();
     let keys = [aws.kms_key(), aws.kms_key()];

@@ -43,7 +43,7 @@ pub struct MemberArgs {
     token_file: Option<PathBuf>,
     /// Join through this `oidc` or `aws-iam` grant, with no token
     #[arg(long, env = "LIMEN_GRANT", value_name = "NAME", conflicts_with_all = ["join_token", "token_file"])]
-    grant: Option<String>,
+    pub(super) grant: Option<String>,
     /// A file that holds this workload's JWT, for an `oidc` grant
     #[arg(long, env = "LIMEN_JWT_FILE", value_name = "FILE", requires = "grant")]
     jwt_file: Option<PathBuf>,

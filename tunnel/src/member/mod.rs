@@ -236,7 +236,11 @@ impl Member {
     }
 
     fn disowned(&self, why: &str) -> anyhow::Error {
-        anyhow!("{why}; to enroll this host again, remove `{}` and pass a new token", self.keep().dir().display())
+        let and = match self.enroller.args.grant {
+            Some(_) => "start as another pod, job or machine",
+            None => "pass a new token",
+        };
+        anyhow!("{why}; to enroll this host again, remove `{}` and {and}", self.keep().dir().display())
     }
 }
 

@@ -81,7 +81,7 @@ impl<'a> Exchange<'a> {
         let (head, body) = request.into_parts();
         let (journal, target, asked) = self.read(&head, target).await.map_err(|reason| self.unread(&head, reason))?;
         let request = Request::from_parts(head, body);
-        let mut event = KubernetesRequest { request: self.requests, ..asked.event() };
+        let mut event = KubernetesRequest { request_number: self.requests, ..asked.event() };
         let state = self.state.clone();
         let outcome = tokio::select! {
             biased;
@@ -106,7 +106,7 @@ impl<'a> Exchange<'a> {
     /// Audits a request that was refused before it was understood, as it was sent. Its query can hold a secret.
     fn unread(&self, head: &Parts, reason: Reason) -> Reason {
         let event = KubernetesRequest {
-            request: self.requests,
+            request_number: self.requests,
             verb: head.method.as_str().to_ascii_lowercase(),
             path: head.uri.path().to_owned(),
             reason: Some(reason.message.clone()),
@@ -149,7 +149,7 @@ impl<'a> Exchange<'a> {
             authorization: server.authorization()?,
             user: &session.request().user,
             groups: session.request().principals().collect(),
-            audit_id: format!("{}-{}", session.request().session, event.request),
+            audit_id: format!("{}-{}", session.request().session, event.request_number),
         };
         let (sent, body) = request.into_parts();
         // Made anew, so that nothing of the client's goes along but what is named here.

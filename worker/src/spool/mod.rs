@@ -56,7 +56,7 @@ impl Spool {
         for entry in spool.dir.read_dir().map_err(FileError::at("read", &spool.dir))? {
             let entry = entry.map_err(FileError::at("read", &spool.dir))?;
             let session = entry.file_name().to_string_lossy().into_owned();
-            if limen_tunnel::is_session_id(&session) {
+            if limen_tunnel::is_id(&session) {
                 let left = Segments::recover(entry.path(), spool.quota.clone());
                 spool.ship(session, left.map_err(FileError::at("read", &entry.path()))?);
             }

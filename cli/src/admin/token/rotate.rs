@@ -129,7 +129,9 @@ mod tests {
     fn a_member_too_old_for_a_new_token_is_named_with_its_version() {
         let (name, detail) = ("old-1".into(), "0.0.1".into());
         let member = RotatedMember { name, detail, outcome: Outcome::Unable.into(), ..Default::default() };
-        let report = to_text(&Rotation { members: vec![member], ..Default::default() });
+        let rotation = Rotation { members: vec![member], ..Default::default() };
+        assert_eq!(to_json(&rotation)["members"][0]["status"], "not_rotated");
+        let report = to_text(&rotation);
         assert!(report.contains("  old-1  not rotated: its version cannot take one (0.0.1)\n"), "{report}");
         assert!(report.contains("Too old to take it: 1. Upgrade them"), "{report}");
     }

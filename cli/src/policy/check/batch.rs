@@ -7,7 +7,7 @@ use anyhow::{Context, Result, anyhow, ensure};
 use jiff::Timestamp;
 use limen_compiler::instant;
 use limen_compiler::plan::NO_PRINCIPAL;
-use limen_compiler::plan::outline::count;
+use limen_compiler::words::count;
 use limen_snapshot::{Decision, Identity, Kind, Policy};
 use serde::Deserialize;
 use serde_json::json;

@@ -5,7 +5,7 @@ use std::io::{self, Write};
 
 use anstyle::{AnsiColor, Style};
 use limen_compiler::explain::{Chain, Clause, Condition, Explanation, Reading};
-use limen_compiler::plan::outline::duration;
+use limen_compiler::words::duration;
 use limen_compiler::{Error, LastChange};
 use limen_snapshot::{Decision, Identity, Kind, Match, OWN_LOGIN, Resource, Rule};
 use serde_json::{Value, json};

@@ -1,6 +1,7 @@
 //! A plan in words, with what applying it would do to the live cluster.
 
-use limen_compiler::plan::outline::{Entry, Findings, Outline, Section, Sign, count, list};
+use limen_compiler::plan::outline::{Entry, Findings, Outline, Section, Sign};
+use limen_compiler::words::{count, list};
 
 use super::Report;
 use super::live::{Impact, RECENT_DAYS, Refusal};

@@ -3,8 +3,9 @@
 use std::io::{self, Write};
 
 use anstyle::{AnsiColor, Style};
-use limen_compiler::plan::outline::{Detail, Entry, Outline, Section, Sign, number};
-use limen_compiler::printable;
+use limen_compiler::escape::printable;
+use limen_compiler::plan::outline::{Detail, Entry, Outline, Section, Sign};
+use limen_compiler::words::number;
 
 const HEADING: Style = Style::new().bold();
 const NO_CHANGES: &str = "No changes.";

@@ -1,9 +1,9 @@
 //! All that a plan found, and its JSON.
 
 use jiff::Timestamp;
-use limen_compiler::plan::outline::{count, list};
 use limen_compiler::plan::{Access, Direction, Object, Plan, Side};
 use limen_compiler::prove::Witness;
+use limen_compiler::words::{count, list};
 use limen_snapshot::{Identity, Policy, Resource};
 use serde::{Serialize, Serializer};
 

@@ -10,7 +10,7 @@ use clap::Args;
 use jiff::Timestamp;
 use limen_compiler::explain::Review;
 use limen_compiler::instant;
-use limen_snapshot::{Effect, Identity, Policy, Subject};
+use limen_snapshot::{Identity, Policy, Subject};
 
 use self::rows::{Format, Logins};
 use super::release::Unverified;
@@ -94,7 +94,7 @@ impl Who {
 fn deny_lifted_by_idp(policy: &Policy) -> Option<&str> {
     let book = policy.rulebook();
     let mut seen = HashSet::new();
-    for deny in book.rules.iter().filter(|rule| rule.effect == Effect::Deny) {
+    for deny in book.rules.iter().filter(|rule| !rule.is_allow()) {
         let mut pending: Vec<_> = deny.except.iter().collect();
         while let Some(subject) = pending.pop() {
             match subject {

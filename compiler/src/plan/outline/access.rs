@@ -4,10 +4,11 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use limen_snapshot::OWN_LOGIN;
 
-use super::{Entry, Sign, count, list, number};
+use super::{Entry, Sign};
 use crate::plan::summary::{Because, Summary};
 use crate::plan::{Access, Cause, Direction, NO_PRINCIPAL, Names, Plan};
 use crate::prove::Witness;
+use crate::words::{count, list, number};
 
 /// Up to this many resources need no description but their names.
 const FEW: usize = 3;

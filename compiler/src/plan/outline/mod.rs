@@ -3,16 +3,13 @@
 mod access;
 mod tables;
 
-use std::time::Duration;
-
 use limen_snapshot::Resource;
 
 use super::{Cause, Direction, Object, Plan};
 use crate::Error;
 use crate::prove::Witness;
+use crate::words::{count, list, number};
 
-/// The most names in one list.
-const NAMED: usize = 8;
 /// The most entries in a section that is not sensitive.
 const ENTRIES: usize = 200;
 /// The most examples of widening under one heading.
@@ -157,32 +154,4 @@ impl Entry {
         self.details.push(Detail { label: label.to_owned(), text, rule: Some(rule) });
         self
     }
-}
-
-/// `a, b, c`, or the first few `and 4,997 more`.
-pub fn list(names: impl IntoIterator<Item: AsRef<str>, IntoIter: ExactSizeIterator>) -> String {
-    let mut names = names.into_iter();
-    let shown = if names.len() > NAMED { NAMED / 2 } else { NAMED };
-    let text = names.by_ref().take(shown).map(|name| name.as_ref().to_owned()).collect::<Vec<_>>().join(", ");
-    match names.len() {
-        0 => text,
-        more => format!("{text} and {} more", number(more)),
-    }
-}
-
-/// `1 rule`, `2,000 rules`.
-pub fn count(n: usize, noun: &str) -> String {
-    format!("{} {noun}{}", number(n), if n == 1 { "" } else { "s" })
-}
-
-pub fn number(n: usize) -> String {
-    if n < 1000 { n.to_string() } else { format!("{},{:03}", number(n / 1000), n % 1000) }
-}
-
-/// As policy spells it: `30d`, `1h30m`.
-pub fn duration(duration: Duration) -> String {
-    let seconds = duration.as_secs();
-    let parts = [(seconds / 86_400, 'd'), (seconds / 3600 % 24, 'h'), (seconds / 60 % 60, 'm'), (seconds % 60, 's')];
-    let shown = parts.into_iter().filter(|&(amount, unit)| amount > 0 || (seconds == 0 && unit == 's'));
-    shown.map(|(amount, unit)| format!("{amount}{unit}")).collect()
 }

@@ -3,9 +3,7 @@
 use std::collections::BTreeSet;
 
 use jiff::{SignedDuration, Timestamp};
-use limen_snapshot::{
-    Address, Effect, HostTrust, Identity, Kind, Policy, PostgresAuth, Resource, Rule, Selector, Target,
-};
+use limen_snapshot::{Address, HostTrust, Identity, Kind, Policy, PostgresAuth, Resource, Rule, Selector, Target};
 
 use crate::model::year;
 
@@ -59,7 +57,7 @@ pub(super) fn rules(policy: &Policy, matched: u16) -> impl Iterator<Item = &Rule
 }
 
 pub(super) fn allows(policy: &Policy, matched: u16) -> bool {
-    matched != 0 && rules(policy, matched).all(|rule| rule.effect != Effect::Deny)
+    matched != 0 && rules(policy, matched).all(|rule| rule.is_allow())
 }
 
 pub(super) fn as_it_was<'a>(old: &'a Policy, resource: &'a Resource) -> &'a Resource {

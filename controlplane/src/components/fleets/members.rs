@@ -1,4 +1,4 @@
-//! Who is in a fleet. A member whose token is no longer good has *lapsed*: it is treated as revoked, until it joins
+//! Who is in a fleet. A member whose token is no longer good is *cut off*: it is treated as revoked, until it joins
 //! again with one that is.
 
 use limen_identity::Component;
@@ -7,11 +7,12 @@ use limen_snapshot::Join;
 use tonic::Status;
 
 use super::{Fleet, Life, is_fleet};
+use crate::Result;
 use crate::audit::Event;
 use crate::cluster::Change;
+use crate::components::revocation::sever;
 use crate::components::{Record, SELECT};
 use crate::store::sql;
-use crate::{Result, sessions};
 
 /// Makes `joiner`, whose row exists, a member that holds `token`.
 pub(in crate::components) async fn admit(change: &mut Change<'_>, joiner: &Component, token: Life) -> Result<()> {
@@ -22,7 +23,7 @@ pub(in crate::components) async fn admit(change: &mut Change<'_>, joiner: &Compo
     if returning.await?.is_none_or(|(number,)| number == 0) {
         take_name(change, joiner, token, &ours, &theirs).await?;
     }
-    let update = "UPDATE components SET token_number = $2, revoked_ms = NULL, lapsed = 0, seen_ms = $3 WHERE id = $1";
+    let update = "UPDATE components SET token_number = $2, revoked_ms = NULL, cut_off = 0, seen_ms = $3 WHERE id = $1";
     change.db.run(sql!(update, &joiner.id, token.number, change.now)).await?;
     if change.live.state.is_revoked(&joiner.id) {
         change.restate();
@@ -60,10 +61,11 @@ async fn take_name(
     }
     for Record { component, .. } in before {
         let update =
-            "UPDATE components SET revoked_ms = COALESCE(revoked_ms, $2), lapsed = 0, replaced = 1 WHERE id = $1";
+            "UPDATE components SET revoked_ms = COALESCE(revoked_ms, $2), cut_off = 0, replaced = 1 WHERE id = $1";
         change.db.run(sql!(update, &component.id, change.now)).await?;
         change.audit(Event::new("component.replace").about(component).with("replaced_by", &*joiner.id));
-        end_sessions(change, component, format!("{component} was replaced by a new key")).await?;
+        let why = Reason::new(Cause::ComponentRevoked, format!("{component} was replaced by a new key"));
+        sever(change, component, &why).await?;
     }
     Ok(())
 }
@@ -94,7 +96,7 @@ pub(in crate::components) async fn check(
     let life = change.live.fleets.get(&member.grant).and_then(|fleet| fleet.life_of(&held.hash));
     let number = life.filter(|life| life.keeps_members(change.now)).map(|life| life.number);
     if number.is_none() {
-        lapse(change, member).await?;
+        cut_off(change, member).await?;
     }
     Ok(number)
 }
@@ -103,38 +105,33 @@ pub(in crate::components) async fn check(
 pub(crate) async fn sweep(change: &mut Change<'_>) -> Result<bool> {
     let (live, mut any) = (change.live.clone(), false);
     for grant in live.policy().grants().filter(|grant| is_fleet(grant)) {
-        any |= cut_off_lapsed(change, &grant.name, live.fleets.get(&grant.name)).await?;
+        any |= cut_off_retired(change, &grant.name, live.fleets.get(&grant.name)).await?;
     }
     Ok(any)
 }
 
-pub(super) async fn cut_off_lapsed(change: &mut Change<'_>, grant: &str, fleet: Option<&Fleet>) -> Result<bool> {
+pub(super) async fn cut_off_retired(change: &mut Change<'_>, grant: &str, fleet: Option<&Fleet>) -> Result<bool> {
     let good = fleet.into_iter().flat_map(Fleet::lives).filter(|life| life.keeps_members(change.now));
     // A list cannot be empty, and no token has this number.
     let good = good.map(|life| life.number).chain([u64::MAX]);
     let select = sql!(SELECT, grant).then("WHERE grant_name = $1 AND revoked_ms IS NULL AND token_number NOT IN ");
-    let lapsed = Record::select(&mut change.db, select.list(good)).await?;
-    for record in &lapsed {
+    let retired = Record::select(&mut change.db, select.list(good)).await?;
+    for record in &retired {
         change.db.prolong();
-        lapse(change, &record.component).await?;
+        cut_off(change, &record.component).await?;
     }
-    Ok(!lapsed.is_empty())
+    Ok(!retired.is_empty())
 }
 
-async fn lapse(change: &mut Change<'_>, member: &Component) -> Result<()> {
-    let update = "UPDATE components SET revoked_ms = $2, lapsed = 1 WHERE id = $1 AND revoked_ms IS NULL";
+async fn cut_off(change: &mut Change<'_>, member: &Component) -> Result<()> {
+    let update = "UPDATE components SET revoked_ms = $2, cut_off = 1 WHERE id = $1 AND revoked_ms IS NULL";
     if change.db.run(sql!(update, &member.id, change.now)).await? == 0 {
         return Ok(());
     }
     change.audit(Event::new("component.cut_off").about(member));
-    end_sessions(change, member, why_cut_off(member)).await
+    sever(change, member, &Reason::new(Cause::ComponentRevoked, why_cut_off(member))).await
 }
 
 pub(in crate::components) fn why_cut_off(member: &Component) -> String {
     format!("{member} is cut off: it holds no valid token of its fleet")
-}
-
-async fn end_sessions(change: &mut Change<'_>, member: &Component, why: String) -> Result<()> {
-    change.restate();
-    sessions::end_all(change, &member.id, &Reason::new(Cause::ComponentRevoked, why)).await
 }

@@ -47,8 +47,14 @@ struct Terms {
     current: Life,
     old: Option<Life>,
     revoked: bool,
-    /// Who asked for the last rotation, and for what duration, until they say that they got the answer.
-    unconfirmed: Option<(String, Option<u64>)>,
+    /// The last rotation, until whoever asked for it says that they got the answer.
+    unconfirmed: Option<Asked>,
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+struct Asked {
+    by: String,
+    duration_ms: Option<u64>,
 }
 
 #[derive(Clone, Copy, Serialize, Deserialize)]
@@ -231,7 +237,7 @@ pub(super) async fn revoke(change: &mut Change<'_>, name: &str, by: &str, reason
     fleet.save(change).await?;
     change.audit(fleet.event("token.revoke", by).with("reason", reason));
     change.restate();
-    members::cut_off_lapsed(change, name, None).await?;
+    members::cut_off_retired(change, name, None).await?;
     Ok(true)
 }
 

@@ -10,7 +10,7 @@ use limen_snapshot::Join;
 use tokio::time::{Instant, sleep};
 use tonic::Status;
 
-use super::{Fleet, Life, Terms, expiry, generate, members};
+use super::{Asked, Fleet, Life, Terms, expiry, generate, members};
 use crate::api::Call;
 use crate::cluster::Change;
 use crate::components::{MEMBER, Record, SELECT};
@@ -63,7 +63,7 @@ pub(crate) async fn rotate(call: &Call, request: &RotateTokenRequest) -> Result<
 pub(crate) async fn confirm(mut change: Change<'_>, request: &ConfirmRotationRequest, by: &str) -> Result<()> {
     let mut fleet = Fleet::named(&mut change, &request.name).await?;
     let latest = fleet.terms.current.number == request.number;
-    if fleet.terms.unconfirmed.take_if(|(asker, _)| latest && asker == by).is_some() {
+    if fleet.terms.unconfirmed.take_if(|asked| latest && asked.by == by).is_some() {
         fleet.save(&mut change).await?;
     }
     change.commit().await
@@ -73,7 +73,7 @@ impl Fleet {
     fn is_retried(&self, by: &str, request: &RotateTokenRequest, now: Timestamp) -> bool {
         let Terms { current, old, unconfirmed, .. } = &self.terms;
         let recent = (now - RETRY_WINDOW).as_millisecond() < current.made_ms || old.is_some_and(|old| old.works(now));
-        let same = unconfirmed.as_ref().is_some_and(|(asker, ms)| asker == by && *ms == request.duration_ms);
+        let same = unconfirmed.as_ref().is_some_and(|asked| asked.by == by && asked.duration_ms == request.duration_ms);
         same && recent && current.works(now)
     }
 
@@ -95,17 +95,14 @@ impl Fleet {
         self.old_token = Some(std::mem::replace(&mut self.token, generate(&live, retiring.number + 1)));
         change.audit(
             self.event("token.rotate", &by)
-                .with("expires", format!("{expires:.3}"))
-                .with(
-                    "old_token_valid_until",
-                    format!("{:.3}", Timestamp::from_millisecond(old.until_ms).map_err(internal)?),
-                )
+                .with_time("expires", expires)
+                .with_time("old_token_valid_until", Timestamp::from_millisecond(old.until_ms).map_err(internal)?)
                 .with("forced", request.force),
         );
-        self.terms.unconfirmed = Some((by, request.duration_ms));
+        self.terms.unconfirmed = Some(Asked { by, duration_ms: request.duration_ms });
         self.save(change).await?;
         change.restate();
-        members::cut_off_lapsed(change, &self.name, Some(self)).await.map(drop)
+        members::cut_off_retired(change, &self.name, Some(self)).await.map(drop)
     }
 
     async fn check_nobody_holds_old(&self, change: &mut Change<'_>) -> Result<()> {
@@ -137,13 +134,13 @@ impl Fleet {
 
     /// `asked` has the ids of those that were connected at some time since the rotation.
     fn line(&self, member: Record, asked: &HashSet<String>) -> RotatedMember {
-        let rotated = !member.lapsed && member.token_number >= self.terms.current.number;
+        let rotated = !member.cut_off && member.token_number >= self.terms.current.number;
         let (outcome, detail) = match member.report.token {
             Some(held) if rotated && !held.unsaved.is_empty() => (Outcome::InMemoryOnly, held.unsaved),
             _ if rotated => (Outcome::Rotated, String::new()),
             Some(_) if asked.contains(&member.component.id) => (Outcome::NoAnswer, String::new()),
             None if asked.contains(&member.component.id) => (Outcome::Unable, member.report.version),
-            _ if member.lapsed => (Outcome::CutOff, String::new()),
+            _ if member.cut_off => (Outcome::CutOff, String::new()),
             _ => (Outcome::NotConnected, String::new()),
         };
         RotatedMember { id: member.component.id, name: member.component.name, outcome: outcome.into(), detail }

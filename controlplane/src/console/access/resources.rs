@@ -4,8 +4,8 @@ use std::collections::BTreeSet;
 
 use jiff::Timestamp;
 use limen_compiler::explain::Audience;
-use limen_compiler::plan::outline::list;
-use limen_snapshot::{Effect, Identity, Resource, Rule, Subject, Target};
+use limen_compiler::words::list;
+use limen_snapshot::{Identity, Resource, Rule, Subject, Target};
 use serde_json::{Value, json};
 use tokio::task::spawn_blocking;
 use tonic::Status;
@@ -54,7 +54,7 @@ fn who_reaches(visit: &Visit, resource: &Resource, about: Value, known: &[Identi
         json!({ "who": who.to_string(), "name": in_words(who), "whys": whys, "more": more })
     });
     let mut rules = audience.rules.clone();
-    rules.sort_by_key(|rule| rule.effect != Effect::Deny);
+    rules.sort_by_key(|rule| rule.is_allow());
     let page = json!({
         "resource": about, "search": search, "paging": paging, "people": Vec::from_iter(rows),
         "graph": Graph::new(resource, &audience.rules, &people, audience.count()),
@@ -84,7 +84,7 @@ fn terms(visit: &Visit, rule: &Rule) -> Value {
         list(subjects.iter().map(ToString::to_string))
     };
     json!({
-        "name": rule.name, "allowed": rule.effect != Effect::Deny, "until": rule.until.map(Timestamp::as_millisecond),
+        "name": rule.name, "allowed": rule.is_allow(), "until": rule.until.map(Timestamp::as_millisecond),
         "who": subjects(&rule.who), "except": subjects(&rule.except),
         "principals": rule.principals.as_ref().map(list),
         "place": visit.services.policy_pages.repository.place(&visit.call.live.manifest().commit, rule),

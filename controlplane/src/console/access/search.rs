@@ -1,7 +1,7 @@
 //! What a list of resources was asked for: words, a kind, and a page.
 
 use limen_compiler::explain::{Catalog, Selection};
-use limen_compiler::plan::outline::number;
+use limen_compiler::words::number;
 use limen_snapshot::{Kind, Labels, Match, Selector, Words};
 use serde::Serialize;
 use tonic::Status;

@@ -97,5 +97,5 @@ fn fit(claimed: u64, range: RangeInclusive<u64>) -> usize {
 
 /// A browser would obey these, and show text in another order than the terminal did.
 pub(super) fn visible(c: char) -> char {
-    if limen_compiler::reorders(c) { char::REPLACEMENT_CHARACTER } else { c }
+    if limen_compiler::escape::reorders(c) { char::REPLACEMENT_CHARACTER } else { c }
 }

@@ -19,7 +19,7 @@ use std::str::FromStr;
 use std::time::Duration;
 
 use jiff::Timestamp;
-use limen_tunnel::is_session_id;
+use limen_tunnel::is_id;
 use serde::Serialize;
 use serde_json::{Value, json};
 use tokio::time::timeout;
@@ -112,9 +112,8 @@ pub(super) async fn download(mut visit: Visit) -> Result<Reply> {
     let name = format!("attachment; filename=\"{}.cast\"", session.id);
     let damaged = || Status::data_loss("the recording is damaged");
     let lines = visit.call.stream(|_, replies| async move {
-        let (_slot, mut read) = (slot, 0);
-        for index in 0..session.recorded.segments {
-            let frames = services.recordings.segment(&session, index).await?;
+        let (_slot, mut read, mut next) = (slot, 0, 0);
+        while let Some(frames) = services.recordings.advance(&session, &mut next).await? {
             let is_first = read == 0;
             read += frames.len() as u64;
             let lines = services.viewings.in_turn(move || cast::inflate(&frames)).await?.ok_or_else(damaged)?;
@@ -154,7 +153,7 @@ async fn view<T: Serialize>(
     job: impl FnOnce(&mut State, &mut Tape<'_>) -> Result<T> + Send + 'static,
 ) -> Result<Reply> {
     visit.asked.check_site()?;
-    let id = visit.query("viewing").filter(|id| is_session_id(id)).map(str::to_owned);
+    let id = visit.query("viewing").filter(|id| is_id(id)).map(str::to_owned);
     let id = id.ok_or_else(|| Status::invalid_argument("`viewing` must be 32 hex digits"))?;
     let services = visit.services.clone();
     let viewing = services.viewings.join(&mut visit.call, &session, &id).await?;

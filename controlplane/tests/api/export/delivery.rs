@@ -41,6 +41,17 @@ async fn a_control_plane_killed_in_the_middle_of_a_batch_loses_and_overwrites_no
 }
 
 #[tokio::test(flavor = "multi_thread", worker_threads = 1)]
+async fn a_sink_that_is_forgotten_while_in_use_shows_as_behind_until_a_restart() {
+    let mut export = Export::new(Plane::new(Backend::Sqlite).await, "locked").await;
+    export.caught_up(&["datadog"]).await;
+    let url = export.scene.plane.events("audit.sink_add").await.pop().unwrap()["url"].clone();
+    export.scene.plane.run(&["forget-sink", url.as_str().unwrap()]).await.unwrap();
+    assert!(export.lag("datadog").await > 0.0);
+    export.restart(&[], &[]).await;
+    export.caught_up(&["datadog"]).await;
+}
+
+#[tokio::test(flavor = "multi_thread", worker_threads = 1)]
 async fn one_sinks_trouble_loses_nothing_and_holds_up_nothing_else() {
     let export = Export::new(Plane::new(Backend::Sqlite).await, "locked").await;
     let shared = [Fault::Down, Fault::Slow, Fault::Answers(403), Fault::Answers(413), Fault::Answers(429)];

@@ -74,7 +74,7 @@ fn a_responder_kills_locks_and_revokes_and_what_people_typed_stays_text() {
         [("session.kill", MARKUP), ("user.lock", MARKUP), ("user.unlock", "found it"), ("component.revoke", "rebuilt")];
     for (kind, reason) in acts {
         let event = cluster.event(kind, |event| event["by"] == ADMIN && event["reason"] == reason);
-        assert_eq!(event["console_proxy"], cluster.event("proxy.enroll", |_| true)["component"]);
+        assert_eq!(event["console_proxy_id"], cluster.event("proxy.enroll", |_| true)["component"]);
         assert_eq!(event["console_client"], "127.0.0.1");
     }
 

@@ -81,6 +81,30 @@ fn a_session_is_followed_live_then_played_sought_and_searched_until_a_lock() {
 }
 
 #[test]
+fn the_player_skips_idle_time_unless_told_not_to() {
+    /// Each look at the clock finds it 100 ms on, and notes where the player is.
+    const CLOCK: &str = "window.places = [0]; let now = 0;
+        performance.now = () => { places.push(Number(document.getElementById('seek').value)); return now += 100 }";
+    let (cluster, alice) = cluster();
+    alice.openssh("ssh").args(["-tt", &alice.host("web"), "sleep 4; echo awake"]).ok();
+    let session = cluster.event("session.end", |_| true)["session"].as_str().unwrap().to_owned();
+    let browser = Browser::start();
+    let origin = browser.enter(&alice);
+    let longest_step = || {
+        screen_has(&browser, "awake", "asleep");
+        player_is(&browser, "paused");
+        browser.run("return Math.max(...places.slice(1).map((it, nth) => it - places[nth]))").as_u64().unwrap()
+    };
+
+    browser.devtools("Page.addScriptToEvaluateOnNewDocument", json!({ "source": CLOCK }));
+    browser.go(&format!("{origin}/console/sessions/{session}"));
+    assert!(longest_step() > 1000);
+    browser.click("#skip");
+    browser.run("document.getElementById('toggle').click(); places = [0]");
+    assert!(longest_step() < 1000);
+}
+
+#[test]
 fn a_recording_is_for_its_user_and_auditors_and_plays_in_asciinema() {
     let (cluster, alice) = cluster();
     let command = format!("printf '\\033[1mbo%s\\033[m é\\n' ld # {MARKUP}");
@@ -99,7 +123,7 @@ fn a_recording_is_for_its_user_and_auditors_and_plays_in_asciinema() {
     assert_eq!(stretch["frames"][0]["rows"][0][1][0], json!(["bold", 4, null, null, "bold"]));
     web.get(&frames).says(200, "bold");
     assert_eq!(cluster.events("recording.read").len(), 1);
-    assert!(cluster.events("recording.read")[0]["console_proxy"].is_string());
+    assert!(cluster.events("recording.read")[0]["console_proxy_id"].is_string());
 
     // Knowing a viewing's id neither admits nor spares the audit.
     Web::enter(&cluster.person("responder@example.com", &[])).get(&frames).says(403, "auditor");

@@ -136,7 +136,7 @@ fn a_head_that_is_too_large_or_malformed_ends_that_connection_only() {
     ] {
         warm(&alice, &token).get(&format!("{path}?key=s3cret"), &token, more);
         let event = cluster.event("kubernetes.request", |it| it["path"] == path);
-        assert!(event["request"] == 2 && event["reason"].as_str().unwrap().contains(why), "{event}");
+        assert!(event["request_number"] == 2 && event["reason"].as_str().unwrap().contains(why), "{event}");
     }
     assert!(!cluster.admin(&["audit"]).ok().contains("s3cret"));
 

@@ -48,6 +48,18 @@ fn watch(cluster: &Cluster, person: &Person, name: &str) -> Process {
 }
 
 #[test]
+fn kubectl_gets_through_an_http_proxy_that_wants_a_password() {
+    let (cluster, alice) = start(&["viewers"]);
+    let egress = Middlebox::tinyproxy(&cluster);
+    // kubectl ignores HTTPS_PROXY for a server on loopback.
+    let name = kubectl(&alice, "config view -o jsonpath={.clusters[0].name}").ok();
+    kubectl(&alice, &format!("config set-cluster {name} --proxy-url {}", egress.url("hunter2"))).ok();
+    assert_eq!(whoami(&alice)["username"], "limen:alice@example.com");
+    let start = cluster.event("session.start", |_| true);
+    assert!(start["client_address"].as_str().unwrap().starts_with(Middlebox::EGRESS), "{start}");
+}
+
+#[test]
 fn kubectl_acts_as_the_person_with_their_groups_and_each_request_is_audited() {
     let (cluster, alice) = start(&["viewers", "developers"]);
     let groups = ["developers", "viewers", "system:authenticated"];
@@ -73,7 +85,7 @@ fn kubectl_acts_as_the_person_with_their_groups_and_each_request_is_audited() {
     let deleted = audited("delete", "configmaps", json!(200));
     let fields = ["user", "resource", "as", "namespace", "name"].map(|field| deleted[field].as_str().unwrap());
     assert_eq!(fields, [ALICE, "k8s", "developers,viewers", "default", "app"]);
-    let is_same = |it: &Value| it["session"] == deleted["session"] && it["request"] == deleted["request"];
+    let is_same = |it: &Value| it["session"] == deleted["session"] && it["request_number"] == deleted["request_number"];
     assert!(cluster.event("kubernetes.attempt", is_same)["seq"].as_u64() < deleted["seq"].as_u64());
     audited("create", "configmaps", json!(201));
     audited("list", "secrets", json!(403));

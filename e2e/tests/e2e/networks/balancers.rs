@@ -70,7 +70,7 @@ fn everything_works_through_an_http_proxy_that_wants_a_password() {
     assert_eq!(clients(&cluster, "session.start"), [Middlebox::EGRESS, "127.0.0.1"]);
     assert!(alice.limen(&["ls"]).env("https_proxy", &right).ok().contains("web"));
     let said = [
-        alice.limen(&["ls"]).env("https_proxy", &wrong).fails_with(refusal),
+        alice.limen(&["ls"]).env("HTTPS_PROXY", "").env("https_proxy", &wrong).fails_with(refusal),
         alice.ssh("web", "true").env("HTTPS_PROXY", &wrong).fails_with(refusal),
         refused.log(),
         inside.log(),
@@ -110,12 +110,20 @@ fn everything_works_in_websockets_through_a_balancer_that_ends_tls() {
     fs::write(&alice.ssh_config, alice.limen(&["ssh-config"]).ok()).unwrap();
     let bulk = noise(8 << 20);
     assert!(alice.ssh("web", "cat").feed(&bulk).stdout == bulk);
-    assert_eq!(alice.limen(&["psql", "app@db", "-XAtqd", "shop", "-c", "select 6 * 7"]).ok(), "42\n");
+    let mut psql = alice.limen(&["psql", "app@db", "-XAtqd", "shop", "-c", "select 6 * 7"]);
+    assert_eq!(psql.env("HTTPS_PROXY", &through).ok(), "42\n");
     alice.limen(&["doctor", "db"]).ok();
     alice.limen(&["psql", "app@echo"]).fails_with("use `limen forward echo`");
-    answers_after_the_client_has_finished(&alice, echo, &bulk);
+    let port = free_port();
+    let mut forward = alice.limen(&["forward", "echo", "--port", &port.to_string()]);
+    let mut forward = cluster.spawn("forward", forward.env("HTTPS_PROXY", &through));
+    forward.logs("Forwarding");
+    answers_after_the_client_has_finished(port, echo, &bulk);
     alice.ssh("web", "true").env("HTTPS_PROXY", &through).ok();
-    assert_eq!(clients(&cluster, "session.start"), ["127.0.0.1", "127.0.0.1", "127.0.0.1", Middlebox::EGRESS]);
+    assert_eq!(
+        clients(&cluster, "session.start"),
+        ["127.0.0.1", Middlebox::EGRESS, Middlebox::EGRESS, Middlebox::EGRESS]
+    );
 
     let console = Web::enter(&alice);
     assert_eq!(console.origin, format!("https://{}", nginx.address()));
@@ -135,13 +143,12 @@ fn everything_works_in_websockets_through_a_balancer_that_ends_tls() {
 }
 
 /// A WebSocket cannot be half closed, but a forward inside one can.
-fn answers_after_the_client_has_finished(person: &Person, target: TcpListener, bulk: &[u8]) {
+fn answers_after_the_client_has_finished(forward: u16, target: TcpListener, bulk: &[u8]) {
     thread::spawn(move || {
         let (mut socket, mut all) = (target.accept().unwrap().0, Vec::new());
         socket.read_to_end(&mut all).and_then(|_| socket.write_all(&all)).unwrap();
     });
-    let forward = person.forward("echo");
-    let (mut client, mut echoed) = (connect(forward.port), Vec::new());
+    let (mut client, mut echoed) = (connect(forward), Vec::new());
     client.write_all(bulk).and_then(|()| client.shutdown(Shutdown::Write)).unwrap();
     client.read_to_end(&mut echoed).unwrap();
     assert!(echoed == bulk);

@@ -89,7 +89,7 @@ fn the_doctor_finds_each_break_on_the_way_to_the_cluster_with_no_login() {
     awkward.args(nginx.websocket_flags(&cluster)).env("HTTPS_PROXY", egress.url("hunter2"));
     finds(&mut awkward, "login", "there is no login", &format!("limen login --proxy {websocket}"));
     cluster.control_plane.stop(Signal::KILL);
-    finds(&mut at(&proxy), "control-plane", "unavailable", "The proxy is up");
+    finds(&mut at(&proxy), "control-plane", "when it has no control plane", "The proxy is up");
 }
 
 #[test]
@@ -116,6 +116,7 @@ fn the_doctor_finds_each_break_on_the_way_to_a_target_and_starts_nothing() {
     finds(&mut doctor(&alice, &["fenced"]), "local-policy", "local policy", "--local-policy");
     finds(&mut doctor(&alice, &["down"]), "target", "cannot reach the target", "that the target is running");
     finds(&mut doctor(&alice, &["nobody@web"]), "policy", "`nobody`", "pull request");
+    finds(&mut doctor(&alice, &["host.cache"]), "policy", "is not a fleet", "HOST.RESOURCE if it is a fleet");
     let bob = cluster.person("bob@example.com", &[]);
     for prefix in ["", "root@"] {
         let [forbidden, missing] = ["cache", "missing"].map(|name| {

@@ -71,7 +71,8 @@ fn an_emergency_apply_holds_against_ci_until_it_is_merged_or_superseded() {
 fn the_control_planes_host_is_a_way_in_when_no_admin_and_no_proxy_is_left() {
     let (mut cluster, alice) = Cluster::with_alice(Options::default());
     let (book, mut shell) = (Runbook::read(PAGE), alice.shell("web"));
-    cluster.admin(&["lock", ADMIN]).ok();
+    let locked = cluster.admin(&["lock", ADMIN]).run();
+    assert!(locked.status.success() && locked.stderr.contains("that is you"), "{locked}");
     cluster.control_plane.stop(Signal::KILL);
     alice.ssh("web", "true").fails_with("control plane");
     shell.answers();

@@ -15,7 +15,7 @@ const ROWS: [&str; 4] = [
     "SELECT * FROM host_keys ORDER BY 1",
     "SELECT * FROM accounts ORDER BY 1",
     "SELECT id, kill_reason FROM sessions WHERE kill_reason IS NOT NULL",
-    "SELECT id, name, key_hash, key_tag, dns_names, revoked_ms IS NULL, lapsed, replaced FROM components ORDER BY 1",
+    "SELECT id, name, key_hash, key_tag, dns_names, revoked_ms IS NULL, cut_off, replaced FROM components ORDER BY 1",
 ];
 
 #[test]

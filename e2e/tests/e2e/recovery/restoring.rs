@@ -3,6 +3,8 @@
 use std::fs;
 
 use limen_e2e::{Cluster, Postgres, Run, Shell, Signal, Web, allow, eventually, program};
+use limen_schemas::wire::Bundle;
+use limen_snapshot::{read_bundle, write_bundle};
 use serde_json::Value;
 
 use super::drill::{Drill, RECOVER_FIRST, TEMPORARY};
@@ -214,6 +216,45 @@ fn a_recovery_without_a_whole_export_needs_the_key_and_the_operators_word() {
     drill.exported();
     drill.cluster.admin(&["audit", "verify"]).ok();
     drill.book.assert_followed(&HEADINGS[8..]);
+}
+
+#[test]
+fn a_release_of_which_only_the_manifest_was_found_holds_up_neither_the_export_nor_the_next_recovery() {
+    let mut drill = Drill::with_settings("plain", None, vec![("LIMEN_COMPONENT_TTL", "1h".into())]);
+    let dave = drill.cluster.person("dave@example.com", &[]);
+    drop(drill.cluster.add_worker("retired", "temporary"));
+    let retired_until = |cluster: &Cluster| {
+        let all = cluster.admin(&["components", "--all", "--format", "json"]).json();
+        all.as_array().unwrap().iter().find(|it| it["name"] == "retired").unwrap()["expires"]
+            .as_str()
+            .unwrap()
+            .to_owned()
+    };
+    let known = retired_until(&drill.cluster);
+    drill.back_up();
+    for name in ["erin", "dave"] {
+        drill.cluster.apply(&[("policy/temporary.toml", &allow(name, &format!("{name}@example.com")))]);
+    }
+    let folder = path(&drill.cluster, "backup/proxy-releases");
+    program("cp").args(["-r", &path(&drill.cluster, "proxy/releases"), &folder]).ok();
+    let second = read_bundle(&fs::read(format!("{folder}/2.release")).unwrap()).unwrap();
+    fs::write(format!("{folder}/2.release"), write_bundle(&Bundle { parts: Vec::new(), ..second })).unwrap();
+
+    drill.lose_and_restore();
+    on_host(&drill.cluster, &drill.book, "Without a whole export", 0).env_remove("LIMEN_AUDIT_S3_URL").ok();
+    drill.url = "s3://plain/second".into();
+    drill.cluster.control_plane = drill.cluster.spawn("control-plane", &mut drill.serve());
+    dave.gets_in("web");
+    assert_eq!(drill.cluster.event("release.publish", |it| it["passed_over"] == true)["serial"], 2);
+    // It may have renewed since the backup, and its revocation must outlast that certificate.
+    assert!(retired_until(&drill.cluster) > known);
+    drill.exported();
+
+    drill.lose_and_restore();
+    let ran = on_host(&drill.cluster, &drill.book, "Recover", 0).env("LIMEN_AUDIT_S3_URL", &drill.url).run();
+    assert!(ran.status.success() && ran.stderr.contains("release 3 is live"), "{ran}");
+    drill.cluster.control_plane = drill.cluster.spawn("control-plane", &mut drill.serve());
+    dave.gets_in("web");
 }
 
 #[track_caller]

@@ -2,7 +2,7 @@
 
 use std::fs;
 
-use limen_e2e::{ADMIN, Cluster, Database, Options, Run, Runbook, Signal, eventually};
+use limen_e2e::{ADMIN, Cluster, Database, Options, Run, Runbook, Signal, Web, eventually};
 use limen_identity::{is_issued_by, pem_certificates};
 
 use super::{comes_to_fail, rotate, status, step};
@@ -13,7 +13,7 @@ fn earlier_logins_hold_a_rotation_back_and_if_it_is_forced_are_told_to_log_in_ag
     let mut book = Runbook::read("keys.md");
     let policy = limen_e2e::allow("bob", "bob@example.com");
     let (cluster, alice) = Cluster::with_alice(Options { policy, ..Options::default() });
-    let mut shell = alice.shell("web");
+    let (mut shell, browser) = (alice.shell("web"), Web::enter(&alice));
 
     step(&cluster, &book, HEADING, 0).ok();
     let bob = cluster.person("bob@example.com", &[]);
@@ -30,7 +30,9 @@ fn earlier_logins_hold_a_rotation_back_and_if_it_is_forced_are_told_to_log_in_ag
     cluster.person(ADMIN, &[]);
     book.replace("people retire", "people retire --force");
     book.replace("limen admin ca rotate ssh-host sign\n", "");
+    assert_eq!(browser.get("/console/").status, 200);
     step(&cluster, &book, HEADING, 1).ok();
+    assert_eq!(browser.get("/console/").status, 401);
     alice.limen(&["ls"]).fails_with("by this cluster; run `limen login`");
     comes_to_fail(|| alice.ssh("web", "true"), "by this cluster; run `limen login`");
     bob.gets_in("web");

@@ -5,7 +5,7 @@ use std::net::{TcpListener, TcpStream};
 use std::sync::{Arc, Mutex};
 use std::thread;
 
-use limen_e2e::{Aws, AwsKeys, Cluster, Options, Run, Signal};
+use limen_e2e::{Aws, AwsKeys, Cluster, Options, Run, Signal, free_port};
 use limen_identity::tls::{self, Protocol, Roots};
 use limen_identity::{Home, TlsKey};
 use limen_schemas::wire::attestation::Evidence;
@@ -84,7 +84,7 @@ fn only_the_granted_role_of_the_granted_account_gets_in_and_no_signature_works_t
     let grant =
         |name, kind| format!("[grant.{name}]\nkind = '{kind}'\njoin = 'aws-iam'\naccount = '{ours}'\nroles = 'edge'\n");
     let control_plane = [aws.env(None), vec![("AWS_ENDPOINT_URL_STS", tap.url.clone())]].concat();
-    let policy = grant("ec2", "worker") + &grant("ci", "bot");
+    let policy = grant("ec2", "worker") + &grant("ci", "bot") + &grant("front", "proxy");
     let cluster = Cluster::start(Options { policy, control_plane, ..Options::default() });
     let role = aws.role(ours, "fleet/edge", &[]);
     let worker = |name, keys: &AwsKeys| {
@@ -109,6 +109,13 @@ fn only_the_granted_role_of_the_granted_account_gets_in_and_no_signature_works_t
     refused(&aws.assume(&role, "i-1"), "which was revoked", "which was revoked");
     let _replacement = cluster.spawn("b", &mut worker("b", &aws.assume(&role, "i-2")));
     cluster.awaits_worker("b");
+
+    let port = free_port();
+    let mut proxy = through(&cluster, "front", None, cluster.proxy("front", port));
+    let mut proxy = cluster.spawn("front", proxy.envs(aws.env(Some(&aws.assume(&role, "i-3")))));
+    proxy.logs("listening");
+    cluster.person("alice@example.com", &["--proxy", &format!("localhost:{port}")]).limen(&["ls"]).ok();
+    drop(proxy);
 
     let mut login = log_in(&cluster, "bot", "ci", None);
     login.envs(aws.env(Some(&keys))).ok();

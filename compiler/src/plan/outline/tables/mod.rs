@@ -5,8 +5,9 @@ mod tests;
 
 use std::collections::{HashMap, HashSet};
 
-use super::{Entry, Sign, count, list};
+use super::{Entry, Sign};
 use crate::plan::{Edit, Field, Object};
+use crate::words::{count, list};
 
 /// More resources than this, changed in the same keys, are shown as one.
 const APART: usize = 5;

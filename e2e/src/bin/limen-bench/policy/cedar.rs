@@ -5,7 +5,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use limen_e2e::{Run, binary};
-use limen_snapshot::{Effect, Match, OWN_LOGIN, Policy, Rule, Selector, Subject};
+use limen_snapshot::{Match, OWN_LOGIN, Policy, Rule, Selector, Subject};
 use serde::Deserialize;
 use serde_json::{Value, json};
 
@@ -37,7 +37,7 @@ pub(super) fn decide(policy: &Policy, requests: &[Request]) -> Answers {
 
 /// Whatever fits goes in the policy's scope, which Cedar checks first.
 fn translate(rule: &Rule) -> String {
-    let effect = if rule.effect == Effect::Deny { "forbid" } else { "permit" };
+    let effect = if rule.is_allow() { "permit" } else { "forbid" };
     let action = rule.kind.map(|kind| format!(" == Action::\"{kind}\"")).unwrap_or_default();
     let (who, mut conditions) = match rule.who.first().filter(|_| rule.who.len() == 1) {
         Some(only) => (format!(" in Subject::\"{only}\""), Vec::new()),

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::fs;
 use std::time::Instant;
 
-use limen_compiler::plan::outline::{count, number};
+use limen_compiler::words::{count, number};
 use limen_compiler::{Source, compile};
 use limen_e2e::{Run, binary, program};
 use limen_snapshot::{Decision, Identity};

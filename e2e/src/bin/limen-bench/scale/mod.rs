@@ -9,7 +9,7 @@ use std::fs;
 use std::thread::{available_parallelism, sleep};
 use std::time::{Duration, Instant};
 
-use limen_compiler::plan::outline::count;
+use limen_compiler::words::count;
 use limen_e2e::{Cluster, Network, Options, Postgres, Run, Signal, allow, binary, free_port, program};
 use limen_tunnel::daemon;
 

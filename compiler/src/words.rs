@@ -1,0 +1,34 @@
+//! Lists, numbers and durations, as plans, commands and the console put them.
+
+use std::time::Duration;
+
+/// The most names in one list.
+const NAMED: usize = 8;
+
+/// `a, b, c`, or the first few `and 4,997 more`.
+pub fn list(names: impl IntoIterator<Item: AsRef<str>, IntoIter: ExactSizeIterator>) -> String {
+    let mut names = names.into_iter();
+    let shown = if names.len() > NAMED { NAMED / 2 } else { NAMED };
+    let text = names.by_ref().take(shown).map(|name| name.as_ref().to_owned()).collect::<Vec<_>>().join(", ");
+    match names.len() {
+        0 => text,
+        more => format!("{text} and {} more", number(more)),
+    }
+}
+
+/// `1 rule`, `2,000 rules`.
+pub fn count(n: usize, noun: &str) -> String {
+    format!("{} {noun}{}", number(n), if n == 1 { "" } else { "s" })
+}
+
+pub fn number(n: usize) -> String {
+    if n < 1000 { n.to_string() } else { format!("{},{:03}", number(n / 1000), n % 1000) }
+}
+
+/// As policy spells it: `30d`, `1h30m`.
+pub fn duration(duration: Duration) -> String {
+    let seconds = duration.as_secs();
+    let parts = [(seconds / 86_400, 'd'), (seconds / 3600 % 24, 'h'), (seconds / 60 % 60, 'm'), (seconds % 60, 's')];
+    let shown = parts.into_iter().filter(|&(amount, unit)| amount > 0 || (seconds == 0 && unit == 's'));
+    shown.map(|(amount, unit)| format!("{amount}{unit}")).collect()
+}
