@@ -67,8 +67,9 @@ impl Layout {
         bail!("`{}` has `{name}` but no stack; pass a new or empty folder as --dir", self.dir.display())
     }
 
-    pub(super) fn seed(&self, login: &str) -> anyhow::Result<()> {
-        let (signing_key, host_key, port) = (new_key(&self.signing_key)?, new_key(&self.host_key)?, free_port(&[])?);
+    pub(super) fn seed(&self, login: &str, proxy_port: u16) -> anyhow::Result<()> {
+        let (signing_key, host_key, port) =
+            (new_key(&self.signing_key)?, new_key(&self.host_key)?, free_port(&[proxy_port])?);
         files::write(&self.sshd_port, port.to_string())?;
         files::write(&self.local_policy, include_str!("worker.toml"))?;
         let repo = Template::new("dev", &[signing_key.public_key().clone()], ADMIN)?.init(&self.policy)?;

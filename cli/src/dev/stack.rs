@@ -38,7 +38,7 @@ pub(super) fn run(dir: &Path, port: u16, sign_on: &SignOnArgs) -> anyhow::Result
         let _ = fs::remove_file(layout.dir.join("env"));
     } else {
         layout.check_vacant()?;
-        layout.seed(&login)?;
+        layout.seed(&login, port)?;
     }
     files::create_dir(&layout.dir.join("logs"))?;
     // Whatever held one of these ports would be taken for a part of the stack that is ready.

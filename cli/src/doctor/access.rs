@@ -60,7 +60,7 @@ pub(super) fn check_resource(
         Some(Cause::Locked | Cause::LoginExpired | Cause::BadCredential | Cause::PolicyChanged) => {
             (Stage::Login, LOGIN_REFUSED)
         }
-        Some(Cause::ProtocolError) => (Stage::Policy, "Write it as RESOURCE, or as HOST.RESOURCE if it is a fleet."),
+        Some(Cause::ProtocolError) => (Stage::Policy, "Check the name and the login. A fleet's host is HOST.RESOURCE."),
         Some(Cause::NotAllowed) => (
             Stage::Policy,
             "Compare the name with `limen ls`. To get access, open a pull request on the policy repository, where \

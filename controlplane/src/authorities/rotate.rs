@@ -74,8 +74,8 @@ pub(crate) async fn step(mut change: Change<'_>, request: &RotateCaRequest, by: 
     ca.turn(&mut change, step, request.compromised).await?;
     let after = ca.standing(&mut change).await?.ok_or_else(|| internal("the authority has gone"))?;
     let (destroyed, cut_off) = (before.other.filter(|_| after.other.is_none()), obstacles.lines());
-    if ca == Ca::People && destroyed.is_some() {
-        // A browser's login may have been bought with a certificate from that key.
+    if request.compromised || (ca == Ca::People && destroyed.is_some()) {
+        // Whoever had that key could pose as a proxy and keep cookies, or as a person and get one.
         crate::people::sign_browsers_out(&mut change.db).await?;
     }
     change.audit(

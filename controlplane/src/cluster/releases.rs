@@ -168,8 +168,15 @@ pub(crate) async fn with_predecessor(cluster: &Cluster, serial: u64) -> Result<[
     if follow(db, new.clone(), live.head().manifest().serial).await?.digest() != live.head().digest() {
         return Err(altered(format!("release {serial} does not lead to the live one")));
     }
-    let new = open(db, new, Some(live)).await?;
-    Ok([open(db, old, Some(new.clone())).await?, new])
+    let unsure = |status: Status| match status.code() {
+        Code::DataLoss => Status::data_loss(format!(
+            "either a recovery found only the manifest of release {serial} or of the one before, or {}",
+            status.message()
+        )),
+        _ => status,
+    };
+    let new = open(db, new, Some(live)).await.map_err(unsure)?;
+    Ok([open(db, old, Some(new.clone())).await.map_err(unsure)?, new])
 }
 
 async fn first_head(db: &mut Db, digest: &str) -> Result<Head> {

@@ -20,8 +20,8 @@ use crate::Result;
 use crate::api::{Call, RECHECK, Replies, Stream};
 use crate::cluster::Cluster;
 
-/// More than a worker's spool holds.
-const MAX_SESSIONS: usize = 25_000;
+/// The 20,000 at which a worker's spool takes no more, and the 10,000 that may be starting just then.
+const MAX_SESSIONS: usize = 30_000;
 
 /// With more streams than this, a worker that has no session gets a new state at its next recheck. Waking them all at
 /// once would keep a lock from the proxies, and from the workers that have something to end.

@@ -8,6 +8,7 @@ use limen_schemas::wire::{Cause, Reason, RevokeRequest};
 use tonic::Status;
 
 use super::{MEMBER, Record, SELECT, ids, tokens};
+use crate::args::MAX_COMPONENT_TTL;
 use crate::audit::Event;
 use crate::cluster::Change;
 use crate::store::{Db, sql};
@@ -86,6 +87,16 @@ pub(crate) async fn forget(change: &mut Change<'_>) -> Result<bool> {
         forgotten += change.db.run(sql!(delete, &grant.name, horizon, FORGOTTEN_AT_ONCE - forgotten)).await?;
     }
     Ok(forgotten > 0)
+}
+
+/// For a recovery `at` some time: any component that was alive at `alive_at` may hold a certificate that is now unknown,
+/// and its revocation must outlast that. This includes those that the recovery itself has just revoked.
+pub(crate) async fn assume_renewals(db: &mut Db, at: Timestamp, alive_at: Timestamp) -> Result<()> {
+    let update =
+        "UPDATE components SET expires_ms = $1 WHERE expires_ms < $1 AND expires_ms > $2 AND (revoked_ms > $3 OR ";
+    db.run(sql!(update, at + MAX_COMPONENT_TTL, alive_at, at - MAX_COMPONENT_TTL).then(MEMBER).then(")"))
+        .await
+        .map(drop)
 }
 
 /// The revoked components whose certificates lasted beyond `horizon`.

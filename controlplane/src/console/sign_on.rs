@@ -62,6 +62,7 @@ pub(super) async fn invite(call: &Call) -> Result<Invitation> {
         return Err(Status::failed_precondition("the console is for people, and this login is a bot's"));
     };
     let mut change = call.begin().await?;
+    // A certificate from a stolen authority can claim any life.
     let longest = change.now.checked_add(change.live.policy().sessions().login_ttl).map_err(internal)?;
     let expires = call.expires().min(longest);
     let ticket = Login { address, idp_groups, expires }.store(&mut change, Purpose::Ticket).await?;

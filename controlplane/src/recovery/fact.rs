@@ -20,7 +20,7 @@ pub(super) enum Fact {
     #[serde(rename = "release.publish")]
     Publish(Published),
     #[serde(rename = "cluster.recover")]
-    Recover { epoch: u64 },
+    Recover { epoch: u64, url: Option<String> },
     #[serde(rename = "audit.checkpoint")]
     Checkpoint,
 
@@ -99,7 +99,10 @@ pub(super) struct Enrolled {
 impl Fact {
     pub(super) async fn apply(self, change: &mut Change<'_>, line: &Line) -> Result<()> {
         match &self {
-            Self::Recover { epoch } => {
+            Self::Recover { epoch, url } => {
+                if url.is_none() {
+                    components::assume_renewals(&mut change.db, line.time, Timestamp::UNIX_EPOCH).await?;
+                }
                 change.epoch = change.epoch.max(*epoch);
                 change.restate();
             }

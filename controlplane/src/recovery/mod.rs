@@ -72,14 +72,12 @@ impl Recover {
         let whole = self.take_back_export(cluster).await?;
         let replayed = cluster.audit_head().await?.seq - backup_seq;
         let since = last_event(cluster).await?;
-        // Before the releases, which may revoke some of them.
-        assume_renewals(cluster.begin().await?, if whole.is_some() { since } else { Timestamp::UNIX_EPOCH }).await?;
         files.take_back(cluster).await?;
 
         let event = Event::new("cluster.recover").with("by", HOST).with("backup_seq", backup_seq);
         let event = event.with("replayed", replayed).with("url", whole.as_ref().map(|whole| &*whole.url));
         let event = event.with("accepted_loss", self.accept_loss);
-        finish(cluster.begin().await?, whole.as_ref(), seen, event).await?;
+        finish(cluster.begin().await?, whole.as_ref(), since, seen, event).await?;
 
         let live = cluster.live();
         eprintln!("recovered: {replayed} events were taken back, and release {} is live", live.manifest().serial);
@@ -131,16 +129,14 @@ async fn refuse_if_served(cluster: &Cluster) -> anyhow::Result<()> {
     bail!("a control plane is still running on this database; stop them all, and restore again if one saw the restore")
 }
 
-/// A revocation leaves the state when the last certificate expires, and any component may have one that is now unknown.
-async fn assume_renewals(mut change: Change<'_>, alive_at: Timestamp) -> Result<()> {
-    change.db.mark_as_copy().await?;
-    let renewed = "UPDATE components SET expires_ms = $1 WHERE revoked_ms IS NULL AND expires_ms > $2";
-    change.db.run(sql!(renewed, change.now + crate::args::MAX_COMPONENT_TTL, alive_at)).await?;
-    change.commit().await
-}
-
 /// Takes away whatever the lost end of the trail could have, and lets the database be served.
-async fn finish(mut change: Change<'_>, whole: Option<&Whole>, seen: u64, event: Event) -> Result<()> {
+async fn finish(
+    mut change: Change<'_>,
+    whole: Option<&Whole>,
+    since: Timestamp,
+    seen: u64,
+    event: Event,
+) -> Result<()> {
     // With no export, nothing but the clock tells two restores of one backup apart.
     let epoch = (change.epoch.max(seen) + 1).max(change.now.as_millisecond().try_into().unwrap_or(0));
     change.epoch = epoch;
@@ -154,6 +150,8 @@ async fn finish(mut change: Change<'_>, whole: Option<&Whole>, seen: u64, event:
     let logins = change.now.checked_add(change.live.policy().sessions().login_ttl).unwrap_or(Timestamp::MAX);
     people::note_expiry(&mut change.db, logins).await?;
     change.db.run(sql!("UPDATE locks SET logins_expire_ms = (SELECT logins_expire_ms FROM cluster)")).await?;
+    let alive_at = if whole.is_some() { since } else { Timestamp::UNIX_EPOCH };
+    components::assume_renewals(&mut change.db, change.now, alive_at).await?;
     change.db.run(sql!("UPDATE components SET stream = NULL")).await?;
     sessions::revive::resume(&mut change).await?;
 

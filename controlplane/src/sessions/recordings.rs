@@ -102,21 +102,12 @@ impl Recordings {
         change.commit().await.map(|()| session)
     }
 
-    /// Whole zstd frames, or nothing if the segment held only events. `index` is below the number of its segments.
-    pub(crate) async fn segment(&self, session: &Session, index: u64) -> Result<Bytes> {
-        match self.select(sql!(Segment::SELECT, &session.id, index).then("session = $1 AND number = $2")).await?.pop() {
-            Some(segment) => self.read(&segment).await,
-            None => Ok(Bytes::new()),
-        }
-    }
-
-    /// The first segment from `next` on that has frames, and moves `next` past it. A gap of any size costs one query.
-    pub(crate) async fn advance(&self, session: &Session, next: &mut u64) -> Result<Option<Bytes>> {
-        let select = sql!(Segment::SELECT, &session.id, *next, session.recorded.segments);
+    /// The index and the zstd frames of the first segment, `from` on, that has any. A gap of any size costs one query.
+    pub(crate) async fn segment_from(&self, session: &Session, from: u64) -> Result<Option<(u64, Bytes)>> {
+        let select = sql!(Segment::SELECT, &session.id, from, session.recorded.segments);
         let first = select.then("session = $1 AND number >= $2 AND number < $3 ORDER BY number LIMIT 1");
         let Some(segment) = self.select(first).await?.pop() else { return Ok(None) };
-        *next = segment.index + 1;
-        self.read(&segment).await.map(Some)
+        Ok(Some((segment.index, self.read(&segment).await?)))
     }
 
     /// Streams as much as has been shipped of the session whose id starts with `prefix`.
@@ -127,7 +118,8 @@ impl Recordings {
 
     async fn send(self, session: Session, replies: Replies<RecordingChunk>) -> Result<()> {
         let (mut sent, mut next) = (0, 0);
-        while let Some(frames) = self.advance(&session, &mut next).await? {
+        while let Some((index, frames)) = self.segment_from(&session, next).await? {
+            next = index + 1;
             sent += frames.len() as u64;
             for chunk in frames.chunks(CHUNK_BYTES) {
                 replies.send(RecordingChunk { zstd: frames.slice_ref(chunk) }).await?;

@@ -113,7 +113,8 @@ pub(super) async fn download(mut visit: Visit) -> Result<Reply> {
     let damaged = || Status::data_loss("the recording is damaged");
     let lines = visit.call.stream(|_, replies| async move {
         let (_slot, mut read, mut next) = (slot, 0, 0);
-        while let Some(frames) = services.recordings.advance(&session, &mut next).await? {
+        while let Some((index, frames)) = services.recordings.segment_from(&session, next).await? {
+            next = index + 1;
             let is_first = read == 0;
             read += frames.len() as u64;
             let lines = services.viewings.in_turn(move || cast::inflate(&frames)).await?.ok_or_else(damaged)?;

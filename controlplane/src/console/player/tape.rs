@@ -29,9 +29,12 @@ struct Loaded {
     steps: Vec<Step>,
 }
 
+/// Gives the index and the frames of the first segment, from some index on, that has any.
+type Read<'a> = &'a dyn Fn(u64) -> Result<Option<(u64, Bytes)>>;
+
 pub(super) struct Tape<'a> {
     stored: Stored,
-    read: &'a dyn Fn(u64) -> Result<Bytes>,
+    read: Read<'a>,
     loaded: Option<Loaded>,
     deadline: Instant,
     /// Where this request first looked. It always gets past there, or a slow disk would keep it there for ever.
@@ -46,7 +49,7 @@ pub(super) enum Next<'a> {
 }
 
 impl<'a> Tape<'a> {
-    pub(super) fn new(stored: Stored, read: &'a dyn Fn(u64) -> Result<Bytes>, deadline: Instant) -> Self {
+    pub(super) fn new(stored: Stored, read: Read<'a>, deadline: Instant) -> Self {
         Self { stored, read, loaded: None, deadline, began: None }
     }
 
@@ -60,7 +63,11 @@ impl<'a> Tape<'a> {
             if *place != began && Instant::now() >= self.deadline {
                 return Ok(Next::OutOfTime);
             }
-            let Loaded { bytes, steps, .. } = self.load(place.segment)?;
+            let &Loaded { segment, bytes, ref steps } = self.load(place.segment)?;
+            if segment != place.segment {
+                *place = Place { segment, step: 0, ..*place };
+                continue;
+            }
             if place.step < steps.len() {
                 return Ok(Next::Step(&self.load(place.segment)?.steps[place.step]));
             }
@@ -73,12 +80,13 @@ impl<'a> Tape<'a> {
         place.segment == self.stored.segments && place.bytes != self.stored.bytes
     }
 
+    /// This segment, or else the next that has frames, or else an empty one at the end.
     fn load(&mut self, segment: u64) -> Result<&Loaded> {
         let loaded = match self.loaded.take() {
             Some(loaded) if loaded.segment == segment => loaded,
             before => {
                 let asked = Instant::now();
-                let frames = (self.read)(segment)?;
+                let (segment, frames) = (self.read)(segment)?.unwrap_or((self.stored.segments, Bytes::new()));
                 // Or with a slow bucket each request would fetch a whole segment, to take one step of it.
                 if before.is_none() {
                     self.deadline += asked.elapsed();

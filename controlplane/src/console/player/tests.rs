@@ -31,7 +31,7 @@ impl Recording {
     }
 
     fn with<T>(&self, time: Duration, request: impl FnOnce(&mut Tape<'_>) -> crate::Result<T>) -> T {
-        let read = |index: u64| Ok(self.0[index as usize].clone());
+        let read = |from: u64| Ok((0..).zip(self.0.clone()).find(|(index, it)| *index >= from && !it.is_empty()));
         let stored = Stored { segments: self.0.len() as u64, bytes: self.0.concat().len() as u64 };
         request(&mut Tape::new(stored, &read, Instant::now() + time)).unwrap()
     }
@@ -158,9 +158,22 @@ fn what_cannot_be_read_is_passed_over_and_reported() {
     }
     assert!(Recording(vec![Bytes::from_static(b"not zstd")]).end().damaged);
 
-    let lost = |_| Ok(Bytes::new());
+    let lost = |_| Ok(None);
     let mut tape = Tape::new(Stored { segments: 1, bytes: 20 }, &lost, Instant::now() + AMPLE);
     assert!(Playback::new().unwrap().stretch(&mut tape, 0).unwrap().damaged);
+}
+
+#[test]
+fn a_gap_of_any_size_is_crossed_in_one_read() {
+    let (last, Recording(segments)) = (u64::from(u32::MAX), Recording::showing(&["after the gap"]));
+    let frames = segments.last().unwrap();
+    let read = |from| {
+        assert!(from == 0 || from == last, "{from}");
+        Ok(Some((last, frames.clone())))
+    };
+    let mut tape = Tape::new(Stored { segments: last + 1, bytes: frames.len() as u64 }, &read, Instant::now() + AMPLE);
+    let stretch = Playback::new().unwrap().stretch(&mut tape, LATEST).unwrap();
+    assert_eq!((&*text(&stretch.frames[0]), stretch.damaged), ("after the gap", false));
 }
 
 #[test]

@@ -110,10 +110,10 @@ impl Viewings {
         let (runtime, turns, turn) = (Handle::current(), self.turns.clone(), self.turn().await?);
         let run = move || {
             let (_share, turn) = (share, Cell::new(Some(turn)));
-            let read = |index| -> Result<_> {
+            let read = |from| -> Result<_> {
                 // A turn is for computing. While this request waits for a bucket, others have it.
                 turn.set(None);
-                let segment = runtime.block_on(recordings.segment(&session, index))?;
+                let segment = runtime.block_on(recordings.segment_from(&session, from))?;
                 turn.set(Some(runtime.block_on(turns.clone().acquire_owned()).map_err(internal)?));
                 Ok(segment)
             };

@@ -1,10 +1,24 @@
 //! What keeps other sites, stale links and old cookies out.
 
 use std::fs;
+use std::time::Duration;
 
+use jiff::Timestamp;
 use limen_e2e::{Cluster, Options, Page, Run, Signal, Web, eventually, program};
 
 use super::staff;
+
+#[test]
+fn a_link_signs_a_browser_in_for_no_longer_than_policy_allows_now() {
+    let cluster = Cluster::start(Options::default());
+    let alice = cluster.person("alice@example.com", &["--ttl", "10h"]);
+    let settings = fs::read_to_string(cluster.path("repo/limen.toml")).unwrap();
+    cluster.apply(&[("limen.toml", &settings.replace("[sessions]", "[sessions]\nlogin_ttl = '2h'"))]);
+    Web::enter(&alice);
+    let event = cluster.event("console.login", |_| true);
+    let [time, expires] = ["time", "expires"].map(|key| event[key].as_str().unwrap().parse::<Timestamp>().unwrap());
+    assert!(expires <= time + Duration::from_hours(2), "{event}");
+}
 
 #[test]
 fn only_the_consoles_own_forms_and_live_logins_get_through() {

@@ -116,7 +116,7 @@ fn the_doctor_finds_each_break_on_the_way_to_a_target_and_starts_nothing() {
     finds(&mut doctor(&alice, &["fenced"]), "local-policy", "local policy", "--local-policy");
     finds(&mut doctor(&alice, &["down"]), "target", "cannot reach the target", "that the target is running");
     finds(&mut doctor(&alice, &["nobody@web"]), "policy", "`nobody`", "pull request");
-    finds(&mut doctor(&alice, &["host.cache"]), "policy", "is not a fleet", "HOST.RESOURCE if it is a fleet");
+    finds(&mut doctor(&alice, &["host.cache"]), "policy", "is not a fleet", "host is HOST.RESOURCE");
     let bob = cluster.person("bob@example.com", &[]);
     for prefix in ["", "root@"] {
         let [forbidden, missing] = ["cache", "missing"].map(|name| {

@@ -255,6 +255,7 @@ fn a_release_of_which_only_the_manifest_was_found_holds_up_neither_the_export_no
     assert!(ran.status.success() && ran.stderr.contains("release 3 is live"), "{ran}");
     drill.cluster.control_plane = drill.cluster.spawn("control-plane", &mut drill.serve());
     dave.gets_in("web");
+    assert!(retired_until(&drill.cluster) > known);
 }
 
 #[track_caller]

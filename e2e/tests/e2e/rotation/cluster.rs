@@ -128,7 +128,9 @@ fn retiring_a_stolen_ca_names_those_who_know_no_other_and_then_tells_them_what_t
     }
     assert_eq!(status(&cluster, "cluster")["phase"], "signing");
     cluster.admin(&["token", "rotate", "fleet"]).ok();
+    let browser = limen_e2e::Web::enter(&cluster.admin);
     let forced = step(&cluster, &book, STOLEN, 1).ok();
+    assert_eq!(browser.get("/console/").status, 401);
     assert!(forced.contains("worker `away`") && !forced.contains("`fleet`"), "{forced}");
     let event = cluster.events("ca.rotate").pop().unwrap();
     assert!(event["compromised"] == true && event["cut_off"][0].as_str().unwrap().ends_with("`away`"), "{event}");
