@@ -1,5 +1,6 @@
 //! A worker's tunnel: admitted, held open, and dropped when the worker is revoked.
 
+use std::io::ErrorKind;
 use std::net::SocketAddr;
 
 use anyhow::{Context, anyhow, bail};
@@ -78,7 +79,11 @@ async fn hold(
         Err(silent.await.into())
     };
     tokio::select! {
-        closed = connection => closed.map_err(Into::into).and_then(|()| bail!("the worker closed it")),
+        closed = connection => match closed {
+            // Hanging up without TLS's farewell is no fault here, though rustls words it as one.
+            Err(error) if error.get_io().is_none_or(|io| io.kind() != ErrorKind::UnexpectedEof) => Err(error.into()),
+            _ => bail!("the worker closed it"),
+        },
         lost = registered => lost,
     }
 }
