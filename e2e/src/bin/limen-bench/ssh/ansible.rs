@@ -70,9 +70,10 @@ fn play(ways: &Ways, way: Way, hosts: &[Host], ssh_args: Option<&str>) -> f64 {
     ansible.env("ANSIBLE_SSH_CONTROL_PATH_DIR", sockets.path()).envs(ssh_args.map(|args| ("ANSIBLE_SSH_ARGS", args)));
     ansible.env("ANSIBLE_SSH_COMMON_ARGS", format!("-F {}", ways.config(way).display()));
     ansible.args(["--forks", FORKS, "--timeout", "60", "--user", &login(), "--inventory", &inventory]);
-    ansible.arg(ways.cluster.path("play.yml")).stdin(Stdio::null()).stderr(Stdio::inherit());
+    ansible.arg(ways.cluster.path("play.yml")).stdin(Stdio::null());
     let seconds = timed(|| {
-        let said = String::from_utf8(ansible.output().unwrap().stdout).unwrap();
+        let output = ansible.output().unwrap();
+        let said = String::from_utf8([output.stdout, output.stderr].concat()).unwrap();
         assert_eq!(said.matches(&format!("ok={TASKS} ")).count(), hosts.len(), "{said}");
     });
     for socket in fs::read_dir(&sockets).unwrap() {

@@ -109,6 +109,8 @@ impl Terminal {
     fn open(ways: &Ways) -> Self {
         let mut ssh = ways.ssh(Way::Limen, &["-qtt"]);
         ssh.arg("stty raw -echo; printf '\\1'; exec cat").stdin(Stdio::piped()).stdout(Stdio::piped());
+        // An ssh that is killed would leave ours non-blocking.
+        ssh.stderr(Stdio::null());
         let mut ssh = Process::start_unlogged(&mut ssh);
         let (keys, mut screen) = (ssh.child.stdin.take().unwrap(), BufReader::new(ssh.child.stdout.take().unwrap()));
         screen.skip_until(1).unwrap();

@@ -51,7 +51,8 @@ fn lock(Ways { cluster, alice, .. }: &Ways) -> f64 {
 
 /// Milliseconds until a flooded terminal answers again.
 fn interrupt(ways: &Ways) -> f64 {
-    let mut ssh = Process::start_unlogged(ways.ssh(Way::Limen, &["-qtt"]).stdin(Stdio::piped()).stdout(Stdio::piped()));
+    let mut ssh = ways.ssh(Way::Limen, &["-qtt"]);
+    let mut ssh = Process::start_unlogged(ssh.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::null()));
     let (mut keys, mut screen) = (ssh.child.stdin.take().unwrap(), ssh.child.stdout.take().unwrap());
     keys.write_all(b"yes\n").unwrap();
     io::copy(&mut (&mut screen).take(4 << 20), &mut io::sink()).unwrap();
@@ -64,7 +65,8 @@ fn interrupt(ways: &Ways) -> f64 {
 
 /// MiB in the worker and the proxy, 1 s and 6 s into an endless download that nobody reads.
 fn stall(ways: &Ways) -> [f64; 2] {
-    let _download = Process::start_unlogged(ways.ssh(Way::Limen, &["-n"]).arg("cat /dev/zero").stdout(Stdio::piped()));
+    let mut ssh = ways.ssh(Way::Limen, &["-n"]);
+    let _download = Process::start_unlogged(ssh.arg("cat /dev/zero").stdout(Stdio::piped()).stderr(Stdio::null()));
     [1, 5].map(|seconds| {
         sleep(Duration::from_secs(seconds));
         mib(&ways.cluster.worker) + mib(&ways.cluster.proxy)
