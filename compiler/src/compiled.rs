@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use limen_schemas::wire::{Bundle, SignedManifest};
-use limen_snapshot::{FORMAT, Head, MAX_BUNDLE_BYTES, Manifest, NAMESPACE, Policy, ReleaseError};
+use limen_snapshot::{FORMAT, Head, MAX_BUNDLE_BYTES, Manifest, NAMESPACE, Policy, ReleaseError, Requirement};
 use ssh_key::{HashAlg, LineEnding, PrivateKey, PublicKey};
 
 use crate::parse::Parsed;
@@ -70,7 +70,7 @@ impl Compiled {
         }
         let manifest = Manifest {
             format: FORMAT,
-            requires: Vec::new(),
+            requires: Requirement::names(Requirement::of(&self.policy)),
             cluster: self.cluster.clone(),
             first: previous.map(Head::first_digest),
             serial: previous.map_or(1, |head| head.manifest().serial.saturating_add(1)),

@@ -11,8 +11,11 @@ use serde_json::Value;
 
 use crate::wait::eventually;
 
-/// One of Limen's binaries.
+/// One of Limen's binaries: from the folder that `LIMEN_PROGRAMS` names, or else from this build.
 pub fn binary(name: &str) -> Command {
+    if let Some(folder) = std::env::var_os("LIMEN_PROGRAMS") {
+        return program(Path::new(&folder).join(name));
+    }
     let this = std::env::current_exe().unwrap();
     let found = this.ancestors().skip(1).take(2).map(|dir| dir.join(name)).find(|path| path.is_file());
     program(found.unwrap_or_else(|| panic!("`{name}` is not built; run `cargo build --workspace`")))

@@ -7,7 +7,7 @@ use jiff::Timestamp;
 
 use crate::index::{Index, Subjects};
 use crate::sieve::Marks;
-use crate::{Effect, Features, Identity, Kind, Resource, Rule, Subject};
+use crate::{Effect, Features, Identity, Kind, Record, Resource, Rule, Subject};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Decision<'a> {
@@ -25,6 +25,8 @@ pub struct Allowed<'a> {
     pub features: Features,
     /// The longest over every matching `allow`, capped by `[sessions]`.
     pub max_duration: Duration,
+    /// The most that any matching `allow` writes. It is `None`, which means the default, only if none writes any.
+    pub record: Option<Record>,
 }
 
 impl<'a> Decision<'a> {
@@ -125,8 +127,10 @@ impl<'r> Request<'r> {
         for rule in rules.filter(|rule| rule.matches(self.resource, self.principal, self.own_login, self.at)) {
             match rule.effect {
                 Effect::Deny => return Decision::Denied(rule),
-                Effect::Allow { features, max_duration } => {
-                    let so_far = allowed.get_or_insert(Allowed { rule, features, max_duration: Duration::ZERO });
+                Effect::Allow { features, max_duration, record } => {
+                    let so_far =
+                        allowed.get_or_insert(Allowed { rule, features, max_duration: Duration::ZERO, record });
+                    so_far.record = so_far.record.max(record);
                     so_far.features = so_far.features | features;
                     so_far.max_duration = so_far.max_duration.max(max_duration.unwrap_or(cap).min(cap));
                 }

@@ -6,16 +6,10 @@ use serde::{Deserialize, Serialize};
 use ssh_key::PublicKey;
 use ssh_key::public::KeyData;
 
-use crate::{Digest, ReleaseError};
+use crate::{Digest, ReleaseError, Requirement};
 
 /// The encoding of releases that this build reads and writes.
 pub const FORMAT: u32 = 1;
-
-/// The `requires` that this build understands.
-///
-/// Readers skip fields they do not know, so an addition that changes a decision must bring a name for this list.
-/// Everything in format 1 is understood without one.
-pub const FEATURES: &[&str] = &[];
 
 /// The SSHSIG namespace, which keeps a signature made for git or anything else from passing as a release's.
 pub const NAMESPACE: &str = "limen-release";
@@ -26,6 +20,7 @@ pub(crate) const MAX_MANIFEST_BYTES: usize = 2 << 20;
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Manifest {
     pub format: u32,
+    /// The names of the policy's [`Requirement`]s.
     pub requires: Vec<String>,
     pub cluster: String,
     /// The digest of release 1, which tells two clusters of one name apart. Release 1 has none.
@@ -110,8 +105,8 @@ impl Manifest {
         if self.format != FORMAT {
             return Err(ReleaseError::UnknownFormat(self.format));
         }
-        match self.requires.iter().find(|feature| !FEATURES.contains(&feature.as_str())) {
-            Some(feature) => Err(ReleaseError::UnknownFeature(feature.clone())),
+        match Requirement::first_unknown(&self.requires) {
+            Some(feature) => Err(ReleaseError::UnknownFeature(feature.to_owned())),
             None => Ok(()),
         }
     }

@@ -7,7 +7,7 @@ use limen_schemas::wire::Part;
 
 use crate::bundle::{Checked, MAX_CONTENT_BYTES};
 use crate::index::Index;
-use crate::{Digest, Head, Kind, PartRef, Policy, ReleaseError, Resource, Scope};
+use crate::{Digest, Head, Kind, PartRef, Policy, ReleaseError, Requirement, Resource, Scope};
 
 /// A policy that the cluster's signers vouched for.
 #[derive(Debug)]
@@ -49,6 +49,7 @@ impl Release {
 
         let policy = Policy::assemble(index, shards.values().flat_map(|shard| shard.iter().cloned()).collect());
         unambiguous(&policy)?;
+        declared(&policy, &manifest.requires)?;
         Ok(Self { head, policy, shards })
     }
 
@@ -80,4 +81,12 @@ fn unambiguous(policy: &Policy) -> Result<(), ReleaseError> {
         previous = Some(&resource.name);
     }
     Ok(())
+}
+
+/// A release that used something without requiring it would be enforced only in part by an older component.
+fn declared(policy: &Policy, requires: &[String]) -> Result<(), ReleaseError> {
+    match Requirement::names(Requirement::of(policy)).iter().find(|name| !requires.contains(name)) {
+        Some(name) => Err(ReleaseError::malformed(format!("it uses `{name}`, which its `requires` leaves out"))),
+        None => Ok(()),
+    }
 }

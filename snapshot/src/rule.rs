@@ -5,6 +5,7 @@ use std::ops::BitOr;
 use std::time::Duration;
 
 use jiff::Timestamp;
+pub use limen_schemas::policy::Record;
 use serde::{Deserialize, Serialize};
 
 use crate::{Kind, Resource, Selector, Subject, Words};
@@ -34,7 +35,12 @@ pub struct Rule {
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Effect {
-    Allow { features: Features, max_duration: Option<Duration> },
+    Allow {
+        features: Features,
+        max_duration: Option<Duration>,
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        record: Option<Record>,
+    },
     Deny,
 }
 

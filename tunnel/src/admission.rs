@@ -9,7 +9,7 @@ use jiff::Timestamp;
 use limen_identity::{Component, Role, TrustError, User};
 use limen_schemas::wire::{Cause, Reason};
 use limen_snapshot::{
-    Allowed, Decision, Features, Grant, GrantKind, Identity, Kind, Policy, Release, Resource, Rule, Target,
+    Allowed, Decision, Features, Grant, GrantKind, Identity, Kind, Policy, Record, Release, Resource, Rule, Target,
 };
 use rustls::pki_types::DnsName;
 
@@ -20,6 +20,9 @@ const MAX_NAME_BYTES: usize = 255;
 
 /// The Kubernetes groups of one session.
 const MAX_GROUPS: usize = 64;
+
+/// A session's age is counted from its start, and it was admitted at most this long before that.
+const ADMITTED_WITHIN: Duration = Duration::from_secs(30);
 
 /// A release and the state on top of it.
 #[derive(Clone)]
@@ -51,14 +54,16 @@ pub struct Permit {
     resource: Resource,
     rule: Rule,
     features: Features,
+    record: Record,
     max_duration: Duration,
 }
 
-/// A session under way, with the target and the features that it started with.
+/// A session under way, with the target, the features and the recording that it started with.
 pub struct Running<'a> {
     pub request: &'a Request,
     pub target: &'a Target,
     pub features: Features,
+    pub record: Record,
     pub age: Duration,
 }
 
@@ -76,17 +81,19 @@ impl Snapshot {
 
     pub fn admit(&self, request: Request, now: Timestamp) -> Result<Permit, Reason> {
         self.check_holder(&request, now)?;
-        let (resource, Allowed { rule, features, max_duration }) = request.decide(self.policy(), now)?;
+        let (resource, Allowed { rule, features, max_duration, record }) = request.decide(self.policy(), now)?;
         check_host(resource, request.host.as_deref())?;
         self.check_carriers(&request)?;
-        Ok(Permit { resource: resource.clone(), rule: rule.clone(), features, max_duration, request })
+        let record = record.unwrap_or_default();
+        Ok(Permit { resource: resource.clone(), rule: rule.clone(), features, record, max_duration, request })
     }
 
     /// Whether a session that has run for `age` may go on.
     pub fn recheck(&self, permit: &Permit, age: Duration, now: Timestamp) -> Result<(), Reason> {
-        let Permit { request, resource, features, .. } = permit;
+        let Permit { request, resource, features, record, .. } = permit;
         self.check_holder(request, now)?;
-        Running { request, target: &resource.target, features: *features, age }.check(self.policy(), now)?;
+        Running { request, target: &resource.target, features: *features, record: *record, age }
+            .check(self.policy(), now)?;
         self.check_carriers(request)
     }
 
@@ -128,7 +135,8 @@ impl Snapshot {
         }
         self.check_user(&request.user, request.expires, now)?;
         match self.state.kill(&request.session) {
-            Some(reason) => Err(Reason::new(Cause::Killed, because("the session was killed".into(), reason))),
+            Some(kill) if kill.cause.is_some() => Err(Reason::new(kill.cause(), &kill.reason)),
+            Some(kill) => Err(Reason::new(Cause::Killed, because("the session was killed".into(), &kill.reason))),
             None => Ok(()),
         }
     }
@@ -147,18 +155,44 @@ impl Running<'_> {
         if policy.resource(name).is_none() {
             return Err(changed(&format!("removed the resource, or its worker may not carry `{name}` any more")));
         }
-        let (resource, Allowed { features, max_duration, .. }) = self.request.decide(policy, now)?;
+        let decided = self.request.decide(policy, now).map_err(|refusal| self.expiry(policy, now).unwrap_or(refusal));
+        let (resource, Allowed { features, max_duration, record, .. }) = decided?;
         if resource.target != *self.target {
             return Err(changed("changed this resource's address or keys"));
         }
         if (features | self.features) != features {
             return Err(changed("took a feature from this session"));
         }
+        // A recording's mode is fixed at the start, whether the new one records more or is meant to keep secrets out.
+        if record.unwrap_or_default() != self.record {
+            return Err(Reason::new(
+                Cause::PolicyChanged,
+                "policy changed what is recorded of this session; connect again",
+            ));
+        }
         if self.age >= max_duration {
             let limit = humantime::format_duration(max_duration);
             return Err(Reason::new(Cause::MaxDuration, format!("the session reached its limit of {limit}")));
         }
         Ok(())
+    }
+
+    /// Names the rule whose `until` is all that stands in the way of a session that is now refused.
+    fn expiry(&self, policy: &Policy, now: Timestamp) -> Option<Reason> {
+        let Request { user, resource, principal, .. } = self.request;
+        let (actor, resource) = (policy.actor(user), policy.resource(resource)?);
+        let principals: Vec<_> =
+            principal.as_ref().map_or(vec![None], |_| self.request.principals().map(Some).collect());
+        let lapsed = principals.into_iter().find(|name| !actor.decide(resource, *name, now).is_allowed())?;
+        if actor.decide(resource, lapsed, now) != Decision::NoRule {
+            return None;
+        }
+        let allowed_it =
+            |rule: &&&Rule| rule.is_allow() && rule.selects(resource) && rule.names(lapsed, actor.own_login());
+        let ends = actor.rules().iter().filter(allowed_it).filter_map(|rule| Some((rule.until?, &rule.name)));
+        let started = now.checked_sub(self.age + ADMITTED_WITHIN).ok()?;
+        let (until, rule) = ends.filter(|(until, _)| (started..=now).contains(until)).max()?;
+        Some(Reason::new(Cause::Expired, format!("your access by `{rule}` expired at {until:.0}")))
     }
 }
 
@@ -189,6 +223,11 @@ impl fmt::Display for Retired {
 }
 
 impl Request {
+    /// What `policy` would have recorded of this session, if it allows it.
+    pub fn record(&self, policy: &Policy, now: Timestamp) -> Option<Record> {
+        self.decide(policy, now).ok().map(|(_, allowed)| allowed.record.unwrap_or_default())
+    }
+
     /// Whether what came off the wire is fit to be logged, and its session id to name a file.
     pub fn is_well_formed(&self) -> bool {
         let mut names = std::iter::once(&*self.resource).chain(self.host.as_deref()).chain(self.principals());
@@ -213,9 +252,13 @@ impl Request {
             }
             Decision::NoRule => Err(self.refusal(principal, "no rule allows it")),
         };
-        // Of several groups the strictest verdict stands: a refusal, or else the shortest duration.
+        // Of several groups the strictest verdict stands: a refusal, or else the shortest duration and the most recording.
         let groups = self.principals().filter(|_| resource.kind() == Kind::Kubernetes).map(Some).map(decide);
-        let strictest = groups.min_by_key(|verdict| verdict.as_ref().ok().map(|allowed| allowed.max_duration));
+        let strictest = groups.reduce(|first, second| {
+            let (first, second) = (first?, second?);
+            let shorter = if second.max_duration < first.max_duration { second } else { first };
+            Ok(Allowed { record: first.record.max(second.record), ..shorter })
+        });
         let allowed = strictest.unwrap_or_else(|| decide(asked))?;
         for carrier in &self.carriers {
             let grant = grant_of(carrier, policy)?;
@@ -248,6 +291,10 @@ impl Permit {
 
     pub fn features(&self) -> Features {
         self.features
+    }
+
+    pub fn record(&self) -> Record {
+        self.record
     }
 
     pub fn max_duration(&self) -> Duration {

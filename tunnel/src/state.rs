@@ -7,8 +7,8 @@ use bytes::Bytes;
 use jiff::Timestamp;
 use limen_identity::tls::Roots;
 use limen_identity::{Certificate, CertificateError, Fingerprint, Trust, is_issued_by};
-use limen_schemas::wire::{self, Endorsement, Lock, SignedState};
-use limen_snapshot::{Digest, FEATURES};
+use limen_schemas::wire::{self, Endorsement, Kill, Lock, SignedState};
+use limen_snapshot::{Digest, Requirement};
 use prost::Message;
 use rustls::pki_types::CertificateDer;
 
@@ -29,7 +29,7 @@ pub struct State {
     order: (u64, u64),
     release: (u64, Digest),
     locks: HashMap<String, Lock>,
-    kills: HashMap<String, String>,
+    kills: HashMap<String, Kill>,
     revoked: HashSet<String>,
     void_logins: BTreeMap<String, i64>,
     proxies: Vec<String>,
@@ -76,7 +76,10 @@ impl StateKey {
         Bytes::copy_from_slice(self.0.sign(message).as_ref())
     }
 
+    /// Signs `state`, after adding to its `requires` whatever its contents call for.
     pub fn sign(&self, state: &wire::State) -> SignedState {
+        let mut state = state.clone();
+        state.requires.extend(Requirement::names(Requirement::of_state(&state)));
         let state = state.encode_to_vec();
         let signature = Bytes::copy_from_slice(self.0.sign(&[CONTEXT, &state].concat()).as_ref());
         SignedState { state: state.into(), signature, endorsements: Vec::new() }
@@ -111,8 +114,8 @@ impl State {
     }
 
     fn open(signed: SignedState, state: wire::State) -> Result<Self, StateError> {
-        if let Some(unknown) = state.requires.into_iter().find(|feature| !FEATURES.contains(&feature.as_str())) {
-            return Err(StateError::Unsupported(unknown));
+        if let Some(unknown) = Requirement::first_unknown(&state.requires) {
+            return Err(StateError::Unsupported(unknown.to_owned()));
         }
         let keys = state.trust.ok_or(StateError::Malformed)?;
         let digest = Digest::try_from(state.release_digest.as_ref()).or(Err(StateError::Malformed))?;
@@ -123,7 +126,7 @@ impl State {
             order: (state.epoch, state.seq),
             release: (state.release_serial, digest),
             locks: state.locks.into_iter().map(|lock| (lock.user.clone(), lock)).collect(),
-            kills: state.kills.into_iter().map(|kill| (kill.session, kill.reason)).collect(),
+            kills: state.kills.into_iter().map(|kill| (kill.session.clone(), kill)).collect(),
             revoked: state.revoked.into_iter().collect(),
             void_logins: state.void_logins,
             proxies: state.proxies,
@@ -205,9 +208,8 @@ impl State {
         self.void_logins.get(grant).is_some_and(|through| expires.as_millisecond() <= *through)
     }
 
-    /// The reason given for killing `session`.
-    pub(crate) fn kill(&self, session: &str) -> Option<&str> {
-        self.kills.get(session).map(String::as_str)
+    pub(crate) fn kill(&self, session: &str) -> Option<&Kill> {
+        self.kills.get(session)
     }
 }
 

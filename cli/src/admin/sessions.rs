@@ -55,7 +55,7 @@ pub(super) fn list(cluster: &Cluster, ListArgs { active, user, limit, listing }:
 }
 
 pub(super) fn kill(cluster: &Cluster, session: String, reason: String) -> anyhow::Result<()> {
-    if cluster.call(cluster.admin().kill_session(Kill { session: session.clone(), reason }))?.killed {
+    if cluster.call(cluster.admin().kill_session(Kill { session: session.clone(), reason, cause: None }))?.killed {
         output::line(format_args!("Killed the session {session}."))
     } else {
         output::line(format_args!("The session {session} had already ended."))

@@ -34,7 +34,14 @@ impl<'a> Lower<'a> {
             agent: has(Feature::Agent),
         };
         let max_duration = self.optional(&at, "max_duration", allow.max_duration.as_deref(), value::duration);
-        let rule = self.rule(table, &allow.scope, Effect::Allow { features, max_duration });
+        let is_recorded = matches!(kind, Some(Kind::Ssh | Kind::Kubernetes));
+        if allow.record.is_some() && kind.is_some() && !is_recorded {
+            let problem =
+                Problem::new("no-effect", &at.key("record"), "only ssh and kubernetes sessions have recordings");
+            self.report.push(problem.warning().help("remove it"));
+        }
+        let record = allow.record.filter(|_| is_recorded);
+        let rule = self.rule(table, &allow.scope, Effect::Allow { features, max_duration, record });
         self.timed(&at, rule, &allow.from, &allow.until)
     }
 

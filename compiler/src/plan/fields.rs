@@ -126,9 +126,10 @@ impl Table for Rule {
             fields.selector("on", on);
         }
         fields.put("as", principals.iter().flatten());
-        if let Effect::Allow { features, max_duration } = effect {
+        if let Effect::Allow { features, max_duration, record } = effect {
             fields.put("features", features.names());
             fields.duration("max_duration", *max_duration);
+            fields.put("record", record);
         }
         fields.put("from", from);
         fields.put("until", until);

@@ -101,7 +101,7 @@ fn placeless(rule: &Rule) -> (&str, Rule) {
 
 /// The rule's features and duration, unless they are the defaults.
 fn session_terms(rule: &Rule) -> Option<Effect> {
-    let plain = Effect::Allow { features: Features::default(), max_duration: None };
+    let plain = Effect::Allow { features: Features::default(), max_duration: None, record: None };
     Some(rule.effect).filter(|&effect| effect != Effect::Deny && effect != plain)
 }
 

@@ -26,7 +26,7 @@ impl Gift {
 }
 
 fn terms(rule: &Rule, policy: &Policy) -> (Features, Duration) {
-    let Effect::Allow { features, max_duration } = rule.effect else { return Default::default() };
+    let Effect::Allow { features, max_duration, .. } = rule.effect else { return Default::default() };
     let cap = policy.sessions().max_duration;
     (features, max_duration.unwrap_or(cap).min(cap))
 }

@@ -21,7 +21,7 @@ pub(super) async fn locks(visit: Visit) -> Result<Reply> {
 }
 
 pub(super) async fn kill(visit: Visit) -> Result<Reply> {
-    let kill = Kill { session: visit.field("session")?.into(), reason: visit.field("reason")?.into() };
+    let kill = Kill { session: visit.field("session")?.into(), reason: visit.field("reason")?.into(), cause: None };
     let killed = sessions::kill(visit.call.begin().await?, &kill, &visit.call.by()).await?;
     Ok(Reply::redirect(if killed { "/console/sessions?done=killed" } else { "/console/sessions?done=over" }))
 }

@@ -47,7 +47,7 @@ pub(crate) async fn kill(mut change: Change<'_>, kill: &Kill, by: &str) -> Resul
 pub(crate) async fn kills(db: &mut Db) -> Result<Vec<Kill>> {
     let select =
         sql!("SELECT id, kill_reason FROM sessions WHERE ended_ms IS NULL AND kill_reason IS NOT NULL ORDER BY id");
-    Ok(db.all(select).await?.into_iter().map(|(session, reason)| Kill { session, reason }).collect())
+    Ok(db.all(select).await?.into_iter().map(|(session, reason)| Kill { session, reason, cause: None }).collect())
 }
 
 /// Renews the leases of those of `sessions` that are `worker`'s.

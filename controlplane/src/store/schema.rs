@@ -9,7 +9,7 @@ use super::{Store, sql};
 use crate::Result;
 
 /// Append only: a database's version is how many of these it has had.
-const MIGRATIONS: [&str; 1] = [include_str!("0001.sql")];
+const MIGRATIONS: [&str; 2] = [include_str!("0001.sql"), include_str!("0002.sql")];
 
 /// `newest` is the latest version of Limen that has opened the database.
 const VERSION_TABLE: &str = "

@@ -75,7 +75,7 @@ impl Scene {
     }
 
     async fn kill(&self, session: &str) -> Result<bool, Status> {
-        let kill = Kill { session: session.into(), reason: "suspicious".into() };
+        let kill = Kill { session: session.into(), reason: "suspicious".into(), cause: None };
         Ok(self.plane.owner().admin().kill_session(kill).await?.into_inner().killed)
     }
 
@@ -331,7 +331,9 @@ async fn killing_gives_one_final_state(plane: Plane) {
     assert_refused(scene.kill(&killed[..8]).await, InvalidArgument, "several sessions start with");
     assert_refused(scene.kill(&"b".repeat(8)).await, NotFound, "there is no session");
     assert_eq!([scene.kill(&killed[..9]).await.unwrap(), scene.kill(&killed).await.unwrap()], [true, false]);
-    following.until(|state| state.kills == [Kill { session: killed.clone(), reason: "suspicious".into() }]).await;
+    following
+        .until(|state| state.kills == [Kill { session: killed.clone(), reason: "suspicious".into(), cause: None }])
+        .await;
     scene.ship(segment(&killed, 0, vec![end(Cause::Killed), end(Cause::Closed)], "")).await.unwrap();
     following.until(|state| state.kills.is_empty()).await;
     assert_eq!(scene.story(&killed).await, ["session.start", "session.kill", "session.end"]);

@@ -16,4 +16,4 @@ pub use tables::{
     Acme, Allow, Certificate, Deny, Grant, Group, Label, Never, PolicyFile, Resource, Scope, Test, Verify,
 };
 pub use values::{Condition, Duration, Instant, LabelValue, List, Name, Selector, Star};
-pub use words::{Feature, GrantKind, JoinMethod, Kind, PostgresAuth, ROLES, StartTls, is_name};
+pub use words::{Feature, GrantKind, JoinMethod, Kind, PostgresAuth, ROLES, Record, StartTls, is_name};

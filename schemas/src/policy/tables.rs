@@ -6,7 +6,8 @@ use schemars::JsonSchema;
 use serde::Deserialize;
 
 use super::{
-    Duration, Feature, GrantKind, Instant, JoinMethod, Kind, LabelValue, List, Name, PostgresAuth, Selector, StartTls,
+    Duration, Feature, GrantKind, Instant, JoinMethod, Kind, LabelValue, List, Name, PostgresAuth, Record, Selector,
+    StartTls,
 };
 
 /// A Limen policy file. Any file under policy/ may hold any of these tables.
@@ -141,6 +142,9 @@ pub struct Allow {
     pub features: Option<List<Feature>>,
     /// The longest session. The default, and the cap, is the one in limen.toml.
     pub max_duration: Option<Duration>,
+    /// What is recorded of an ssh or kubernetes command that has no terminal: its text "output", its "scripts" too
+    /// (the default), or "all" of its bytes.
+    pub record: Option<Record>,
 }
 
 /// Refuses access, whatever allows it.

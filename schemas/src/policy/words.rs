@@ -48,6 +48,16 @@ pub enum Feature {
     Agent,
 }
 
+/// What is recorded of a command that has no terminal. The values are in order, from the least to the most.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "kebab-case")]
+pub enum Record {
+    Output,
+    #[default]
+    Scripts,
+    All,
+}
+
 /// How a worker logs in to PostgreSQL.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Deserialize, JsonSchema)]
 #[serde(rename_all = "kebab-case")]
@@ -78,6 +88,12 @@ impl fmt::Display for Kind {
 }
 
 impl fmt::Display for GrantKind {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.serialize(f)
+    }
+}
+
+impl fmt::Display for Record {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         self.serialize(f)
     }

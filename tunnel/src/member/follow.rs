@@ -14,7 +14,7 @@ use limen_schemas::wire::event::Kind;
 use limen_schemas::wire::{
     AuditRequest, ManifestsRequest, Part, PartsRequest, Repinned, Report, SignedManifest, SignedState,
 };
-use limen_snapshot::{Digest, FEATURES, Head, MAX_BUNDLE_BYTES, Release, Scope};
+use limen_snapshot::{Digest, Head, MAX_BUNDLE_BYTES, Release, Requirement, Scope};
 use tokio::sync::mpsc;
 use tokio::time::{Instant, MissedTickBehavior, interval};
 use tokio_stream::wrappers::ReceiverStream;
@@ -132,7 +132,7 @@ impl<V: Vitals> Follower<'_, V> {
     fn report(&self, view: &View) -> Report {
         Report {
             version: crate::VERSION.into(),
-            features: FEATURES.iter().map(ToString::to_string).collect(),
+            features: Requirement::names(Requirement::ALL.iter().copied()),
             serial: view.release.as_ref().map_or(0, |release| release.head().manifest().serial),
             trouble: view.trouble.clone().unwrap_or_default(),
             tunnels: self.vitals.tunnels(),

@@ -128,6 +128,7 @@ impl Usage {
                 request: &request,
                 target: &old.resource(resource)?.target,
                 features: features_named(features),
+                record: request.record(old, self.now)?,
                 age: Duration::from_millis(
                     self.now.as_millisecond().saturating_sub(*started_ms).max(0).cast_unsigned(),
                 ),

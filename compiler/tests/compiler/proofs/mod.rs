@@ -118,7 +118,7 @@ fn a_change_widens_exactly_when_some_request_becomes_allowed() {
 fn session<'a>(mut matching: impl Iterator<Item = &'a Rule>) -> Option<(BTreeSet<&'static str>, Duration)> {
     let cap = Duration::from_hours(3);
     let given = matching.try_fold((BTreeSet::new(), Duration::ZERO), |(mut all, longest), rule| {
-        let Effect::Allow { features, max_duration } = rule.effect else { return None };
+        let Effect::Allow { features, max_duration, .. } = rule.effect else { return None };
         all.extend(features.names());
         Some((all, longest.max(max_duration.unwrap_or(cap).min(cap))))
     });
