@@ -53,7 +53,8 @@ pub(crate) async fn people(call: Call, replies: Replies<Person>) -> Result<()> {
         let Some((last, ..)) = page.last() else { return Ok(()) };
         after = last.clone();
         for (address, idp_groups, last_login_ms, issuer, subject) in page {
-            replies.send(Person { address, idp_groups: groups(&idp_groups)?, last_login_ms, issuer, subject }).await?;
+            let (idp_groups, earlier_logins) = (groups(&idp_groups)?, Vec::new());
+            replies.send(Person { address, idp_groups, last_login_ms, issuer, subject, earlier_logins }).await?;
         }
     }
 }

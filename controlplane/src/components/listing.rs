@@ -63,6 +63,7 @@ pub(crate) async fn describe(
             serial: report.serial,
             trouble: report.trouble,
             expires_ms,
+            admitted_by: String::new(),
         }
     };
     Ok(Record::select(db, narrow(sql!(SELECT))).await?.into_iter().map(describe).collect())

@@ -44,8 +44,10 @@ pub struct Sessions {
     pub max_duration: Option<Duration>,
     /// How long running sessions outlive the control plane. The default is "5m", and "0s" is allowed.
     pub offline_grace: Option<Duration>,
-    /// Logins that {user} never becomes, besides root, admin, postgres, ubuntu and ec2-user.
+    /// Logins that {user} never becomes, besides the usual system, service and cloud accounts.
     pub reserved: Option<List<String>>,
+    /// Usual account names that belong to real people here, so that {user} may become them.
+    pub unreserved: Option<List<String>>,
     /// The domain whose addresses {user} applies to.
     pub user_domain: Option<String>,
 }
