@@ -26,17 +26,23 @@ struct Shared {
     silenced: AtomicUsize,
     closed: AtomicBool,
     idle_limit: Option<Duration>,
+    delay: Duration,
 }
 
 impl Link {
     /// Sends each connection to the next of `ports`.
     pub fn to(ports: &[u16]) -> Self {
-        Self::start(None, ports.to_vec())
+        Self::start(Shared::default(), ports.to_vec())
     }
 
     /// Closes any connection that carries nothing, either way, for `limit`.
     pub fn dropping_idle(port: u16, limit: Duration) -> Self {
-        Self::start(Some(limit), vec![port])
+        Self::start(Shared { idle_limit: Some(limit), ..Shared::default() }, vec![port])
+    }
+
+    /// Passes on all that it reads, and each end of a connection, only after `delay`.
+    pub fn delaying(port: u16, delay: Duration) -> Self {
+        Self::start(Shared { delay, ..Shared::default() }, vec![port])
     }
 
     /// `localhost:PORT`.
@@ -49,8 +55,8 @@ impl Link {
         self.shared.silenced.store(self.shared.accepted.load(SeqCst), SeqCst);
     }
 
-    fn start(idle_limit: Option<Duration>, ports: Vec<u16>) -> Self {
-        let link = Self { port: free_port(), shared: Arc::new(Shared { idle_limit, ..Shared::default() }) };
+    fn start(shared: Shared, ports: Vec<u16>) -> Self {
+        let link = Self { port: free_port(), shared: Arc::new(shared) };
         let (listener, shared) = (TcpListener::bind((Ipv4Addr::LOCALHOST, link.port)).unwrap(), link.shared.clone());
         thread::spawn(move || {
             for client in listener.incoming().flatten().take_while(|_| !shared.closed.load(SeqCst)) {
@@ -77,7 +83,9 @@ impl Shared {
         let mut buffer = [0; 16 * 1024];
         while !self.closed.load(SeqCst) && self.idle_limit.is_none_or(|limit| active.lock().unwrap().elapsed() < limit)
         {
-            match from.read(&mut buffer) {
+            let read = from.read(&mut buffer);
+            thread::sleep(self.delay);
+            match read {
                 _ if number < self.silenced.load(SeqCst) => thread::sleep(TICK),
                 Ok(length) if length > 0 && to.write_all(&buffer[..length]).is_ok() => {
                     *active.lock().unwrap() = Instant::now();

@@ -3,19 +3,24 @@
 //! A connection opens with a [`First`] packet, whose [`Startup`] is never passed on as it came. After that each
 //! direction is a stream of [`Messages`], and an [`Inspector`] finds in the client's what must be audited.
 
+mod entry;
 mod inspect;
 mod messages;
 mod pgpass;
-mod redact;
+mod prepared;
+mod progress;
 mod report;
+mod sql;
 mod startup;
 
 use limen_schemas::wire::{Cause, Reason};
 
-pub use inspect::{Batch, CANCEL, Inspector};
-pub use messages::{Head, Messages, message};
+pub use entry::entry;
+pub use inspect::{Answers, Batch, CANCEL, Inspector, MAX_STATEMENT_BYTES};
+pub use messages::{Head, Messages, columns, message};
 pub use pgpass::password_for;
 pub use report::{fatal, field, notice, sqlstate};
+pub use sql::without_literals;
 pub use startup::{First, Startup, check_login};
 
 /// A server cuts a longer name to this, and so would take it for another.
@@ -27,6 +32,6 @@ fn malformed(what: impl std::fmt::Display) -> Reason {
 
 /// Takes a string and its terminator off the front of `bytes`.
 fn string<'a>(bytes: &mut &'a [u8]) -> Option<&'a [u8]> {
-    let end = bytes.iter().position(|&byte| byte == 0)?;
+    let end = memchr::memchr(0, bytes)?;
     bytes.split_off(..=end).map(|taken| &taken[..end])
 }

@@ -21,12 +21,14 @@ pub struct Messages {
     next: usize,
     /// The longest length that a tag may have, if it is known at all.
     limit: fn(u8) -> Option<usize>,
+    /// The tags of messages that are held back until all of them has come.
+    whole: &'static [u8],
 }
 
 /// The start of a message.
 pub struct Head<'a> {
     pub tag: u8,
-    /// All of the body, or its first 17 KiB.
+    /// All of the body, or its first 17 KiB if it may stream.
     pub body: &'a [u8],
 }
 
@@ -41,12 +43,17 @@ impl Messages {
         })
     }
 
+    /// The same, for a reader who must see all of a Query or a Parse before any of it passes.
+    pub(crate) fn with_whole_statements() -> Self {
+        Self { whole: b"QP", ..Self::from_client() }
+    }
+
     pub fn from_server() -> Self {
         Self::new(|tag| tag.is_ascii_alphanumeric().then_some(i32::MAX as usize))
     }
 
     fn new(limit: fn(u8) -> Option<usize>) -> Self {
-        Self { buffer: BytesMut::new(), next: 0, limit }
+        Self { buffer: BytesMut::new(), next: 0, limit, whole: b"" }
     }
 
     pub fn space(&mut self) -> &mut BytesMut {
@@ -65,15 +72,28 @@ impl Messages {
         if !(4..=limit).contains(&length) {
             return Err(malformed(format_args!("one of type `{shown}` has 4 to {limit} bytes, not {length}")));
         }
-        let Some(body) = unseen.get(..HEAD_BYTES.min(length - 4)) else { return Ok(None) };
+        let shown = if self.whole.contains(&tag) { length - 4 } else { HEAD_BYTES.min(length - 4) };
+        let Some(body) = unseen.get(..shown) else { return Ok(None) };
         self.next += 1 + length;
         Ok(Some(Head { tag, body }))
+    }
+
+    /// The length of the next body if it is one that is held back whole, and how much of it is still to come.
+    pub(crate) fn arriving(&self) -> Option<(usize, usize)> {
+        let mut unseen = self.buffer.get(self.next..)?;
+        unseen.try_get_u8().ok().filter(|tag| self.whole.contains(tag))?;
+        let length = (unseen.try_get_u32().ok()? as usize).checked_sub(4)?;
+        Some((length, length.saturating_sub(unseen.len())))
     }
 
     /// What has come of the messages whose heads were shown.
     pub fn take(&mut self) -> BytesMut {
         let taken = self.buffer.split_to(self.next.min(self.buffer.len()));
         self.next -= taken.len();
+        if taken.len() > 4 * READ_BYTES {
+            // Otherwise the rest would keep a long statement's memory for as long as the session lasts.
+            self.buffer = BytesMut::from(&self.buffer[..]);
+        }
         taken
     }
 
@@ -85,6 +105,16 @@ impl Messages {
 
 pub fn message(tag: u8, body: &[u8]) -> Vec<u8> {
     [&[tag], &(body.len() as u32 + 4).to_be_bytes()[..], body].concat()
+}
+
+/// The values in a DataRow of text, with an empty one for NULL.
+pub fn columns(mut body: &[u8]) -> Result<Vec<String>, Reason> {
+    let count = body.try_get_u16().unwrap_or(u16::MAX);
+    let column = |_| {
+        let length = body.try_get_i32().ok()?.max(0);
+        body.split_off(..length as usize).map(|value| String::from_utf8_lossy(value).into_owned())
+    };
+    (0..count).map(column).collect::<Option<_>>().ok_or_else(|| malformed("a row is cut short"))
 }
 
 #[cfg(test)]

@@ -3,9 +3,9 @@
 use std::collections::BTreeSet;
 
 use bytes::{Buf, BufMut};
-use limen_schemas::wire::{Cause, Reason};
+use limen_schemas::wire::{Cause, PostgresQuery, Reason};
 
-use crate::{NAME_BYTES, malformed, message, string};
+use crate::{NAME_BYTES, entry, malformed, message, string};
 
 const MAX_BYTES: usize = 10_000;
 
@@ -90,6 +90,17 @@ impl Startup {
         }
         startup.settings.splice(..0, settings_in(options)?);
         Ok(startup)
+    }
+
+    /// What a worker asks for when it logs in for itself.
+    pub fn with_settings(settings: &[(&str, &str)]) -> Self {
+        let settings = settings.iter().map(|&(name, value)| (name.to_owned(), value.to_owned())).collect();
+        Self { version: OLDEST, settings, ..Self::default() }
+    }
+
+    /// What the audit trail is told of the settings.
+    pub fn entries(&self) -> Vec<PostgresQuery> {
+        self.settings.iter().map(|(name, value)| entry::setting(name.as_bytes(), value.as_bytes())).collect()
     }
 
     /// The packet for the server, made of a role and a database that were authorised.

@@ -70,6 +70,8 @@ impl Event {
             Kind::SshRefused(fields) => Self::of("ssh.refused", fields)?,
             Kind::Sftp(fields) => Self::of("sftp", fields)?,
             Kind::PostgresQueries(stretch) => super::queries::describe(stretch, earliest)?,
+            Kind::PostgresRoles(reached) => super::queries::describe_roles(reached)?,
+            Kind::PostgresStop(stop) => super::queries::describe_stop(stop),
             Kind::KubernetesAttempt(fields) => Self::of("kubernetes.attempt", fields)?,
             Kind::KubernetesRequest(fields) => Self::of("kubernetes.request", fields)?,
             Kind::KubernetesExit(fields) => Self::of("kubernetes.exit", fields)?,

@@ -104,9 +104,12 @@ impl Start {
     }
 
     /// Whether this very request started `session` moments ago. No edit to the database can make it seem so.
+    ///
+    /// A PostgreSQL session may ask for as long as it runs and is allowed: its worker needs a certificate that has not
+    /// expired to stop the server's process, and gets none once access is taken away.
     fn repeats(&self, session: &Session, change: &Change<'_>, worker: &Component) -> bool {
         session.ended_ms.is_none()
-            && session.started > change.now - RETRY_WINDOW
+            && (session.started > change.now - RETRY_WINDOW || matches!(self.protocol, Protocol::Postgres(_)))
             && change.cluster.sealer.made(&session.start_tag, &self.facts(worker, session.started))
     }
 

@@ -1,6 +1,8 @@
 //! PostgreSQL's messages, and its password file. The first byte picks the parser.
 
-use limen_postgres::{CANCEL, First, Inspector, Messages, field, message, password_for};
+use limen_postgres::{
+    Answers, CANCEL, First, Inspector, Messages, columns, field, message, password_for, without_literals,
+};
 use limen_schemas::wire::PostgresQuery;
 
 use crate::at_depth;
@@ -9,7 +11,7 @@ pub(crate) fn read(input: &[u8]) -> bool {
     match input {
         [0, packet @ ..] => startup(packet),
         [1, stream @ ..] => client(stream),
-        [2, sql @ ..] => client(&message(b'Q', &[sql, b"\0"].concat())),
+        [2, sql @ ..] => statement(sql),
         [3, stream @ ..] => server(stream),
         [_, file @ ..] => password_for(&String::from_utf8_lossy(file), ["db", "5432", "shop", "app"]).is_some(),
         [] => false,
@@ -29,6 +31,7 @@ pub(crate) fn seeds() -> Vec<Vec<u8>> {
         at_depth(0, b"\0\x03\0\x02user\0app\0database\0shop\0options\0-c a=b\\ c --rol=e\0_pq_.x\0\0\0"),
         at_depth(1, &extended.concat()),
         at_depth(2, br#"do $a$ alter role "r" password /* /**/ */ E'\'' -- $$ $a$; password U&'\x' $$ $1"#),
+        at_depth(2, b"insert into t (a, password) values ('host=h password=''x''', md5('y')); prepare s as select 1"),
         at_depth(3, &[message(b'K', b"12345678"), message(b'E', b"C22012\0Mzero\0\0")].concat()),
         at_depth(4, b"# comment\r\n\\:\\:1:*:*:*:x\ndb:*:shop:app:a\\:b\n"),
     ]
@@ -42,6 +45,11 @@ fn startup(packet: &[u8]) -> bool {
     assert_eq!((read.user.as_deref(), read.database.as_deref()), (Some("granted"), Some("listed")));
     assert_eq!(read.settings, asked.settings);
     true
+}
+
+fn statement(sql: &[u8]) -> bool {
+    without_literals(&String::from_utf8_lossy(sql));
+    client(&message(b'Q', &[sql, b"\0"].concat()))
 }
 
 fn client(stream: &[u8]) -> bool {
@@ -64,9 +72,12 @@ fn inspect(stream: &[u8], chunk: usize) -> Option<(Vec<PostgresQuery>, Vec<u8>)>
 
 fn server(stream: &[u8]) -> bool {
     let mut messages = Messages::from_server();
+    let answers = Answers::default();
     messages.space().extend_from_slice(stream);
     while let Ok(Some(head)) = messages.head() {
         field(head.body, b'M');
+        let _ = columns(head.body);
+        answers.follow(&head);
     }
     let taken = messages.take();
     assert!(stream.starts_with(&taken));

@@ -2,21 +2,24 @@
 
 use std::fmt::Display;
 use std::path::PathBuf;
+use std::sync::{Mutex, PoisonError};
 
 use aws_lc_rs::digest;
-use bytes::Buf;
+use bytes::{Buf, Bytes};
 use jiff::Timestamp;
+use limen_identity::TlsKey;
 use limen_identity::files::{self, FileError};
 use limen_outside::{Aws, Http};
-use limen_postgres::{Messages, Startup, message, notice, password_for};
+use limen_postgres::{Startup, message, notice, password_for};
 use limen_schemas::wire::{Cause, Reason};
-use limen_snapshot::Address;
+use limen_snapshot::{Address, PostgresAuth};
 use postgres_protocol::authentication::sasl::{ChannelBinding, SCRAM_SHA_256, SCRAM_SHA_256_PLUS, ScramSha256};
-use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::net::TcpStream;
 use tokio::sync::OnceCell;
 use x509_parser::oid_registry as oid;
 
-use super::server::{Tls, broken, reported, untrusted};
+use super::connection::{Connection, out_of_turn};
+use super::server::{Server, reported, untrusted};
 
 const OK: u32 = 0;
 const CLEARTEXT: u32 = 3;
@@ -30,21 +33,26 @@ pub(crate) struct Secrets {
     aws: OnceCell<Aws>,
 }
 
-pub(super) enum Proof {
+enum Proof {
     /// Already shown in the handshake.
     Certificate,
     Password(String),
     RdsToken(String),
 }
 
-/// A connection to a server.
-pub(super) struct Connection {
-    pub(super) tls: Tls,
-    pub(super) messages: Messages,
-    /// What a client must hear first, in place of the login that it had no part in.
-    pub(super) greeting: Vec<u8>,
-    /// The body of the server's NegotiateProtocolVersion.
-    negotiated: Vec<u8>,
+/// All that it takes to log in as a session's role.
+pub(super) struct Account<'a> {
+    pub(super) server: Server,
+    pub(super) address: &'a Address,
+    /// The name in the server's certificate.
+    pub(super) name: &'a str,
+    pub(super) auth: &'a PostgresAuth,
+    pub(super) secrets: &'a Secrets,
+    pub(super) role: &'a str,
+    pub(super) database: String,
+    pub(super) key: TlsKey,
+    /// The newest certificate for `key`, if the resource takes one.
+    pub(super) certificate: Mutex<Bytes>,
 }
 
 impl Secrets {
@@ -54,7 +62,7 @@ impl Secrets {
     }
 
     /// Read afresh, so that a password can change under a running worker.
-    pub(super) fn password(&self, address: &Address, database: &str, role: &str) -> Result<Proof, Reason> {
+    fn password(&self, address: &Address, database: &str, role: &str) -> Result<Proof, Reason> {
         let file = self.pgpass.as_ref().ok_or_else(|| cannot("it was started without `--pgpass`"))?;
         let file = files::read_text(file).map_err(|error| cannot("its `--pgpass` is unreadable").with_detail(error))?;
         let password = password_for(&file, [&address.host, &address.port.to_string(), database, role]);
@@ -62,7 +70,7 @@ impl Secrets {
         password.map(Proof::Password).ok_or_else(|| missing().with_detail(address))
     }
 
-    pub(super) async fn rds_token(&self, host: &str, port: u16, role: &str, region: &str) -> Result<Proof, Reason> {
+    async fn rds_token(&self, host: &str, port: u16, role: &str, region: &str) -> Result<Proof, Reason> {
         let token = async {
             let aws = self.aws.get_or_try_init(async || Http::new(None).map(Aws::from_env)).await?;
             aws.rds_token(&format!("{host}:{port}"), role, region, Timestamp::now()).await
@@ -72,31 +80,46 @@ impl Secrets {
     }
 }
 
-pub(super) async fn log_in(
-    tls: Tls,
-    startup: &Startup,
-    role: &str,
-    database: &str,
-    proof: Proof,
-) -> Result<Connection, Reason> {
-    let mut server = Connection { tls, messages: Messages::from_server(), greeting: vec![], negotiated: vec![] };
-    match (server.exchange(&startup.rebuild(role, database)).await?, proof) {
-        ((OK, _), _) => {}
-        ((CLEARTEXT, _), Proof::RdsToken(token)) => drop(server.answer(&[token.as_bytes(), b"\0"].concat(), OK).await?),
-        ((SASL, offered), Proof::Password(password)) => server.scram(&offered, &password).await?,
-        (_, Proof::Certificate) => return Err(cannot("the server wants a password; use `cert` in its pg_hba.conf")),
-        (_, Proof::Password(_)) => return Err(cannot("it proves a password only by `scram-sha-256`; see pg_hba.conf")),
-        (_, Proof::RdsToken(_)) => return Err(cannot("the server wants no IAM token; grant the role `rds_iam`")),
+impl Account<'_> {
+    /// Returns once the server is ready for a query.
+    pub(super) async fn log_in(&self, tcp: TcpStream, startup: &Startup) -> Result<Connection, Reason> {
+        let Self { address, role, database, secrets, .. } = self;
+        let certificate = self.certificate.lock().unwrap_or_else(PoisonError::into_inner).clone();
+        let (proof, certified) = match self.auth {
+            PostgresAuth::Certificate => (Proof::Certificate, Some((&certificate[..], &self.key))),
+            PostgresAuth::Password => (secrets.password(address, database, role)?, None),
+            PostgresAuth::RdsIam { region } => (secrets.rds_token(self.name, address.port, role, region).await?, None),
+        };
+        let mut server = Connection::new(self.server.connect(tcp, certified).await?);
+        server.prove(&startup.rebuild(role, database), proof).await?;
+        server.greeting.extend(startup.negotiation(&server.negotiated).unwrap_or_default());
+        server.greeting.extend(message(b'R', &OK.to_be_bytes()));
+        if let Some(asked) = startup.user.as_ref().filter(|asked| asked != role) {
+            server.greeting.extend(notice(&format!("this connection's role is `{role}`, not `{asked}`")));
+        }
+        server.await_ready().await?;
+        Ok(server)
     }
-    server.greeting.extend(startup.negotiation(&server.negotiated).unwrap_or_default());
-    server.greeting.extend(message(b'R', &OK.to_be_bytes()));
-    if let Some(asked) = startup.user.as_ref().filter(|asked| *asked != role) {
-        server.greeting.extend(notice(&format!("this connection's role is `{role}`, not `{asked}`")));
+
+    pub(super) fn replace_certificate(&self, certificate: Bytes) {
+        *self.certificate.lock().unwrap_or_else(PoisonError::into_inner) = certificate;
     }
-    Ok(server)
 }
 
 impl Connection {
+    async fn prove(&mut self, startup: &[u8], proof: Proof) -> Result<(), Reason> {
+        match (self.exchange(startup).await?, proof) {
+            ((OK, _), _) => Ok(()),
+            ((CLEARTEXT, _), Proof::RdsToken(token)) => {
+                self.answer(&[token.as_bytes(), b"\0"].concat(), OK).await.map(drop)
+            }
+            ((SASL, offered), Proof::Password(password)) => self.scram(&offered, &password).await,
+            (_, Proof::Certificate) => Err(cannot("the server wants a password; use `cert` in its pg_hba.conf")),
+            (_, Proof::Password(_)) => Err(cannot("it proves a password only by `scram-sha-256`; see pg_hba.conf")),
+            (_, Proof::RdsToken(_)) => Err(cannot("the server wants no IAM token; grant the role `rds_iam`")),
+        }
+    }
+
     async fn scram(&mut self, offered: &[u8], password: &str) -> Result<(), Reason> {
         let binds = offered.split(|&byte| byte == 0).any(|name| name == SCRAM_SHA_256_PLUS.as_bytes());
         let (mechanism, binding) = match self.end_point() {
@@ -137,19 +160,14 @@ impl Connection {
 
     /// Sends `bytes`, and returns the code and the data of the next request for authentication.
     async fn exchange(&mut self, bytes: &[u8]) -> Result<(u32, Vec<u8>), Reason> {
-        // A server that has hung up said why first, and reading finds that.
-        let _ = self.tls.write_all(bytes).await.and(self.tls.flush().await);
+        self.send(bytes).await;
         loop {
-            let head = self.messages.head()?.map(|head| (head.tag, head.body.to_vec()));
-            drop(self.messages.take());
-            match head {
-                Some((b'R', body)) if let Ok(code) = (&body[..]).try_get_u32() => return Ok((code, body[4..].into())),
-                Some((b'E', body)) => return Err(reported(&body)),
-                Some((b'v', body)) => self.negotiated = body,
-                Some((b'N', _)) => {}
-                Some(_) => return Err(out_of_turn()),
-                None if self.tls.read_buf(self.messages.space()).await.map_err(broken)? > 0 => {}
-                None => return Err(broken(std::io::ErrorKind::UnexpectedEof.into())),
+            match self.receive().await? {
+                (b'R', body) if let Ok(code) = (&body[..]).try_get_u32() => return Ok((code, body[4..].into())),
+                (b'E', body) => return Err(reported(&body)),
+                (b'v', body) => self.negotiated = body,
+                (b'N', _) => {}
+                _ => return Err(out_of_turn()),
             }
         }
     }
@@ -157,10 +175,6 @@ impl Connection {
 
 fn expect(wanted: u32, (code, data): (u32, Vec<u8>)) -> Result<Vec<u8>, Reason> {
     if code == wanted { Ok(data) } else { Err(out_of_turn()) }
-}
-
-fn out_of_turn() -> Reason {
-    Reason::new(Cause::ProtocolError, "the server sent a message that has no place in a login")
 }
 
 fn cannot(why: impl Display) -> Reason {

@@ -1,67 +1,79 @@
 //! PostgreSQL sessions. The worker logs in for the user, and then passes messages on as they are, auditing each query
 //! before the server gets it.
 
+mod backend;
+mod connection;
 mod login;
+mod memory;
 mod relay;
+mod roles;
 mod server;
 
-use std::sync::OnceLock;
+use std::convert::Infallible;
+use std::future::pending;
 use std::time::Duration;
 
 use limen_identity::TlsKey;
-use limen_postgres::{First, Startup, check_login};
-use limen_schemas::wire::postgres_query::Action;
+use limen_postgres::{Answers, First, Startup, check_login};
 use limen_schemas::wire::start_request::Protocol;
-use limen_schemas::wire::{Cause, PostgresLogin, PostgresQuery, Reason};
+use limen_schemas::wire::{Cause, PostgresLogin, Reason, TargetCredential};
 use limen_snapshot::{PostgresAuth, Target};
 use limen_tunnel::stream::Stream;
 use tokio::io::{AsyncRead, AsyncReadExt};
 use tokio::net::TcpStream;
-use tokio::time::timeout;
+use tokio::sync::Notify;
+use tokio::time::{sleep, timeout};
 
-use self::login::Proof;
+use self::backend::Backend;
+pub(crate) use self::backend::STOP_DEADLINE;
+use self::login::Account;
 pub(crate) use self::login::Secrets;
-use self::relay::Relay;
-use self::server::{Backend, Server};
+use self::relay::{Relay, tell};
+use self::roles::Roles;
+use self::server::{Server, within};
 use crate::session::{Session, Start, malformed, unsupported};
 use crate::user_tls::{self, UserTls};
 
-/// For the server to show its certificate and take the login.
+/// For the server to show its certificate and take the login, and again to answer the worker's own queries.
 const LOGIN_DEADLINE: Duration = Duration::from_secs(10);
+
+/// For the user to take what is left of a result, and the reason.
+const CLOSE_DEADLINE: Duration = Duration::from_secs(30);
+
+/// A certificate lasts 90 s, so one of this age outlasts the 30 s after which a silent control plane ends a session.
+const RENEW_AFTER: Duration = Duration::from_secs(30);
+const RENEW_RETRY: Duration = Duration::from_secs(5);
 
 pub(crate) async fn serve(session: &Session, user: Stream, target: TcpStream) -> Reason {
     let mut user = match user_tls::accept(session, user).await {
         Ok(user) => user,
         Err(reason) => return reason,
     };
-    let backend = OnceLock::new();
+    let mut backend = None;
     let ended = tokio::select! {
         biased;
         reason = session.revoked() => Err(reason),
-        ended = carry(session, &mut user, target, &backend) => ended,
+        ended = carry(session, &mut user, target, &mut backend) => ended,
     };
-    let (running, reason) = match ended {
-        Ok(()) => (None, Reason::new(Cause::Closed, "the connection was closed")),
-        Err(reason) => (backend.get(), reason),
-    };
+    let reason = ended.err().unwrap_or_else(|| Reason::new(Cause::Closed, "the connection was closed"));
     if reason.cause() == Cause::Closed {
         user.tls.get_mut().1.send_close_notify();
     }
-    // A server notices a closed connection only when it next uses it, so a query would run on with nobody watching.
-    let abandon = async {
-        if let Some(backend) = running {
-            backend.cancel(session).await;
+    let stop = async {
+        if let Some(backend) = backend {
+            backend.stop(session).await;
         }
     };
-    tokio::join!(user.close(reason), abandon).0
+    let _ = tokio::join!(timeout(CLOSE_DEADLINE, user.close(reason.clone())), stop);
+    reason
 }
 
-/// Succeeds if the server hung up by itself, which leaves nothing running.
-async fn carry(
-    session: &Session,
+/// Succeeds if the server hung up. `backend` is the caller's, so that it can be stopped however this ends.
+async fn carry<'a>(
+    session: &'a Session,
     user: &mut UserTls,
     tcp: TcpStream,
-    backend: &OnceLock<Backend>,
+    backend: &mut Option<Backend<'a>>,
 ) -> Result<(), Reason> {
     let (Target::Postgres { address, databases, ca, server_name, auth }, Some(role)) =
         (&session.resource().target, session.principal())
@@ -69,25 +81,73 @@ async fn carry(
         return Err(unsupported(session.resource()));
     };
     let startup = read_startup(&mut user.tls).await?;
-    let database = startup.database.as_deref().unwrap_or(role);
-    check_login(role, database, databases.as_ref())?;
+    let database = startup.database.as_deref().unwrap_or(role).to_owned();
+    check_login(role, &database, databases.as_ref())?;
 
     let key = TlsKey::generate().map_err(malformed)?;
-    let login = PostgresLogin { database: database.to_owned(), public_key: key.public().into() };
-    let Start { journal, credential } = session.start(&user.user, Protocol::Postgres(login)).await?;
-    journal.queries(startup.settings.iter().map(setting).collect())?;
+    let login = Protocol::Postgres(PostgresLogin { database: database.clone(), public_key: key.public().into() });
+    let Start { journal, credential } = session.start(&user.user, login.clone()).await?;
+    journal.queries(startup.entries())?;
 
-    let (name, secrets) = (server_name.as_ref().unwrap_or(&address.host), &session.worker().postgres);
+    let name = server_name.as_ref().unwrap_or(&address.host);
     let server = Server::new(name, ca.as_deref(), &credential.server_cas)?;
-    let (proof, certified) = match auth {
-        PostgresAuth::Certificate => (Proof::Certificate, Some((&credential.certificate[..], &key))),
-        PostgresAuth::Password => (secrets.password(address, database, role)?, None),
-        PostgresAuth::RdsIam { region } => (secrets.rds_token(name, address.port, role, region).await?, None),
+    let secrets = &session.worker().postgres;
+    let certificate = credential.certificate.into();
+    let account = Account { server, address, name, auth, secrets, role, database, key, certificate };
+    let mut connection = within(LOGIN_DEADLINE, "finish a login", account.log_in(tcp, &startup)).await?;
+
+    let queries = [&[roles::QUERY][..], backend::queries(&connection)].concat();
+    connection.ask(&queries).await;
+    // The client need not wait for the answers if none of them can refuse it. What it sends is not read until then.
+    if !roles::may_be_denied(session) {
+        tell(&mut user.tls, journal, &std::mem::take(&mut connection.greeting)).await?;
+    }
+    let answers = async {
+        let reached = connection.rows().await?;
+        let process = backend::read_answers(&mut connection).await?;
+        Ok((Roles::complete(reached, &mut connection).await?, process))
     };
-    let login = async { login::log_in(server.connect(tcp, certified).await?, &startup, role, database, proof).await };
-    let late = |_| server::unreachable(format_args!("it did not finish a login in {} s", LOGIN_DEADLINE.as_secs()));
-    let logged_in = timeout(LOGIN_DEADLINE, login).await.map_err(late)??;
-    Relay { session, journal, server: &server, backend }.run(&mut user.tls, logged_in).await
+    let (roles, process) = within(LOGIN_DEADLINE, "answer the worker's queries", answers).await?;
+    journal.event(roles.event())?;
+    roles.check(session)?;
+
+    let Backend { account, connection, answers, .. } =
+        backend.insert(Backend::new(account, connection, process, journal));
+    let sent = Notify::new();
+    let relay = Relay { session, journal, server: &account.server, answers, sent: &sent };
+    let renew = || session.renew(&user.user, login.clone());
+    tokio::select! {
+        biased;
+        ended = relay.run(&mut user.tls, connection) => ended,
+        reason = roles.denied(session) => Err(reason),
+        never = keep_certified(account, answers, &sent, renew), if *auth == PostgresAuth::Certificate => match never {},
+    }
+}
+
+/// Stopping the server's process takes a second login, and no certificate is issued once access is taken away. So a
+/// session that is in use always holds one that has not expired. `sent` is told whenever the server gets a message.
+async fn keep_certified<Renewal: Future<Output = Result<TargetCredential, Reason>>>(
+    account: &Account<'_>,
+    answers: &Answers,
+    sent: &Notify,
+    renew: impl Fn() -> Renewal,
+) -> Infallible {
+    let mut pause = RENEW_AFTER;
+    loop {
+        sleep(pause).await;
+        if !answers.is_busy() {
+            sent.notified().await;
+        }
+        pause = RENEW_AFTER;
+        match renew().await {
+            Ok(credential) => account.replace_certificate(credential.certificate),
+            Err(reason) if reason.cause() == Cause::Unavailable => pause = RENEW_RETRY,
+            Err(reason) => {
+                tracing::warn!(%reason, "a running session was refused a new database certificate");
+                return pending().await;
+            }
+        }
+    }
 }
 
 /// The CLI answers every other kind of first packet itself.
@@ -99,8 +159,4 @@ async fn read_startup(user: &mut (impl AsyncRead + Unpin)) -> Result<Startup, Re
         First::Startup(startup) => Ok(startup),
         _ => Err(Reason::new(Cause::ProtocolError, "the session does not open with a startup packet")),
     }
-}
-
-fn setting((name, value): &(String, String)) -> PostgresQuery {
-    PostgresQuery { action: Action::Set.into(), name: name.clone(), text: value.clone(), ..PostgresQuery::default() }
 }

@@ -2,40 +2,47 @@
 
 use std::future::pending;
 use std::io;
-use std::sync::OnceLock;
 use std::sync::atomic::{AtomicBool, Ordering};
 
-use limen_postgres::{Inspector, Messages, sqlstate};
+use limen_postgres::{Answers, Batch, Inspector, Messages, entry, sqlstate};
 use limen_schemas::wire::postgres_query::Action;
 use limen_schemas::wire::{Cause, PostgresQuery, Reason};
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, split};
+use tokio::sync::Notify;
+use tokio::task::spawn_blocking;
 
-use super::login::Connection;
-use super::server::{Backend, Server, reported};
+use super::connection::Connection;
+use super::memory::{self, SHORT_BYTES};
+use super::server::Server;
 use crate::session::Session;
 use crate::spool::Journal;
 use crate::user_tls::failure;
+
+/// One write to the journal holds about so much text at most, since a segment takes a write whole.
+const RECORD_BYTES: usize = 256 * 1024;
 
 pub(super) struct Relay<'a> {
     pub(super) session: &'a Session,
     pub(super) journal: &'a Journal,
     pub(super) server: &'a Server,
-    /// Set once the server has named it.
-    pub(super) backend: &'a OnceLock<Backend>,
+    pub(super) answers: &'a Answers,
+    /// Is told whenever the server gets a message.
+    pub(super) sent: &'a Notify,
 }
 
 impl Relay<'_> {
-    pub(super) async fn run(&self, user: impl AsyncRead + AsyncWrite, server: Connection) -> Result<(), Reason> {
-        let ((from_user, mut to_user), (from_server, to_server)) = (split(user), split(server.tls));
-        send(&mut to_user, &server.greeting).await.map_err(|error| failure(&error))?;
+    pub(super) async fn run(&self, user: impl AsyncRead + AsyncWrite, server: &mut Connection) -> Result<(), Reason> {
+        let (from_user, mut to_user) = split(user);
+        let (from_server, to_server) = split(&mut server.tls);
+        tell(&mut to_user, self.journal, &std::mem::take(&mut server.greeting)).await?;
         let finished = AtomicBool::new(false);
         let upload = async {
-            finished.store(self.upload(from_user, to_server).await?, Ordering::Relaxed);
+            finished.store(self.upload(from_user, to_server, &server.cancel_key).await?, Ordering::Relaxed);
             pending().await
         };
         let ended = tokio::select! {
             biased;
-            ended = self.download(server.messages, from_server, to_user) => ended,
+            ended = self.download(&mut server.messages, from_server, to_user) => ended,
             ended = upload => ended,
         };
         match ended {
@@ -49,67 +56,114 @@ impl Relay<'_> {
         &self,
         mut user: impl AsyncRead + Unpin,
         mut server: impl AsyncWrite + Unpin,
+        cancel_key: &[u8],
     ) -> Result<bool, Reason> {
-        let mut inspector = Inspector::default();
-        while user.read_buf(inspector.space()).await.map_err(|error| failure(&error))? > 0 {
-            while let Some(batch) = inspector.batch()? {
-                self.journal.queries(batch.queries)?;
-                if send(&mut server, &batch.bytes).await.is_err() {
-                    return Ok(false);
+        let mut inspector = Inspector::new(self.answers.clone());
+        loop {
+            let mut _reservation = None;
+            let batch = match (inspector.batch()?, inspector.arriving()) {
+                (Some(batch), _) => batch,
+                (None, Some((length, missing))) if length > SHORT_BYTES => {
+                    _reservation = Some(memory::reserve(self.session.request().user.to_string(), length).await?);
+                    let batch;
+                    (inspector, batch) = read_long(&mut user, inspector, missing).await?;
+                    batch
                 }
-                self.journal.count(batch.bytes.len() as u64, 0);
-                if let (true, Some(backend)) = (batch.cancel, self.backend.get()) {
-                    self.journal.queries(vec![entry(Action::Cancel, String::new())])?;
-                    backend.cancel(self.session).await;
+                (None, _) => {
+                    read(&mut user, &mut inspector).await?;
+                    continue;
                 }
-                if batch.last {
-                    return Ok(true);
+            };
+            self.store(batch.queries)?;
+            self.sent.notify_one();
+            if send(&mut server, &batch.bytes).await.is_err() {
+                return Ok(false);
+            }
+            self.journal.count(batch.bytes.len() as u64, 0);
+            if batch.cancel {
+                self.journal.queries(vec![entry(Action::Cancel, b"")])?;
+                if let Err(reason) = self.server.cancel(self.session, cancel_key).await {
+                    tracing::warn!(resource = self.session.resource().name, %reason, "cannot cancel a query");
                 }
             }
+            if batch.last {
+                return Ok(true);
+            }
         }
-        Err(Reason::new(Cause::Closed, "the user disconnected"))
+    }
+
+    /// Nothing is awaited here, so no other entry comes between the parts of a statement.
+    fn store(&self, queries: Vec<PostgresQuery>) -> Result<(), Reason> {
+        let mut record = Vec::with_capacity(queries.len());
+        let mut bytes = 0;
+        for query in queries {
+            bytes += query.text.len() + query.raw_text.len();
+            record.push(query);
+            if bytes >= RECORD_BYTES {
+                self.journal.queries(std::mem::take(&mut record))?;
+                bytes = 0;
+            }
+        }
+        self.journal.queries(record)
     }
 
     async fn download(
         &self,
-        mut messages: Messages,
+        messages: &mut Messages,
         mut server: impl AsyncRead + Unpin,
         mut user: impl AsyncWrite + Unpin,
     ) -> Result<(), Reason> {
-        let mut ready = false;
         loop {
             while let Some(head) = messages.head()? {
-                match head.tag {
-                    b'K' => drop(self.backend.set(Backend { server: self.server.clone(), key: head.body.to_vec() })),
-                    b'Z' => ready = true,
-                    // A server looks the role and the database up only after it has accepted the proof.
-                    b'E' if !ready => return Err(reported(head.body)),
+                self.answers.follow(&head);
+                if head.tag == b'E' {
                     // Only the code: the message may quote a bound value.
-                    b'E' => {
-                        let code = sqlstate(head.body).unwrap_or_default();
-                        self.journal.queries(vec![entry(Action::Error, code)])?;
-                    }
-                    _ => {}
+                    let code = sqlstate(head.body).unwrap_or_default();
+                    self.journal.queries(vec![entry(Action::Error, code.as_bytes())])?;
                 }
             }
-            let bytes = messages.take();
-            send(&mut user, &bytes).await.map_err(|error| failure(&error))?;
-            self.journal.count(0, bytes.len() as u64);
-            drop(bytes);
+            tell(&mut user, self.journal, &messages.take()).await?;
             let lost =
                 |error| Reason::new(Cause::Interrupted, "the connection to the server was lost").with_detail(error);
             if server.read_buf(messages.space()).await.map_err(lost)? == 0 {
+                // A server that ends its TLS in good order does so as its process exits.
+                self.answers.server_exited();
                 return Ok(());
             }
         }
     }
 }
 
+/// Reads the `missing` bytes of a long statement, and inspects it on a thread where that holds up no other session.
+async fn read_long(
+    user: &mut (impl AsyncRead + Unpin),
+    mut inspector: Inspector,
+    missing: usize,
+) -> Result<(Inspector, Batch), Reason> {
+    inspector.space().reserve(missing + SHORT_BYTES);
+    while inspector.arriving().is_some_and(|(_, missing)| missing > 0) {
+        read(user, &mut inspector).await?;
+    }
+    let inspecting = spawn_blocking(|| inspector.batch().map(|batch| (inspector, batch.unwrap_or_default())));
+    let failed = |error| Reason::new(Cause::NotRecorded, "the worker failed to read a statement").with_detail(error);
+    inspecting.await.map_err(failed)?
+}
+
+async fn read(user: &mut (impl AsyncRead + Unpin), inspector: &mut Inspector) -> Result<(), Reason> {
+    match user.read_buf(inspector.space()).await.map_err(|error| failure(&error))? {
+        0 => Err(Reason::new(Cause::Closed, "the user disconnected")),
+        _ => Ok(()),
+    }
+}
+
+/// Sends the user some of the server's messages.
+pub(super) async fn tell(user: &mut (impl AsyncWrite + Unpin), journal: &Journal, bytes: &[u8]) -> Result<(), Reason> {
+    send(user, bytes).await.map_err(|error| failure(&error))?;
+    journal.count(0, bytes.len() as u64);
+    Ok(())
+}
+
 async fn send(to: &mut (impl AsyncWrite + Unpin), bytes: &[u8]) -> io::Result<()> {
     to.write_all(bytes).await?;
     to.flush().await
-}
-
-fn entry(action: Action, name: String) -> PostgresQuery {
-    PostgresQuery { action: action.into(), name, ..PostgresQuery::default() }
 }

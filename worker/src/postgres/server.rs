@@ -23,17 +23,9 @@ const CANCEL_DEADLINE: Duration = Duration::from_secs(5);
 pub(super) type Tls = tokio_rustls::client::TlsStream<TcpStream>;
 
 /// How to know the resource's server.
-#[derive(Clone)]
 pub(super) struct Server {
     name: ServerName<'static>,
     roots: Arc<RootCertStore>,
-}
-
-/// The server's process for one session.
-#[derive(Clone)]
-pub(super) struct Backend {
-    pub(super) server: Server,
-    pub(super) key: Vec<u8>,
 }
 
 impl Server {
@@ -66,29 +58,30 @@ impl Server {
         }
         TlsConnector::from(Arc::new(config.map_err(malformed)?)).connect(self.name.clone(), tcp).await.map_err(broken)
     }
+
+    /// Returns once the server has acted, so that a query that is sent afterwards is safe from this.
+    ///
+    /// It shows no certificate: the key is the proof, and the session's certificate may have expired.
+    pub(super) async fn cancel(&self, session: &Session, key: &[u8]) -> Result<(), Reason> {
+        let request = async {
+            let mut tls = self.connect(session.redial().await?, None).await?;
+            tls.write_all(&First::cancel_request(key)).await.map_err(broken)?;
+            tls.flush().await.map_err(broken)?;
+            let _hung_up = tls.read_u8().await;
+            Ok(())
+        };
+        within(CANCEL_DEADLINE, "take a request to cancel", request).await
+    }
 }
 
-impl Backend {
-    /// Returns once the server has acted, so that a query that is sent afterwards is safe from this.
-    pub(super) async fn cancel(&self, session: &Session) {
-        let cancelling = match session.redial().await {
-            // A task of its own, since a revoked session is dropped after a moment.
-            Ok(tcp) => session.worker().sessions.spawn(timeout(CANCEL_DEADLINE, self.clone().request_cancel(tcp))),
-            Err(reason) => return tracing::warn!(%reason, "cannot cancel a query"),
-        };
-        if !matches!(cancelling.await, Ok(Ok(Ok(())))) {
-            tracing::warn!(resource = session.resource().name, "the server did not take a request to cancel a query");
-        }
-    }
-
-    /// With no certificate: the key is the proof, and the session's certificate may have expired long ago.
-    async fn request_cancel(self, tcp: TcpStream) -> Result<(), Reason> {
-        let mut tls = self.server.connect(tcp, None).await?;
-        tls.write_all(&First::cancel_request(&self.key)).await.map_err(broken)?;
-        tls.flush().await.map_err(broken)?;
-        let _hung_up = tls.read_u8().await;
-        Ok(())
-    }
+/// Gives the server until `deadline` to do `what`.
+pub(super) async fn within<T>(
+    deadline: Duration,
+    what: &str,
+    work: impl Future<Output = Result<T, Reason>>,
+) -> Result<T, Reason> {
+    let late = |_| unreachable(format_args!("it did not {what} in {} s", deadline.as_secs()));
+    timeout(deadline, work).await.map_err(late)?
 }
 
 /// Why a connection failed before its login was complete.
@@ -114,7 +107,7 @@ pub(super) fn untrusted(why: impl Display) -> Reason {
     Reason::new(Cause::TargetUntrusted, format!("the worker cannot trust the server: {why}"))
 }
 
-pub(super) fn unreachable(why: impl Display) -> Reason {
+fn unreachable(why: impl Display) -> Reason {
     Reason::new(Cause::TargetUnreachable, format!("the worker cannot reach the server: {why}"))
 }
 

@@ -78,8 +78,10 @@ pub(crate) async fn serve(worker: Arc<Worker>, proxy: Component, mut user: Strea
     let worker = worker.clone();
     let session = Session { worker, claim, client_address, proxy_id, dialled, journal, started, audited, revoked };
     let reason = tokio::select! {
-        reason = speak(&session, user, target) => reason,
+        // A worker that wakes from a pause must find that its snapshot is stale before it passes on what has queued up.
+        biased;
         reason = session.watch() => reason,
+        reason = speak(&session, user, target) => reason,
     };
     session.finish(reason).await;
 }
@@ -173,7 +175,8 @@ impl Session {
             reason = self.worker.stopping.wait() => reason.clone(),
         };
         let _ = self.revoked.set(reason.clone());
-        sleep(LAST_WORDS).await;
+        let is_postgres = matches!(self.resource().target, Target::Postgres { .. });
+        sleep(if is_postgres { postgres::STOP_DEADLINE } else { LAST_WORDS }).await;
         reason
     }
 

@@ -8,7 +8,7 @@ use limen_identity::{Presented, Trust, TrustError, User, Verified, generate_ssh_
 use limen_schemas::wire::sessions_client::SessionsClient;
 use limen_schemas::wire::start_reply::Outcome;
 use limen_schemas::wire::start_request::Protocol;
-use limen_schemas::wire::{Cause, HostKey, Reason, SshLogin, StartRequest, TargetCredential};
+use limen_schemas::wire::{Cause, HostKey, Reason, SshLogin, StartReply, StartRequest, TargetCredential};
 use limen_snapshot::Features;
 use limen_tunnel::{Permit, Request, control, distrusted, identity_of};
 use ssh_key::{Certificate, PrivateKey, PublicKey};
@@ -38,6 +38,15 @@ impl Session {
         let permit = self.confirm(|trust, now| trust.user(presented, now))?;
         match self.record_start(permit, protocol, presented.der()).await? {
             (journal, Outcome::Started(credential)) => Ok(Start { journal, credential }),
+            _ => Err(malformed("not a credential")),
+        }
+    }
+
+    /// A new credential for a running PostgreSQL session, given what [`Self::start`] was. The control plane decides again.
+    pub(crate) async fn renew(&self, presented: &Presented, protocol: Protocol) -> Result<TargetCredential, Reason> {
+        match self.ask_to_start(protocol, presented.der()).await?.outcome {
+            Some(Outcome::Started(credential)) => Ok(credential),
+            Some(Outcome::Refused(reason)) => Err(reason),
             _ => Err(malformed("not a credential")),
         }
     }
@@ -95,8 +104,21 @@ impl Session {
         protocol: Protocol,
         user_certificate: &[u8],
     ) -> Result<(&Journal, Outcome), Reason> {
-        let Request { session, resource, host, principal, .. } = permit.request().clone();
-        let _ = self.journal.set(self.worker.spool.begin(&session)?);
+        let _ = self.journal.set(self.worker.spool.begin(&permit.request().session)?);
+        let reply = self.ask_to_start(protocol, user_certificate).await?;
+        self.audited.store(true, Ordering::Relaxed);
+        match reply.outcome.ok_or_else(|| malformed("an empty answer"))? {
+            Outcome::Refused(reason) => Err(reason),
+            credential => {
+                self.worker.auditor.started(permit.request());
+                let _ = self.started.set(permit);
+                Ok((self.journal.wait().await, credential))
+            }
+        }
+    }
+
+    async fn ask_to_start(&self, protocol: Protocol, user_certificate: &[u8]) -> Result<StartReply, Reason> {
+        let Request { session, resource, host, principal, .. } = self.claim.request().clone();
         let request = StartRequest {
             session,
             resource,
@@ -109,16 +131,7 @@ impl Session {
             user_certificate: user_certificate.to_vec().into(),
         };
         let start = || async { self.control().start(request.clone()).await };
-        let reply = control::insist(start).await.map_err(control::reason)?;
-        self.audited.store(true, Ordering::Relaxed);
-        match reply.outcome.ok_or_else(|| malformed("an empty answer"))? {
-            Outcome::Refused(reason) => Err(reason),
-            credential => {
-                self.worker.auditor.started(permit.request());
-                let _ = self.started.set(permit);
-                Ok((self.journal.wait().await, credential))
-            }
-        }
+        control::insist(start).await.map_err(control::reason)
     }
 
     fn control(&self) -> SessionsClient<Channel> {

@@ -115,7 +115,8 @@ fn an_iam_token_goes_only_to_a_server_that_has_proved_itself() {
     scene.restart_worker(&[("AWS_ACCESS_KEY_ID", "AKIDEXAMPLE"), ("AWS_SECRET_ACCESS_KEY", "dummy")]);
     scene.refused("scram@db", "target_refused", "grant the role `rds_iam`");
 
-    let welcome = [request(3, b""), request(0, b""), message(b'Z', b"I")].concat();
+    // The server is ready, and then answers each of the worker's two queries with no rows.
+    let welcome = [request(3, b""), request(0, b""), message(b'Z', b"I").repeat(3)].concat();
     let (resource, server) = scripted(&scene.database, b"S", welcome.clone());
     scene.redefine(&(resource + iam));
     scene.psql("app@db", &["-c", "\\echo in"]).ok();

@@ -3,6 +3,9 @@
 mod ends;
 mod logins;
 mod queries;
+mod record;
+mod roles;
+mod stopping;
 mod wire;
 
 use std::process::Command;

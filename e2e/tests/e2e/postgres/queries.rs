@@ -20,8 +20,6 @@ fn psql_works_as_it_does_directly_and_each_query_is_audited_without_secrets() {
 
     assert_eq!(scene.psql("app@db", &[]).feed(b"select 1/0;").status.code(), Some(3));
     assert_eq!(scene.psql("app@db", &["-c", "show work_mem"]).env("PGOPTIONS", "-c work_mem=7MB").ok(), "7MB\n");
-    let long = format!("select length('{}');", "x".repeat(5_000_000));
-    assert_eq!(scene.psql("app@db", &[]).feed(long.as_bytes()).ok(), "5000000\n");
     scene.psql("app@db", &[]).feed(b"\\encoding LATIN1\nselect 'caf\xe9 \x1b[2J';").ok();
     scene.ask("app@db", "alter role app password 'hunter2'");
     fs::write(scene.cluster.path("blob"), "hunter2").unwrap();
@@ -35,8 +33,6 @@ fn psql_works_as_it_does_directly_and_each_query_is_audited_without_secrets() {
         has("query", "text", "select 'caf\u{fffd} \x1b[2J';") && has("query", "text", "alter role app password '***'")
     );
     assert!(has("call", "name", &scene.database.sql("select 'lowrite'::regproc::oid")));
-    let cut: Vec<_> = audited.iter().filter(|it| it["truncated"] == true).map(|it| &it["text"]).collect();
-    assert_eq!(cut, [&long[..16 * 1024]]);
     let trail = scene.cluster.admin(&["audit"]).ok();
     assert!(!trail.contains("hunter2") && !trail.contains('\x1b'));
     assert!(scene.cluster.events("session.end").iter().all(|end| end["cause"] == "closed" && end["bytes_out"] != 0));

@@ -37,7 +37,12 @@ impl Client {
     }
 
     pub(super) fn query(&mut self, query: &str) -> &mut Self {
-        self.send(&message(b'Q', format!("{query}\0").as_bytes()))
+        self.queries(&[query])
+    }
+
+    /// Sends them all in one write.
+    pub(super) fn queries(&mut self, queries: &[&str]) -> &mut Self {
+        self.send(&Vec::from_iter(queries.iter().flat_map(|query| message(b'Q', format!("{query}\0").as_bytes()))))
     }
 
     pub(super) fn ask(&mut self, query: &str) -> String {
@@ -49,17 +54,27 @@ impl Client {
         self.0.read_exact(&mut bytes).map(|()| bytes).unwrap()
     }
 
-    /// The tags and bodies of all messages up to one with the tag `last`.
+    /// The tags and bodies of all messages up to one with the tag `last`. No error may come before it.
     #[track_caller]
     pub(super) fn until(&mut self, last: u8) -> String {
+        let (heard, tag) = self.hear(&[last, b'E']);
+        assert_eq!(tag, last, "{heard:?}");
+        heard
+    }
+
+    /// The same, with any errors on the way.
+    pub(super) fn through(&mut self, last: u8) -> String {
+        self.hear(&[last]).0
+    }
+
+    fn hear(&mut self, ends: &[u8]) -> (String, u8) {
         let mut heard = String::new();
         loop {
             let (tag, length) = (self.bytes(1)[0], u32::from_be_bytes(self.bytes(4).try_into().unwrap()));
             heard += &format!("<{}>{}", char::from(tag), String::from_utf8_lossy(&self.bytes(length as usize - 4)));
-            if tag == last {
-                return heard;
+            if ends.contains(&tag) {
+                return (heard, tag);
             }
-            assert_ne!(tag, b'E', "{heard:?}");
         }
     }
 

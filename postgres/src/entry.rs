@@ -1,0 +1,114 @@
+//! The entries that the audit trail gets for a client's text.
+
+use std::borrow::Cow;
+
+use limen_schemas::wire::PostgresQuery;
+use limen_schemas::wire::postgres_query::Action;
+
+use crate::sql;
+
+/// A longer text is stored in parts. With its name, one fits an event, and every sink even if each byte is escaped.
+const PART_BYTES: usize = 48 * 1024;
+
+/// A part ends after a space if there is one so near its limit, so that a search finds each word whole.
+const WORD_BYTES: usize = 256;
+
+/// An Execute repeats so much of its statement, or a few bytes from a client would buy many of the trail.
+const REPEATED_BYTES: usize = 1024;
+
+/// A client's text with its secrets masked.
+pub(crate) struct Text<'a> {
+    bytes: Cow<'a, [u8]>,
+    is_masked: bool,
+}
+
+/// An entry with no text.
+pub fn entry(action: Action, name: &[u8]) -> PostgresQuery {
+    PostgresQuery { action: action.into(), name: String::from_utf8_lossy(name).into(), ..PostgresQuery::default() }
+}
+
+/// The entry for a setting in the startup packet.
+pub(crate) fn setting(name: &[u8], value: &[u8]) -> PostgresQuery {
+    let text = Text::new(value, sql::mask_setting(name, value));
+    text.entry(Action::Set, name, &text.bytes)
+}
+
+impl<'a> Text<'a> {
+    pub(crate) fn of(sql: &'a [u8]) -> Self {
+        Self::new(sql, sql::mask(sql))
+    }
+
+    fn new(text: &'a [u8], masked: Option<Vec<u8>>) -> Self {
+        Self { is_masked: masked.is_some(), bytes: masked.map_or(text.into(), Cow::Owned) }
+    }
+
+    /// Adds the entries that together hold all of it.
+    pub(crate) fn store(&self, action: Action, name: &[u8], entries: &mut Vec<PostgresQuery>) {
+        if self.bytes.len() <= PART_BYTES {
+            return entries.push(self.entry(action, name, &self.bytes));
+        }
+        let mut rest = &*self.bytes;
+        let pieces = std::iter::from_fn(|| rest.split_off(..part_length(rest)).filter(|piece| !piece.is_empty()));
+        let pieces = Vec::from_iter(pieces);
+        let parts = pieces.len() as u32;
+        let numbered = |(piece, part)| PostgresQuery { part, parts, ..self.entry(action, name, piece) };
+        entries.extend(pieces.into_iter().zip(1..).map(numbered));
+    }
+
+    /// The entry for each Execute of it.
+    pub(crate) fn execution(&self, name: &[u8]) -> PostgresQuery {
+        let start = &self.bytes[..letter_boundary(&self.bytes, REPEATED_BYTES)];
+        PostgresQuery { truncated: start.len() < self.bytes.len(), ..self.entry(Action::Execute, name, start) }
+    }
+
+    fn entry(&self, action: Action, name: &[u8], piece: &[u8]) -> PostgresQuery {
+        let named = PostgresQuery { masked: self.is_masked, ..entry(action, name) };
+        match String::from_utf8(piece.to_vec()) {
+            Ok(text) => PostgresQuery { text, ..named },
+            Err(error) => PostgresQuery { raw_text: error.into_bytes().into(), ..named },
+        }
+    }
+}
+
+fn part_length(text: &[u8]) -> usize {
+    let end = letter_boundary(text, PART_BYTES);
+    let space = (end.saturating_sub(WORD_BYTES)..end).rfind(|&at| text[at].is_ascii_whitespace());
+    space.filter(|_| end < text.len()).map_or(end, |space| space + 1)
+}
+
+/// The longest length within `limit` that splits no letter of UTF-8.
+fn letter_boundary(text: &[u8], limit: usize) -> usize {
+    if text.len() <= limit {
+        return text.len();
+    }
+    (limit - 3..=limit).rfind(|&at| text[at] & 0xc0 != 0x80).unwrap_or(limit)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_parts_of_a_text_make_it_up_and_split_no_word_or_letter() {
+        let padded = " ".repeat(PART_BYTES - 3) + "delete";
+        let letters = "x".to_owned() + &"é".repeat(PART_BYTES);
+        for (text, count) in [(&[b'x'; PART_BYTES][..], 1), (padded.as_bytes(), 2), (letters.as_bytes(), 3)] {
+            let mut entries = Vec::new();
+            Text::of(text).store(Action::Query, b"", &mut entries);
+            assert!(String::from_iter(entries.iter().map(|entry| &*entry.text)).as_bytes() == text);
+            let numbers = Vec::from_iter(entries.iter().map(|entry| (entry.part, entry.parts)));
+            assert_eq!(
+                numbers,
+                if count == 1 { vec![(0, 0)] } else { (1..=count).map(|part| (part, count)).collect() }
+            );
+            assert!(count != 2 || entries[1].text == "delete");
+        }
+    }
+
+    #[test]
+    fn bytes_that_are_not_utf8_are_kept() {
+        let (text, mut entries) = (vec![0x80; 2 * PART_BYTES + 1], Vec::new());
+        Text::of(&text).store(Action::Query, b"", &mut entries);
+        assert!(entries.iter().flat_map(|entry| &entry.raw_text).eq(&text));
+    }
+}

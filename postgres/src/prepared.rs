@@ -1,0 +1,169 @@
+//! What an Execute will run.
+//!
+//! An Execute is audited before it is sent, and so often before the server has said whether it took the Parse. Each name
+//! therefore has a text only while that is the one text that the server can hold under it.
+
+use std::collections::{HashMap, VecDeque};
+use std::sync::Arc;
+
+use limen_schemas::wire::PostgresQuery;
+
+use crate::progress::Progress;
+
+/// So many statements are remembered, and so many portals.
+const MAX_NAMES: usize = 1024;
+
+/// So many Parses and Closes may await their answers. Past that, no answer is trusted again.
+const MAX_AWAITED: usize = 16 * 1024;
+
+/// The entry for an Execute of some statement.
+pub(crate) type Execution = Arc<PostgresQuery>;
+
+#[derive(Default)]
+pub(crate) struct Prepared {
+    pub(crate) progress: Progress,
+    statements: Names,
+    portals: Names,
+    awaited: VecDeque<Awaited>,
+    has_lost_count: bool,
+}
+
+#[derive(Default)]
+struct Names {
+    known: HashMap<Vec<u8>, Named>,
+    /// How many times a name has been made or closed.
+    changes: u64,
+    /// Whether the server may hold a name that is not among those known.
+    has_forgotten: bool,
+}
+
+struct Named {
+    /// What the server holds under this name if it holds anything, when only one text is possible.
+    only: Option<Execution>,
+    /// What the latest Parse or Bind asked for. In the same request it holds, since a failure skips the rest.
+    latest: Execution,
+    request: u64,
+    change: u64,
+}
+
+/// A Parse or a Close that the server has yet to answer.
+struct Awaited {
+    name: Vec<u8>,
+    request: u64,
+    /// Absent for a portal, whose answer is only counted.
+    change: Option<u64>,
+    /// The name's `only` if this fails.
+    before: Option<Execution>,
+}
+
+impl Prepared {
+    pub(crate) fn parse(&mut self, name: &[u8], execution: Execution) {
+        let before = self.statements.known.get(name).and_then(|named| named.only.clone());
+        let change = self.statements.make(name, execution, self.progress.sent);
+        self.expect(name, Some(change), before);
+    }
+
+    /// The statement that a Bind would use now.
+    pub(crate) fn statement(&self, name: &[u8]) -> Option<Execution> {
+        // A second Parse of any other name is more likely to be refused than to replace it.
+        self.statements.get(name, name.is_empty().then_some(self.progress.sent))
+    }
+
+    pub(crate) fn bind(&mut self, portal: &[u8], execution: Execution) {
+        self.portals.make(portal, execution, self.progress.sent);
+    }
+
+    pub(crate) fn portal(&self, name: &[u8]) -> Option<Execution> {
+        self.portals.get(name, Some(self.progress.sent))
+    }
+
+    pub(crate) fn close_statement(&mut self, name: &[u8]) {
+        self.statements.changes += 1;
+        let change = self.statements.changes;
+        let before = self.statements.known.get_mut(name).and_then(|named| {
+            named.change = change;
+            named.only.clone()
+        });
+        self.expect(name, Some(change), before);
+    }
+
+    /// The portal stays known until its transaction ends, since the server may skip the Close.
+    pub(crate) fn close_portal(&mut self, name: &[u8]) {
+        self.expect(name, None, None);
+    }
+
+    pub(crate) fn parse_completed(&mut self) {
+        if let Some(awaited) = self.answered()
+            && let Some(named) = self.statements.unchanged_since(&awaited)
+        {
+            named.only = Some(named.latest.clone());
+        }
+    }
+
+    pub(crate) fn close_completed(&mut self) {
+        if let Some(awaited) = self.answered()
+            && self.statements.unchanged_since(&awaited).is_some()
+        {
+            self.statements.known.remove(&awaited.name);
+        }
+    }
+
+    /// Whatever in the request has had no answer by now was refused or skipped.
+    pub(crate) fn request_answered(&mut self, is_in_transaction: bool) {
+        self.progress.request_answered();
+        let answered = self.progress.answered;
+        while self.awaited.front().is_some_and(|awaited| awaited.request < answered)
+            && let Some(failed) = self.answered()
+        {
+            if let Some(named) = self.statements.unchanged_since(&failed) {
+                named.only = failed.before;
+            }
+        }
+        if !is_in_transaction {
+            self.portals.known.retain(|_, named| named.request >= answered);
+            self.portals.has_forgotten &= self.progress.is_busy();
+        }
+    }
+
+    fn expect(&mut self, name: &[u8], change: Option<u64>, before: Option<Execution>) {
+        self.has_lost_count |= self.awaited.len() == MAX_AWAITED;
+        if !self.has_lost_count {
+            self.awaited.push_back(Awaited { name: name.to_vec(), request: self.progress.sent, change, before });
+        }
+    }
+
+    /// Answers name nothing, so they can be matched only while it is known which messages failed.
+    fn answered(&mut self) -> Option<Awaited> {
+        self.has_lost_count |= self.progress.may_lag;
+        if self.has_lost_count {
+            self.awaited = VecDeque::new();
+        }
+        self.awaited.pop_front()
+    }
+}
+
+impl Names {
+    /// Notes a Parse or a Bind, which may fail and leave what was there. Returns the number of this change.
+    fn make(&mut self, name: &[u8], latest: Execution, request: u64) -> u64 {
+        let is_only = self.known.get(name).map_or(!self.has_forgotten, |named| named.only.as_ref() == Some(&latest));
+        self.changes += 1;
+        let named = Named { only: is_only.then(|| latest.clone()), latest, request, change: self.changes };
+        self.known.insert(name.to_vec(), named);
+        if self.known.len() > MAX_NAMES {
+            let mut changes = Vec::from_iter(self.known.values().map(|named| named.change));
+            let median = *changes.select_nth_unstable(MAX_NAMES / 2).1;
+            self.known.retain(|_, named| named.change >= median);
+            self.has_forgotten = true;
+        }
+        self.changes
+    }
+
+    fn get(&self, name: &[u8], request: Option<u64>) -> Option<Execution> {
+        let named = self.known.get(name)?;
+        if request == Some(named.request) { Some(named.latest.clone()) } else { named.only.clone() }
+    }
+
+    fn unchanged_since(&mut self, awaited: &Awaited) -> Option<&mut Named> {
+        self.known.get_mut(&awaited.name).filter(|named| Some(named.change) == awaited.change)
+    }
+}

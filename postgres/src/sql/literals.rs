@@ -1,0 +1,45 @@
+//! A statement's shape, for a reader who is not to have its data.
+
+use super::lexer::{Kind, Lexer};
+
+/// `sql` with `?` for each string and number, and one space for each run of spaces and comments.
+///
+/// It ends in `…` where servers could disagree on what is a string.
+pub fn without_literals(sql: &str) -> String {
+    let mut shape = Vec::new();
+    let mut follows_password = false;
+    for token in Lexer::new(sql.as_bytes()) {
+        if !token.is_certain {
+            shape.extend("…".as_bytes());
+            break;
+        }
+        match token.kind {
+            Kind::Space | Kind::Comment if shape.last().is_none_or(|last| *last == b' ') => {}
+            Kind::Space | Kind::Comment => shape.push(b' '),
+            Kind::Quoted | Kind::Dollars | Kind::Number => shape.push(b'?'),
+            // A password in the wrong quotes is a syntax error, but is still the password.
+            Kind::QuotedName if follows_password => shape.push(b'?'),
+            Kind::Word | Kind::QuotedName | Kind::Parameter | Kind::Symbol => shape.extend(token.text),
+        }
+        follows_password = token.is(&["password"]) || (follows_password && (token.is_gap() || token.is(&["="])));
+    }
+    String::from_utf8_lossy(shape.trim_ascii_end()).into_owned()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn no_string_number_or_comment_is_left() {
+        for (sql, shape) in [
+            (" select \"É\", t1.a from t1 /* x */ where b = 'x''x' -- x\n", "select \"É\", t1.a from t1 where b = ?"),
+            (r"values (E'x\'x', U&'x', $a$ x $$ x $a$, -1.5e3, 0xff, $2)", "values (?, ?, ?, -?, ?, $2)"),
+            ("alter role a password \"x\"", "alter role a password ?"),
+            ("select 'cut sho", "select ?"),
+            (r"select 'x\'x x', 1", "select ?…"),
+        ] {
+            assert_eq!(without_literals(sql), shape);
+        }
+    }
+}
