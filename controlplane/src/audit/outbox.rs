@@ -21,6 +21,9 @@ pub(crate) struct Outbox {
     pub(crate) signed_at: Timestamp,
     /// By URL. A sink stays here when its flag goes, so that forgetting a flag loses nothing.
     pub(crate) sinks: BTreeMap<String, Cursor>,
+    /// The sinks that `forget-sink` is asking about. A control plane that sends to one takes it off this list.
+    #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
+    pub(crate) forgetting: BTreeSet<String>,
     /// The URLs of exports that a recovery did not take back whole, and that this trail therefore does not continue.
     pub(crate) abandoned: BTreeSet<String>,
     /// The URL of the bucket that each segment's `place` refers to.

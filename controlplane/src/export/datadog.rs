@@ -5,13 +5,15 @@ use std::time::Duration;
 
 use anyhow::{Context, bail, ensure};
 use http::{HeaderValue, Request, StatusCode, Uri, header};
+use limen_compiler::escape::escape_controls;
 use limen_identity::files;
 use limen_outside::Http;
 use limen_trail::gzip;
 use serde::Deserialize;
-use serde_json::json;
+use serde_json::{Value, json};
 use tokio::task::spawn_blocking;
 
+use super::free_text;
 use super::sink::Sink;
 use crate::audit::{Cursor, Limit, Reader, Stored};
 use crate::cluster::Cluster;
@@ -34,12 +36,16 @@ pub(super) struct DatadogArgs {
     /// A file that holds the API key; it is read again for each request
     #[arg(long, env = "LIMEN_DATADOG_API_KEY_FILE", value_name = "FILE", requires = "datadog_url")]
     datadog_api_key_file: Option<PathBuf>,
+    /// Send Datadog events as they are, with statements' literals, commands' arguments, paths and reasons
+    #[arg(long, env = "LIMEN_DATADOG_FULL_TEXT", requires = "datadog_url")]
+    datadog_full_text: bool,
 }
 
 struct Datadog {
     http: Http,
     url: String,
     key_file: PathBuf,
+    full_text: bool,
     reader: Reader,
     /// Halved by each 413, and doubled by each success.
     events_at_once: usize,
@@ -57,12 +63,12 @@ struct Outline {
 impl DatadogArgs {
     pub(super) fn open(&self) -> anyhow::Result<Option<Box<dyn Sink>>> {
         let (Some(url), Some(key_file)) = (&self.datadog_url, &self.datadog_api_key_file) else { return Ok(None) };
-        Ok(Some(Box::new(Datadog::new(url, key_file.clone())?)))
+        Ok(Some(Box::new(Datadog::new(url, key_file.clone(), self.datadog_full_text)?)))
     }
 }
 
 impl Datadog {
-    fn new(url: &str, key_file: PathBuf) -> anyhow::Result<Self> {
+    fn new(url: &str, key_file: PathBuf, full_text: bool) -> anyhow::Result<Self> {
         let http = Http::new(None)?.with_deadline(DEADLINE);
         let url = url.trim_end_matches('/').trim_end_matches(PATH).to_owned();
         http.check(&url).context("cannot use --datadog-url")?;
@@ -72,7 +78,7 @@ impl Datadog {
             "--datadog-url must have no password or query; the key goes in --datadog-api-key-file"
         );
         read_key(&key_file)?;
-        Ok(Self { http, url, key_file, reader: Reader::default(), events_at_once: REQUEST.events })
+        Ok(Self { http, url, key_file, full_text, reader: Reader::default(), events_at_once: REQUEST.events })
     }
 
     /// Says whether the intake took them, as against finding them too large.
@@ -116,7 +122,10 @@ impl Sink for Datadog {
             return Ok(false);
         }
         let limit = Limit { events: self.events_at_once, ..REQUEST };
-        let page = self.reader.page(cluster, &head, cursor.sent, head.seq, limit).await?;
+        let mut page = self.reader.page(cluster, &head, cursor.sent, head.seq, limit).await?;
+        if !self.full_text {
+            page = spawn_blocking(|| page.into_iter().map(without_free_text).collect()).await?;
+        }
         let entries = |max_bytes| page.iter().map(move |event| entry(&cluster.name, event, max_bytes));
         if !self.post(entries(MAX_EVENT_BYTES)).await? {
             if page.len() > 1 {
@@ -130,6 +139,12 @@ impl Sink for Datadog {
         cluster.move_cursor(&self.url, cursor, Cursor { sent, ..cursor }).await?;
         Ok(true)
     }
+}
+
+fn without_free_text(event: Stored) -> Stored {
+    let Ok(mut fields) = serde_json::from_str(&event.line) else { return event };
+    free_text::withhold(&mut fields);
+    Stored { line: escape_controls(&Value::Object(fields).to_string()), ..event }
 }
 
 /// The event goes under `limen`, since Datadog gives `host` and `status` meanings of its own. The entry has no
@@ -161,8 +176,6 @@ fn read_key(file: &Path) -> anyhow::Result<HeaderValue> {
 
 #[cfg(test)]
 mod tests {
-    use serde_json::Value;
-
     use super::*;
 
     #[test]

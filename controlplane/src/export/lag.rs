@@ -27,7 +27,7 @@ impl Lag {
     pub(crate) async fn measure(&self, page: &mut Page) -> Result<()> {
         let (head, outbox) = self.cluster.outbox().await?;
         page.counter("limen_audit_events_total", "Events that the cluster has stored.").value(head.seq);
-        // One that was forgotten while it is in use gets nothing more, which must show.
+        // One that was forgotten while this process was paused is about to be added afresh.
         let sent = |sink: &Watched| outbox.cursor(&sink.url).map_or(outbox.pruned.seq, |cursor| cursor.sent);
 
         page.gauge("limen_audit_sink_lag_events", "Events that the sink does not have yet.");

@@ -4,6 +4,8 @@
 //! know is in the database, so a process may be killed at any moment. Of several control planes, one at a time has each.
 
 mod datadog;
+mod forget;
+mod free_text;
 mod lag;
 mod retention;
 mod s3;
@@ -17,10 +19,10 @@ use limen_trail::{Bucket, HEARTBEAT};
 use tokio::time::sleep;
 use tokio_util::task::TaskTracker;
 
+pub(crate) use self::forget::forget;
 pub(crate) use self::lag::Lag;
 use self::s3::{S3, Segments};
 pub(crate) use self::settings::ExportArgs;
-pub(crate) use self::sink::forget;
 use self::sink::{Sink, keep_sending, spawn};
 use crate::Result;
 use crate::audit::{self, Reader};

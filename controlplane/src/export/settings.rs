@@ -24,7 +24,7 @@ pub(crate) struct ExportArgs {
     /// How often new events are signed; from 100ms to 1h [default: 5s with S3, or else 1m]
     #[arg(long, env = "LIMEN_AUDIT_CHECKPOINT_INTERVAL", value_name = "DURATION")]
     audit_checkpoint_interval: Option<humantime::Duration>,
-    /// Remove older events that every sink has, and the database's copies of older recordings that S3 has [default: never]
+    /// Remove older events that every sink has, and the database's copies of older recordings that S3 has; needs --audit-s3-url [default: never]
     #[arg(long, env = "LIMEN_AUDIT_RETENTION", value_name = "DURATION")]
     audit_retention: Option<humantime::Duration>,
 }
@@ -50,9 +50,10 @@ impl ExportArgs {
                 retention >= Duration::from_secs(1),
                 "--audit-retention must be 1s or more; to keep everything, leave it out"
             );
+            // Datadog is sent less than the trail, and may index none of what it takes.
             ensure!(
-                bucket.is_some() || !sinks.is_empty(),
-                "--audit-retention would remove the only copy of the trail; pass --audit-s3-url or --datadog-url too"
+                bucket.is_some(),
+                "--audit-retention would remove the only copy of the trail that is whole; pass --audit-s3-url too"
             );
         }
         Ok(Pipeline { bucket, sinks, checkpoint_interval, retention })

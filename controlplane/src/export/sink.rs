@@ -8,8 +8,9 @@ use limen_tunnel::Backoff;
 use tokio::time::sleep;
 use tokio_util::task::TaskTracker;
 
+use super::forget::keep_in_use;
 use super::lag::Watched;
-use crate::audit::{Cursor, Event, HOST};
+use crate::audit::{Cursor, Event};
 use crate::cluster::Cluster;
 use crate::{Result, plainly};
 
@@ -37,6 +38,7 @@ pub(super) trait Sink: Send {
 pub(super) async fn spawn(tasks: &TaskTracker, cluster: &Arc<Cluster>, sink: Box<dyn Sink>) -> Result<Watched> {
     let (kind, url, failures) = (sink.kind(), sink.url(), Arc::new(AtomicU64::new(0)));
     add(cluster, kind, &url).await?;
+    tokio::spawn(keep_in_use(cluster.clone(), kind, url.clone()));
     keep_sending(tasks, cluster.clone(), sink, failures.clone());
     Ok(Watched { kind, url, failures })
 }
@@ -76,7 +78,7 @@ pub(super) fn keep_sending(
 }
 
 /// A new sink gets all that the database still has, and the trail says where that begins.
-async fn add(cluster: &Cluster, kind: &str, url: &str) -> Result<()> {
+pub(super) async fn add(cluster: &Cluster, kind: &str, url: &str) -> Result<()> {
     let mut change = cluster.begin().await?;
     let outbox = change.outbox();
     if outbox.sinks.contains_key(url) {
@@ -86,16 +88,4 @@ async fn add(cluster: &Cluster, kind: &str, url: &str) -> Result<()> {
     outbox.sinks.insert(url.to_owned(), Cursor { sent, sending: None });
     change.audit(Event::new("audit.sink_add").with("sink", kind).with("url", url).with("first_seq", sent + 1));
     change.commit().await
-}
-
-/// Retention no longer waits for this sink.
-pub(crate) async fn forget(cluster: &Cluster, url: &str) -> anyhow::Result<()> {
-    let mut change = cluster.begin().await?;
-    let sent = change.outbox().cursor(url)?.sent;
-    change.outbox().sinks.remove(url);
-    change.audit(Event::new("audit.sink_forget").with("by", HOST).with("url", url).with("last_seq", sent));
-    change.commit().await?;
-    eprintln!("forgot {url}, which has the events up to {sent}");
-    eprintln!("a control plane whose flags still name it sends it nothing, and adds it afresh when it restarts");
-    Ok(())
 }

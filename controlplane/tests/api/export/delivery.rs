@@ -41,19 +41,24 @@ async fn a_control_plane_killed_in_the_middle_of_a_batch_loses_and_overwrites_no
 }
 
 #[tokio::test(flavor = "multi_thread", worker_threads = 1)]
-async fn a_sink_that_is_forgotten_while_in_use_shows_as_behind_until_a_restart() {
-    let mut export = Export::new(Plane::new(Backend::Sqlite).await, "locked").await;
-    export.caught_up(&["datadog"]).await;
-    let url = export.scene.plane.events("audit.sink_add").await.pop().unwrap()["url"].clone();
-    export.scene.plane.run(&["forget-sink", url.as_str().unwrap()]).await.unwrap();
-    assert!(export.lag("datadog").await > 0.0);
-    export.restart(&[], &[]).await;
-    export.caught_up(&["datadog"]).await;
+async fn a_sink_that_is_in_use_is_not_forgotten_even_while_it_is_down() {
+    let export = Export::new(Plane::new(Backend::Sqlite).await, "locked").await;
+    let forget = async || export.scene.plane.run(&["forget-sink", &export.datadog.url]).await;
+    assert_fails(forget().await, "is in use");
+    export.datadog.set(Fault::Down);
+    export.emit(1).await;
+    export.datadog.awaits_a_victim().await;
+    assert_fails(forget().await, "is in use");
+    export.datadog.set(Fault::None);
+    export.has_lost_nothing().await;
+    assert!(export.scene.plane.events("audit.sink_forget").await.is_empty());
 }
 
 #[tokio::test(flavor = "multi_thread", worker_threads = 1)]
 async fn one_sinks_trouble_loses_nothing_and_holds_up_nothing_else() {
-    let export = Export::new(Plane::new(Backend::Sqlite).await, "locked").await;
+    let mut plane = Plane::new(Backend::Sqlite).await;
+    plane.env.push(("LIMEN_DATADOG_FULL_TEXT", "true".into()));
+    let export = Export::new(plane, "locked").await;
     let shared = [Fault::Down, Fault::Slow, Fault::Answers(403), Fault::Answers(413), Fault::Answers(429)];
     for (server, sink, other, own) in [(&export.s3, "s3", "datadog", 409), (&export.datadog, "datadog", "s3", 503)] {
         for fault in shared.into_iter().chain([Fault::Answers(own)]) {
@@ -152,6 +157,7 @@ async fn a_setting_that_cannot_work_is_refused_at_the_start() {
         ("--datadog-url http://127.0.0.1:1/?key=hunter2 --datadog-api-key-file key", "no password or query"),
         ("--datadog-url http://127.0.0.1:1 --datadog-api-key-file two", "API key and nothing else"),
         ("--audit-retention 30d", "the only copy of the trail"),
+        ("--audit-retention 30d --datadog-url http://127.0.0.1:1 --datadog-api-key-file key", "pass --audit-s3-url"),
         ("--audit-retention 0s", "leave it out"),
         ("--audit-checkpoint-interval 2h", "from 100ms to 1h"),
     ] {

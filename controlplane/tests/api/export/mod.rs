@@ -1,6 +1,7 @@
 //! The way from the database to S3 and Datadog.
 
 mod delivery;
+mod free_text;
 mod replicas;
 mod retention;
 mod servers;
