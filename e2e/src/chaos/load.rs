@@ -1,5 +1,5 @@
-//! What people do all the while: staff run commands and hold sessions, and one guest after another is let in, and then
-//! locked or dropped from policy for good, in mid-session.
+//! What people do all the while: staff run commands and statements and hold sessions, and one guest after another is
+//! let in, and then locked or dropped from policy for good, in mid-session.
 
 use std::collections::BTreeMap;
 use std::io::Write;
@@ -7,13 +7,14 @@ use std::path::PathBuf;
 use std::sync::atomic::Ordering::SeqCst;
 use std::sync::atomic::{AtomicBool, AtomicI64};
 use std::sync::{Arc, Mutex, OnceLock};
-use std::thread::{Scope, sleep};
+use std::thread::{self, Scope, sleep};
 use std::time::{Duration, Instant};
 
 use fastrand::Rng;
 use jiff::Timestamp;
 
 use super::check::{BOUND_MS, Means, Revocation};
+use super::orders;
 use super::schedule::Role;
 use super::stage::{BALANCER, STAFF, Stage};
 use crate::cluster::allow;
@@ -32,6 +33,9 @@ const PULSE: Duration = Duration::from_millis(250);
 /// How long someone waits for a command before they try again.
 const PATIENCE: Duration = Duration::from_secs(30);
 
+/// Enough for a statement to be stored in parts.
+const PADDING: usize = 50_000;
+
 pub(super) struct Load<'a> {
     stage: &'a Stage,
     staff: Person,
@@ -49,6 +53,7 @@ pub(super) struct Running<'a>(&'a AtomicBool);
 #[derive(Default)]
 struct Guest {
     is_in: AtomicBool,
+    has_queried: AtomicBool,
     revoked_ms: OnceLock<i64>,
 }
 
@@ -70,6 +75,11 @@ impl<'a> Load<'a> {
                 }
             });
         }
+        scope.spawn(|| {
+            while self.goes_on_after(8 * PULSE) {
+                self.query(&self.staff, STAFF, |_| self.is_on());
+            }
+        });
         // So that whichever worker suffers has a session to lose.
         for worker in Role::Worker.parts() {
             scope.spawn(move || {
@@ -119,10 +129,15 @@ impl<'a> Load<'a> {
             self.insist(|| stage.attempt(&stage.site.in_repo(&["apply", "--yes"])))
         };
         let person = self.insist(|| stage.log_in(&user, BALANCER))?;
-        apply(&allow(&name, &user))?;
-        let visitor = guest.clone();
-        scope.spawn(move || self.visit(&person, &visitor));
-        self.insist(|| guest.is_in.load(SeqCst).then_some(()))?;
+        apply(&(allow(&name, &user) + &orders::allow(&name, &user)))?;
+        let (visitor, address) = (guest.clone(), user.clone());
+        scope.spawn(move || {
+            thread::scope(|both| {
+                both.spawn(|| self.visit(&visitor, &visitor.is_in, |goes_on| self.hold(&person, "web", goes_on)));
+                self.visit(&visitor, &visitor.has_queried, |goes_on| self.query(&person, &address, goes_on));
+            });
+        });
+        self.insist(|| (guest.is_in.load(SeqCst) && guest.has_queried.load(SeqCst)).then_some(()))?;
         sleep(Duration::from_millis(random.u64(..4000)));
         match means {
             Means::Lock => self.insist(|| stage.admin(&["lock", &user])),
@@ -135,11 +150,11 @@ impl<'a> Load<'a> {
 
     /// Stays in, or tries to get back in, until some seconds past the revocation's bound. The end of the load does not
     /// cut short a session that has outlived its revocation.
-    fn visit(&self, person: &Person, guest: &Guest) {
+    fn visit(&self, guest: &Guest, has_got_in: &AtomicBool, hold: impl Fn(&dyn Fn(bool) -> bool)) {
         let is_watched = || guest.revoked_ms.get().map(|revoked| now_ms() < revoked + BOUND_MS + 3000);
         while self.is_on() && is_watched() != Some(false) {
-            self.hold(person, "web", |answered| {
-                guest.is_in.fetch_or(answered, SeqCst);
+            hold(&|answered| {
+                has_got_in.fetch_or(answered, SeqCst);
                 is_watched().unwrap_or_else(|| self.is_on())
             });
             sleep(8 * PULSE);
@@ -151,6 +166,23 @@ impl<'a> Load<'a> {
         let mut ssh = self.open(person, resource);
         while ssh.is_running() && goes_on(ssh.log().contains(ANSWER)) {
             send(&mut ssh);
+            sleep(PULSE);
+        }
+    }
+
+    /// Does the same with psql. Each statement names its user and is like no other, and the second is padded.
+    fn query(&self, person: &Person, user: &str, goes_on: impl Fn(bool) -> bool) {
+        let psql = person.limen(&["psql", "limen@orders", "-XAtq", "-v", "ON_ERROR_STOP=1"]);
+        let log = person.home.join(format!("psql-{}.log", now_ms()));
+        let mut psql = Process::start(&mut self.stage.laptop.enter(&psql), &log);
+        let mut sent = 0;
+        while psql.is_running() && goes_on(psql.log().contains(ANSWER)) {
+            // One at a time, so that a psql that hangs cannot fill its pipe and hold up the load.
+            if psql.log().matches(ANSWER).count() == sent {
+                let padding = " ".repeat(if sent == 1 { PADDING } else { 1 });
+                type_line(&mut psql, &format!("select '{user}',{padding}{}, 'mar' || 'ked';", now_ms()));
+                sent += 1;
+            }
             sleep(PULSE);
         }
     }
@@ -193,8 +225,12 @@ impl Drop for Running<'_> {
 }
 
 fn send(ssh: &mut Process) {
+    type_line(ssh, &now_ms().to_string());
+}
+
+fn type_line(client: &mut Process, line: &str) {
     // A session that has ended takes no input.
-    let _ = ssh.child.stdin.as_mut().unwrap().write_all(format!("{}\n", now_ms()).as_bytes());
+    let _ = client.child.stdin.as_mut().unwrap().write_all(format!("{line}\n").as_bytes());
 }
 
 pub(super) fn now_ms() -> i64 {

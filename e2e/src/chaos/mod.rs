@@ -1,12 +1,13 @@
 //! A whole deployment that is harmed in every way while people use it, and then judged from outside. It takes root.
 //!
 //! `stage` builds it, `schedule` says what each `machine` suffers, `load` uses it all the while, and `check` sets the
-//! target's own logs against the trail, and what people saw against the recordings.
+//! targets' own logs against the trail, and what people saw against the recordings.
 //! The seed fixes the faults, but not where in a session each one falls.
 
 mod check;
 mod load;
 mod machine;
+mod orders;
 mod schedule;
 mod stage;
 
@@ -142,6 +143,7 @@ impl Storm<'_> {
         let stage = self.stage;
         let marks = fs::read_to_string(stage.site.path(load::MARKS)).unwrap_or_default();
         let sshd_log = stage.sshd_log();
+        let postgres_log = stage.postgres_log();
         let ailing = self.machines.iter().filter_map(|machine| stage.ailment(machine));
         let ailments = ailing.chain(stage.stragglers()).chain(self.deaths.clone()).collect();
         let shown = self.load.shown();
@@ -155,6 +157,7 @@ impl Storm<'_> {
         let verify = stage.laptop.enter(&stage.site.in_repo(&["admin", "audit", "verify"])).run();
         Evidence {
             sshd_log,
+            postgres_log,
             marks,
             shown,
             recorded: self.recorded.clone(),
@@ -171,13 +174,14 @@ fn summary(evidence: &Evidence, attempts: usize) -> String {
     let events = |kind| evidence.trail.matches(&format!(r#""type":"{kind}""#)).count();
     format!(
         "{} faults, {} releases, {} revocations; {attempts} sessions asked for, {} started, {} logins and {} inputs at \
-         the target; {} answers shown; {} events",
+         the target; {} statements at PostgreSQL; {} answers shown; {} events",
         evidence.faults.len(),
         events("release.publish"),
         evidence.revocations.len(),
         events("session.start"),
         evidence.sshd_log.matches("Accepted ").count(),
         evidence.marks.lines().count(),
+        evidence.postgres_log.matches("statement: select '").count(),
         evidence.shown.values().sum::<usize>(),
         evidence.trail.lines().count(),
     )

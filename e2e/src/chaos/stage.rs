@@ -1,4 +1,5 @@
-//! The deployment: PostgreSQL, two control planes, two proxies behind HAProxy, three workers and an sshd.
+//! The deployment: PostgreSQL, two control planes, two proxies behind HAProxy, three workers, an sshd and another
+//! PostgreSQL.
 
 use std::fs;
 use std::path::Path;
@@ -6,9 +7,10 @@ use std::process::Command;
 
 use serde_json::Value;
 
-use super::OFFLINE_GRACE;
 use super::machine::Machine;
 use super::schedule::{Part, Role};
+use super::{OFFLINE_GRACE, orders};
+use crate::certificates::Certified;
 use crate::cluster::{ADMIN, Site, allow};
 use crate::middlebox::Middlebox;
 use crate::network::{Host, Network};
@@ -44,9 +46,12 @@ listen limen
 /// All that comes to no harm: where people work, the balancer and the target.
 pub(super) struct Stage {
     sshd: Process,
+    /// It starts last, since it must trust the workers' authorities.
+    orders: Option<Process>,
     _haproxy: Middlebox,
     pub(super) laptop: Host,
-    _hosts: [Host; 2],
+    target: Host,
+    _balancer: Host,
     _network: Network,
     pub(super) site: Site,
 }
@@ -60,18 +65,23 @@ impl Stage {
         let hosts: Vec<_> = parts.map(|part| (part, network.host(&part.to_string()))).collect();
         let host_key = keygen("ed25519", &site.path("host-key"));
         let grace = format!("offline_grace = '{}s'", OFFLINE_GRACE.as_secs());
-        site.found(&grace, &[("policy/test.toml", &policy(&target, &host_key))]);
+        let server = Certified::naming(&[&target.address.to_string()]);
+        let database = orders::resource(&target, &server) + &orders::allow("staff", STAFF);
+        site.found(&grace, &[("policy/test.toml", &policy(&target, &host_key)), ("policy/orders.toml", &database)]);
         site.set_local_policy(&format!("allowed_targets = ['{}']\n", target.address));
         let _haproxy = Middlebox::haproxy_on(&balancer, &site.path("haproxy.conf"), HAPROXY, 3443);
         let sshd = start_sshd(&site, &target);
-        let stage = Self { sshd, _haproxy, laptop, _hosts: [balancer, target], _network: network, site };
+        let mut stage =
+            Self { sshd, orders: None, _haproxy, laptop, target, _balancer: balancer, _network: network, site };
         let machines = hosts.into_iter().map(|(part, host)| stage.install(part, host)).collect();
 
         eventually("the admin's login", || stage.log_in(ADMIN, BALANCER));
-        let authority = |worker: Part| {
-            eventually("a worker's CA", || stage.admin(&["ca", "export", "ssh-user", "--grant", &worker.to_string()]))
+        let authorities = |purpose| {
+            let export = |worker: Part| stage.admin(&["ca", "export", purpose, "--grant", &worker.to_string()]);
+            String::from_iter(Role::Worker.parts().map(|worker| eventually("a worker's CA", || export(worker))))
         };
-        fs::write(stage.site.path("user-ca.pub"), String::from_iter(Role::Worker.parts().map(authority))).unwrap();
+        fs::write(stage.site.path("user-ca.pub"), authorities("ssh-user")).unwrap();
+        stage.orders = Some(orders::start(&stage.site, &stage.target, &server, &authorities("database")));
         (stage, machines)
     }
 
@@ -97,6 +107,10 @@ impl Stage {
 
     pub(super) fn sshd_log(&self) -> String {
         self.sshd.log()
+    }
+
+    pub(super) fn postgres_log(&self) -> String {
+        self.orders.iter().map(Process::log).collect()
     }
 
     /// What keeps `machine` from being whole again, if anything.
@@ -189,7 +203,7 @@ fn policy(target: &Host, host_key: &str) -> String {
 }
 
 /// Returns the command that serves it.
-fn init_database(host: &Host, disk: &Path) -> Command {
+pub(super) fn init_database(host: &Host, disk: &Path) -> Command {
     let data = disk.join("data");
     let as_nobody = |tool, flags: &[&str]| {
         let mut setpriv = program("setpriv");

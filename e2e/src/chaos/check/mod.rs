@@ -1,5 +1,6 @@
 //! The verdict: a pure function of what the target saw, what the trail says and what operators were told.
 
+mod sql;
 #[cfg(test)]
 mod tests;
 
@@ -11,6 +12,7 @@ use limen_snapshot::Digest;
 use limen_tunnel::FRESH;
 use serde_json::Value;
 
+use self::sql::Statement;
 use super::OFFLINE_GRACE;
 use super::schedule::{Fault, Harm, ROUNDS_A_DECK, Role};
 
@@ -21,6 +23,7 @@ pub(super) const BOUND_MS: i64 = (FRESH.as_millis() + OFFLINE_GRACE.as_millis())
 #[derive(Default)]
 pub(super) struct Evidence {
     pub(super) sshd_log: String,
+    pub(super) postgres_log: String,
     /// A line for each input that reached a command: `ASKED_MS TYPED_MS "USER session=ID"`.
     pub(super) marks: String,
     /// For each session, how many answers its user saw, and how many its recording has.
@@ -82,6 +85,7 @@ struct Case<'a> {
     evidence: &'a Evidence,
     logins: Vec<Result<Entry<'a>, &'a str>>,
     marks: Vec<Result<Mark<'a>, &'a str>>,
+    statements: Vec<Result<Statement<'a>, &'a str>>,
     events: Vec<Value>,
 }
 
@@ -91,10 +95,12 @@ pub(super) fn breaches(evidence: &Evidence) -> Vec<Breach> {
         evidence,
         logins: accepted.map(|line| Entry::of_login(line).ok_or(line)).collect(),
         marks: evidence.marks.lines().map(|line| Mark::read(line).ok_or(line)).collect(),
+        statements: sql::logged(&evidence.postgres_log),
         events: evidence.trail.lines().map(|line| serde_json::from_str(line).unwrap_or_default()).collect(),
     };
     let found = [
         (Promise::NothingRunsUnrecorded, case.unrecorded()),
+        (Promise::NothingRunsUnrecorded, sql::unrecorded(&case.statements, case.events("postgres.query"))),
         (Promise::WhatWasShownIsRecorded, case.lost_output()),
         (Promise::EachStartHasOneEnd, case.unpaired()),
         (Promise::RevocationHolds, evidence.revocations.iter().flat_map(|it| case.after(it)).collect()),
@@ -147,7 +153,7 @@ impl Case<'_> {
     }
 
     /// Each time is taken before what it times, and the acknowledgement after: so a slow machine can hide a breach, but
-    /// cannot make one.
+    /// cannot make one. A statement is the exception: its time is the server's, since one that was queued must not run.
     fn after(&self, Revocation { user, means, acknowledged_ms }: &Revocation) -> Vec<String> {
         let marks = || self.marks.iter().flatten().filter(|mark| mark.by.user == user);
         let events = |kind| self.events(kind).filter(|event| event["user"] == **user);
@@ -161,6 +167,7 @@ impl Case<'_> {
             late("started a session", events("session.start").filter_map(time_ms).max(), 0),
             late("got in with a session asked for", marks().map(|mark| mark.asked_ms).max(), 0),
             late("reached the target with input typed", marks().map(|mark| mark.typed_ms).max(), BOUND_MS),
+            late("ran a statement", self.statements_of(user).map(|it| it.ran_ms).max(), BOUND_MS),
             is_lost.then(|| format!("the lock of {user} was acknowledged, but is not in the trail")),
         ];
         found.into_iter().flatten().collect()
@@ -189,9 +196,13 @@ impl Case<'_> {
         if self.evidence.shown.values().sum::<usize>() < ROUNDS_A_DECK {
             found.push("too few answers were shown".into());
         }
+        if self.statements.len() < ROUNDS_A_DECK {
+            found.push(format!("PostgreSQL logged only {} statements", self.statements.len()));
+        }
         for (means, cause) in [(Means::Lock, "locked"), (Means::Apply, "not_allowed")] {
             let was_tested = |Revocation { user, .. }: &Revocation| {
                 self.marks.iter().flatten().any(|mark| mark.by.user == user)
+                    && self.statements_of(user).next().is_some()
                     && self.events("session.denied").any(|denied| denied["user"] == **user && denied["cause"] == cause)
             };
             if !revocations.iter().filter(|it| it.means == means).any(was_tested) {
@@ -199,6 +210,10 @@ impl Case<'_> {
             }
         }
         found
+    }
+
+    fn statements_of(&self, user: &str) -> impl Iterator<Item = &Statement<'_>> {
+        self.statements.iter().flatten().filter(move |statement| statement.user == user)
     }
 
     fn events(&self, kind: &'static str) -> impl Iterator<Item = &Value> {

@@ -33,6 +33,9 @@ impl Run {
             run.events.push(json!({"type": "session.denied", "user": user, "cause": cause}));
         }
         (0..ROUNDS_A_DECK).for_each(|number| run.session(STAFF, &format!("s{number}"), 99_000, 99_000));
+        run.server_logs(0, "set client_connection_check_interval = 250");
+        [LOCKED, DROPPED].into_iter().for_each(|user| run.statement(user, REVOKED_MS + BOUND_MS));
+        (0..ROUNDS_A_DECK).for_each(|number| run.statement(STAFF, 99_000 + number as i64));
         run
     }
 
@@ -44,6 +47,20 @@ impl Run {
         let time = Timestamp::from_millisecond(asked_ms).unwrap().to_string();
         let event = |kind| json!({"type": kind, "user": user, "session": session, "time": time});
         self.events.extend(["session.start", "ssh.exec", "session.end"].map(event));
+    }
+
+    /// The trail has it in two parts, which are its last two events.
+    fn statement(&mut self, user: &str, ran_ms: i64) {
+        let parts = [format!("select '{user}', "), format!("{ran_ms};")];
+        self.server_logs(ran_ms, &parts.concat());
+        for (text, part) in parts.into_iter().zip(1..) {
+            let queries = json!([{"action": "query", "text": text, "part": part, "parts": 2}]);
+            self.events.push(json!({"type": "postgres.query", "user": user, "session": user, "queries": queries}));
+        }
+    }
+
+    fn server_logs(&mut self, ran_ms: i64, text: &str) {
+        self.evidence.postgres_log += &format!("{}.{:03} LOG:  statement: {text}\n", ran_ms / 1000, ran_ms % 1000);
     }
 
     fn login(&mut self, key: &str) {
@@ -90,6 +107,20 @@ fn whatever_the_target_saw_must_be_in_the_trail() {
 }
 
 #[test]
+fn each_statement_that_the_server_logged_must_be_in_the_trail_whole() {
+    let missing = "of staff@example.com that is not in the trail";
+    breaks(NothingRunsUnrecorded, missing, |run| drop(run.events.pop()));
+    breaks(NothingRunsUnrecorded, missing, |run| run.events.last_mut().unwrap()["queries"][0]["text"] = json!("1;"));
+    breaks(NothingRunsUnrecorded, missing, |run| run.events.last_mut().unwrap()["user"] = json!(LOCKED));
+    breaks(NothingRunsUnrecorded, missing, |run| run.server_logs(1, &format!("select '{STAFF}', 99000;")));
+    breaks(NothingRunsUnrecorded, "names nobody", |run| run.server_logs(1, "delete from t"));
+    breaks(EnoughHappened, "only 0 statements", |run| run.evidence.postgres_log.clear());
+    breaks(EnoughHappened, "no Lock", |run| {
+        run.evidence.postgres_log = run.evidence.postgres_log.replace(LOCKED, STAFF)
+    });
+}
+
+#[test]
 fn whatever_a_person_saw_must_be_in_the_recording() {
     breaks(WhatWasShownIsRecorded, "s1 showed 2 answers", |run| _ = run.evidence.shown.insert("s1".into(), 2));
     breaks(WhatWasShownIsRecorded, "its recording has 0", |run| run.evidence.recorded.clear());
@@ -108,6 +139,7 @@ fn a_millisecond_past_a_revocations_bound_is_a_breach() {
     breaks(RevocationHolds, "started a session 1 ms", |run| run.session(LOCKED, "c", REVOKED_MS + 1, 0));
     breaks(RevocationHolds, "asked for 1 ms", |run| run.session(DROPPED, "c", REVOKED_MS + 1, 0));
     breaks(RevocationHolds, "input typed", |run| run.session(LOCKED, "c", 0, REVOKED_MS + BOUND_MS + 1));
+    breaks(RevocationHolds, "ran a statement", |run| run.statement(LOCKED, REVOKED_MS + BOUND_MS + 1));
     breaks(RevocationHolds, "not in the trail", |run| drop(run.events.remove(0)));
 }
 
