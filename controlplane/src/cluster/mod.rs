@@ -18,7 +18,7 @@ use std::cmp::Ordering;
 use std::path::Path;
 use std::sync::Arc;
 
-use anyhow::{Context, ensure};
+use anyhow::{Context, anyhow, ensure};
 use limen_snapshot::Release;
 use limen_trail::Head;
 use tokio::sync::{Mutex, watch};
@@ -77,21 +77,26 @@ impl Cluster {
     pub(crate) async fn open(storage: &Storage, first_release: Option<&Path>) -> anyhow::Result<Arc<Self>> {
         let (dir, offered) = (storage.dir()?, first_release.map(FirstRelease::read).transpose()?);
         limen_identity::files::check_format(dir)?;
-        let store = Store::open(dir, storage.database_url()?.as_deref()).await?;
+        // Otherwise forgetting a flag would quietly make a second cluster, which no component trusts.
+        let has_served = dir.join(CA_FILE).exists();
+        let founding = offered.as_ref().filter(|_| !has_served);
+        let no_cluster = || match has_served {
+            true => anyhow!(
+                "`{}` is the folder of a cluster that this database does not hold; pass its --database-url, \
+                 or for a new cluster use a new folder",
+                dir.display()
+            ),
+            false => anyhow!(NO_CLUSTER),
+        };
+        let store = Store::open(dir, storage.database_url()?.as_deref(), founding.is_some()).await?;
+        let store = store.ok_or_else(no_cluster)?;
         let key = SealingKey::new(dir, storage.kms_key.as_ref());
         let identify = async || {
             let select = sql!("SELECT name, first_release FROM cluster");
             store.read().await?.one::<(String, String)>(select).await
         };
         if identify().await?.is_none() {
-            // Otherwise forgetting a flag would quietly make a second cluster, which no component trusts.
-            ensure!(
-                !dir.join(CA_FILE).exists(),
-                "`{}` is the folder of a cluster that this database does not hold; pass its --database-url, \
-                 or for a new cluster use a new folder",
-                dir.display()
-            );
-            offered.as_ref().context(NO_CLUSTER)?.found(&store, &key).await?;
+            founding.ok_or_else(no_cluster)?.found(&store, &key).await?;
         }
         let (name, first_release) = identify().await?.context(NO_CLUSTER)?;
         ensure!(

@@ -4,6 +4,7 @@ mod origin;
 mod postgres;
 mod schema;
 mod statement;
+mod tls;
 mod turns;
 
 use std::fmt::Display;
@@ -15,7 +16,7 @@ use limen_identity::files;
 use sqlx::any::{AnyConnectOptions, AnyPoolOptions, AnyRow};
 use sqlx::pool::PoolConnection;
 use sqlx::postgres::PgConnectOptions;
-use sqlx::{Any, AnyConnection, AnyPool, ConnectOptions, Executor, FromRow, SqlSafeStr};
+use sqlx::{Any, AnyConnection, AnyPool, ConnectOptions, Connection, Executor, FromRow, SqlSafeStr};
 use tokio::time::{Instant, timeout, timeout_at};
 use tonic::Status;
 
@@ -68,29 +69,31 @@ pub(crate) struct Db {
 }
 
 impl Store {
+    /// Unless it `may_create` them, a database without Limen's tables is left as it is, and gives nothing.
+    ///
     /// `url` may hold a password, so no error repeats it.
-    pub(crate) async fn open(dir: &Path, url: Option<&str>) -> anyhow::Result<Self> {
+    pub(crate) async fn open(dir: &Path, url: Option<&str>, may_create: bool) -> anyhow::Result<Option<Self>> {
         sqlx::any::install_default_drivers();
         let (url, settings) = match url.map(|url| (url, url.split_once(':').unwrap_or_default())) {
-            None => (sqlite_url(&dir.join("limen.db"))?, SQLITE_SETTINGS),
+            None => (sqlite_url(&dir.join("limen.db"), may_create)?, SQLITE_SETTINGS),
             Some((_, ("sqlite", rest))) => {
                 let path = rest.strip_prefix("//").unwrap_or(rest).split('?').next().unwrap_or_default();
-                (sqlite_url(path.as_ref())?, SQLITE_SETTINGS)
+                (sqlite_url(path.as_ref(), may_create)?, SQLITE_SETTINGS)
             }
-            Some((url, ("postgres" | "postgresql", _))) => (url.to_owned(), POSTGRES_SETTINGS),
+            Some((url, ("postgres" | "postgresql", _))) => (Some(url.to_owned()), POSTGRES_SETTINGS),
             Some(_) => bail!("the database URL must start with `postgres://` or `sqlite:`"),
         };
+        let Some(url) = url else { return Ok(None) };
         let malformed =
             |_| anyhow!("the database URL is malformed; percent-encode any `/`, `?` or `#` in its password");
-        let options = url.parse::<AnyConnectOptions>().map_err(malformed)?.disable_statement_logging();
-
-        // A pool would retry, and then report only that it timed out.
-        match timeout(2 * DEADLINE, options.connect()).await {
-            Ok(Ok(_)) => {}
-            Ok(Err(error)) => bail!("cannot open the database: {error}"),
-            Err(_) => bail!("cannot open the database: it does not answer"),
-        }
+        let mut options = url.parse::<AnyConnectOptions>().map_err(malformed)?.disable_statement_logging();
         let is_shared = url.starts_with("postgres");
+        if is_shared {
+            tls::verify_by_default(&mut options).map_err(malformed)?;
+        }
+        if !(has_tables(&options, is_shared).await? || may_create) {
+            return Ok(None);
+        }
         let pool = |size| {
             AnyPoolOptions::new()
                 .max_connections(size)
@@ -100,11 +103,11 @@ impl Store {
                 })
                 .connect_lazy_with(options.clone())
         };
-        let shared = is_shared.then(|| url.parse::<PgConnectOptions>());
+        let shared = is_shared.then(|| PgConnectOptions::try_from(&options));
         let shared = shared.transpose().map_err(malformed)?.map(ConnectOptions::disable_statement_logging);
         let store = Self { readers: pool(READERS), writer: pool(1), shared };
         schema::migrate(&store).await?;
-        Ok(store)
+        Ok(Some(store))
     }
 
     pub(crate) async fn read(&self) -> Result<Db> {
@@ -130,12 +133,36 @@ impl Store {
 }
 
 /// Makes the file first, because SQLite would let everyone read it. Its journals take the same mode.
-fn sqlite_url(path: &Path) -> anyhow::Result<String> {
-    if !path.exists() {
+fn sqlite_url(path: &Path, may_create: bool) -> anyhow::Result<Option<String>> {
+    if !path.try_exists().map_err(files::FileError::at("read", path))? {
+        if !may_create {
+            return Ok(None);
+        }
         files::write_once(path, [])?;
     }
     let escaped: String = form_urlencoded::byte_serialize(path.as_os_str().as_encoded_bytes()).collect();
-    Ok(format!("sqlite:{}", escaped.replace('+', "%20")))
+    Ok(Some(format!("sqlite:{}", escaped.replace('+', "%20"))))
+}
+
+/// Connects once by itself, since a pool would retry, and then report only that it timed out.
+async fn has_tables(options: &AnyConnectOptions, is_shared: bool) -> anyhow::Result<bool> {
+    let select = match is_shared {
+        true => "SELECT 1 WHERE to_regclass('schema_version') IS NOT NULL",
+        false => "SELECT 1 FROM sqlite_master WHERE name = 'schema_version'",
+    };
+    let look = async {
+        let mut connection = options.connect().await?;
+        let found = connection.fetch_optional(select).await?;
+        connection.close().await.map(|()| found.is_some())
+    };
+    match timeout(2 * DEADLINE, look).await {
+        Ok(Ok(found)) => Ok(found),
+        Ok(Err(error)) if let Some(advice) = tls::advice(&error) => {
+            bail!("cannot open the database: {error}; {advice}")
+        }
+        Ok(Err(error)) => bail!("cannot open the database: {error}"),
+        Err(_) => bail!("cannot open the database: it does not answer"),
+    }
 }
 
 impl Db {

@@ -1,5 +1,7 @@
 //! The commands that people and admins type.
 
+mod host;
+
 use limen_e2e::{Cluster, Options, Run, allow};
 
 #[test]
