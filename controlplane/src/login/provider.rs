@@ -86,7 +86,7 @@ impl Provider {
             id: ClientId::new(id.clone()),
             secret: args.oidc_client_secret_file.as_deref().map(read_secret).transpose()?,
             scopes: scopes.map(str::to_owned).collect(),
-            device_flow: !args.oidc_no_device_flow,
+            device_flow: args.has_device_flow(),
             transport: Transport::new(http),
             discovered: Mutex::default(),
         }))
@@ -120,7 +120,7 @@ impl Provider {
         self.verify(&metadata, &tokens, Some(&secrets.nonce)).await
     }
 
-    /// Nothing if the provider has no device flow, or none for our client.
+    /// Nothing if the device flow is off, or if the provider has none for our client.
     pub(super) async fn authorize_device(&self) -> Result<Option<CoreDeviceAuthorizationResponse>> {
         let metadata = self.metadata().await?;
         let endpoint = metadata.additional_metadata().device_authorization_endpoint.as_ref();

@@ -22,9 +22,12 @@ pub struct SignOnArgs {
     /// The scopes to ask for, besides `openid`
     #[arg(long, env = "LIMEN_OIDC_SCOPES", value_name = "SCOPE,...", default_value = "email,groups")]
     pub(super) oidc_scopes: String,
-    /// Never use the device flow: `limen login --no-browser` then asks for the address that the browser ends on
-    #[arg(long, env = "LIMEN_OIDC_NO_DEVICE_FLOW")]
-    pub(super) oidc_no_device_flow: bool,
+    /// Let `limen login --no-browser` use the device flow. Anyone can start one, and trick a person into entering its code
+    #[arg(long, env = "LIMEN_OIDC_DEVICE_FLOW")]
+    oidc_device_flow: bool,
+    /// From when the device flow was on by default. It still turns it off
+    #[arg(long, env = "LIMEN_OIDC_NO_DEVICE_FLOW", hide = true)]
+    oidc_no_device_flow: bool,
     #[command(flatten)]
     pub(super) claims: ClaimRules,
 }
@@ -50,6 +53,10 @@ impl SignOnArgs {
         self.oidc_issuer.is_some()
     }
 
+    pub(super) fn has_device_flow(&self) -> bool {
+        self.oidc_device_flow && !self.oidc_no_device_flow
+    }
+
     /// The same settings, for a control plane in another process.
     pub fn variables(&self) -> impl Iterator<Item = (&'static str, OsString)> {
         let text = |value: &dyn ToString| Some(OsString::from(value.to_string()));
@@ -59,7 +66,7 @@ impl SignOnArgs {
             ("LIMEN_OIDC_CLIENT_SECRET_FILE", self.oidc_client_secret_file.clone().map(Into::into)),
             ("LIMEN_OIDC_CA_FILE", self.oidc_ca_file.clone().map(Into::into)),
             ("LIMEN_OIDC_SCOPES", text(&self.oidc_scopes)),
-            ("LIMEN_OIDC_NO_DEVICE_FLOW", text(&self.oidc_no_device_flow)),
+            ("LIMEN_OIDC_DEVICE_FLOW", text(&self.has_device_flow())),
             ("LIMEN_OIDC_VERIFIED_CLAIM", text(&self.claims.oidc_verified_claim)),
             ("LIMEN_OIDC_GROUPS_CLAIM", text(&self.claims.oidc_groups_claim)),
             ("LIMEN_OIDC_GROUPS_OPTIONAL", text(&self.claims.oidc_groups_optional)),

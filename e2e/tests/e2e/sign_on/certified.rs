@@ -28,7 +28,7 @@ fn ends_in_a_session(mut logging_in: Process, person: &Person, name: &str) {
 #[test]
 fn people_log_in_through_providers_like_okta_and_dex_with_no_restart_between() {
     let mut provider = Provider::reserve();
-    let cluster = cluster(provider.variables());
+    let cluster = cluster([provider.variables(), vec![("LIMEN_OIDC_DEVICE_FLOW", "true".into())]].concat());
     let (person, no_browser) = (Person::at(cluster.path("home")), ["--no-browser".to_owned()]);
     person.limen(&["login"]).args(first_contact(&cluster)).fails_with("cannot use the identity provider");
 

@@ -26,7 +26,8 @@ fn last_refusal(cluster: &Cluster, reason: &str) -> Value {
 
 #[test]
 fn whatever_the_provider_gets_wrong_is_refused_and_audited_without_a_secret() {
-    let (mock, cluster) = mocked();
+    let mock = Mock::start();
+    let cluster = cluster([mock.variables(), vec![("LIMEN_OIDC_DEVICE_FLOW", "true".into())]].concat());
     let person = Person::at(cluster.path("home"));
     let cases = [
         (json!({ "token": { "iss": "https://other.example.com" } }), "Invalid issuer"),
@@ -89,6 +90,14 @@ fn whatever_the_provider_gets_wrong_is_refused_and_audited_without_a_secret() {
         // The second is how each of the provider's tokens begins.
         assert!(!text.contains(SECRET) && !text.contains("eyJhbGci"), "{text}");
     }
+}
+
+#[test]
+fn the_device_flow_is_off_though_the_provider_offers_it() {
+    let (mock, cluster) = mocked();
+    let mut remote = login(&Person::at(cluster.path("home")));
+    let told = remote.args(first_contact(&cluster)).arg("--no-browser").fails_with("--oidc-device-flow");
+    assert!(told.contains("this cluster does not use the device flow") && mock.prompts() == 0, "{told}");
 }
 
 #[test]
