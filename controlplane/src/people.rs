@@ -65,7 +65,7 @@ pub(crate) async fn log_in(
         }
         issued => issued?,
     };
-    usage::note_login(&mut change, &address, &idp_groups).await?;
+    usage::note_login(&mut change, &address, &idp_groups, tls.expires).await?;
     let event = Event::new("user.login").with("user", address).with("by", HOST).with("idp_groups", idp_groups);
     change.audit(event.with_time("expires", tls.expires));
     change.commit().await?;

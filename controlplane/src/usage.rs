@@ -1,8 +1,9 @@
 //! Who has logged in, what is running and what was used: all that a live plan needs besides the release.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 
-use limen_schemas::wire::{Person, RecentUse, RecentUsesRequest, RunningSession};
+use jiff::Timestamp;
+use limen_schemas::wire::{EarlierLogin, Person, RecentUse, RecentUsesRequest, RunningSession};
 use limen_snapshot::Identity;
 use limen_tunnel::Request;
 
@@ -18,10 +19,32 @@ const MAX_USES: u32 = 50_000;
 #[derive(Default)]
 pub(crate) struct Uses(BTreeSet<[String; 3]>);
 
-pub(crate) async fn note_login(change: &mut Change<'_>, address: &str, idp_groups: &[String]) -> Result<()> {
+/// Notes a person's login, to the command line or to the console, which lasts until `expires`.
+pub(crate) async fn note_login(
+    change: &mut Change<'_>,
+    address: &str,
+    idp_groups: &[String],
+    expires: Timestamp,
+) -> Result<()> {
+    let idp_groups = groups_column(idp_groups)?;
     let upsert = "INSERT INTO people VALUES ($1, $2, $3) ON CONFLICT (address) DO UPDATE
          SET idp_groups = excluded.idp_groups, last_login_ms = excluded.last_login_ms";
-    change.db.run(sql!(upsert, address, groups_column(idp_groups)?, change.now)).await.map(drop)
+    change.db.run(sql!(upsert, address, &idp_groups, change.now)).await?;
+    change.db.run(sql!("DELETE FROM logins WHERE expires_ms <= $1", change.now)).await?;
+    let insert = "INSERT INTO logins (address, idp_groups, issued_ms, expires_ms) VALUES ($1, $2, $3, $4)";
+    change.db.run(sql!(insert, address, idp_groups, change.now, expires)).await.map(drop)
+}
+
+/// By address, the logins that are still valid and carry other groups than that person's last.
+async fn earlier_logins(db: &mut Db) -> Result<BTreeMap<String, Vec<EarlierLogin>>> {
+    let select = "SELECT address, logins.idp_groups, MAX(expires_ms) FROM logins JOIN people USING (address)
+         WHERE expires_ms > $1 AND logins.idp_groups <> people.idp_groups
+         GROUP BY address, logins.idp_groups ORDER BY MAX(expires_ms) DESC";
+    let mut logins = BTreeMap::<_, Vec<_>>::new();
+    for (address, column, expires_ms) in db.all::<(String, String, i64)>(sql!(select, Timestamp::now())).await? {
+        logins.entry(address).or_default().push(EarlierLogin { idp_groups: groups(&column)?, expires_ms });
+    }
+    Ok(logins)
 }
 
 impl Uses {
@@ -47,19 +70,21 @@ pub(crate) async fn people(call: Call, replies: Replies<Person>) -> Result<()> {
     let select =
         "SELECT address, idp_groups, last_login_ms, issuer, subject FROM people LEFT JOIN accounts USING (address)
          WHERE address > $1 ORDER BY address LIMIT $2";
+    let mut earlier = earlier_logins(&mut call.cluster.read().await?).await?;
     let mut after = String::new();
     loop {
         let page: Vec<Row> = call.cluster.read().await?.all(sql!(select, after, PAGE)).await?;
         let Some((last, ..)) = page.last() else { return Ok(()) };
         after = last.clone();
         for (address, idp_groups, last_login_ms, issuer, subject) in page {
-            let (idp_groups, earlier_logins) = (groups(&idp_groups)?, Vec::new());
+            let idp_groups = groups(&idp_groups)?;
+            let earlier_logins = earlier.remove(&address).unwrap_or_default();
             replies.send(Person { address, idp_groups, last_login_ms, issuer, subject, earlier_logins }).await?;
         }
     }
 }
 
-/// Everyone who has logged in, with the groups of their last login.
+/// Everyone's last login, and then the earlier ones that are still valid and carry other groups.
 pub(crate) async fn identities(db: &mut Db) -> Result<Vec<Identity>> {
     // As one text, since the driver takes longer over a row than a page does over a person.
     let select = sql!("SELECT string_agg(address || ' ' || idp_groups, $1) FROM people", "\n");
@@ -67,7 +92,14 @@ pub(crate) async fn identities(db: &mut Db) -> Result<Vec<Identity>> {
     let person = |(address, column): (&str, &str)| {
         Ok(Identity::Person { address: address.to_owned(), idp_groups: groups(column)? })
     };
-    text.lines().filter_map(|line| line.split_once(' ')).map(person).collect()
+    let mut identities =
+        text.lines().filter_map(|line| line.split_once(' ')).map(person).collect::<Result<Vec<_>>>()?;
+    for (address, logins) in earlier_logins(db).await? {
+        identities.extend(
+            logins.into_iter().map(|it| Identity::Person { address: address.clone(), idp_groups: it.idp_groups }),
+        );
+    }
+    Ok(identities)
 }
 
 pub(crate) async fn running(call: Call, replies: Replies<RunningSession>) -> Result<()> {

@@ -22,6 +22,11 @@ pub enum ReleaseError {
     Threshold { have: usize, need: usize },
     #[error("the release changes `[signing]`, so {need} of the new keys must sign it too, and {have} did")]
     NewThreshold { have: usize, need: usize },
+    #[error(
+        "the hardware key `{fingerprint}` signed without being touched; compile the release again, and sign it with a key \
+         that was made without `no-touch-required`"
+    )]
+    Untouched { fingerprint: String },
     #[error("the release is `{found}`, not the pinned `{pinned}`")]
     NotPinned { found: Digest, pinned: Digest },
 

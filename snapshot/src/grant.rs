@@ -1,10 +1,11 @@
 //! Who may bring a component or a bot into the cluster, and as what.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 pub use limen_schemas::policy::GrantKind;
 use serde::{Deserialize, Serialize};
+use serde_json::Value;
 
 use crate::{Selector, Subject};
 
@@ -35,6 +36,12 @@ impl Grant {
     pub fn satisfies(&self, via: &Selector) -> bool {
         self.kind == GrantKind::Worker && via.matches(|key| self.labels.get(key).map(String::as_str))
     }
+
+    /// Whether this keeps a component that joined through `old`. `admitted_by` is the JSON of the narrowest [`Join`] that
+    /// admits that component. If that is unknown, it may be anything that `old` admits.
+    pub fn still_admits(&self, old: &Self, admitted_by: &str) -> bool {
+        self.join.covers(&old.join) || serde_json::from_str(admitted_by).is_ok_and(|join| self.join.covers(&join))
+    }
 }
 
 impl Join {
@@ -49,6 +56,30 @@ impl Join {
         }
     }
 
+    /// Whether this is known to admit every workload that `other` admits. Tokens admit no workload.
+    pub fn covers(&self, other: &Self) -> bool {
+        let all_in = |these: &[String], those: &[String]| these.iter().all(|value| those.contains(value));
+        match (self, other) {
+            (Self::AwsIam { account, roles }, Self::AwsIam { account: their_account, roles: their_roles }) => {
+                account == their_account && all_in(their_roles, roles)
+            }
+            (
+                Self::Oidc { issuer, jwks, claims },
+                Self::Oidc { issuer: their_issuer, jwks: their_jwks, claims: their_claims },
+            ) => {
+                let has_their_keys = match (jwks, their_jwks) {
+                    (Some(ours), Some(theirs)) => key_material(theirs).is_subset(&key_material(ours)),
+                    // Nothing here can tell which keys an issuer publishes.
+                    (ours, theirs) => ours == theirs,
+                };
+                let takes = |(name, values): (_, &Vec<_>)| their_claims.get(name).is_some_and(|it| all_in(it, values));
+                issuer == their_issuer && has_their_keys && claims.iter().all(takes)
+            }
+            (_, Self::Oidc { .. } | Self::AwsIam { .. }) => false,
+            (_, Self::Token { .. } | Self::Fleet { .. } | Self::Static) => true,
+        }
+    }
+
     /// Who, besides admins, may create tokens.
     pub fn minters(&self) -> &[Subject] {
         match self {
@@ -56,4 +87,11 @@ impl Join {
             Self::Static | Self::Oidc { .. } | Self::AwsIam { .. } => &[],
         }
     }
+}
+
+/// The keys of a key set, without their ids and whatever else may change while a key stays the same.
+fn key_material(jwks: &str) -> BTreeSet<[String; 5]> {
+    let set: Value = serde_json::from_str(jwks).unwrap_or_default();
+    let keys = set["keys"].as_array().into_iter().flatten();
+    keys.map(|key| ["kty", "n", "e", "x", "y"].map(|member| key[member].to_string())).collect()
 }

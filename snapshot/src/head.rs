@@ -3,13 +3,17 @@
 use std::sync::Arc;
 
 use limen_schemas::wire::SignedManifest;
-use ssh_key::{HashAlg, PublicKey, SshSig};
+use ssh_key::{Algorithm, HashAlg, PublicKey, SshSig};
 
 use crate::manifest::MAX_MANIFEST_BYTES;
 use crate::{Digest, Manifest, NAMESPACE, ReleaseError, Scope};
 
 const MAX_SIGNATURES: usize = 64;
 const MAX_SIGNATURE_BYTES: usize = 16 << 10;
+
+/// A hardware key's signature ends in one byte of flags and a counter of four. See OpenSSH's `PROTOCOL.u2f`.
+const FLAGS_FROM_END: usize = 4;
+const USER_PRESENT: u8 = 0x01;
 
 /// A verified manifest. Cheap to clone.
 #[derive(Debug, Clone)]
@@ -21,6 +25,8 @@ struct Verified {
     digest: Digest,
     manifest: Manifest,
     signed_by: Vec<PublicKey>,
+    /// The hardware keys that signed without a touch.
+    untouched: Vec<PublicKey>,
 }
 
 impl Head {
@@ -79,6 +85,19 @@ impl Head {
         self.manifest().votes(next.signed_by()) >= self.manifest().threshold
     }
 
+    /// Refuses a release that a hardware key signed without a touch, as any program on the signer's computer could.
+    ///
+    /// Only publishing asks this, so chains that were stored without it still verify. A key that signed `live` in the same
+    /// way may do so once more, on the release that removes it: otherwise it could never be replaced.
+    pub fn check_touched(&self, live: Option<&Self>) -> Result<(), ReleaseError> {
+        let never_touched = |key| live.is_some_and(|live| live.0.untouched.contains(key));
+        let is_leaving = |key| never_touched(key) && self.manifest().signer(key).is_none();
+        match self.0.untouched.iter().find(|&key| !is_leaving(key)) {
+            Some(key) => Err(ReleaseError::Untouched { fingerprint: key.fingerprint(HashAlg::Sha256).to_string() }),
+            None => Ok(()),
+        }
+    }
+
     fn then(&self, signed: SignedManifest, next: Manifest, signatures: Signatures) -> Result<Self, ReleaseError> {
         let live = self.manifest();
         // One key may sign for several clusters, and an old release stays validly signed.
@@ -103,7 +122,13 @@ impl Head {
 
     fn new(signed: SignedManifest, manifest: Manifest, signatures: Signatures) -> Self {
         let digest = Digest::of(&signed.manifest);
-        Self(Arc::new(Verified { signed, digest, manifest, signed_by: signatures.valid }))
+        Self(Arc::new(Verified {
+            signed,
+            digest,
+            manifest,
+            signed_by: signatures.valid,
+            untouched: signatures.untouched,
+        }))
     }
 
     /// The digest of the manifest, without its signatures.
@@ -129,6 +154,11 @@ impl Head {
         &self.0.signed_by
     }
 
+    /// The hardware keys among those that signed without a touch.
+    pub fn untouched(&self) -> &[PublicKey] {
+        &self.0.untouched
+    }
+
     /// The parts that [`Release::open`](crate::Release::open) needs for `scope`, each once.
     pub fn parts(&self, scope: Scope<'_>) -> Vec<Digest> {
         let parts = &self.0.manifest.parts;
@@ -143,6 +173,7 @@ pub fn signed_by(signed: &SignedManifest) -> Result<Vec<PublicKey>, ReleaseError
 
 struct Signatures {
     valid: Vec<PublicKey>,
+    untouched: Vec<PublicKey>,
     any_invalid: bool,
 }
 
@@ -150,13 +181,18 @@ impl Signatures {
     fn check(signed: &SignedManifest) -> Result<Self, ReleaseError> {
         ReleaseError::within("the manifest's size in bytes", signed.manifest.len(), MAX_MANIFEST_BYTES)?;
         ReleaseError::within("the number of signatures", signed.signatures.len(), MAX_SIGNATURES)?;
-        let mut signatures = Self { valid: Vec::new(), any_invalid: false };
+        let mut signatures = Self { valid: Vec::new(), untouched: Vec::new(), any_invalid: false };
         for armored in &signed.signatures {
             ReleaseError::within("a signature's size in bytes", armored.len(), MAX_SIGNATURE_BYTES)?;
-            match verify(&signed.manifest, armored) {
-                Ok(key) if signatures.valid.contains(&key) => {}
-                Ok(key) => signatures.valid.push(key),
-                Err(_) => signatures.any_invalid = true,
+            let Ok((key, signature)) = verify(&signed.manifest, armored) else {
+                signatures.any_invalid = true;
+                continue;
+            };
+            if lacks_touch(&key, &signature) {
+                signatures.untouched.push(key.clone());
+            }
+            if !signatures.valid.contains(&key) {
+                signatures.valid.push(key);
             }
         }
         Ok(signatures)
@@ -179,9 +215,16 @@ impl Signatures {
     }
 }
 
-fn verify(manifest: &[u8], armored: &str) -> ssh_key::Result<PublicKey> {
+fn verify(manifest: &[u8], armored: &str) -> ssh_key::Result<(PublicKey, SshSig)> {
     let signature = SshSig::from_pem(armored)?;
     let key = PublicKey::from(signature.public_key().clone());
     key.verify(NAMESPACE, manifest, &signature)?;
-    Ok(key)
+    Ok((key, signature))
+}
+
+/// The key's type decides, and not the signature's, since the key's type chose how the signature was verified.
+fn lacks_touch(key: &PublicKey, signature: &SshSig) -> bool {
+    let flags = signature.signature_bytes().iter().nth_back(FLAGS_FROM_END);
+    matches!(key.algorithm(), Algorithm::SkEd25519 | Algorithm::SkEcdsaSha2NistP256)
+        && flags.is_none_or(|flags| flags & USER_PRESENT == 0)
 }

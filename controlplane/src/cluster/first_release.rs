@@ -43,6 +43,7 @@ impl FirstRelease {
         // Before the transaction, which could not wait for KMS.
         let envelope = key.wrap(name, &*data_key).await?;
         let Some(db) = vacant(store).await? else { return Ok(()) };
+        self.release.head().check_touched(None).context("cannot start from this first release")?;
         self.fill(db, &Sealer::new(&*data_key, name, &self.digest())?, envelope, name).await?;
         tracing::info!(cluster = name, "created the cluster; never lose its sealing key, `{key}`");
         Ok(())

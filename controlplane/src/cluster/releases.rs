@@ -77,6 +77,8 @@ pub(crate) async fn enact(
     by: &str,
     supersedes: Option<u64>,
 ) -> Result<()> {
+    let touched = release.head().check_touched(Some(change.live.release.head()));
+    touched.map_err(|refusal| Status::invalid_argument(refusal.to_string()))?;
     let published = store(&mut change.db, release.head(), parts, Some(&change.live.release), by).await?;
     change.audit(published.with("supersedes", supersedes));
     retire_grants(change, &release, by).await?;
@@ -112,7 +114,10 @@ fn stale(serial: u64, live: u64) -> Status {
 async fn retire_grants(change: &mut Change<'_>, next: &Release, by: &str) -> Result<()> {
     let (live, serial) = (change.live.clone(), next.head().manifest().serial);
     for old in live.policy().grants() {
-        let Some(retired) = Retired::by(next.policy(), old) else { continue };
+        let Some(retired) = Retired::by(next.policy(), old) else {
+            components::workloads::cut_off_unadmitted(change, old, next.policy()).await?;
+            continue;
+        };
         change.db.prolong();
         components::retire(change, &old.name, by, &format!("release {serial} {retired} grant `{}`", old.name)).await?;
         if retired == Retired::Gone {

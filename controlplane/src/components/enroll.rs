@@ -11,9 +11,8 @@ use limen_snapshot::Join;
 use limen_tunnel::control::is_refusal;
 use tonic::{Code, Status};
 
-use super::fleets::members;
 use super::join::{Offer, Redeemed, Ticket};
-use super::{Record, SELECT, dns_names, words};
+use super::{Record, SELECT, dns_names, membership, words};
 use crate::api::Call;
 use crate::audit::{Event, Refusal, Source};
 use crate::cluster::{Change, Live};
@@ -85,6 +84,10 @@ impl Enroller {
         let component = joiner.identity(known, &ticket)?;
         let names = self.joining_names(&live, &joiner, &ticket)?;
         let certificate = self.certify(&mut change, &component, &names, joiner.key).await?;
+        if !rejoined {
+            membership::take_name(&mut change, &component).await?;
+        }
+        membership::admit(&mut change, &component).await?;
         ticket.spend(&mut change, &component).await?;
         let event = call.peer.note(Event::new(format!("{}.enroll", component.role)).about(&component));
         change.audit(
@@ -157,8 +160,8 @@ impl Enroller {
         if !change.cluster.sealer.made(&tag, &["component", &holder(component, Fingerprint::of(&key))]) {
             return Err(Status::unauthenticated(format!("this is not the key that {component} joined with")));
         }
-        if record.cut_off {
-            return Err(Status::permission_denied(members::why_cut_off(component)));
+        if let Some(why) = membership::why_cut_off(component, change.live.policy()).filter(|_| record.cut_off) {
+            return Err(Status::permission_denied(why));
         }
         let grant =
             change.live.check_component(component).map_err(|reason| Status::permission_denied(reason.message))?;

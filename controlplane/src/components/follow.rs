@@ -13,7 +13,7 @@ use tokio_util::task::TaskTracker;
 use tonic::{Code, Response, Status, Streaming};
 
 use super::Record;
-use super::fleets::members;
+use super::membership::why_cut_off;
 use super::presence::{Beat, Presence};
 use super::versions::Upstream;
 use crate::Result;
@@ -131,13 +131,11 @@ impl Follower {
         }
     }
 
-    /// A member that only lacks a valid token must not take it that it was revoked for good.
+    /// A member that only lacks a valid proof must not take it that it was revoked for good.
     async fn explain(&self, refusal: Status) -> Result<Status> {
-        if refusal.code() != Code::PermissionDenied || !self.cluster.live().fleets.contains_key(&self.component.grant) {
-            return Ok(refusal);
-        }
+        let why = why_cut_off(&self.component, self.cluster.live().policy());
+        let Some(why) = why.filter(|_| refusal.code() == Code::PermissionDenied) else { return Ok(refusal) };
         let record = Record::of(&mut self.cluster.read().await?, &self.component).await?;
-        let why = members::why_cut_off(&self.component);
         Ok(if record.is_revoked_for_good() { refusal } else { Status::failed_precondition(why) })
     }
 

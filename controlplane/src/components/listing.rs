@@ -4,7 +4,7 @@ use jiff::Timestamp;
 use limen_schemas::wire::{ComponentInfo, RolloutReply};
 
 use super::versions::Upstream;
-use super::{MEMBER, Record, SELECT, is_connected, kind_of};
+use super::{MEMBER, Record, SELECT, is_connected, kind_of, workloads};
 use crate::Result;
 use crate::api::{Call, Replies};
 use crate::cluster::Live;
@@ -17,7 +17,9 @@ pub(crate) async fn list(call: Call, with_revoked: bool, replies: Replies<Compon
     let which = if with_revoked { "TRUE" } else { MEMBER };
     let narrow = |select: Statement| select.then("WHERE ").then(which).then(" ORDER BY kind, name, id");
     let components = describe(&mut call.cluster.read().await?, &call.live, narrow).await?;
-    for component in components {
+    let mut admitted = workloads::admitted_by(&mut call.cluster.read().await?, &call.cluster.sealer, None).await?;
+    for mut component in components {
+        component.admitted_by = admitted.remove(&component.id).unwrap_or_default();
         replies.send(component).await?;
     }
     Ok(())

@@ -5,12 +5,14 @@ pub(crate) mod fleets;
 mod follow;
 mod join;
 mod listing;
+mod membership;
 mod presence;
 mod revocation;
 pub(crate) mod standing;
 pub(crate) mod tokens;
 mod versions;
 mod workers;
+pub(crate) mod workloads;
 
 use std::time::Duration;
 
@@ -34,7 +36,7 @@ pub(crate) const RECENT: Duration = Duration::from_secs(15);
 
 const MAX_DNS_NAMES: usize = 32;
 
-/// The condition for one that is not revoked, or only until it shows a valid token of its fleet.
+/// The condition for one that is not revoked, or only until it joins again with a proof that its grant takes.
 pub(crate) const MEMBER: &str = "(revoked_ms IS NULL OR cut_off = 1)";
 
 const SELECT: &str = "SELECT id, name, kind, grant_name, dns_names, expires_ms, revoked_ms, report, seen_ms, stream,
@@ -51,7 +53,7 @@ pub(crate) struct Record {
     connected: bool,
     /// It joined or reported moments ago, so if it is not connected it may be on its way back.
     recent: bool,
-    /// It is revoked only until it shows a valid token of its fleet.
+    /// It is revoked only until it joins again with a proof that its grant takes.
     cut_off: bool,
     token_number: u64,
 }

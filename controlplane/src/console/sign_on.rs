@@ -50,8 +50,8 @@ pub(super) async fn finish(visit: Visit) -> Result<Reply> {
 async fn log_in(call: &Call, account: &Account, next: &str) -> Result<Reply> {
     let mut change = call.begin().await?;
     account.admit(&mut change).await?;
-    usage::note_login(&mut change, &account.address, &account.groups).await?;
     let expires = change.now.checked_add(change.live.policy().sessions().login_ttl).map_err(internal)?;
+    usage::note_login(&mut change, &account.address, &account.groups, expires).await?;
     let login = Login { address: account.address.clone(), idp_groups: account.groups.clone(), expires };
     admit(call, change, &login, Some(account), next).await
 }

@@ -140,7 +140,7 @@ impl Caller {
             return Err(withheld(format!("{arn} is not the role `{}`", roles.join("` or `"))));
         }
         let claims = Map::from_iter([("account".into(), account.into()), ("role".into(), role.into())]);
-        Ok(Proof { workload: self.arn, claims, id: self.challenge, expires: self.expires })
+        Ok(Proof { workload: self.arn, claims, signed_by: None, id: self.challenge, expires: self.expires })
     }
 }
 

@@ -7,7 +7,7 @@ use jiff::Timestamp;
 use jsonwebtoken::jwk::{Jwk, PublicKeyUse};
 use jsonwebtoken::{AlgorithmFamily, DecodingKey, Header, Validation, dangerous};
 use limen_identity::{Fingerprint, SKEW};
-use serde_json::{Map, Value};
+use serde_json::{Map, Value, json};
 
 use super::issuers::is_named;
 use super::{Proof, told, withheld};
@@ -43,7 +43,7 @@ pub(super) fn verify(
     wanted: &BTreeMap<String, Vec<String>>,
     now: Timestamp,
 ) -> Result<Proof, Refusal> {
-    let claims = signed_claims(token, keys)?;
+    let (claims, key) = signed_claims(token, keys)?;
     let expires = check_time(&claims, now)?;
     // Another party that the token is also for could bring it here.
     let is_ours = |audience: &String| claims["aud"] == **audience || claims["aud"] == Value::from([&**audience]);
@@ -69,6 +69,7 @@ pub(super) fn verify(
     Ok(Proof {
         workload: instance.map_or(subject.clone(), |instance| format!("{subject} {instance}")),
         claims: audited.filter_map(|name| Some((name.into(), text(&claims, name)?.into()))).collect::<Map<_, _>>(),
+        signed_by: Some(json!({ "keys": [key] }).to_string()),
         id: Fingerprint::of(signed.as_bytes()),
         expires,
     })
@@ -80,7 +81,8 @@ fn header(token: &str) -> Result<Header, Refusal> {
     header.filter(|header| header.alg.family() != AlgorithmFamily::Hmac).ok_or_else(malformed)
 }
 
-fn signed_claims(token: &str, keys: &[Jwk]) -> Result<Value, Refusal> {
+/// Returns the claims, and the key that signed them.
+fn signed_claims<'k>(token: &str, keys: &'k [Jwk]) -> Result<(Value, &'k Jwk), Refusal> {
     let header = header(token)?;
     // The claims are checked here, where the time is an argument and each fault has its own words.
     let mut signature_only = Validation::new(header.alg);
@@ -88,9 +90,10 @@ fn signed_claims(token: &str, keys: &[Jwk]) -> Result<Value, Refusal> {
     (signature_only.validate_exp, signature_only.validate_aud) = (false, false);
     let signs = |key: &&Jwk| key.common.public_key_use != Some(PublicKeyUse::Encryption);
     let named = keys.iter().filter(signs).filter(|key| is_named(key, header.kid.as_deref()));
-    let mut usable = named.filter_map(|key| DecodingKey::from_jwk(key).ok());
-    let verified = usable.find_map(|key| jsonwebtoken::decode(token, &key, &signature_only).ok());
-    verified.map(|token| token.claims).ok_or_else(|| {
+    let mut usable = named.filter_map(|jwk| Some((DecodingKey::from_jwk(jwk).ok()?, jwk)));
+    let verified =
+        usable.find_map(|(key, jwk)| Some((jsonwebtoken::decode(token, &key, &signature_only).ok()?.claims, jwk)));
+    verified.ok_or_else(|| {
         withheld(format!("the JWT is not signed by a key of the issuer; its key id is {}", shown(header.kid)))
     })
 }
@@ -131,7 +134,6 @@ mod tests {
     use limen_e2e::Issuer;
     use proptest::prelude::*;
     use proptest::test_runner::{RngSeed, TestRunner};
-    use serde_json::json;
 
     use super::*;
     use crate::workload::issuers;

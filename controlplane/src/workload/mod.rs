@@ -46,6 +46,8 @@ struct Proof {
     workload: String,
     /// For the audit trail.
     claims: Map<String, Value>,
+    /// For a JWT, a key set of only the key that signed it.
+    signed_by: Option<String>,
     /// The same for every copy of the proof.
     id: Fingerprint,
     /// After this no control plane would take it.
@@ -110,6 +112,23 @@ impl Attestor {
 impl Attested {
     pub(crate) fn workload(&self) -> &str {
         &self.proof.workload
+    }
+
+    /// Its grant's `join`, narrowed to the role, or to the key and the claims, that this workload showed.
+    pub(crate) fn narrowest_join(&self) -> Join {
+        let shown = |value: &Value| Vec::from_iter(value.as_str().map(str::to_owned));
+        let mut join = self.grant.join.clone();
+        match &mut join {
+            Join::Oidc { issuer: _, jwks, claims } => {
+                *jwks = jwks.take().and(self.proof.signed_by.clone());
+                *claims = self.proof.claims.iter().map(|(name, value)| (name.clone(), shown(value))).collect();
+            }
+            Join::AwsIam { account: _, roles } => {
+                roles.retain(|role| self.proof.claims.get("role").is_none_or(|it| it == role))
+            }
+            Join::Token { .. } | Join::Fleet { .. } | Join::Static => {}
+        }
+        join
     }
 
     /// Uses the proof up. A challenge works once. A JWT, which its platform hands out again for minutes, goes on

@@ -126,10 +126,10 @@ impl Enroller {
         self.adopt(&reply.certificate).await
     }
 
-    /// For a member that was cut off from its fleet, and may have been given a valid token since.
+    /// For a member that was cut off, and may have been given a valid token or identity since.
     pub(super) async fn rejoin(&self, roots: Roots) -> anyhow::Result<Certificate> {
-        let token = self.token()?.context("it was started without one")?;
-        let reply = self.join(&Means::Token(token), roots).await?.map_err(|status| anyhow!("{}", status.message()))?;
+        let means = self.means()?.context("it was started without one")?;
+        let reply = self.join(&means, roots).await?.map_err(|status| anyhow!("{}", status.message()))?;
         self.adopt(&reply.certificate).await
     }
 
@@ -175,12 +175,8 @@ impl Enroller {
 
     fn means(&self) -> anyhow::Result<Option<Means<'_>>> {
         let MemberArgs { grant, jwt_file, ca_pin, ca_file, .. } = &self.args;
-        let Some(grant) = grant else { return Ok(self.token()?.map(Means::Token)) };
+        let Some(grant) = grant else { return Ok(self.wallet.token()?.map(Means::Token)) };
         Ok(Some(Means::Grant(Workload::new(grant, jwt_file.as_deref(), *ca_pin, ca_file.as_deref())?)))
-    }
-
-    fn token(&self) -> anyhow::Result<Option<JoinToken>> {
-        self.wallet.token()
     }
 }
 

@@ -202,14 +202,17 @@ impl Member {
         state.would_issue(&self.certificate.borrow()).then(|| state.trust_id())
     }
 
-    /// Joins again after being cut off from a fleet, which the control plane explained with `why`.
+    /// Joins again after being cut off, which the control plane explained with `why`.
     async fn rejoin(&self, why: &str) -> anyhow::Result<()> {
         let certificate = self.enroller.rejoin(self.feed.state().roots()).await.map_err(|error| {
-            let fleet = &self.component.grant;
-            anyhow!(
-                "{why} ({error:#}); start it with the token from `limen admin token reveal {fleet}`, \
-                 or from `token create` if that was revoked"
-            )
+            let grant = &self.component.grant;
+            match self.enroller.args.grant {
+                Some(_) => anyhow!("{why} ({error:#}); start it with an identity that the grant admits"),
+                None => anyhow!(
+                    "{why} ({error:#}); start it with the token from `limen admin token reveal {grant}`, \
+                     or from `token create` if that was revoked"
+                ),
+            }
         })?;
         self.certificate.send_replace(certificate);
         Ok(())

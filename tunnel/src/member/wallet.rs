@@ -21,8 +21,7 @@ struct Held {
 
 impl Wallet {
     pub(super) fn new(given: Option<&str>, file: Option<PathBuf>) -> Self {
-        let unsaved = file.is_none().then(|| "it has no --token-file".to_owned());
-        Self { file, held: watch::Sender::new(Held { token: given.map(JoinToken::new), unsaved }) }
+        Self { file, held: watch::Sender::new(Held { token: given.map(JoinToken::new), unsaved: None }) }
     }
 
     /// The token to join with. The file is read each time, so that a new token can be put in it.
@@ -75,7 +74,10 @@ impl Wallet {
     }
 
     async fn save(&self, token: JoinToken) {
-        let Some(file) = self.file.clone() else { return self.held.send_modify(|held| held.token = Some(token)) };
+        let Some(file) = self.file.clone() else {
+            self.held.send_replace(Held { token: Some(token), unsaved: Some("it has no --token-file".to_owned()) });
+            return;
+        };
         let copy = token.clone();
         let written = tokio::task::spawn_blocking(move || write(&file, &copy)).await;
         let unsaved = written.unwrap_or_else(|error| Err(error.into())).err().map(|error| error.to_string());

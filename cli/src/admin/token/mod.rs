@@ -40,10 +40,10 @@ pub(crate) enum Command {
     Rotate {
         /// The fleet's grant
         name: String,
-        /// How long the new token lasts [default: as long as the old one did]
+        /// How long the new token lasts [default: the --ttl that the fleet's token was created with]
         #[arg(long, value_name = "DURATION", value_parser = humantime::parse_duration)]
         duration: Option<Duration>,
-        /// Even if that cuts off hosts that never took the last rotation's token
+        /// Even if that cuts off hosts that never took the last rotation's token, or hold it only in memory
         #[arg(long)]
         force: bool,
         #[command(flatten)]

@@ -1,71 +1,36 @@
-//! Who is in a fleet. A member whose token is no longer good is *cut off*: it is treated as revoked, until it joins
-//! again with one that is.
+//! Who is in a fleet. A member whose token is no longer good is cut off, until it joins again with one that is.
 
 use limen_identity::Component;
-use limen_schemas::wire::{Cause, HeldToken, Reason};
+use limen_schemas::wire::HeldToken;
 use limen_snapshot::Join;
 use tonic::Status;
 
 use super::{Fleet, Life, is_fleet};
 use crate::Result;
-use crate::audit::Event;
 use crate::cluster::Change;
-use crate::components::revocation::sever;
+use crate::components::membership::{cut_off, namesakes};
 use crate::components::{Record, SELECT};
 use crate::store::sql;
 
 /// Makes `joiner`, whose row exists, a member that holds `token`.
 pub(in crate::components) async fn admit(change: &mut Change<'_>, joiner: &Component, token: Life) -> Result<()> {
-    let select = sql!(SELECT, &joiner.name, &joiner.id).then("WHERE name = $1 AND id <> $2 AND replaced = 0");
-    let (ours, theirs): (Vec<_>, Vec<_>) =
-        Record::select(&mut change.db, select).await?.into_iter().partition(|it| it.component.grant == joiner.grant);
     let returning = change.db.one::<(i64,)>(sql!("SELECT token_number FROM components WHERE id = $1", &joiner.id));
     if returning.await?.is_none_or(|(number,)| number == 0) {
-        take_name(change, joiner, token, &ours, &theirs).await?;
+        check_not_revoked_since(change, joiner, token).await?;
     }
-    let update = "UPDATE components SET token_number = $2, revoked_ms = NULL, cut_off = 0, seen_ms = $3 WHERE id = $1";
-    change.db.run(sql!(update, &joiner.id, token.number, change.now)).await?;
-    if change.live.state.is_revoked(&joiner.id) {
-        change.restate();
-    }
+    change.db.run(sql!("UPDATE components SET token_number = $2 WHERE id = $1", &joiner.id, token.number)).await?;
     check_room(change, &joiner.grant).await
 }
 
-/// A new key takes over from the member that had its name, as it must when a host has lost its data folder.
-async fn take_name(
-    change: &mut Change<'_>,
-    joiner: &Component,
-    token: Life,
-    ours: &[Record],
-    theirs: &[Record],
-) -> Result<()> {
+/// A revoked host still has the fleet's token, and must not come back under its name with a new key.
+async fn check_not_revoked_since(change: &mut Change<'_>, joiner: &Component, token: Life) -> Result<()> {
     let revoked_since = |it: &Record| it.revoked_at.is_some_and(|at| at.as_millisecond() >= token.made_ms);
-    if ours.iter().any(|it| it.is_revoked_for_good() && revoked_since(it)) {
+    let namesakes = namesakes(change, joiner).await?;
+    if namesakes.iter().any(|it| it.component.grant == joiner.grant && it.is_revoked_for_good() && revoked_since(it)) {
         return Err(Status::permission_denied(format!(
             "{joiner} was revoked, so that name needs a token made since; see `limen admin token rotate {}`",
             joiner.grant
         )));
-    }
-    let before: Vec<_> = ours.iter().filter(|it| !it.is_revoked_for_good()).collect();
-    if before.is_empty() && theirs.iter().any(|it| !it.is_revoked_for_good()) {
-        return Err(Status::permission_denied(format!(
-            "the name `{}` belongs to a component of another grant; pass another --name, or revoke that component",
-            joiner.name
-        )));
-    }
-    // The joiner tries again: only time tells a host that is gone from one that is reconnecting.
-    if before.iter().any(|it| it.recent) {
-        return Err(Status::already_exists(format!(
-            "{joiner} is connected with another key, or was moments ago; if that is another host, give this one its own --name"
-        )));
-    }
-    for Record { component, .. } in before {
-        let update =
-            "UPDATE components SET revoked_ms = COALESCE(revoked_ms, $2), cut_off = 0, replaced = 1 WHERE id = $1";
-        change.db.run(sql!(update, &component.id, change.now)).await?;
-        change.audit(Event::new("component.replace").about(component).with("replaced_by", &*joiner.id));
-        let why = Reason::new(Cause::ComponentRevoked, format!("{component} was replaced by a new key"));
-        sever(change, component, &why).await?;
     }
     Ok(())
 }
@@ -121,17 +86,4 @@ pub(super) async fn cut_off_retired(change: &mut Change<'_>, grant: &str, fleet:
         cut_off(change, &record.component).await?;
     }
     Ok(!retired.is_empty())
-}
-
-async fn cut_off(change: &mut Change<'_>, member: &Component) -> Result<()> {
-    let update = "UPDATE components SET revoked_ms = $2, cut_off = 1 WHERE id = $1 AND revoked_ms IS NULL";
-    if change.db.run(sql!(update, &member.id, change.now)).await? == 0 {
-        return Ok(());
-    }
-    change.audit(Event::new("component.cut_off").about(member));
-    sever(change, member, &Reason::new(Cause::ComponentRevoked, why_cut_off(member))).await
-}
-
-pub(in crate::components) fn why_cut_off(member: &Component) -> String {
-    format!("{member} is cut off: it holds no valid token of its fleet")
 }

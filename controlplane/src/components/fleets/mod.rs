@@ -47,6 +47,9 @@ struct Terms {
     current: Life,
     old: Option<Life>,
     revoked: bool,
+    /// How long the fleet's first token was made to last. A rotation's `--duration` holds for that rotation alone.
+    #[serde(default)]
+    lifetime_ms: Option<u64>,
     /// The last rotation, until whoever asked for it says that they got the answer.
     unconfirmed: Option<Asked>,
 }
@@ -69,6 +72,10 @@ pub(crate) struct Life {
 impl Life {
     fn new(number: u64, made: Timestamp, until_ms: i64) -> Self {
         Self { number, made_ms: made.as_millisecond(), until_ms, held_until_ms: until_ms }
+    }
+
+    fn length_ms(&self) -> u64 {
+        self.until_ms.abs_diff(self.made_ms)
     }
 
     pub(super) fn works(&self, at: Timestamp) -> bool {
@@ -210,7 +217,16 @@ pub(super) async fn create(change: &mut Change<'_>, info: &TokenInfo) -> Result<
     }
     let number = before.map_or(1, |fleet| fleet.terms.current.number + 1);
     let current = Life::new(number, change.now, expires_ms);
-    let terms = Terms { kind, dns_names, created_by, current, old: None, revoked: false, unconfirmed: None };
+    let terms = Terms {
+        kind,
+        dns_names,
+        created_by,
+        current,
+        old: None,
+        revoked: false,
+        lifetime_ms: Some(current.length_ms()),
+        unconfirmed: None,
+    };
     let fleet = Fleet { name, terms, token: generate(&change.live, number), old_token: None };
     fleet.save(change).await?;
     change.restate();

@@ -81,14 +81,16 @@ impl Fleet {
         let (live, now, retiring) = (change.live.clone(), change.now, self.terms.current);
         let grant = live.policy().grant(&self.name).ok_or_else(|| internal("a fleet token outlived its grant"))?;
         let Join::Fleet { max_ttl, overlap, .. } = grant.join else { return Err(internal("the grant is no fleet")) };
-        let lifetime = Duration::from_millis(retiring.until_ms.abs_diff(retiring.made_ms)).min(max_ttl);
+        let lifetime = Duration::from_millis(*self.terms.lifetime_ms.get_or_insert(retiring.length_ms())).min(max_ttl);
         let expires =
             expiry(grant, "--duration", request.duration_ms.map_or(lifetime, Duration::from_millis), max_ttl, now)?;
         if !request.force {
             self.check_nobody_holds_old(change).await?;
         }
 
-        let after = |wait| now.checked_add(wait).unwrap_or(Timestamp::MAX).as_millisecond().min(retiring.until_ms);
+        // The old token never outlives the new, or a short `--duration` would leave the fleet with only the old.
+        let latest = retiring.until_ms.min(expires.as_millisecond());
+        let after = |wait| now.checked_add(wait).unwrap_or(Timestamp::MAX).as_millisecond().min(latest);
         let old = Life { until_ms: after(overlap), held_until_ms: after(overlap.max(HANDOVER)), ..retiring };
         self.terms.old = Some(old);
         self.terms.current = Life::new(retiring.number + 1, now, expires.as_millisecond());
@@ -109,7 +111,12 @@ impl Fleet {
         if !self.terms.old.is_some_and(|old| old.keeps_members(change.now)) {
             return Ok(());
         }
-        let mut names: Vec<_> = self.behind(&mut change.db).await?.into_iter().map(|it| it.component.name).collect();
+        // A member that has the newest token only in memory would start again with an older one.
+        let is_unsaved = |it: &Record| it.report.token.as_ref().is_some_and(|held| !held.unsaved.is_empty());
+        let select = sql!(SELECT, &self.name).then("WHERE grant_name = $1 AND revoked_ms IS NULL");
+        let members = Record::select(&mut change.db, select).await?.into_iter();
+        let behind = members.filter(|it| it.token_number < self.terms.current.number || is_unsaved(it));
+        let mut names: Vec<_> = behind.map(|it| it.component.name).collect();
         names.sort_unstable();
         let mut named = match names.len() {
             0 => return Ok(()),
@@ -121,7 +128,8 @@ impl Fleet {
             if names.len() > MAX_NAMED { format!(" and {} more", names.len() - MAX_NAMED) } else { String::new() };
         Err(Status::failed_precondition(format!(
             "rotating again would retire the old token at once, and cut off the hosts that still hold it: \
-             {named}{more}; let them connect, give them the token from `limen admin token reveal {}`, or pass --force",
+             {named}{more}; let them connect, put the token from `limen admin token reveal {}` where they read \
+             it when they start, or pass --force",
             self.name
         )))
     }
