@@ -114,6 +114,10 @@ impl Problem {
         Self { diagnostic, places: Vec::new(), explains: Vec::new() }
     }
 
+    pub(crate) fn file(&self) -> &str {
+        &self.diagnostic.file
+    }
+
     pub(crate) fn warning(mut self) -> Self {
         self.diagnostic.severity = Severity::Warning;
         self

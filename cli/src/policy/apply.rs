@@ -8,6 +8,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Result, bail, ensure};
 use clap::Args;
 use jiff::Timestamp;
+use limen_compiler::escape::printable;
 use limen_compiler::words::count;
 use limen_schemas::wire::{ComponentInfo, RolloutReply, RolloutRequest, SignedManifest};
 use limen_snapshot::{Head, Manifest};
@@ -71,12 +72,17 @@ impl Apply {
             head.manifest().serial
         } else {
             self.check_succession(&release.manifest, head)?;
-            plan::show(&progress::during("Planning", || {
+            let report = progress::during("Planning", || {
                 let usage = Usage::fetch(&cluster)?;
                 check_understood(&release.manifest.requires, &usage.components)?;
                 anyhow::Ok(Report::new((&live).into(), (&release.contents()?).into(), Some(&usage), Timestamp::now()))
-            })?)?;
-            self.confirm(&release.manifest)?;
+            })?;
+            plan::show(&report)?;
+            ensure!(
+                report.leaves_a_deployer(),
+                "nobody would hold the Limen role `deployer`, so no release could follow this one; give it to someone"
+            );
+            self.confirm(&release.manifest, &report)?;
             self.sign(&mut release, head)?;
             cluster.publish(release.bundle(), self.supersede)?;
             writeln!(io::stdout(), "Release {} is live, from commit {commit}.", release.manifest.serial)?;
@@ -119,11 +125,16 @@ impl Apply {
         Ok(())
     }
 
-    fn confirm(&self, next: &Manifest) -> Result<()> {
+    fn confirm(&self, next: &Manifest, report: &Report) -> Result<()> {
         if self.yes {
             return Ok(());
         }
-        output::confirm(format_args!("\nApply this to `{}` as release {}?", next.cluster, next.serial), "applied")
+        // The plan may be long, and its warnings far above the question.
+        let doubts: String =
+            report.unmatched.iter().map(|group| format!("\nwarning: {}", printable(&group.to_string()))).collect();
+        let anyway = if doubts.is_empty() { "" } else { " anyway" };
+        let Manifest { cluster, serial, .. } = next;
+        output::confirm(format_args!("{doubts}\nApply this to `{cluster}` as release {serial}{anyway}?"), "applied")
     }
 
     /// Signs, unless a file came with enough signatures, and verifies the result as the cluster will.
@@ -135,9 +146,8 @@ impl Apply {
                 release.check_against(&self.commit.dir.repo()?)?;
             }
             self.keys.sign(&mut release.signed, &[head.manifest(), &release.manifest], accepted)?;
-            head.advance(release.signed.clone())?;
         }
-        Ok(())
+        Ok(head.advance(release.signed.clone())?.check_touched(Some(head))?)
     }
 }
 

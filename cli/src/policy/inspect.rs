@@ -71,7 +71,9 @@ fn describe(release: &Release, out: &mut impl Write) -> Result<()> {
         ("threshold", manifest.threshold.to_string()),
     ];
     rows.extend(manifest.signers.iter().map(|(name, key)| ("next signer", format!("{} ({name})", fingerprint(key)))));
-    rows.extend(head.signed_by().iter().map(|key| ("signed by", fingerprint(key))));
+    rows.extend(head.signed_by().iter().map(|key| {
+        ("signed by", fingerprint(key) + if head.untouched().contains(key) { " (without a touch)" } else { "" })
+    }));
     rows.extend(head.signed_by().is_empty().then(|| ("signed by", "nobody".to_owned())));
     Ok(rows.iter().try_for_each(|(label, value)| writeln!(out, "{label:<13}{}", safe(value)))?)
 }

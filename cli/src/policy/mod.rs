@@ -16,8 +16,11 @@ use std::process::ExitCode;
 
 use anyhow::{Result, anyhow, ensure};
 use clap::{Args, Subcommand};
+use jiff::Timestamp;
 use limen_compiler::explain::similar_resource;
+use limen_compiler::words::list;
 use limen_compiler::{Compiled, Error, Repo, Source};
+use limen_schemas::wire::Person;
 use limen_snapshot::{GrantKind, Identity, Policy, Resource};
 
 use crate::output::safe;
@@ -87,7 +90,7 @@ struct Input {
 struct Commit {
     #[command(flatten)]
     dir: Directory,
-    /// The commit to release [default: HEAD]
+    /// The commit to release, whatever the working tree holds [default: HEAD, if nothing is uncommitted]
     #[arg(long)]
     rev: Option<String>,
 }
@@ -113,13 +116,20 @@ impl Input {
 
 impl Commit {
     /// The commit's id and its policy.
-    fn compile(&self) -> Result<(String, Compiled), Error> {
+    fn compile(&self) -> Result<(String, Compiled)> {
         let repo = self.dir.repo()?;
-        if self.rev.is_none() && repo.has_uncommitted_changes()? {
-            anstream::eprintln!("warning: uncommitted changes to the policy are left out; only commits are released");
-        }
         let source = repo.source(self.rev.as_deref().unwrap_or("HEAD"))?;
-        Ok((source.commit().unwrap_or_default().to_owned(), limen_compiler::compile(&source)?))
+        if self.rev.is_none() {
+            // Otherwise someone who forgot to commit a removal would be told that all is well.
+            let uncommitted = repo.uncommitted(&source)?;
+            ensure!(
+                uncommitted.is_empty(),
+                "the policy has uncommitted changes ({}), and only commits are released; commit them, or pass \
+                 `--rev HEAD` to leave them out",
+                safe(&list(&uncommitted))
+            );
+        }
+        Ok((source.commit().unwrap_or_default().to_owned(), limen_compiler::compile(&source).map_err(Error::from)?))
     }
 }
 
@@ -131,6 +141,13 @@ fn identity(policy: &Policy, user: &str, idp_groups: Vec<String>) -> Result<Iden
         ensure!(is_bot, "the policy has no grant `{grant}` of kind `bot`");
     }
     Ok(who)
+}
+
+/// A person's last login, and then the earlier ones that are still valid `at` some time.
+fn logins(person: &Person, at: Timestamp) -> impl Iterator<Item = Identity> {
+    let earlier = person.earlier_logins.iter().filter(move |login| login.expires_ms > at.as_millisecond());
+    let groups = [&person.idp_groups].into_iter().chain(earlier.map(|login| &login.idp_groups));
+    groups.map(|groups| Identity::Person { address: person.address.clone(), idp_groups: groups.clone() })
 }
 
 /// A resource named on the command line.

@@ -8,7 +8,7 @@ use std::io::Write;
 use std::path::{Path, PathBuf};
 use std::process::{Command, ExitCode, Stdio};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use clap::Args;
 use limen_compiler::words::count;
 use limen_schemas::wire::SignedManifest;
@@ -24,6 +24,9 @@ pub(crate) struct Sign {
     file: PathBuf,
     #[command(flatten)]
     keys: Keys,
+    /// The commit that you reviewed, which the file must be of [default: HEAD]
+    #[arg(long)]
+    rev: Option<String>,
     #[command(flatten)]
     dir: Directory,
 }
@@ -42,18 +45,23 @@ impl Sign {
         let repo = self.dir.repo()?;
         release.check_against(&repo)?;
         // A clone also holds branches that nobody reviewed, and policies that were since undone.
-        if repo.id("HEAD").ok().as_ref() != Some(&release.manifest.commit) {
-            let commit = short(&release.manifest.commit);
-            anstream::eprintln!(
-                "warning: commit {commit} is not the one checked out; review it before passing this on"
-            );
-        }
+        let reviewed = repo.id(self.rev.as_deref().unwrap_or("HEAD"))?;
+        ensure!(
+            reviewed == release.manifest.commit,
+            "commit {commit} is not the one {}, so it was not signed; review it, and pass `--rev {commit}`",
+            if self.rev.is_some() { "that `--rev` names" } else { "checked out" },
+            commit = short(&release.manifest.commit)
+        );
         self.keys.sign(&mut release.signed, &[&release.manifest], |_| false)?;
         // Only a first release can be judged here: a later one answers to the signers of the one before.
         if release.manifest.serial == 1
             && let Err(refusal @ ReleaseError::UnknownSigner { .. }) = Head::first(release.signed.clone())
         {
             return Err(refusal.into());
+        }
+        // A key that this release removes is judged when it is published, against the release before.
+        if let Some(key) = release.head()?.untouched().iter().find(|key| release.manifest.signer(key).is_some()) {
+            bail!(ReleaseError::Untouched { fingerprint: key.fingerprint(HashAlg::Sha256).to_string() });
         }
         release.write(&self.file)?;
 

@@ -3,8 +3,7 @@
 use jiff::Timestamp;
 use limen_snapshot::{Identity, Policy, Resource, Rule, Subject};
 
-use super::Review;
-use crate::HashSet;
+use super::{Review, subjects_within};
 use crate::plan::people::{self, People};
 
 pub struct Audience<'a> {
@@ -22,19 +21,14 @@ impl<'a> Audience<'a> {
         let book = policy.rulebook();
         let rules: Vec<_> = book.rules.iter().filter(|rule| rule.in_force(at) && rule.selects(resource)).collect();
         let allows = rules.iter().filter(|rule| rule.is_allow());
-        let mut pending: Vec<&Subject> = allows.flat_map(|rule| &rule.who).collect();
-        let mut named = HashSet::default();
-        while let Some(subject) = pending.pop() {
-            if let (true, Subject::Group(name)) = (named.insert(subject), subject) {
-                pending.extend(book.groups.get(name).into_iter().flatten());
-            }
-        }
+        let named = subjects_within(policy, allows.flat_map(|rule| &rule.who));
 
         let is_one = |subject: &Subject| matches!(subject, Subject::Address(_) | Subject::Bot(_));
         let mut people = people::with_known(policy, policy, known);
         people.all.retain(|person| {
             named.contains(&person.subject)
-                || (is_one(&person.subject) && person.identity.subjects().iter().any(|it| named.contains(it)))
+                || (is_one(&person.subject)
+                    && person.logins().flat_map(Identity::subjects).any(|it| named.contains(&it)))
         });
         people.all.sort_by_key(|person| is_one(&person.subject));
         Self { rules, policy, people, at }
@@ -50,8 +44,7 @@ impl<'a> Audience<'a> {
 
     /// A review of `count` of them, from the one at `start`.
     pub fn review(&self, start: usize, count: usize) -> Review<'a> {
-        let people = self.people.all.iter().skip(start).take(count);
-        let people = people.map(|person| (person.subject.clone(), person.identity.clone()));
+        let people = self.people.all.iter().skip(start).take(count).cloned();
         Review::new(self.policy, people, Some(self.people.unnamed.clone()), self.at)
     }
 }

@@ -16,6 +16,21 @@ pub(super) struct Groups<'a>(HashMap<&'a Subject, Vec<&'a str>>);
 /// Every subject that takes in one identity, nearest first, each with the position of the member that it lists.
 pub(super) struct Memberships(Vec<(Subject, Option<usize>)>);
 
+/// Returns `subjects`, and the members of every group among them, to any depth.
+pub fn subjects_within<'a>(
+    policy: &'a Policy,
+    subjects: impl IntoIterator<Item = &'a Subject>,
+) -> HashSet<&'a Subject> {
+    let mut pending = Vec::from_iter(subjects);
+    let mut found = HashSet::new();
+    while let Some(subject) = pending.pop() {
+        if let (true, Subject::Group(name)) = (found.insert(subject), subject) {
+            pending.extend(policy.rulebook().groups.get(name).into_iter().flatten());
+        }
+    }
+    found
+}
+
 impl<'a> Groups<'a> {
     pub(super) fn new(policy: &'a Policy) -> Self {
         let mut listing = HashMap::<_, Vec<&str>>::new();

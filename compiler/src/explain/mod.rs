@@ -6,18 +6,20 @@ mod audience;
 mod catalog;
 mod chain;
 mod review;
+mod unmatched;
 
 use std::collections::BTreeSet;
 
 pub use audience::Audience;
 pub(crate) use catalog::Positions;
 pub use catalog::{Catalog, Selection};
-pub use chain::Chain;
+pub use chain::{Chain, subjects_within};
 use chain::{Groups, Memberships};
 use jiff::Timestamp;
 use limen_snapshot::{Actor, Decision, Identity, Kind, Match, Policy, Resource, Rule, Subject, Words};
-pub use review::{Entitlement, Review, Verdict};
+pub use review::{Entitlement, Review, Verdict, recorded};
 use serde::{Serialize, Serializer};
+pub use unmatched::{UnmatchedGroup, unmatched_groups};
 
 use crate::report::Report;
 

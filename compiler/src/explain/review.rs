@@ -3,12 +3,15 @@
 //! Only those whom an allow on the resource takes in are asked about, so the work follows the size of the answer.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::time::Duration;
 
 use jiff::Timestamp;
-use limen_snapshot::{Actor, Allowed, Decision, Identity, OWN_LOGIN, Policy, Resource, Rule, Subject};
+use limen_snapshot::{
+    Actor, Allowed, Decision, Features, Identity, Kind, OWN_LOGIN, Policy, Record, Resource, Rule, Subject,
+};
 
 use super::chain::{Chain, Groups, Memberships};
-use crate::plan::people;
+use crate::plan::people::{self, Person};
 
 pub struct Review<'a> {
     people: Vec<Reviewed<'a>>,
@@ -29,6 +32,8 @@ pub struct Entitlement<'a> {
     pub allowed: Allowed<'a>,
     /// How `who` comes to be in the rule.
     pub chain: Chain,
+    /// If the person's last login does not give this, the groups of an earlier one that does.
+    pub earlier_login: Option<&'a [String]>,
 }
 
 /// One request that an allow offers, and the rule that settles it: that allow, another, or a deny.
@@ -39,12 +44,35 @@ pub struct Verdict<'a> {
     pub rule: &'a Rule,
     /// How the person comes to be in the rule.
     pub chain: Chain,
+    /// What is recorded, if the request is allowed and its kind has recordings.
+    pub record: Option<Record>,
+    /// Whether only an earlier login gives this.
+    pub earlier_login: bool,
 }
 
 struct Reviewed<'a> {
     subject: Subject,
+    /// The last one comes first.
+    logins: Vec<Login<'a>>,
+}
+
+struct Login<'a> {
+    /// Its groups, unless it is the last.
+    earlier: Option<Vec<String>>,
     actor: Actor<'a>,
     memberships: Memberships,
+}
+
+/// What one of a person's logins is offered on a resource.
+struct Offer<'a> {
+    login: &'a Login<'a>,
+    principal: Option<&'a str>,
+    decision: Decision<'a>,
+}
+
+/// What is recorded of an allowed session, if sessions of that kind have recordings.
+pub fn recorded(allowed: &Allowed<'_>, resource: &Resource) -> Option<Record> {
+    matches!(resource.kind(), Kind::Ssh | Kind::Kubernetes).then(|| allowed.record.unwrap_or_default())
 }
 
 impl Verdict<'_> {
@@ -57,38 +85,53 @@ impl<'a> Review<'a> {
     /// Of the subjects that a plan ranges over: those the policy names, and a stand-in for each sort of unnamed person.
     pub fn of_subjects(policy: &'a Policy, at: Timestamp) -> Self {
         let people::People { all, unnamed, .. } = people::of(policy, policy);
-        Self::new(policy, all.into_iter().map(|person| (person.subject, person.identity)), Some(unnamed), at)
+        Self::new(policy, all, Some(unnamed), at)
     }
 
-    /// Of `known` people, with the addresses and bots that the policy names and that are not among them.
+    /// Of `known` people, with the addresses and bots that the policy names and that are not among them. A person may
+    /// have several valid logins, of which the last comes first.
     pub fn of_people(policy: &'a Policy, known: impl IntoIterator<Item = Identity>, at: Timestamp) -> Self {
         let named = people::of(policy, policy).all.into_iter();
         let named = named.filter(|person| matches!(person.subject, Subject::Address(_) | Subject::Bot(_)));
-        let mut people: BTreeMap<_, _> = named.map(|person| (person.subject, person.identity)).collect();
-        people.extend(known.into_iter().map(by_name));
-        Self::new(policy, people, None, at)
+        let mut people: BTreeMap<_, _> = named.map(|person| (person.subject.clone(), person)).collect();
+        people.extend(by_name(known));
+        Self::new(policy, people.into_values(), None, at)
     }
 
     pub fn of_one(policy: &'a Policy, who: Identity, at: Timestamp) -> Self {
-        Self::new(policy, [by_name(who)], None, at)
+        Self::of_logins(policy, [who], at)
+    }
+
+    /// Of those who hold `logins`, and of nobody else.
+    pub fn of_logins(policy: &'a Policy, logins: impl IntoIterator<Item = Identity>, at: Timestamp) -> Self {
+        Self::new(policy, by_name(logins).into_values(), None, at)
     }
 
     pub(super) fn new(
         policy: &'a Policy,
-        people: impl IntoIterator<Item = (Subject, Identity)>,
+        people: impl IntoIterator<Item = Person>,
         unnamed: Option<String>,
         at: Timestamp,
     ) -> Self {
         let groups = Groups::new(policy);
-        let resolve = |(subject, identity)| {
-            let actor = policy.actor(&identity);
-            Reviewed { subject, memberships: groups.of(&identity, &actor), actor }
+        let login = |(nth, identity): (usize, &Identity)| {
+            let actor = policy.actor(identity);
+            let earlier = match identity {
+                Identity::Person { idp_groups, .. } if nth > 0 => Some(idp_groups.clone()),
+                _ => None,
+            };
+            Login { earlier, memberships: groups.of(identity, &actor), actor }
+        };
+        let resolve = |person: Person| Reviewed {
+            logins: person.logins().enumerate().map(login).collect(),
+            subject: person.subject,
         };
         let people: Vec<_> = people.into_iter().map(resolve).collect();
 
         let mut audiences = BTreeMap::new();
         for (position, person) in people.iter().enumerate() {
-            for &rule in person.actor.rules().iter().filter(|rule| rule.is_allow() && rule.in_force(at)) {
+            let rules = person.logins.iter().flat_map(|login| login.actor.rules());
+            for &rule in rules.filter(|rule| rule.is_allow() && rule.in_force(at)) {
                 audiences.entry(&rule.name).or_insert((rule, Vec::new())).1.push(position);
             }
         }
@@ -104,13 +147,23 @@ impl<'a> Review<'a> {
 
     /// For each person, all that their allows offer on `resource`, whether or not a deny then takes it away.
     pub fn verdicts(&'a self, resource: &'a Resource) -> impl Iterator<Item = (&'a Subject, Vec<Verdict<'a>>)> {
-        self.people.iter().map(move |Reviewed { subject, actor, memberships }| {
-            let verdict = |(principal, decision): (_, Decision<'a>)| {
+        self.people.iter().map(move |person| {
+            let verdict = |Offer { login, principal, decision }: Offer<'a>| {
                 let rule = decision.rule()?;
-                let chain = memberships.chain_to(&rule.who).unwrap_or_default();
-                Some(Verdict { principal: self.shown(principal), rule, chain })
+                let chain = login.memberships.chain_to(&rule.who).unwrap_or_default();
+                let record = match decision {
+                    Decision::Allow(allowed) => recorded(&allowed, resource),
+                    Decision::Denied(_) | Decision::NoRule => None,
+                };
+                Some(Verdict {
+                    principal: self.shown(principal),
+                    rule,
+                    chain,
+                    record,
+                    earlier_login: login.earlier.is_some(),
+                })
             };
-            (subject, actor.offers(resource, self.at).filter_map(verdict).collect())
+            (&person.subject, person.offers(resource, self.at).into_iter().filter_map(verdict).collect())
         })
     }
 
@@ -123,18 +176,60 @@ impl<'a> Review<'a> {
         person: &'a Reviewed<'a>,
         resource: &'a Resource,
     ) -> impl Iterator<Item = Entitlement<'a>> {
-        person.actor.offers(resource, self.at).filter_map(move |(principal, decision)| {
+        person.offers(resource, self.at).into_iter().filter_map(move |Offer { login, principal, decision }| {
             let Decision::Allow(allowed) = decision else { return None };
-            let chain = person.memberships.chain_to(&allowed.rule.who).unwrap_or_default();
-            Some(Entitlement { who: &person.subject, resource, principal: self.shown(principal), allowed, chain })
+            let chain = login.memberships.chain_to(&allowed.rule.who).unwrap_or_default();
+            let earlier_login = login.earlier.as_deref();
+            Some(Entitlement {
+                who: &person.subject,
+                resource,
+                principal: self.shown(principal),
+                allowed,
+                chain,
+                earlier_login,
+            })
         })
     }
 }
 
-fn by_name(identity: Identity) -> (Subject, Identity) {
-    let subject = match &identity {
-        Identity::Person { address, .. } => Subject::Address(address.to_ascii_lowercase()),
-        Identity::Bot { grant } => Subject::Bot(grant.clone()),
-    };
-    (subject, identity)
+impl<'a> Reviewed<'a> {
+    /// What the last login is offered, and whatever an earlier one is allowed besides, in order of principal.
+    fn offers(&'a self, resource: &'a Resource, at: Timestamp) -> Vec<Offer<'a>> {
+        let mut offers = Vec::<Offer<'a>>::new();
+        for login in &self.logins {
+            for (principal, decision) in login.actor.offers(resource, at) {
+                if login.earlier.is_some() {
+                    let repeats = |it: &Offer<'_>| it.principal == principal && terms(it.decision) == terms(decision);
+                    if !decision.is_allowed() || offers.iter().any(repeats) {
+                        continue;
+                    }
+                    offers.retain(|it| it.principal != principal || it.decision.is_allowed());
+                }
+                offers.push(Offer { login, principal, decision });
+            }
+        }
+        offers.sort_by_key(|offer| offer.principal);
+        offers
+    }
+}
+
+/// What a decision gives, whichever rule gives it.
+fn terms(decision: Decision<'_>) -> Option<(Features, Duration, Record)> {
+    let Decision::Allow(Allowed { rule: _, features, max_duration, record }) = decision else { return None };
+    Some((features, max_duration, record.unwrap_or_default()))
+}
+
+fn by_name(logins: impl IntoIterator<Item = Identity>) -> BTreeMap<Subject, Person> {
+    let mut people = BTreeMap::<Subject, Person>::new();
+    for identity in logins {
+        let subject = match &identity {
+            Identity::Person { address, .. } => Subject::Address(address.to_ascii_lowercase()),
+            Identity::Bot { grant } => Subject::Bot(grant.clone()),
+        };
+        match people.get_mut(&subject) {
+            Some(person) => person.earlier.push(identity),
+            None => _ = people.insert(subject.clone(), Person { subject, identity, earlier: Vec::new() }),
+        }
+    }
+    people
 }

@@ -10,6 +10,7 @@ mod inventory;
 mod label;
 mod overlap;
 mod proof;
+mod reserved;
 mod resource;
 mod rule;
 mod settings;
@@ -19,6 +20,7 @@ mod value;
 use std::collections::{BTreeMap, HashMap, HashSet};
 use std::sync::Arc;
 
+pub(crate) use self::reserved::is_usual_account;
 pub(crate) use inventory::Draft;
 use limen_snapshot::{Policy, Rulebook};
 pub use value::instant;

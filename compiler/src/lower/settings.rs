@@ -59,10 +59,7 @@ impl<'a> Lower<'a> {
         let max_duration = self.optional(at, "max_duration", sessions.max_duration.as_deref(), value::duration);
         let grace = self.optional(at, "offline_grace", sessions.offline_grace.as_deref(), value::duration_or_zero);
         let user_domain = self.optional(at, "user_domain", sessions.user_domain.as_deref(), value::dns_name);
-        // `{user}` is always in lower case, so `Deploy` here would otherwise reserve nothing.
-        let login = |text: &str| value::principal(text).map(|login| login.to_ascii_lowercase());
-        let reserved = sessions.reserved.as_deref().filter(|names| !names.is_empty());
-        let reserved = reserved.map(|names| self.list(&at.get("reserved"), names, login)).unwrap_or_default();
+        let reserved = self.reserved(at, sessions);
 
         let default = Sessions::default();
         (self.report.errors_raised() == before).then(|| Sessions {

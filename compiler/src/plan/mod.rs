@@ -1,29 +1,34 @@
 //! What changes between two policies: for people, and table by table.
 
 mod access;
+mod blame;
+mod breadth;
+mod concern;
 mod fields;
 mod inventory;
 mod objects;
 pub mod outline;
 pub(crate) mod people;
 mod proof;
-mod raised;
 mod summary;
 
 use std::collections::BTreeMap;
 
 pub use access::{Access, Cause, Direction, Names};
+pub use breadth::Breadth;
+pub use concern::Concern;
 pub use fields::Field;
 use jiff::Timestamp;
 use limen_snapshot::{Identity, Policy, Release, Resource};
 pub use objects::{Edit, Object};
 use ssh_key::PublicKey;
 
+use self::breadth::Gains;
 use self::inventory::Inventory;
 use self::people::People;
 use self::proof::Proof;
-use crate::Compiled;
 use crate::prove::{Unproved, Witness, anyone_could_hold};
+use crate::{Compiled, HashMap};
 
 /// What a plan or `limen check` writes for the principal of a `tcp` resource, which has none.
 pub const NO_PRINCIPAL: &str = "-";
@@ -35,7 +40,7 @@ type Both<T> = [T; 2];
 pub struct Plan {
     /// Disjoint blocks whose cross products are exactly the decisions that differ.
     pub access: Vec<Access>,
-    /// Sensitive ones first.
+    /// The sensitive ones come first, from the most to the least to be feared.
     pub objects: Vec<Object>,
     /// A request that only the new policy allows.
     pub widens: Option<Witness>,
@@ -45,6 +50,8 @@ pub struct Plan {
     cut_short: bool,
     /// Why a widening, or a rise in features or time, may have gone unseen.
     pub unproved: Option<Unproved>,
+    /// What each `allow` newly opens, by its name.
+    breadths: HashMap<String, Breadth>,
     inventory: Inventory,
     people: People,
     at: Timestamp,
@@ -64,7 +71,7 @@ impl Plan {
         Self::with_people(old.into(), new.into(), &[], at)
     }
 
-    /// The same, speaking also of `known` people, with the identity-provider groups that they hold.
+    /// The same, speaking also of `known` people. Each may have several valid logins, of which the last comes first.
     pub fn with_people(old: Side<'_>, new: Side<'_>, known: &[Identity], at: Timestamp) -> Self {
         let compare = || {
             rayon::join(
@@ -73,12 +80,17 @@ impl Plan {
             )
         };
         let ((people, inventory), proof) = rayon::join(compare, || Proof::new(old.policy, new.policy, at));
-        let Proof { widens, rises, survey, cut_short, unproved } = proof;
-        let (access, mut raised) = access::compare(&inventory, &people, at);
-        rises.iter().for_each(|rise| raised.add(rise, &inventory));
-        let objects = objects::compare(old, new, &inventory, &raised);
-        let unseen = proof::unseen(survey, &access);
-        Self { access, objects, widens, unseen, cut_short, unproved, inventory, people, at }
+        let Proof { widens, rises, records_less, survey, cut_short, unproved } = proof;
+        let (access, mut blame) = access::compare(&inventory, &people, at);
+        rises.iter().for_each(|shift| blame.add(Concern::MoreForAllowed, shift, &inventory));
+        records_less.iter().for_each(|shift| blame.add(Concern::RecordsLess, shift, &inventory));
+        let mut gains = Gains::new(&inventory);
+        access.iter().for_each(|block| gains.add_block(block, &people));
+        proof::unshown(&survey, &access).for_each(|witness| gains.add_latent(witness));
+        let breadths = gains.judge(&mut blame);
+        let objects = objects::compare(old, new, &inventory, &blame);
+        let unseen = proof::unseen(&survey, &access);
+        Self { access, objects, widens, unseen, cut_short, unproved, breadths, inventory, people, at }
     }
 
     /// Old, then new.

@@ -1,22 +1,27 @@
 //! Which tables were added, removed or edited, and which of those deserve a second look.
 
-use std::collections::{BTreeMap, HashSet};
+use std::collections::{BTreeMap, BTreeSet};
 
-use limen_snapshot::{Effect, Features, Kind, Policy, Rule, Subject};
+use limen_snapshot::{Effect, Features, Grant, Join, Kind, Policy, Record, Resource, Rule, Sessions};
 use serde::Serialize;
 
+use super::blame::{Blame, groups_within};
 use super::fields::{self, Field, Table};
 use super::inventory::{Inventory, position};
-use super::raised::Raised;
-use super::{Both, Side, paired};
+use super::{Both, Concern, Side, paired};
+use crate::HashSet;
+use crate::prove::written_record;
 
 #[derive(Debug, PartialEq, Eq, Serialize)]
 pub struct Object {
     pub change: Edit,
     /// As in `allow.deploy`, or `signing` or `sessions`.
     pub name: String,
-    /// It bears on who controls the cluster, where a name leads, or what a session may do.
+    /// It is true exactly when `why` has a reason.
     pub sensitive: bool,
+    /// The reason that is most to be feared comes first.
+    #[serde(skip_serializing_if = "BTreeSet::is_empty")]
+    pub why: BTreeSet<Concern>,
     pub fields: Vec<Field>,
 }
 
@@ -28,43 +33,41 @@ pub enum Edit {
     Edit,
 }
 
-/// Sensitive changes come first.
-pub(super) fn compare(old: Side<'_>, new: Side<'_>, inventory: &Inventory, raised: &Raised<'_>) -> Vec<Object> {
+/// Sensitive changes come first, from the most to the least to be feared.
+pub(super) fn compare(old: Side<'_>, new: Side<'_>, inventory: &Inventory, blame: &Blame<'_>) -> Vec<Object> {
     let policies = [old.policy, new.policy];
     let books = policies.map(Policy::rulebook);
+    let sessions = books.map(|book| &book.sessions);
     let mut objects = Objects(Vec::new());
-    for (name, fields) in [
-        ("signing", fields::compare([Some(&old), Some(&new)])),
-        ("sessions", fields::compare(books.map(|book| Some(&book.sessions)))),
+    for (name, fields, why) in [
+        ("signing", fields::compare([Some(&old), Some(&new)]), vec![Concern::Signers]),
+        ("sessions", fields::compare(sessions.map(Some)), of_sessions(sessions)),
     ] {
         if !fields.is_empty() {
-            objects.0.push(Object { change: Edit::Edit, name: name.to_owned(), sensitive: true, fields });
+            objects.push(Edit::Edit, name.to_owned(), why, fields);
         }
     }
 
-    objects.section("grant.", named(books.map(|book| &book.grants)), |_, _| true);
-    objects.section("", paired(books.map(|book| book.guardrails.values().map(placeless))), |_, _| true);
-    objects.section("label.", named(books.map(|book| &book.labels)), |_, _| false);
-    let powerful: HashSet<&str> = policies.into_iter().flat_map(powerful_groups).collect();
+    objects.section("grant.", named(books.map(|book| &book.grants)), |_, &pair| of_grant(pair));
+    objects.section("", paired(books.map(|book| book.guardrails.values().map(placeless))), |_, [old, _]| {
+        holding([(old.is_some(), Concern::Guardrail)])
+    });
+    objects.section("label.", named(books.map(|book| &book.labels)), |_, _| Vec::new());
+    let powerful: Vec<_> = policies.into_iter().flat_map(powerful_groups).collect();
+    let on_group = blame.on_groups(policies);
     objects.section("group.", named(books.map(|book| &book.groups)), |name, _| {
-        powerful.contains(name) || raised.through_group(name, policies)
+        let powers = powerful.iter().map(|(groups, concern)| (groups.contains(name), *concern));
+        [holding(powers), on_group(name)].concat()
     });
     objects.section("", paired(books.map(|book| book.rules.iter().map(placeless))), |name, pair| {
-        let [old, new] = pair.each_ref().map(|rule| rule.as_ref().and_then(session_terms));
-        old != new || pair.iter().flatten().any(governs_limen) || raised.rules.contains(name)
+        [of_rule(pair.each_ref().map(Option::as_ref)), blame.on_rule(name)].concat()
     });
-    objects.section("certificate.", named(books.map(|book| &book.certificates)), |_, _| true);
+    objects.section("certificate.", named(books.map(|book| &book.certificates)), |_, _| vec![Concern::Certificate]);
     let edited = inventory.edited.iter().map(|position| (inventory.name(position), inventory.resource(position)));
-    objects.section("resource.", edited, |name, pair| match pair {
-        [Some(old), Some(new)] => {
-            (&old.target, &old.via) != (&new.target, &new.via)
-                || position(&inventory.names, name).is_some_and(|it| raised.resources.contains(it))
-        }
-        [old, _] => old.is_none(),
-    });
-    objects.section("test.", named(books.map(|book| &book.tests)), |_, _| false);
+    objects.section("resource.", edited, |_, &pair| of_resource(pair, inventory, blame));
+    objects.section("test.", named(books.map(|book| &book.tests)), |_, _| Vec::new());
 
-    objects.0.sort_by_key(|object| !object.sensitive);
+    objects.0.sort_by_key(|object| (!object.sensitive, object.why.first().copied()));
     objects.0
 }
 
@@ -75,7 +78,7 @@ impl Objects {
         &mut self,
         prefix: &str,
         pairs: impl Iterator<Item = (&'a str, Both<Option<T>>)>,
-        sensitive: impl Fn(&str, &Both<Option<T>>) -> bool,
+        concerns: impl Fn(&str, &Both<Option<T>>) -> Vec<Concern>,
     ) {
         for (name, pair) in pairs {
             let change = match &pair {
@@ -84,9 +87,13 @@ impl Objects {
                 [_, None] => Edit::Remove,
                 _ => Edit::Edit,
             };
-            let (sensitive, fields) = (sensitive(name, &pair), fields::compare(pair.each_ref().map(Option::as_ref)));
-            self.0.push(Object { change, name: format!("{prefix}{name}"), sensitive, fields });
+            let fields = fields::compare(pair.each_ref().map(Option::as_ref));
+            self.push(change, format!("{prefix}{name}"), concerns(name, &pair), fields);
         }
+    }
+
+    fn push(&mut self, change: Edit, name: String, why: Vec<Concern>, fields: Vec<Field>) {
+        self.0.push(Object { change, name, sensitive: !why.is_empty(), why: why.into_iter().collect(), fields });
     }
 }
 
@@ -99,29 +106,61 @@ fn placeless(rule: &Rule) -> (&str, Rule) {
     (&rule.name, Rule { file: String::new(), line: 0, ..rule.clone() })
 }
 
-/// The rule's features and duration, unless they are the defaults.
-fn session_terms(rule: &Rule) -> Option<Effect> {
-    let plain = Effect::Allow { features: Features::default(), max_duration: None, record: None };
-    Some(rule.effect).filter(|&effect| effect != Effect::Deny && effect != plain)
+/// The concerns whose conditions hold.
+fn holding(concerns: impl IntoIterator<Item = (bool, Concern)>) -> Vec<Concern> {
+    concerns.into_iter().filter_map(|(holds, concern)| holds.then_some(concern)).collect()
+}
+
+fn of_sessions([old, new]: Both<&Sessions>) -> Vec<Concern> {
+    let Sessions { login_ttl, max_duration, offline_grace, reserved, user_domain } = new;
+    let longer = *login_ttl > old.login_ttl || *max_duration > old.max_duration || *offline_grace > old.offline_grace;
+    let more_logins = user_domain.is_some() && (*user_domain != old.user_domain || !old.reserved.is_subset(reserved));
+    holding([(longer, Concern::LongerSessions), (more_logins, Concern::OwnLogins)])
+}
+
+fn of_grant([old, new]: Both<Option<&Grant>>) -> Vec<Concern> {
+    let keeps = |old: &Grant, new: &Grant| match old.join {
+        _ if old.kind != new.kind => false,
+        Join::Oidc { .. } | Join::AwsIam { .. } => new.join.covers(&old.join),
+        Join::Token { .. } | Join::Fleet { .. } | Join::Static => new.join.method() == old.join.method(),
+    };
+    let cuts_off = old.is_some_and(|old| !new.is_some_and(|new| keeps(old, new)));
+    holding([(new.is_some(), Concern::Joining), (cuts_off, Concern::CutsOff)])
+}
+
+/// What a rule's own keys show, whomever it reaches.
+fn of_rule(pair: Both<Option<&Rule>>) -> Vec<Concern> {
+    let [had, has] = pair.map(|rule| match rule.map(|rule| rule.effect) {
+        Some(Effect::Allow { features, .. }) => features,
+        Some(Effect::Deny) | None => Features::default(),
+    });
+    let [was_sparse, is_sparse] = pair.map(|rule| rule.and_then(written_record) == Some(Record::Output));
+    holding([
+        (pair.into_iter().flatten().any(governs_limen), Concern::Roles),
+        ((had | has) != had, Concern::Features),
+        (is_sparse && !was_sparse, Concern::RecordsLess),
+    ])
+}
+
+fn of_resource(pair: Both<Option<&Resource>>, inventory: &Inventory, blame: &Blame<'_>) -> Vec<Concern> {
+    let [Some(old), Some(new)] = pair else { return holding([(pair[0].is_none(), Concern::NewResource)]) };
+    let altered = position(&inventory.names, &new.name).filter(|&position| inventory.altered.contains(position));
+    let mut concerns = altered.map(|position| blame.on_resource(position)).unwrap_or_default();
+    concerns.extend(((&old.target, &old.via) != (&new.target, &new.via)).then_some(Concern::Redirect));
+    concerns
 }
 
 fn governs_limen(rule: &Rule) -> bool {
     rule.kind.is_none_or(|kind| kind == Kind::Limen) && rule.on.is_everything()
 }
 
-/// The groups through which someone could get a Limen role, mint tokens, or leave a guardrail's reach.
-fn powerful_groups(policy: &Policy) -> HashSet<&str> {
+/// The groups through which someone could get a Limen role, leave a guardrail's reach, or mint tokens.
+fn powerful_groups<'a>(policy: &'a Policy) -> [(HashSet<&'a str>, Concern); 3] {
     let book = policy.rulebook();
-    let rules = book.rules.iter().filter(|rule| governs_limen(rule)).chain(book.guardrails.values());
-    let named = rules.flat_map(|rule| rule.who.iter().chain(&rule.except));
-    let mut pending: Vec<&Subject> = named.chain(policy.grants().flat_map(|grant| grant.join.minters())).collect();
-    let mut groups = HashSet::new();
-    while let Some(subject) = pending.pop() {
-        if let Subject::Group(name) = subject
-            && groups.insert(name.as_str())
-        {
-            pending.extend(book.groups.get(name).into_iter().flatten());
-        }
-    }
-    groups
+    let named = |rule: &'a Rule| rule.who.iter().chain(&rule.except);
+    [
+        (groups_within(policy, book.rules.iter().filter(|rule| governs_limen(rule)).flat_map(named)), Concern::Roles),
+        (groups_within(policy, book.guardrails.values().flat_map(named)), Concern::Guardrail),
+        (groups_within(policy, policy.grants().flat_map(|grant| grant.join.minters())), Concern::Joining),
+    ]
 }

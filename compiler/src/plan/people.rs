@@ -7,10 +7,12 @@ use limen_snapshot::{GrantKind, Identity, Policy, Subject};
 use crate::{HashMap, HashSet};
 
 /// A subject, and an identity that has nothing but that subject, unless it is a known person's.
-#[derive(Debug)]
+#[derive(Debug, Clone)]
 pub(crate) struct Person {
     pub(crate) subject: Subject,
     pub(crate) identity: Identity,
+    /// A known person's other logins, which are still valid and carry other groups.
+    pub(crate) earlier: Vec<Identity>,
 }
 
 #[derive(Debug)]
@@ -19,6 +21,12 @@ pub(crate) struct People {
     pub(crate) all: Vec<Person>,
     /// The login of every stand-in. Neither policy mentions it, so only `{user}` can yield it.
     pub(crate) unnamed: String,
+}
+
+impl Person {
+    pub(crate) fn logins(&self) -> impl Iterator<Item = &Identity> {
+        std::iter::once(&self.identity).chain(&self.earlier)
+    }
 }
 
 impl People {
@@ -33,15 +41,16 @@ pub(crate) fn of(old: &Policy, new: &Policy) -> People {
     with_known(old, new, &[])
 }
 
+/// `known` may have several logins of one person. The first of those is the person's last login.
 pub(crate) fn with_known(old: &Policy, new: &Policy, known: &[Identity]) -> People {
     let mut subjects = BTreeSet::from([Subject::Everyone]);
     let mut taken = HashSet::<&str>::default();
-    let mut groups_of = HashMap::default();
+    let mut logins_of = HashMap::<&str, Vec<&Identity>>::default();
     for person in known {
-        if let Identity::Person { address, idp_groups } = person {
+        if let Identity::Person { address, .. } = person {
             taken.extend(address.split('@'));
             subjects.insert(Subject::Address(address.clone()));
-            groups_of.insert(address, idp_groups);
+            logins_of.entry(address).or_default().push(person);
         }
     }
     let mut books = vec![old.rulebook(), new.rulebook()];
@@ -67,10 +76,13 @@ pub(crate) fn with_known(old: &Policy, new: &Policy, known: &[Identity]) -> Peop
     let home = new.sessions().user_domain.as_ref().or(old.sessions().user_domain.as_ref()).unwrap_or(elsewhere);
     let stand_in = |domain, idp_groups| Identity::Person { address: format!("{unnamed}@{domain}"), idp_groups };
     let person = |subject: Subject| {
+        let mut earlier = Vec::new();
         let identity = match &subject {
             Subject::Address(address) => {
-                let idp_groups = groups_of.get(address).map(|groups| groups.to_vec()).unwrap_or_default();
-                Identity::Person { address: address.clone(), idp_groups }
+                let mut logins = logins_of.get(address.as_str()).into_iter().flatten().copied().cloned();
+                let last = logins.next();
+                earlier.extend(logins);
+                last.unwrap_or_else(|| Identity::Person { address: address.clone(), idp_groups: Vec::new() })
             }
             Subject::Domain(domain) => stand_in(domain.clone(), Vec::new()),
             Subject::Idp(group) => stand_in(home.clone(), vec![group.clone()]),
@@ -78,7 +90,7 @@ pub(crate) fn with_known(old: &Policy, new: &Policy, known: &[Identity]) -> Peop
             Subject::Bot(grant) => Identity::Bot { grant: grant.clone() },
             Subject::Group(_) => return None,
         };
-        Some(Person { subject, identity })
+        Some(Person { subject, identity, earlier })
     };
     People { all: subjects.into_iter().filter_map(person).collect(), unnamed }
 }

@@ -6,12 +6,13 @@ use jiff::Timestamp;
 use limen_snapshot::Policy;
 
 use super::{Access, Direction};
-use crate::prove::{Change, Rise, Unproved, Witness};
+use crate::prove::{Change, Shift, Unproved, Witness};
 
 #[derive(Default)]
 pub(super) struct Proof {
     pub(super) widens: Option<Witness>,
-    pub(super) rises: Vec<Rise>,
+    pub(super) rises: Vec<Shift>,
+    pub(super) records_less: Vec<Shift>,
     /// More witnesses, rule by rule.
     pub(super) survey: Vec<Witness>,
     /// Whether the survey ran out of steps. It only adds examples, so that is no failure.
@@ -30,6 +31,7 @@ impl Proof {
     fn ask(&mut self, change: &Change<'_>) -> Result<(), Unproved> {
         self.widens = change.widens()?;
         self.rises = change.rises()?;
+        self.records_less = change.records_less()?;
         if let Some(witness) = &self.widens {
             self.survey.push(witness.clone());
             match change.survey(&mut self.survey) {
@@ -42,17 +44,21 @@ impl Proof {
 }
 
 /// The witnesses that no block stands for, each once.
-pub(super) fn unseen(mut witnesses: Vec<Witness>, access: &[Access]) -> Vec<Witness> {
+pub(super) fn unseen(witnesses: &[Witness], access: &[Access]) -> Vec<Witness> {
+    let mut told = HashSet::new();
+    unshown(witnesses, access).filter(|witness| told.insert(witness.story())).cloned().collect()
+}
+
+/// The witnesses that no block stands for. Several rules may have opened the same request.
+pub(super) fn unshown<'a>(witnesses: &'a [Witness], access: &[Access]) -> impl Iterator<Item = &'a Witness> {
     let shows = |block: &Access, witness: &Witness| {
         block.change == Direction::Gain
             && block.rules.iter().any(|cause| !cause.before && cause.name == witness.rule)
             && block.resources.contains(&witness.name)
     };
-    let mut told = HashSet::new();
-    witnesses.retain(|witness| {
+    witnesses.iter().filter(move |witness| {
         // A stand-in is in one group at most.
         let is_plain = !witness.is_latent() && witness.idp_groups.len() <= 1;
-        !(is_plain && access.iter().any(|block| shows(block, witness))) && told.insert(witness.story())
-    });
-    witnesses
+        !(is_plain && access.iter().any(|block| shows(block, witness)))
+    })
 }

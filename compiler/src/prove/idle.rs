@@ -6,7 +6,7 @@ use limen_snapshot::Rule;
 
 use super::gift::Gift;
 use super::search::{Budget, Verdict};
-use super::{Space, Unproved};
+use super::{Space, Unproved, written_record};
 use crate::HashSet;
 
 /// In millions: for one rule, and for all.
@@ -49,7 +49,7 @@ impl<'a> Space<'a> {
         }
 
         let in_the_way = RefCell::new(Vec::new());
-        for gift in Gift::all(rule, self.policy) {
+        for gift in Gift::all(rule, self.policy).chain(written_record(rule).map(Gift::Recorded)) {
             let needed = self.find(&[], &matches, budget, |request, budget| {
                 let actor = request.actor(self.policy, budget)?;
                 let others = actor.rules().iter().filter(|it| it.name != rule.name && request.meets(it, &actor));

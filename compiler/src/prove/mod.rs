@@ -15,6 +15,7 @@ mod gift;
 mod guardrail;
 mod idle;
 mod people;
+mod record;
 mod resources;
 mod rise;
 mod role;
@@ -24,7 +25,8 @@ mod widen;
 mod witness;
 
 pub(crate) use idle::Idle;
-pub(crate) use rise::Rise;
+pub(crate) use record::written_record;
+pub(crate) use rise::Shift;
 pub(crate) use role::anyone_could_hold;
 pub(crate) use space::Space;
 pub(crate) use widen::Change;

@@ -10,18 +10,25 @@ use super::{Change, Unproved};
 /// In millions.
 const STEPS: usize = 100;
 
-/// A request that both policies allow, and to which only the new one gives some gift.
-pub(crate) struct Rise {
-    /// The `allow` that gives it.
+/// A request that both policies allow, on different terms.
+pub(crate) struct Shift {
+    /// The `allow` that makes the difference.
     pub(crate) rule: String,
     pub(crate) who: Identity,
     /// The resource, if its labels changed.
     pub(crate) relabelled: Option<String>,
 }
 
+impl Shift {
+    pub(super) fn new(rule: &Rule, Request { who, resource, was, .. }: &Request<'_>) -> Self {
+        let relabelled = (resource.labels != was.labels).then(|| resource.name.clone());
+        Self { rule: rule.name.clone(), who: who.clone(), relabelled }
+    }
+}
+
 impl Change<'_> {
     /// One for each rule and gift that has any. No rule can have one unless what it matches or gives has changed.
-    pub(crate) fn rises(&self) -> Result<Vec<Rise>, Unproved> {
+    pub(crate) fn rises(&self) -> Result<Vec<Shift>, Unproved> {
         let (Self { space, old, .. }, budget) = (self, Budget::millions(STEPS));
         let is_allow = |rule: &&Rule| rule.is_allow();
         let earlier = || old.rulebook().rules.iter().filter(is_allow);
@@ -51,8 +58,8 @@ impl Change<'_> {
         gift: Gift,
         request: &Request<'_>,
         budget: &Budget,
-    ) -> Result<Verdict<Rise>, Unproved> {
-        let (Self { space, old, .. }, Request { who, resource, was, principal, at }) = (self, request);
+    ) -> Result<Verdict<Shift>, Unproved> {
+        let (Self { space, old, .. }, Request { was, principal, at, .. }) = (self, request);
         let actor = request.actor(old, budget)?;
         let meets = |it: &Rule| it.matches(was, *principal, actor.own_login(), *at);
         let in_the_way = match actor.decide(was, *principal, *at) {
@@ -65,10 +72,7 @@ impl Change<'_> {
         }
         Ok(match space.allowed(&request.actor(space.policy, budget)?, request)? {
             Verdict::Needs(lesson) => Verdict::Needs(lesson),
-            Verdict::Found(_) => {
-                let relabelled = (resource.labels != was.labels).then(|| resource.name.clone());
-                Verdict::Found(Rise { rule: allow.name.clone(), who: who.clone(), relabelled })
-            }
+            Verdict::Found(_) => Verdict::Found(Shift::new(allow, request)),
         })
     }
 }

@@ -174,6 +174,7 @@ impl<'a> Space<'a> {
             principal: principal.unwrap_or("-").to_owned(),
             at,
             rule: rule.name.clone(),
+            opened_by: rule.name.clone(),
             exists,
             timed: at != self.instants[0],
         }))

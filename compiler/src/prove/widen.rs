@@ -63,12 +63,13 @@ impl<'a> Change<'a> {
             let options = if rule.is_allow() { &anything[..] } else { &allows };
             let Some(plainest) = space.witness(&[self.opened(rule)], options, &budget, judge)? else { continue };
             let is_now = !plainest.timed;
-            found.push(plainest);
+            let opened = |witness| Witness { opened_by: rule.name.clone(), ..witness };
+            found.push(opened(plainest));
             if is_now {
                 let versions = [self.old, space.policy].map(|policy| policy.rule(&rule.name));
                 // A rule that merely lapses opens nothing, so this finds only what the present does not show.
                 let later = space.unlike_at_first(|at| versions.map(|it| it.is_some_and(|it| it.in_force(at))));
-                found.extend(space.witness(&[later, self.opened(rule)], options, &budget, judge)?);
+                found.extend(space.witness(&[later, self.opened(rule)], options, &budget, judge)?.map(opened));
             }
         }
         Ok(())

@@ -24,6 +24,9 @@ pub struct Witness {
     /// The `allow` that lets it through, as in `allow.deploy`.
     #[serde(skip)]
     pub rule: String,
+    /// The rule whose change let it through. That is the `allow`, or else a `deny` that matches less.
+    #[serde(skip)]
+    pub(crate) opened_by: String,
     /// Whether the policy has this resource. If not, it is one that could be added.
     #[serde(skip)]
     pub exists: bool,

@@ -4,7 +4,7 @@ use std::fmt::Display;
 use std::io::{self, Write};
 
 use anstyle::{AnsiColor, Style};
-use limen_compiler::explain::{Chain, Clause, Condition, Explanation, Reading};
+use limen_compiler::explain::{Chain, Clause, Condition, Explanation, Reading, recorded};
 use limen_compiler::words::duration;
 use limen_compiler::{Error, LastChange};
 use limen_snapshot::{Decision, Identity, Kind, Match, OWN_LOGIN, Resource, Rule};
@@ -42,6 +42,9 @@ impl Answer<'_> {
                     writeln!(out, "  features      {}", if features.is_empty() { "none" } else { &features })?;
                 }
                 writeln!(out, "  max duration  {}", duration(allowed.max_duration))?;
+                if let Some(record) = recorded(allowed, self.resource) {
+                    writeln!(out, "  record        {record}")?;
+                }
             }
             Decision::Denied(_) if overridden.is_some() => {}
             Decision::Denied(_) => writeln!(out, "  a rule denies it, and no rule allows it")?,
@@ -134,6 +137,7 @@ impl Answer<'_> {
         if let Decision::Allow(allowed) = decision {
             answer["features"] = allowed.features.names().collect();
             answer["max_duration_seconds"] = allowed.max_duration.as_secs().into();
+            answer["record"] = json!(recorded(allowed, self.resource));
         }
         if let Some(reading) = decided_by {
             answer = self.detailed(answer, reading);

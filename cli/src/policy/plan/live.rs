@@ -16,6 +16,7 @@ use serde::Serialize;
 
 use crate::cluster::Cluster;
 use crate::output;
+use crate::policy::logins;
 
 pub(super) const RECENT_DAYS: u64 = 30;
 const MAX_USES: u32 = 50_000;
@@ -82,15 +83,15 @@ impl Usage {
         })
     }
 
-    pub(super) fn people(&self) -> Vec<Identity> {
-        self.people.iter().map(|person| identity(&person.address, &person.idp_groups)).collect()
+    /// Each person's last login, and after it their others that are still valid.
+    pub(super) fn logins(&self, at: Timestamp) -> Vec<Identity> {
+        self.people.iter().flat_map(|person| logins(person, at)).collect()
     }
 
     /// Sessions are judged now, which is when an apply would end them, and past use at `at`.
     pub(super) fn impact(&self, old: &Policy, new: &Policy, at: Timestamp) -> Impact {
-        let retired = |component: &ComponentInfo| Retired::by(new, old.grant(&component.grant)?);
         let cut = |component: &ComponentInfo| {
-            let reason = format!("the release {} grant `{}`", retired(component)?, component.grant);
+            let reason = why_cut_off(component, old, new)?;
             let (id, name) = (component.id.clone(), component.name.clone());
             Some(CutComponent { id, name, kind: component.kind().to_string(), reason })
         };
@@ -99,7 +100,8 @@ impl Usage {
 
         let connected = self.components.iter().filter(|component| component.connected);
         let before = connected.clone().map(|component| &*component.grant).collect();
-        let after = connected.filter(|it| retired(it).is_none()).map(|component| &*component.grant).collect();
+        let after =
+            connected.filter(|it| why_cut_off(it, old, new).is_none()).map(|component| &*component.grant).collect();
         let (mut was_served, mut is_served) = (served(old, before), served(new, after));
         let unserved = new
             .resources()
@@ -156,11 +158,14 @@ impl Usage {
     }
 
     fn refused(&self, old: &Policy, new: &Policy, at: Timestamp) -> Vec<RefusedUse> {
-        let groups: HashMap<_, _> = self.people.iter().map(|it| (&it.address, &it.idp_groups[..])).collect();
+        let people: HashMap<_, _> = self.people.iter().map(|person| (&person.address, person)).collect();
         let refused = |RecentUse { user, resource, principal, last_used_ms }: &RecentUse| {
-            let who = identity(user, groups.get(user).copied().unwrap_or_default());
-            let [before, after] = [old, new]
-                .map(|policy| policy.resource(resource).map(|it| policy.decide(&who, it, principal.as_deref(), at)));
+            let logins = people.get(user).map_or_else(|| vec![identity(user, &[])], |it| logins(it, at).collect());
+            let [before, after] = [old, new].map(|policy| {
+                let resource = policy.resource(resource)?;
+                let decisions = logins.iter().map(|who| policy.decide(who, resource, principal.as_deref(), at));
+                decisions.min_by_key(|decision| !decision.is_allowed())
+            });
             before.filter(Decision::is_allowed)?;
             let reason = match after {
                 Some(Decision::Allow(_)) => return None,
@@ -180,6 +185,21 @@ impl Usage {
         (self.uses.len() >= MAX_USES as usize)
             .then(|| format!("of recently used access, only the latest {MAX_USES} requests were checked"))
     }
+}
+
+fn why_cut_off(component: &ComponentInfo, old: &Policy, new: &Policy) -> Option<String> {
+    let grant = old.grant(&component.grant)?;
+    let name = &grant.name;
+    if let Some(retired) = Retired::by(new, grant) {
+        return Some(format!("the release {retired} grant `{name}`"));
+    }
+    if component.cut_off || new.grant(name)?.still_admits(grant, &component.admitted_by) {
+        return None;
+    }
+    Some(match component.admitted_by.as_str() {
+        "" => format!("the release narrows grant `{name}`, and what they joined with is unknown"),
+        _ => format!("grant `{name}` would no longer admit what they joined with"),
+    })
 }
 
 /// Whether a worker of one of `grants` may carry a resource, worked out once for each `via`.

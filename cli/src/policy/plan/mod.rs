@@ -27,6 +27,7 @@ use crate::cluster::Cluster;
 use crate::{output, progress};
 
 const CHANGES: u8 = 2;
+const TOO_LONG: u8 = 3;
 
 /// JSON repeats a list of resources in each block that has it.
 const MAX_JSON_NAMES: usize = 5_000_000;
@@ -56,7 +57,7 @@ pub(crate) struct PlanArgs {
 enum Format {
     #[default]
     Human,
-    /// A pull-request comment
+    /// A pull-request comment; exits 3 if its sensitive changes do not all fit
     Markdown,
     Json,
 }
@@ -69,9 +70,14 @@ impl PlanArgs {
             Some(base) => self.offline(base, at)?,
             None => progress::during("Planning", || against_cluster(&self.input.compile()?, at))?,
         });
+        let mut hides_essentials = false;
         match self.format {
             Format::Human => show(&report)?,
-            Format::Markdown => io::stdout().write_all(render::markdown(&outline::of(&report)).as_bytes())?,
+            Format::Markdown => {
+                let comment = render::markdown(&outline::of(&report));
+                io::stdout().write_all(comment.text.as_bytes())?;
+                hides_essentials = comment.hides_essentials;
+            }
             Format::Json => {
                 let names: usize = report.plan.access.iter().map(|block| block.resources.count()).sum();
                 ensure!(
@@ -89,6 +95,12 @@ impl PlanArgs {
         if self.no_new_access {
             let found = report.new_access();
             ensure!(found.is_empty(), "`--no-new-access` refuses this plan: {}", found.join("; "));
+        }
+        if hides_essentials {
+            anstream::eprintln!(
+                "error: the sensitive changes do not all fit in a comment, so a reviewer could not see them; split the change"
+            );
+            return Ok(TOO_LONG.into());
         }
         Ok(if self.detailed_exitcode && !report.plan.is_empty() { CHANGES.into() } else { ExitCode::SUCCESS })
     }

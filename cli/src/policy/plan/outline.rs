@@ -6,7 +6,7 @@ use limen_compiler::words::{count, list};
 use super::Report;
 use super::live::{Impact, RECENT_DAYS, Refusal};
 
-pub(super) fn of(Report { plan, impact, warnings }: &Report) -> Outline {
+pub(super) fn of(Report { plan, impact, warnings, .. }: &Report) -> Outline {
     let totals = impact.as_ref().map(|Impact { sessions, components, .. }| {
         format!("{} and {} cut off", count(sessions.len(), "session"), count(components.len(), "component"))
     });
@@ -24,7 +24,7 @@ fn sections(Impact { sessions, components, unserved, refused }: &Impact) -> [Sec
     });
     [
         Section::first("Sessions that would end", sessions.iter().map(|it| refusal(&it.refusal).with("id", &it.id))),
-        Section::first("Components that would be cut off for good", alike.collect::<Vec<_>>().into_iter()),
+        Section::first("Components that would be cut off", alike.collect::<Vec<_>>().into_iter()),
         Section::whole(
             "Resources left with no connected worker",
             (!unserved.is_empty()).then(|| Entry::new(Sign::Alert, list(unserved))),

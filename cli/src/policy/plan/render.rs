@@ -19,7 +19,7 @@ const MAX_ENTRY_LINES: usize = 20;
 const MAX_LABEL_WIDTH: usize = 24;
 
 pub(super) fn terminal(outline: &Outline, out: &mut impl Write) -> io::Result<()> {
-    for Section { title, entries, omitted } in &outline.sections {
+    for Section { title, entries, omitted, .. } in &outline.sections {
         writeln!(out, "{HEADING}{title}{HEADING:#}")?;
         let spaced = entries.iter().any(|entry| entry.details.len() > 1);
         for (nth, entry) in entries.iter().enumerate() {
@@ -48,20 +48,34 @@ pub(super) fn terminal(outline: &Outline, out: &mut impl Write) -> io::Result<()
     }
 }
 
+pub(super) struct Comment {
+    pub(super) text: String,
+    /// Whether any of an essential section is left out or shortened.
+    pub(super) hides_essentials: bool,
+}
+
 /// Entries go in fenced blocks, where nothing is markup, HTML or a mention, and none of their lines can close one.
-pub(super) fn markdown(outline: &Outline) -> String {
+pub(super) fn markdown(outline: &Outline) -> Comment {
     let mut blocks: Vec<_> = outline.sections.iter().map(Block::new).collect();
     let all_lines = outline.sections.iter().flat_map(|section| &section.entries).flat_map(lines);
     let crowded = all_lines.map(|line| line.len() + 1).sum::<usize>() > ENTRY_BUDGET;
     let mut left = ENTRY_BUDGET;
-    for most in [RESERVED, ENTRY_BUDGET] {
+    for (most, is_last_pass) in [(RESERVED, false), (ENTRY_BUDGET, true)] {
         for block in &mut blocks {
-            left -= block.fill(most.min(left), crowded);
+            let shorten = match block.section.essential {
+                true if is_last_pass => Shorten::IfTooLong,
+                false if crowded => Shorten::Always,
+                true | false => Shorten::Never,
+            };
+            left -= block.fill(most.min(left), shorten);
         }
     }
+    let hides_essentials = blocks.iter().any(|block| block.section.essential && block.cut().is_some());
 
     let mut text = format!("### Limen plan\n\n**{}**\n", outline.totals.as_deref().unwrap_or(NO_CHANGES));
-    if blocks.iter().any(|block| block.cut().is_some()) {
+    if hides_essentials {
+        text += "\n> **This plan is too long to show whole, and hides sensitive changes, so the check fails.** Split the change.\n";
+    } else if blocks.iter().any(|block| block.cut().is_some()) {
         text += "\n> **This plan is too long to show whole.** `limen plan --format json` has all of it.\n";
     }
     for block in &blocks {
@@ -71,7 +85,15 @@ pub(super) fn markdown(outline: &Outline) -> String {
         }
         text.extend(block.cut().map(|cut| format!("\n_{cut}._\n")));
     }
-    text
+    Comment { text, hides_essentials }
+}
+
+/// When an entry is cut down to a bounded size.
+#[derive(Clone, Copy)]
+enum Shorten {
+    Never,
+    IfTooLong,
+    Always,
 }
 
 /// As much of a section as there is room for.
@@ -88,12 +110,18 @@ impl<'a> Block<'a> {
     }
 
     /// Takes the next entries that fit in `room` bytes, and returns how many bytes they took.
-    fn fill(&mut self, room: usize, crowded: bool) -> usize {
+    fn fill(&mut self, room: usize, shorten: Shorten) -> usize {
         let start = self.text.len();
         for entry in &self.section.entries[self.shown..] {
             let lines = lines(entry);
-            let (text, shortened) = if crowded { bounded(&lines) } else { (lines.join("\n") + "\n", false) };
-            if self.text.len() + text.len() > start + room {
+            let whole = lines.join("\n") + "\n";
+            let fits = |text: &str| self.text.len() + text.len() <= start + room;
+            let (text, shortened) = match shorten {
+                Shorten::IfTooLong if !fits(&whole) => bounded(&lines),
+                Shorten::Always => bounded(&lines),
+                Shorten::Never | Shorten::IfTooLong => (whole, false),
+            };
+            if !fits(&text) {
                 break;
             }
             self.text += &text;
@@ -130,7 +158,7 @@ fn bounded(lines: &[String]) -> (String, bool) {
     (text, shortened)
 }
 
-/// Each starts with a sign, or with four spaces and a key of ours, and so with nothing that a fence or a CI log heeds.
+/// Each starts with a sign, or with four spaces and a key of ours or a resource's name, and so with nothing that a fence or a CI log heeds.
 fn lines(Entry { sign, head, details }: &Entry) -> Vec<String> {
     let sign = match sign {
         Sign::Plus => '+',

@@ -1,6 +1,7 @@
 //! All that a plan found, and its JSON.
 
 use jiff::Timestamp;
+use limen_compiler::explain::{UnmatchedGroup, unmatched_groups};
 use limen_compiler::plan::{Access, Direction, Object, Plan, Side};
 use limen_compiler::prove::Witness;
 use limen_compiler::words::{count, list};
@@ -20,11 +21,13 @@ pub(in crate::policy) struct Report {
     /// Only a live plan has one.
     pub(super) impact: Option<Impact>,
     pub(super) warnings: Vec<String>,
+    /// Only a live plan can tell these. Each is among the warnings too.
+    pub(in crate::policy) unmatched: Vec<UnmatchedGroup>,
 }
 
 impl Report {
     pub(in crate::policy) fn new(old: Side<'_>, new: Side<'_>, usage: Option<&Usage>, at: Timestamp) -> Self {
-        let known = usage.map(Usage::people).unwrap_or_default();
+        let known = usage.map(|usage| usage.logins(at)).unwrap_or_default();
         let plan = Plan::with_people(old, new, &known, at);
         let [old, new] = plan.policies();
 
@@ -37,9 +40,15 @@ impl Report {
                 warnings.push(format!("no {role} would be left among the people who have logged in"));
             }
         }
+        let unmatched = usage.map(|_| unmatched_groups(new, &known)).unwrap_or_default();
+        warnings.extend(unmatched.iter().map(ToString::to_string));
         warnings.extend(usage.and_then(Usage::caveat));
         let impact = usage.map(|usage| usage.impact(old, new, at));
-        Self { plan, impact, warnings }
+        Self { plan, impact, warnings, unmatched }
+    }
+
+    pub(in crate::policy) fn leaves_a_deployer(&self) -> bool {
+        self.plan.leaves_someone("deployer")
     }
 
     /// What `--no-new-access` objects to.
@@ -73,7 +82,7 @@ impl Serialize for Report {
             impact: &'a Impact,
             warnings: Vec<String>,
         }
-        let (Self { plan, impact, warnings }, offline) = (self, Impact::default());
+        let (Self { plan, impact, warnings, .. }, offline) = (self, Impact::default());
         let impact = impact.as_ref().unwrap_or(&offline);
         let warnings = warnings.iter().cloned().chain(plan.caveats()).collect();
         Json { format: FORMAT, access: &plan.access, widens: &plan.widens, objects: &plan.objects, impact, warnings }

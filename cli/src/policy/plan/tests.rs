@@ -65,7 +65,7 @@ fn terminal(report: &Report) -> String {
 }
 
 fn markdown(report: &Report) -> String {
-    render::markdown(&outline::of(report))
+    render::markdown(&outline::of(report)).text
 }
 
 fn hosts(count: usize, env: &str) -> String {

@@ -2,15 +2,14 @@
 
 mod rows;
 
-use std::collections::HashSet;
 use std::process::ExitCode;
 
 use anyhow::{Context, Result};
 use clap::Args;
 use jiff::Timestamp;
-use limen_compiler::explain::Review;
+use limen_compiler::explain::{Review, subjects_within};
 use limen_compiler::instant;
-use limen_snapshot::{Identity, Policy, Subject};
+use limen_snapshot::{Identity, Policy, Rule, Subject};
 
 use self::rows::{Format, Logins};
 use super::release::Unverified;
@@ -43,7 +42,7 @@ pub(crate) struct What {
 
 #[derive(Args)]
 struct Options {
-    /// Use the live release, and real people with the groups of their last login
+    /// Use the live release, and real people with their last login and every other that is still valid
     #[arg(long, conflicts_with = "rev")]
     live: bool,
     /// Decide at this instant, such as 2031-01-31T00:00:00Z [default: now]
@@ -66,10 +65,7 @@ impl Who {
         let review = match &logins {
             None => Review::of_subjects(&policy, self.options.at()),
             Some(logins) => {
-                let known = logins.values().map(|person| Identity::Person {
-                    address: person.address.clone(),
-                    idp_groups: person.idp_groups.clone(),
-                });
+                let known = logins.values().flat_map(|person| super::logins(person, self.options.at()));
                 Review::of_people(&policy, known, self.options.at())
             }
         };
@@ -92,37 +88,29 @@ impl Who {
 
 /// Offline, each subject is tried alone, so such a deny stops subjects whose real members it would let through.
 fn deny_lifted_by_idp(policy: &Policy) -> Option<&str> {
-    let book = policy.rulebook();
-    let mut seen = HashSet::new();
-    for deny in book.rules.iter().filter(|rule| !rule.is_allow()) {
-        let mut pending: Vec<_> = deny.except.iter().collect();
-        while let Some(subject) = pending.pop() {
-            match subject {
-                Subject::Idp(_) => return Some(&deny.name),
-                Subject::Group(name) if seen.insert(name) => {
-                    pending.extend(book.groups.get(name).into_iter().flatten())
-                }
-                _ => {}
-            }
-        }
-    }
-    None
+    let excepts_a_group =
+        |deny: &&Rule| subjects_within(policy, &deny.except).iter().any(|it| matches!(it, Subject::Idp(_)));
+    policy.rulebook().rules.iter().filter(|rule| !rule.is_allow()).find(excepts_a_group).map(|deny| deny.name.as_str())
 }
 
 impl What {
     pub(super) fn run(self) -> Result<ExitCode> {
         let (policy, logins) = self.options.load()?;
-        let mut who = identity(&policy, &self.user, self.idp_groups)?;
-        if let (Identity::Person { address, idp_groups }, Some(logins)) = (&mut who, &logins) {
-            match logins.get(address) {
-                Some(person) => idp_groups.clone_from(&person.idp_groups),
-                None => anstream::eprintln!(
-                    "warning: {address} has never logged in, so access through identity-provider groups is left out"
-                ),
-            }
-        }
+        let who = identity(&policy, &self.user, self.idp_groups)?;
         let if_empty = format!("{who} can reach nothing.");
-        let review = Review::of_one(&policy, who, self.options.at());
+        let at = self.options.at();
+        let review = match (&who, &logins) {
+            (Identity::Person { address, .. }, Some(logins)) => match logins.get(address) {
+                Some(person) => Review::of_logins(&policy, super::logins(person, at), at),
+                None => {
+                    anstream::eprintln!(
+                        "warning: {address} has never logged in, so access through identity-provider groups is left out"
+                    );
+                    Review::of_one(&policy, who, at)
+                }
+            },
+            _ => Review::of_one(&policy, who, at),
+        };
         let found = policy.resources().flat_map(|resource| review.on(resource));
         rows::print(found, logins.as_ref(), self.options.format, &if_empty)?;
         Ok(ExitCode::SUCCESS)

@@ -6,7 +6,7 @@ use jiff::Timestamp;
 use limen_snapshot::{Actor, Allowed, Decision, Kind, Resource};
 
 use super::Direction;
-use crate::plan::Both;
+use crate::plan::{Both, Concern};
 
 /// Which way a decision went, and the name of the rule that made it on each side.
 pub(super) type Turn<'a> = (Direction, Both<Option<&'a str>>);
@@ -15,20 +15,31 @@ pub(super) type Turn<'a> = (Direction, Both<Option<&'a str>>);
 pub(super) struct Difference<'a, 'p> {
     /// The principals gained or lost. A `tcp` resource's is `None`.
     pub(super) turns: BTreeMap<Turn<'a>, BTreeSet<Option<&'p str>>>,
-    /// Whether a session that both sides allow may now do more, or last longer.
-    pub(super) rose: bool,
+    /// What is to be feared for the sessions that both sides allow.
+    pub(super) concerns: BTreeSet<Concern>,
 }
 
 impl<'a, 'p> Difference<'a, 'p> {
-    pub(super) fn between(actors: &'p Both<Actor<'a>>, resource: Both<Option<&Resource>>, at: Timestamp) -> Self {
+    /// A person has whatever any of their `logins` has. There is at least one.
+    pub(super) fn between(logins: &'p [Both<Actor<'a>>], resource: Both<Option<&Resource>>, at: Timestamp) -> Self {
         let offers = [0, 1].map(|side| {
-            BTreeMap::from_iter(resource[side].into_iter().flat_map(|resource| actors[side].offers(resource, at)))
+            let offered = resource[side]
+                .into_iter()
+                .flat_map(|it| logins.iter().flat_map(move |login| login[side].offers(it, at)));
+            let mut offers = BTreeMap::new();
+            for (principal, decision) in offered {
+                let best = offers.entry(principal).or_insert(decision);
+                if !best.is_allowed() && decision.is_allowed() {
+                    *best = decision;
+                }
+            }
+            offers
         });
         let decide = |side: usize, principal: Option<&'p str>| match (offers[side].get(&principal), resource[side]) {
             (Some(&decision), _) => decision,
             // No allow offers it, but a deny may be worth citing.
             (None, Some(it)) if (it.kind() == Kind::Tcp) == principal.is_none() => {
-                actors[side].decide(it, principal, at)
+                logins[0][side].decide(it, principal, at)
             }
             // A resource that is gone, or changed kind, has no request of this shape.
             (None, _) => Decision::NoRule,
@@ -40,7 +51,7 @@ impl<'a, 'p> Difference<'a, 'p> {
             let decisions = [0, 1].map(|side| decide(side, principal));
             let direction = match decisions {
                 [Decision::Allow(old), Decision::Allow(new)] => {
-                    difference.rose |= gives_more(new, old);
+                    difference.concerns.extend(concerns(old, new));
                     continue;
                 }
                 [Decision::Allow(_), _] => Direction::Lose,
@@ -54,6 +65,8 @@ impl<'a, 'p> Difference<'a, 'p> {
     }
 }
 
-fn gives_more(new: Allowed<'_>, old: Allowed<'_>) -> bool {
-    new.max_duration > old.max_duration || (old.features | new.features) != old.features
+fn concerns(old: Allowed<'_>, new: Allowed<'_>) -> impl Iterator<Item = Concern> {
+    let gives_more = new.max_duration > old.max_duration || (old.features | new.features) != old.features;
+    let records_less = new.record.unwrap_or_default() < old.record.unwrap_or_default();
+    gives_more.then_some(Concern::MoreForAllowed).into_iter().chain(records_less.then_some(Concern::RecordsLess))
 }

@@ -8,10 +8,11 @@ mod names;
 mod scopes;
 mod stake;
 
+use std::borrow::Cow;
 use std::collections::{BTreeMap, BTreeSet};
 
 use jiff::Timestamp;
-use limen_snapshot::{Actor, OWN_LOGIN, Rule};
+use limen_snapshot::{Actor, OWN_LOGIN, Resource, Rule};
 use rayon::prelude::*;
 use roaring::MultiOps;
 use serde::Serialize;
@@ -20,11 +21,12 @@ use self::difference::{Difference, Turn};
 pub use self::names::Names;
 use self::scopes::Scopes;
 use self::stake::Stake;
+use super::blame::Blame;
 use super::inventory::Inventory;
 use super::people::{People, Person};
-use super::raised::Raised;
-use super::{Both, NO_PRINCIPAL};
+use super::{Both, Concern, NO_PRINCIPAL};
 use crate::explain::Positions;
+use crate::prove::written_record;
 
 /// Each of `who` gains, or loses, each of `principals` on each of `resources`.
 #[derive(Debug, PartialEq, Eq, Serialize)]
@@ -65,13 +67,13 @@ struct Comparison<'a> {
     at: Timestamp,
 }
 
-pub(super) fn compare<'a>(inventory: &'a Inventory, people: &'a People, at: Timestamp) -> (Vec<Access>, Raised<'a>) {
+pub(super) fn compare<'a>(inventory: &'a Inventory, people: &'a People, at: Timestamp) -> (Vec<Access>, Blame<'a>) {
     let comparison = Comparison { scopes: Scopes::new(inventory), people, at };
-    let stake = |person| Stake::of(&comparison.actors(person), &comparison.scopes, at);
+    let stake = |person: &Person| Stake::of(&person.subject, &comparison.actors(person), &comparison.scopes, at);
     let mut everyone: Vec<_> = people.all.par_iter().map(|person| (stake(person), person)).collect();
     everyone.par_sort_by(|a, b| a.0.cmp(&b.0));
     let answers = everyone.par_chunk_by(|a, b| a.0.reach == b.0.reach).map(|alike| comparison.ask(alike));
-    let (found, raised): (Vec<_>, Vec<_>) = answers.unzip();
+    let (found, blame): (Vec<_>, Vec<_>) = answers.unzip();
 
     let mut blocks = BTreeMap::new();
     for (resources, outcomes) in Names::rank(&inventory.names, found.into_iter().flatten().collect()) {
@@ -88,46 +90,65 @@ pub(super) fn compare<'a>(inventory: &'a Inventory, people: &'a People, at: Time
     };
     let mut access: Vec<_> = blocks.into_iter().map(block).collect();
     access.sort_by(|a, b| a.order().cmp(&b.order()));
-    (access, raised.into_iter().fold(Raised::default(), Raised::merge))
+    (access, blame.into_iter().fold(Blame::default(), Blame::merge))
 }
 
 impl<'a> Comparison<'a> {
-    fn actors(&self, person: &Person) -> Both<Actor<'a>> {
-        self.scopes.inventory.policies.each_ref().map(|policy| policy.actor(&person.identity))
+    fn actors(&self, person: &Person) -> Vec<Both<Actor<'a>>> {
+        let policies = self.scopes.inventory.policies.each_ref();
+        person.logins().map(|login| policies.map(|policy| policy.actor(login))).collect()
     }
 
     /// What changes for people who have one reach, and come in order of stake.
-    fn ask(&self, alike: &[Stakeholder<'a>]) -> (Vec<(Positions, Outcomes<'a>)>, Raised<'a>) {
+    fn ask(&self, alike: &[Stakeholder<'a>]) -> (Vec<(Positions, Outcomes<'a>)>, Blame<'a>) {
         let inventory = self.scopes.inventory;
         let sets = alike[0].0.reach.worth_asking(&self.scopes);
         let samples: Vec<_> = sets.iter().filter_map(Positions::min).map(|first| inventory.resource(first)).collect();
 
-        let (mut by_sets, mut raised) = (BTreeMap::<Vec<usize>, Outcomes<'a>>::new(), Raised::default());
+        let mut by_sets = BTreeMap::<Vec<usize>, Outcomes<'a>>::new();
+        let mut blame = Blame::default();
         for cohort in alike.chunk_by(|a, b| a.0 == b.0) {
             let (actors, who) = (self.actors(cohort[0].1), cohort.iter().map(|&(_, person)| person));
-            let (mut places, mut any_rose) = (BTreeMap::<_, Vec<usize>>::new(), false);
+            let mut places = BTreeMap::<_, Vec<usize>>::new();
+            let mut all_concerns = BTreeSet::new();
             for (nth, &sample) in samples.iter().enumerate() {
-                let Difference { turns, rose } = Difference::between(&actors, sample, self.at);
+                let Difference { turns, concerns } = Difference::between(&actors, sample, self.at);
                 turns.into_iter().for_each(|turn| places.entry(turn).or_default().push(nth));
-                if let (true, [_, Some(resource)]) = (rose, sample) {
-                    let bearing = actors[1].rules().iter().filter(|rule| rule.selects(resource));
-                    raised.rules.extend(bearing.map(|rule| rule.name.as_str()));
-                    raised.resources |= &sets[nth] & &inventory.altered;
-                    any_rose = true;
+                for concern in concerns {
+                    let suspects = blame.of(concern);
+                    suspects.rules.extend(suspect_rules(concern, &actors, sample));
+                    suspects.resources |= &sets[nth];
+                    all_concerns.insert(concern);
                 }
             }
             for ((turn, principals), chosen) in places {
                 let principals = principals.into_iter().map(|name| self.shown(name).to_owned()).collect();
                 by_sets.entry(chosen).or_default().entry((turn, principals)).or_default().extend(who.clone());
             }
-            raised.people.extend(who.filter(|_| any_rose).map(|person| &person.identity));
+            for concern in all_concerns {
+                blame.of(concern).people.extend(who.clone().flat_map(Person::logins).map(Cow::Borrowed));
+            }
         }
         let union = |chosen: Vec<usize>| chosen.into_iter().map(|nth| &sets[nth]).union();
-        (by_sets.into_iter().map(|(chosen, outcomes)| (union(chosen), outcomes)).collect(), raised)
+        (by_sets.into_iter().map(|(chosen, outcomes)| (union(chosen), outcomes)).collect(), blame)
     }
 
     fn shown<'p>(&self, principal: Option<&'p str>) -> &'p str {
         principal.map_or(NO_PRINCIPAL, |name| if name == self.people.unnamed { OWN_LOGIN } else { name })
+    }
+}
+
+/// The rules that could have led to `concern` on one resource. Less is recorded when a rule goes, too.
+fn suspect_rules<'a>(concern: Concern, logins: &[Both<Actor<'a>>], resource: Both<Option<&Resource>>) -> Vec<&'a str> {
+    let bearing = |side: usize| {
+        let rules = logins.iter().flat_map(move |actors| actors[side].rules()).copied();
+        rules.filter(move |rule| resource[side].is_some_and(|it| rule.selects(it)))
+    };
+    let name = |rule: &'a Rule| rule.name.as_str();
+    if concern == Concern::RecordsLess {
+        bearing(0).chain(bearing(1)).filter(|rule| written_record(rule).is_some()).map(name).collect()
+    } else {
+        bearing(1).map(name).collect()
     }
 }
 

@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 
 use jiff::Timestamp;
-use limen_snapshot::{Actor, Effect, Kind, OWN_LOGIN, Rule};
+use limen_snapshot::{Actor, Effect, Kind, OWN_LOGIN, Rule, Subject};
 use roaring::MultiOps;
 
 use super::scopes::{ScopeId, Scopes};
@@ -19,6 +19,8 @@ pub(super) struct Stake<'a> {
     unmatched: BTreeSet<(ScopeId, Option<String>)>,
     /// What `{user}` stands for, if that could matter.
     login: Both<Option<String>>,
+    /// One login may make up for what another loses, so a person with several shares their stake with nobody.
+    only_of: Option<Subject>,
 }
 
 /// Where a stake lies. People who differ only in their own login share it.
@@ -30,34 +32,39 @@ pub(super) struct Reach<'a> {
 }
 
 impl<'a> Stake<'a> {
-    pub(super) fn of(actors: &Both<Actor<'a>>, scopes: &Scopes<'_>, at: Timestamp) -> Self {
+    pub(super) fn of(who: &Subject, logins: &[Both<Actor<'a>>], scopes: &Scopes<'_>, at: Timestamp) -> Self {
+        let mut stake = Self { only_of: (logins.len() > 1).then(|| who.clone()), ..Self::default() };
+        logins.iter().for_each(|actors| stake.add(actors, scopes, at));
+        stake
+    }
+
+    fn add(&mut self, actors: &Both<Actor<'a>>, scopes: &Scopes<'_>, at: Timestamp) {
         let in_force = [0, 1].map(|side| {
             let rules = actors[side].rules().iter().filter(|rule| rule.in_force(at));
             rules.map(|&rule| (rule, scopes.id(side, rule))).collect::<Vec<_>>()
         });
         let [old, new] = [0, 1].map(|side| statements(&in_force[side], actors[side].own_login()));
 
-        let (mut stake, mut principals) = (Self::default(), BTreeSet::new());
+        let mut principals = BTreeSet::new();
         for &(scope, _, principal) in old.symmetric_difference(&new) {
-            stake.reach.unmatched.insert(scope);
-            stake.unmatched.insert((scope, principal.map(str::to_owned)));
+            self.reach.unmatched.insert(scope);
+            self.unmatched.insert((scope, principal.map(str::to_owned)));
             principals.insert(principal);
         }
         for side in [0, 1] {
             let login = actors[side].own_login();
             for &(rule, scope) in &in_force[side] {
-                let in_full = principals.contains(&None) || !scopes.altered(scope).is_empty();
+                let in_full = self.only_of.is_some() || principals.contains(&None) || !scopes.altered(scope).is_empty();
                 let names = |&principal| rule.kind != Some(Kind::Tcp) && rule.names(principal, login);
                 if in_full || principals.iter().any(names) {
-                    stake.reach.rules[side].push((scope, &rule.name));
+                    self.reach.rules[side].push((scope, &rule.name));
                 }
                 if (in_full || principals.contains(&login)) && rule.principals.iter().any(|all| all.contains(OWN_LOGIN))
                 {
-                    stake.login[side] = login.map(str::to_owned);
+                    self.login[side] = login.map(str::to_owned);
                 }
             }
         }
-        stake
     }
 }
 

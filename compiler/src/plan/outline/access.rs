@@ -1,5 +1,6 @@
 //! Blocks of access in words: who, on what, as whom, by which rule and why.
 
+use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet};
 
 use limen_snapshot::OWN_LOGIN;
@@ -36,6 +37,16 @@ pub(super) fn merged(blocks: &[Access]) -> Vec<Access> {
         merged.push(Access { change, who, resources: blocks[0].resources.clone(), principals, rules: rules.clone() });
     }
     merged
+}
+
+/// Puts gains before losses, and the broadest first, so that small ones cannot push a large one out of sight.
+pub(super) fn by_breadth(plan: &Plan, mut blocks: Vec<Access>) -> Vec<Access> {
+    blocks.sort_by_cached_key(|block| {
+        let allow = block.rules.first().filter(|_| block.change == Direction::Gain);
+        let breadth = allow.and_then(|allow| plan.breadths.get(&allow.name)).copied().unwrap_or_default();
+        (block.change, Reverse((breadth.is_broad(), breadth, block.who.len() * block.resources.count())))
+    });
+    blocks
 }
 
 pub(super) fn entry(plan: &Plan, block: &Access) -> Entry {

@@ -27,6 +27,8 @@ pub struct Section {
     pub entries: Vec<Entry>,
     /// How many more there are.
     pub omitted: usize,
+    /// A review that has not seen all of this section is no review.
+    pub essential: bool,
 }
 
 pub struct Entry {
@@ -62,15 +64,15 @@ pub struct Findings {
 
 impl Plan {
     pub fn outline(&self, findings: Findings) -> Outline {
-        let blocks = access::merged(&self.access);
+        let blocks = access::by_breadth(self, access::merged(&self.access));
         let (roles, others): (Vec<_>, Vec<_>) =
             blocks.iter().partition(|block| block.resources.contains(Resource::LIMEN));
         let warnings = findings.warnings.into_iter().chain(self.caveats());
 
         let mut sections = vec![
             Section::whole("Warnings", warnings.map(|warning| Entry::new(Sign::Alert, warning))),
-            Section::whole("Sensitive changes", tables::entries(&self.changed(true))),
-            Section::whole("Limen roles", roles.into_iter().map(|block| access::role_entry(self, block))),
+            Section::essential("Sensitive changes", tables::entries(&self.changed(true))),
+            Section::essential("Limen roles", roles.into_iter().map(|block| access::role_entry(self, block))),
         ];
         let [latent, in_groups, example] = widening(self);
         let access = Section::first("Access", others.into_iter().map(|block| access::entry(self, block)));
@@ -132,7 +134,11 @@ fn totals(plan: &Plan, more: Option<String>) -> String {
 
 impl Section {
     pub fn whole(title: &str, entries: impl IntoIterator<Item = Entry>) -> Self {
-        Self { title: title.to_owned(), entries: entries.into_iter().collect(), omitted: 0 }
+        Self { title: title.to_owned(), entries: entries.into_iter().collect(), omitted: 0, essential: false }
+    }
+
+    fn essential(title: &str, entries: impl IntoIterator<Item = Entry>) -> Self {
+        Self { essential: true, ..Self::whole(title, entries) }
     }
 
     pub fn first(title: &str, entries: impl ExactSizeIterator<Item = Entry>) -> Self {

@@ -2,9 +2,13 @@
 
 mod history;
 
+use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 
-use git2::{Commit, ErrorCode, FileMode, IndexAddOption, ObjectType, Repository, Signature, StatusOptions, TreeEntry};
+use git2::{
+    Commit, ErrorCode, FileMode, IndexAddOption, ObjectType, Repository, Signature, StatusOptions, StatusShow,
+    TreeEntry,
+};
 pub use history::LastChange;
 
 use super::{Entry, POLICY, SETTINGS, Source, is_root};
@@ -89,17 +93,27 @@ impl Repo {
         if !found && self.git.is_shallow() { Err(Error::Shallow(ancestor.to_owned())) } else { Ok(found) }
     }
 
-    /// Whether the working tree's policy differs from `HEAD`'s.
-    pub fn has_uncommitted_changes(&self) -> Result<bool, Error> {
-        if self.git.is_bare() {
-            return Ok(false);
-        }
+    /// The policy's files that the working tree or the index has otherwise than `head`, the policy of `HEAD`.
+    pub fn uncommitted(&self, head: &Source) -> Result<Vec<String>, Error> {
+        let Some(root) = self.git.workdir() else { return Ok(Vec::new()) };
+        // The files themselves are compared, since `git status` says nothing of one that git ignores or assumes unchanged.
+        let working = Source::working_tree(&root.join(&self.folder))?;
+        let [committed, on_disk] = [head, &working].map(|source| {
+            let files = source.files.iter().map(|file| (&*file.path, Some(&*file.text)));
+            let unread = source.problems.iter().map(|problem| (problem.file(), None));
+            files.chain(unread).collect::<BTreeSet<_>>()
+        });
+        let mut paths: BTreeSet<_> =
+            committed.symmetric_difference(&on_disk).map(|(path, _)| (*path).to_owned()).collect();
+
         let mut options = StatusOptions::new();
-        options.include_untracked(true).recurse_untracked_dirs(true).include_ignored(true).recurse_ignored_dirs(true);
-        options.disable_pathspec_match(true).pathspec(self.folder.join(SETTINGS)).pathspec(self.folder.join(POLICY));
-        // An ignored `deny` passes `validate` and is in no commit, and `git status` says nothing of it.
-        let statuses = self.git.statuses(Some(&mut options))?;
-        Ok(statuses.iter().any(|entry| !entry.status().is_ignored() || entry.path_bytes().ends_with(b".toml")))
+        options.show(StatusShow::Index).disable_pathspec_match(true);
+        options.pathspec(self.folder.join(SETTINGS)).pathspec(self.folder.join(POLICY));
+        for entry in self.git.statuses(Some(&mut options))?.iter().filter(|it| it.path_bytes().ends_with(b".toml")) {
+            let path = PathBuf::from(&*String::from_utf8_lossy(entry.path_bytes()));
+            paths.insert(path.strip_prefix(&self.folder).unwrap_or(&path).display().to_string());
+        }
+        Ok(paths.into_iter().collect())
     }
 
     /// Commits the whole working tree and returns the commit's id. It works where git has no `user.name`.

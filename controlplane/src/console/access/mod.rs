@@ -11,7 +11,7 @@ use std::sync::Arc;
 
 use jiff::Timestamp;
 use limen_compiler::explain::Verdict;
-use limen_snapshot::Subject;
+use limen_snapshot::{Record, Subject};
 use serde::Serialize;
 
 pub(super) use self::ask::ask;
@@ -44,6 +44,8 @@ struct Why<'a> {
     /// Without the person.
     through: Vec<String>,
     until: Option<i64>,
+    record: Option<Record>,
+    earlier_login: bool,
 }
 
 impl PolicyPages {
@@ -54,7 +56,7 @@ impl PolicyPages {
 
 impl<'a> Why<'a> {
     fn new(visit: &Visit, who: &Subject, verdict: &Verdict<'a>) -> Self {
-        let Verdict { principal, rule, ref chain } = *verdict;
+        let Verdict { principal, rule, ref chain, record, earlier_login } = *verdict;
         let is_name = |subject: &Subject| subject == who && matches!(who, Subject::Address(_) | Subject::Bot(_));
         Self {
             allowed: verdict.is_allowed(),
@@ -63,6 +65,8 @@ impl<'a> Why<'a> {
             place: visit.services.policy_pages.repository.place(&visit.call.live.manifest().commit, rule),
             through: chain.0.iter().filter(|subject| !is_name(subject)).map(Subject::to_string).collect(),
             until: rule.until.map(Timestamp::as_millisecond),
+            record,
+            earlier_login,
         }
     }
 }

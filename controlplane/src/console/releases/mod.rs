@@ -68,7 +68,7 @@ struct Commits<'a> {
 
 impl Commits<'_> {
     fn outline(&self, Outline { sections, totals }: &Outline) -> Value {
-        let section = |Section { title, entries, omitted }: &Section| {
+        let section = |Section { title, entries, omitted, .. }: &Section| {
             let entries: Vec<_> = entries.iter().map(|entry| self.entry(entry)).collect();
             json!({ "title": title, "entries": entries, "omitted": omitted })
         };

@@ -21,10 +21,16 @@ const KEPT: usize = 64;
 const QUEUE: usize = 8;
 /// Long enough for a small plan, and short enough that the page is still quick.
 const PATIENCE: Duration = Duration::from_millis(30);
-/// What bounds the size of a kept plan, and of its page.
-const ENTRIES: usize = 200;
-const DETAILS: usize = 40;
-const LINE_BYTES: usize = 2_000;
+/// These bound the size of a kept plan, and of its page.
+const ORDINARY: Room = Room { entries: 200, details: 40, bytes: 1 << 20 };
+const ESSENTIAL: Room = Room { entries: 10_000, details: 10_000, bytes: 2 << 20 };
+
+/// How much of one section is kept.
+struct Room {
+    entries: usize,
+    details: usize,
+    bytes: usize,
+}
 
 type Outcome = Option<Result<Arc<Outline>>>;
 
@@ -83,19 +89,28 @@ async fn make(cluster: &Cluster, serial: u64, at: Timestamp) -> Result<Arc<Outli
 
 fn shortened(mut outline: Outline) -> Outline {
     for section in &mut outline.sections {
-        section.omitted += section.entries.len().saturating_sub(ENTRIES);
-        section.entries.truncate(ENTRIES);
-        section.entries.shrink_to_fit();
-        for entry in &mut section.entries {
-            if entry.details.len() > DETAILS {
-                entry.head += &format!(" [{} lines cut]", entry.details.len() - DETAILS);
-                entry.details.truncate(DETAILS);
+        let mut room = if section.essential { ESSENTIAL } else { ORDINARY };
+        let mut kept = 0;
+        for entry in section.entries.iter_mut().take(room.entries) {
+            if room.bytes == 0 {
+                break;
             }
-            let lines = entry.details.iter_mut().map(|detail| &mut detail.text).chain([&mut entry.head]);
-            for line in lines.filter(|line| line.len() > LINE_BYTES) {
-                *line = format!("{} [cut]", &line[..line.floor_char_boundary(LINE_BYTES)]);
+            kept += 1;
+            let lines_cut = entry.details.len().saturating_sub(room.details);
+            entry.details.truncate(room.details);
+            for line in [&mut entry.head].into_iter().chain(entry.details.iter_mut().map(|detail| &mut detail.text)) {
+                if line.len() > room.bytes {
+                    *line = format!("{} [cut]", &line[..line.floor_char_boundary(room.bytes)]);
+                }
+                room.bytes = room.bytes.saturating_sub(line.len());
+            }
+            if lines_cut > 0 {
+                entry.head += &format!(" [{lines_cut} lines cut]");
             }
         }
+        section.omitted += section.entries.len() - kept;
+        section.entries.truncate(kept);
+        section.entries.shrink_to_fit();
     }
     outline
 }

@@ -4,12 +4,16 @@ use super::*;
 
 fn object(change: Edit, name: &str, sensitive: bool, key: &str, old: &[&str], new: &[&str]) -> Object {
     let [old, new] = [old, new].map(|values| values.iter().map(|&value| value.to_owned()).collect());
-    Object { change, name: name.to_owned(), sensitive, fields: vec![Field { name: key.into(), old, new }] }
+    let why = sensitive.then_some(Concern::Redirect).into_iter().collect();
+    Object { change, name: name.to_owned(), sensitive, why, fields: vec![Field { name: key.into(), old, new }] }
 }
 
 fn lines(objects: &[Object]) -> Vec<String> {
     let line = |Entry { head, details, .. }| {
-        details.iter().fold(head, |line: String, it| format!("{line}; {} {}", it.label, it.text))
+        details
+            .iter()
+            .filter(|it| it.label != "why")
+            .fold(head, |line: String, it| format!("{line}; {} {}", it.label, it.text))
     };
     entries(&objects.iter().collect::<Vec<_>>()).into_iter().map(line).collect()
 }
@@ -44,4 +48,10 @@ fn an_added_allow_and_a_removed_deny_show_every_value() {
         object(Edit::Remove, "allow.old", false, "who", &["*"], &[]),
     ];
     assert_eq!(lines(&rules), ["allow.new; who a, b, c, d, e, f, g, h, i", "deny.old; who *", "allow.old"]);
+}
+
+#[test]
+fn every_resource_that_is_redirected_alike_is_named() {
+    let hosts: Vec<_> = (1..=20).map(|n| moved(n, "old", "new")).collect();
+    assert!(lines(&hosts)[0].ends_with("h19, h20); address old -> new"));
 }
