@@ -22,6 +22,8 @@ validate:
     - limen validate
     - git fetch --quiet origin "$CI_MERGE_REQUEST_DIFF_BASE_SHA"
     - limen plan --base "$CI_MERGE_REQUEST_DIFF_BASE_SHA"
+    # This fails if the comment could not hold every sensitive change.
+    - limen plan --base "$CI_MERGE_REQUEST_DIFF_BASE_SHA" --format markdown >/dev/null
 
 # Reads the merge request's text, and has no token to write with. Its own is good only for the bot that plans.
 plan:
@@ -36,9 +38,11 @@ plan:
       state=$(event state)
       if [ "$state" = opened ]; then
         bash ci/install.sh "$bin"
-        # A live plan names people and their sessions, which is not for whoever can fork to ask about.
+        # A live plan names people and their sessions, which is not for whoever can fork to ask about,
+        # nor for the public to read.
         live=false
         if [ "$(event source_project_id) $(event target_branch)" = "$CI_PROJECT_ID $CI_DEFAULT_BRANCH" ]; then live=true; fi
+        if [ "${CI_PROJECT_VISIBILITY:-}" = public ]; then live=false; fi
         # A mistake in a merge request is no failure of the default branch; the comment reports it.
         bash ci/review.sh "$(event target_branch)" "$(event last_commit.id)" human "$live" || test -s comment.md
       fi

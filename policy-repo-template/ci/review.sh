@@ -1,6 +1,7 @@
 #!/usr/bin/env bash
 # review.sh BRANCH COMMIT FORMAT LIVE  validates and plans what merging COMMIT into BRANCH would give.
-# It writes comment.md whether or not the policy is valid, and fails if it is not. FORMAT is for the log.
+# It writes comment.md whether or not the policy is valid, and fails if it is not, or if the comment cannot hold
+# every sensitive change. FORMAT is for the log.
 # If LIVE is `true` and LIMEN_PROXY is set, the plan is against the cluster; otherwise against BRANCH.
 #
 # COMMIT may be a stranger's. It is only ever read as git objects: never check it out, and run nothing from it.
@@ -40,16 +41,28 @@ if ! limen validate -C "$policy" --rev "$merged" --format "$format"; then
 fi
 
 plan=(limen plan -C "$policy" --rev "$merged" --format markdown)
+# `limen plan` exits with this when it wrote a comment in which the sensitive changes do not all fit.
+too_long=3
+
+# finish STATUS  keeps the plan as the comment and exits, if `limen plan` made one.
+finish() {
+  if [ "$1" = 0 ] || [ "$1" = "$too_long" ]; then
+    comment <"$scratch/plan"
+    if [ "$1" = "$too_long" ]; then echo "error: the sensitive changes do not all fit in the comment; split the change" >&2; fi
+    exit "$1"
+  fi
+}
+
 : >"$scratch/plan"
 if [ "$live" = true ] && [ -n "${LIMEN_PROXY:-}" ]; then
-  if bash "$policy/ci/as-bot.sh" ci-planner "${plan[@]}" >"$scratch/plan"; then
-    comment <"$scratch/plan"
-    exit
-  fi
+  status=0
+  bash "$policy/ci/as-bot.sh" ci-planner "${plan[@]}" >"$scratch/plan" || status=$?
+  finish "$status"
   # The pull request may be the one that mends the cluster or the bot's grant.
   printf '**There is no live plan; the log of the job says why. This one is against the target branch.**\n\n' \
     >"$scratch/plan"
 fi
-"${plan[@]}" --base "$base" >>"$scratch/plan" 2>"$scratch/errors" ||
-  refuse "it cannot be compared with the target branch"
-comment <"$scratch/plan"
+status=0
+"${plan[@]}" --base "$base" >>"$scratch/plan" 2>"$scratch/errors" || status=$?
+finish "$status"
+refuse "it cannot be compared with the target branch"

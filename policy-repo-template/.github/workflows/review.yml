@@ -39,14 +39,16 @@ jobs:
         id: review
         env:
           BASE_BRANCH: ${{ github.event.pull_request.base.ref }}
-          # A live plan names people and their sessions, which is not for whoever can fork to ask about.
+          # A live plan names people and their sessions, which is not for whoever can fork to ask about,
+          # nor for the public to read.
           LIVE: ${{ github.event.pull_request.head.repo.id == github.event.repository.id }}
+          VISIBILITY: ${{ github.event.repository.visibility }}
           DEFAULT_BRANCH: ${{ github.event.repository.default_branch }}
           LIMEN_PROXY: ${{ vars.LIMEN_PROXY }}
           LIMEN_CA_PIN: ${{ vars.LIMEN_CA_PIN }}
         run: |
           status=0
-          if [ "$BASE_BRANCH" != "$DEFAULT_BRANCH" ]; then LIVE=false; fi
+          if [ "$BASE_BRANCH" != "$DEFAULT_BRANCH" ] || [ "$VISIBILITY" = public ]; then LIVE=false; fi
           bash ci/review.sh "$BASE_BRANCH" "$HEAD_SHA" github "$LIVE" || status=$?
           cat comment.md >>"$GITHUB_STEP_SUMMARY"
           # Encoded, the text can neither start another output nor be read as a command in the next job's log.
