@@ -127,6 +127,12 @@ pub(crate) enum Command {
         /// The file to write, which must not exist
         file: PathBuf,
     },
+    /// Print a file's keyed hash as a session's record would have it, to tell whether that session moved it
+    Hash {
+        /// The session's whole id
+        session: String,
+        file: PathBuf,
+    },
     /// Make a database that was restored from a backup fit to serve; stop every control plane first
     Recover(Recover),
     /// Publish a release that only new signing keys have signed, after the old ones were all lost

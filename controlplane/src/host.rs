@@ -9,7 +9,7 @@ use limen_schemas::wire::CreateTokenRequest;
 use crate::args::{Command, Login, Storage};
 use crate::audit::HOST;
 use crate::cluster::Cluster;
-use crate::{components, export, people, recovery};
+use crate::{components, export, people, recovery, sessions};
 
 pub(crate) async fn run(storage: &Storage, command: Command) -> anyhow::Result<()> {
     let dir = storage.dir()?;
@@ -20,6 +20,7 @@ pub(crate) async fn run(storage: &Storage, command: Command) -> anyhow::Result<(
     }
     match command {
         Command::Backup { file } => recovery::backup(&cluster, &file).await,
+        Command::Hash { session, file } => sessions::hashes::print(&cluster, &session, &file),
         Command::Recover(recover) => recover.run(&cluster, dir).await,
         Command::Repin { digest, release } => recovery::repin(&cluster, &release, digest).await,
         Command::Token { grant, ttl, dns_name } => {

@@ -74,7 +74,7 @@ impl fmt::Debug for Token {
 
 /// For messages that are secret throughout.
 macro_rules! opaque {
-    ($($message:ident),*) => {
+    ($($message:ty),*) => {
         $(impl fmt::Debug for $message {
             fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
                 f.debug_struct(stringify!($message)).finish_non_exhaustive()
@@ -83,4 +83,4 @@ macro_rules! opaque {
     };
 }
 
-opaque!(AwsSignature, NewToken, WebRequest, WebReply, WebHeader, Invitation);
+opaque!(AwsSignature, NewToken, StartReply, start_reply::Outcome, WebRequest, WebReply, WebHeader, Invitation);

@@ -7,6 +7,7 @@
 mod batch;
 mod bucket;
 mod chain;
+mod content;
 mod key;
 mod recording;
 mod sequel;
@@ -15,6 +16,7 @@ mod verify;
 pub use batch::{Batch, gzip};
 pub use bucket::{Bucket, BucketUrl};
 pub use chain::{Broken, Chain, Checkpoint, HEARTBEAT, Head, Line, RECOVERY};
+pub use content::{ContentHash, ContentKey};
 pub use key::{PublicKeys, SigningKey};
 pub use recording::{RecordingDigest, missing_header, segment_key, segments};
 pub use sequel::{Sequel, release_key};

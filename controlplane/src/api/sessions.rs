@@ -1,5 +1,6 @@
 //! The service with which a worker carries sessions.
 
+use limen_schemas::wire::start_reply::Outcome;
 use limen_schemas::wire::*;
 use tonic::{Request, Response};
 
@@ -31,8 +32,12 @@ impl sessions_server::Sessions for Services {
 
     async fn start(&self, request: Request<StartRequest>) -> Result<Response<StartReply>> {
         let (call, request) = Call::open(request)?;
+        let key = sessions::hashes::key(&call.cluster, &request.session);
         let start = sessions::Start::new(&call.live, request)?;
-        Ok(Response::new(StartReply { outcome: Some(self.sessions.start(call, start).await?) }))
+        let outcome = self.sessions.start(call, start).await?;
+        // A worker may name any session, but only the one that carries it is given its key.
+        let hash_key = if matches!(outcome, Outcome::Refused(_)) { Vec::new() } else { key }.into();
+        Ok(Response::new(StartReply { outcome: Some(outcome), hash_key }))
     }
 
     async fn ship(&self, request: Request<Segment>) -> Result<Response<Done>> {

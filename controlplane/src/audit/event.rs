@@ -61,14 +61,20 @@ impl Event {
             Kind::SessionEnd(end) => Self::new("session.end")
                 .because(&end.reason.clone().unwrap_or_default())
                 .with("bytes_in", end.bytes_in)
-                .with("bytes_out", end.bytes_out),
+                .with("bytes_out", end.bytes_out)
+                .with("omitted", listed(&end.omitted))
+                .with("unfinished_channels", listed(&end.unfinished_channels)),
             Kind::SshShell(fields) => Self::of("ssh.shell", fields)?,
             Kind::SshExec(fields) => Self::of("ssh.exec", fields)?,
             Kind::SshSubsystem(fields) => Self::of("ssh.subsystem", fields)?,
             Kind::SshExit(fields) => Self::of("ssh.exit", fields)?,
             Kind::SshForward(fields) => Self::of("ssh.forward", fields)?,
             Kind::SshRefused(fields) => Self::of("ssh.refused", fields)?,
+            Kind::SshEnv(fields) => Self::of("ssh.env", fields)?,
             Kind::Sftp(fields) => Self::of("sftp", fields)?,
+            Kind::SftpAttempt(fields) => Self::of("sftp.attempt", fields)?,
+            Kind::FileTransfer(fields) => Self::of("file.transfer", fields)?,
+            Kind::AnsibleModule(fields) => Self::of("ansible.module", fields)?,
             Kind::PostgresQueries(stretch) => super::queries::describe(stretch, earliest)?,
             Kind::PostgresRoles(reached) => super::queries::describe_roles(reached)?,
             Kind::PostgresStop(stop) => super::queries::describe_stop(stop),
@@ -160,6 +166,11 @@ impl Event {
         line.insert("prev".into(), previous.into());
         escape_controls(Value::Object(line).to_string())
     }
+}
+
+/// An empty list is left out of an event, as any field with no value is.
+fn listed<T: Clone>(items: &[T]) -> Option<Vec<T>> {
+    (!items.is_empty()).then(|| items.to_vec())
 }
 
 fn repinned(Repinned { serial, digest }: &Repinned) -> Event {

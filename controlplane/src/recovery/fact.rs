@@ -224,7 +224,7 @@ mod tests {
     use super::*;
 
     /// Their beginnings and ends. They take nothing away, or only what every recovery voids anyway.
-    const PASSED_OVER: &str = ".denied .refused ssh. sftp postgres. kubernetes. job. .prune .repin audit.sink_ \
+    const PASSED_OVER: &str = ".denied .refused ssh. sftp file. ansible. postgres. kubernetes. job. .prune .repin audit.sink_ \
         recording.gap recording.read token.reveal cluster.backup cluster.reseal console.logout login.void";
 
     #[test]

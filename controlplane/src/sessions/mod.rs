@@ -3,6 +3,7 @@
 mod archive;
 mod batch;
 mod credential;
+pub(crate) mod hashes;
 pub(crate) mod hosts;
 mod recordings;
 pub(crate) mod revive;

@@ -109,7 +109,8 @@ pub(crate) fn exec(command: &str) -> Event {
 }
 
 pub(crate) fn end(cause: Cause) -> Event {
-    event(Kind::SessionEnd(SessionEnd { reason: Some(Reason::new(cause, "it ended")), bytes_in: 1, bytes_out: 2 }))
+    let reason = Some(Reason::new(cause, "it ended"));
+    event(Kind::SessionEnd(SessionEnd { reason, bytes_in: 1, bytes_out: 2, ..Default::default() }))
 }
 
 pub(crate) async fn play(client: &Client, session: &str) -> Result<String, Status> {

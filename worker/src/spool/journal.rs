@@ -94,7 +94,7 @@ impl Journal {
 
     pub(crate) fn end(self, reason: Reason) {
         let (bytes_in, bytes_out) = (self.bytes_in.load(Ordering::Relaxed), self.bytes_out.load(Ordering::Relaxed));
-        self.segments.end(SessionEnd { reason: Some(reason), bytes_in, bytes_out });
+        self.segments.end(SessionEnd { reason: Some(reason), bytes_in, bytes_out, ..SessionEnd::default() });
     }
 }
 

@@ -119,6 +119,6 @@ impl Program {
         self.has_started = true;
         let (command, truncated) = command.map(|command| cut(command, MAX_COMMAND)).unzip();
         let (terminal, truncated) = (self.terminal.is_some(), truncated == Some(true));
-        notes.events.push(event(SshStart { channel: self.number, command, terminal, truncated }));
+        notes.events.push(event(SshStart { channel: self.number, command, terminal, truncated, masked: None }));
     }
 }

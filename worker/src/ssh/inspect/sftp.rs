@@ -194,7 +194,15 @@ impl Files {
     fn event(&self, operation: &str, (path, is_cut): Text, second: Option<Text>) -> wire::Sftp {
         let (new_path, second_is_cut) = second.unzip();
         let truncated = is_cut || second_is_cut == Some(true);
-        wire::Sftp { channel: self.channel, operation: operation.to_owned(), path, new_path, truncated }
+        wire::Sftp {
+            channel: self.channel,
+            operation: operation.to_owned(),
+            path,
+            new_path,
+            truncated,
+            outcome: None,
+            error: None,
+        }
     }
 }
 
