@@ -22,6 +22,7 @@ pub(crate) struct Journal {
     segments: Arc<Segments>,
     bytes_in: AtomicU64,
     bytes_out: AtomicU64,
+    summary: Mutex<SessionEnd>,
 }
 
 /// The segments of one session.
@@ -57,7 +58,7 @@ enum Tail {
 
 impl Journal {
     pub(super) fn new(segments: Arc<Segments>) -> Self {
-        Self { segments, bytes_in: AtomicU64::new(0), bytes_out: AtomicU64::new(0) }
+        Self { segments, bytes_in: AtomicU64::new(0), bytes_out: AtomicU64::new(0), summary: Mutex::default() }
     }
 
     /// Stores an audit event. The action that it tells of must wait for this to succeed.
@@ -92,9 +93,14 @@ impl Journal {
         self.bytes_out.fetch_add(bytes_out, Ordering::Relaxed);
     }
 
+    /// What `session.end` is to say besides the reason and the counts.
+    pub(crate) fn summary(&self) -> MutexGuard<'_, SessionEnd> {
+        self.summary.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
     pub(crate) fn end(self, reason: Reason) {
         let (bytes_in, bytes_out) = (self.bytes_in.load(Ordering::Relaxed), self.bytes_out.load(Ordering::Relaxed));
-        self.segments.end(SessionEnd { reason: Some(reason), bytes_in, bytes_out, ..SessionEnd::default() });
+        self.segments.end(SessionEnd { reason: Some(reason), bytes_in, bytes_out, ..self.summary().clone() });
     }
 }
 
