@@ -118,6 +118,28 @@ built() {
   realpath "${CARGO_TARGET_DIR:-target}/$1"
 }
 
+# The commit of the last release, which is 0.1.
+released_commit=41eed40
+
+# build_released debug|release  builds the last release from git history, once, and tells the tests where it is.
+# It shares this checkout's target folder, for the sake of their common dependencies, so build this checkout afterwards.
+build_released() {
+  local folder profile=dev
+  folder=$(mkdir -p "${CARGO_TARGET_DIR:-target}" && built "released-$released_commit")
+  export LIMEN_RELEASED_PROGRAMS=$folder/$1
+  [ ! -d "$LIMEN_RELEASED_PROGRAMS" ] || return 0
+  [ "$1" = debug ] || profile=$1
+  git cat-file -e "$released_commit^{commit}" 2>/dev/null ||
+    fail "this clone lacks commit $released_commit; run \`git fetch --unshallow\`"
+  rm -rf "$folder/source" "$folder/partial"
+  mkdir -p "$folder/source" "$folder/partial"
+  git archive "$released_commit" | tar -x -C "$folder/source"
+  cargo build --locked --workspace --profile "$profile" --manifest-path "$folder/source/Cargo.toml" \
+    --target-dir "$(built .)" --bin limen --bin limen-control-plane --bin limen-proxy --bin limen-worker
+  cp "$(built "$1")"/limen{,-control-plane,-proxy,-worker} "$folder/partial"
+  mv "$folder/partial" "$LIMEN_RELEASED_PROGRAMS"
+}
+
 # Runs a command where only loopback exists and every child dies with it, if this user may make such a place.
 isolated() {
   local unshare=(unshare --net --pid --mount-proc --fork --kill-child)

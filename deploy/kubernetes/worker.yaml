@@ -78,7 +78,7 @@ spec:
       containers:
         - name: worker
           # EDIT: an image that has `limen-worker` on its PATH.
-          image: registry.example.com/limen:0.1.0
+          image: registry.example.com/limen:0.2.0
           command: [limen-worker]
           env:
             # EDIT: the proxy, or the balancer in front of the proxies.

@@ -6,10 +6,11 @@ use std::process::Command;
 
 use rustix::process::Signal;
 use serde_json::Value;
+use sqlx::{AssertSqlSafe, Connection, SqliteConnection};
 use tempfile::TempDir;
 
 use crate::person::Person;
-use crate::process::{Process, Run, binary, program, write_at_once};
+use crate::process::{Process, Programs, Run, program, write_at_once};
 use crate::sshd::{Sshd, keygen, login};
 use crate::wait::{eventually, free_port};
 
@@ -47,6 +48,7 @@ pub struct Options {
     pub replica_ports: Vec<u16>,
     /// Lines of `sshd_config`.
     pub sshd: &'static str,
+    pub programs: Programs,
 }
 
 /// A control plane, the proxy `proxy`, the worker `worker` (`pool = "main"`), and the resource `web`.
@@ -63,6 +65,8 @@ pub struct Cluster {
 pub struct Site {
     pub control_port: u16,
     pub proxy_port: u16,
+    /// The version that commands made from now on will run.
+    pub programs: Programs,
     replica_ports: Vec<u16>,
     environment: Vec<(&'static str, String)>,
     dir: TempDir,
@@ -78,7 +82,11 @@ impl Cluster {
     }
 
     pub fn start(options: Options) -> Self {
-        let site = Site { replica_ports: options.replica_ports, ..Site::new(options.control_plane) };
+        let site = Site {
+            replica_ports: options.replica_ports,
+            programs: options.programs,
+            ..Site::new(options.control_plane)
+        };
         let sshd = Sshd::start(&site.path("sshd"), free_port(), options.sshd);
         let grants = format!(
             "[grant.proxies]\nkind = 'proxy'\njoin = 'token'\n\
@@ -185,6 +193,18 @@ impl Cluster {
         self.admin(&["audit"]).ok() + &String::from_iter(records.iter().map(read))
     }
 
+    /// Edits the control plane's SQLite database behind its back.
+    #[track_caller]
+    pub fn edit_database(&self, script: &str) {
+        let url = format!("sqlite:{}", self.path("control-plane/limen.db").display());
+        let edited = tokio::runtime::Runtime::new().unwrap().block_on(async {
+            let mut database = SqliteConnection::connect(&url).await?;
+            sqlx::raw_sql(AssertSqlSafe(script)).execute(&mut database).await?;
+            database.close().await
+        });
+        edited.unwrap();
+    }
+
     /// The audit events of one type, so far.
     #[track_caller]
     pub fn events(&self, kind: &str) -> Vec<Value> {
@@ -206,10 +226,23 @@ impl std::ops::Deref for Cluster {
     }
 }
 
+impl std::ops::DerefMut for Cluster {
+    fn deref_mut(&mut self) -> &mut Site {
+        &mut self.site
+    }
+}
+
 impl Site {
     pub fn new(environment: Vec<(&'static str, String)>) -> Self {
         let dir = tempfile::Builder::new().prefix("limen-").tempdir().unwrap();
-        Self { control_port: free_port(), proxy_port: free_port(), replica_ports: Vec::new(), environment, dir }
+        Self {
+            control_port: free_port(),
+            proxy_port: free_port(),
+            programs: Programs::default(),
+            replica_ports: Vec::new(),
+            environment,
+            dir,
+        }
     }
 
     /// Makes the policy repository, with these keys of `[sessions]` and these files, and signs `first.release`.
@@ -237,7 +270,7 @@ impl Site {
 
     /// `limen-control-plane`, with its data folder.
     pub fn control_plane(&self) -> Command {
-        let mut command = binary("limen-control-plane");
+        let mut command = self.programs.binary("limen-control-plane");
         command.envs(self.environment.clone()).arg("--data-dir").arg(self.path("control-plane"));
         command
     }
@@ -266,7 +299,7 @@ impl Site {
     pub fn replica(&self, name: &str, port: u16) -> Command {
         fs::create_dir_all(self.path(name)).unwrap();
         fs::copy(self.path("control-plane/sealing.key"), self.path(name).join("sealing.key")).unwrap();
-        let mut command = binary("limen-control-plane");
+        let mut command = self.programs.binary("limen-control-plane");
         command.envs(self.environment.clone()).arg("--data-dir").arg(self.path(name));
         command.args(["--listen", &format!("127.0.0.1:{port}"), "--proxy-dns-name", "localhost"]);
         command
@@ -281,7 +314,7 @@ impl Site {
 
     /// `limen-proxy`, with all but a token.
     pub fn proxy(&self, name: &str, port: u16) -> Command {
-        let mut command = binary("limen-proxy");
+        let mut command = self.programs.binary("limen-proxy");
         let ports = [self.control_port].into_iter().chain(self.replica_ports.iter().copied());
         command
             .env("LIMEN_CONTROL_PLANE_ADDR", Vec::from_iter(ports.map(|port| format!("127.0.0.1:{port}"))).join(","));
@@ -291,7 +324,7 @@ impl Site {
 
     /// `limen-worker`, with all but a token. Flags beat what is set here as variables.
     pub fn worker(&self, name: &str) -> Command {
-        let mut command = binary("limen-worker");
+        let mut command = self.programs.binary("limen-worker");
         command.env("LIMEN_PROXY_ADDR", format!("localhost:{}", self.proxy_port));
         command.env("LIMEN_LOCAL_POLICY", self.path("worker.toml"));
         command.args(["--name", name, "--data-dir"]).arg(self.path(name));
@@ -316,14 +349,14 @@ impl Site {
         let mut identity = self.control_plane();
         identity.env("LIMEN_PROXY", format!("localhost:{}", self.proxy_port));
         identity.args(["identity", email, "--out"]).arg(&home).args(flags).ok();
-        let person = Person::at(home);
+        let person = Person { programs: self.programs.clone(), ..Person::at(home) };
         fs::write(&person.ssh_config, person.limen(&["ssh-config"]).ok()).unwrap();
         person
     }
 
     /// `limen ARGS` in the policy repository, as the admin and with the signing key.
     pub fn in_repo(&self, args: &[&str]) -> Command {
-        let mut command = binary("limen");
+        let mut command = self.programs.binary("limen");
         command.env("LIMEN_HOME", self.path(ADMIN)).env("LIMEN_SIGNING_KEY", self.path("signing-key"));
         command.current_dir(self.path("repo")).args(args);
         command

@@ -41,7 +41,7 @@ pub use minio::Minio;
 pub use network::{Host, Network};
 pub use person::{Forward, Person, Shell};
 pub use postgres::Postgres;
-pub use process::{Process, Ran, Run, around, binary, program, shifted_clock, variables, write_at_once};
+pub use process::{Process, Programs, Ran, Run, around, binary, program, shifted_clock, variables, write_at_once};
 pub use protos::descriptors;
 pub use provider::Provider;
 pub use runbook::Runbook;

@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use std::process::Command;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
-use crate::process::{Process, Run, binary, program};
+use crate::process::{Process, Programs, Run, program};
 use crate::sshd::login;
 use crate::wait::{eventually, free_port};
 
@@ -14,6 +14,8 @@ pub struct Person {
     pub home: PathBuf,
     /// What `limen ssh-config` printed, for `-F`.
     pub ssh_config: PathBuf,
+    /// The version of their `limen`.
+    pub programs: Programs,
 }
 
 /// A shell in a terminal on a target.
@@ -28,12 +30,21 @@ pub struct Forward {
 impl Person {
     /// Whoever has the login in `home`, or is about to.
     pub fn at(home: PathBuf) -> Self {
-        Self { ssh_config: home.join("ssh_config"), home }
+        Self { ssh_config: home.join("ssh_config"), home, programs: Programs::default() }
+    }
+
+    /// Whoever has stolen a copy of this login, and keeps it in `home`.
+    #[track_caller]
+    pub fn copy_to(&self, home: PathBuf) -> Self {
+        program("cp").arg("-a").args([&self.home, &home]).ok();
+        let copy = Self { programs: self.programs.clone(), ..Self::at(home) };
+        std::fs::write(&copy.ssh_config, copy.limen(&["ssh-config"]).ok()).unwrap();
+        copy
     }
 
     /// `limen ARGS`.
     pub fn limen(&self, args: &[&str]) -> Command {
-        let mut command = binary("limen");
+        let mut command = self.programs.binary("limen");
         command.env("LIMEN_HOME", &self.home).args(args);
         command
     }

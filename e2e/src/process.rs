@@ -11,14 +11,38 @@ use serde_json::Value;
 
 use crate::wait::eventually;
 
-/// One of Limen's binaries: from the folder that `LIMEN_PROGRAMS` names, or else from this build.
-pub fn binary(name: &str) -> Command {
-    if let Some(folder) = std::env::var_os("LIMEN_PROGRAMS") {
-        return program(Path::new(&folder).join(name));
+/// Where one version of Limen's binaries is.
+#[derive(Clone)]
+pub struct Programs(PathBuf);
+
+impl Programs {
+    /// Those of the last release, which `ci/check-upgrade` and `ci/bench` build.
+    pub fn released() -> Self {
+        let folder = std::env::var_os("LIMEN_RELEASED_PROGRAMS");
+        Self(folder.unwrap_or_else(|| panic!("run this through `ci/check-upgrade` or `ci/bench`")).into())
     }
-    let this = std::env::current_exe().unwrap();
-    let found = this.ancestors().skip(1).take(2).map(|dir| dir.join(name)).find(|path| path.is_file());
-    program(found.unwrap_or_else(|| panic!("`{name}` is not built; run `cargo build --workspace`")))
+
+    pub fn binary(&self, name: &str) -> Command {
+        let path = self.0.join(name);
+        assert!(path.is_file(), "`{}` is not built; run `cargo build --workspace`", path.display());
+        program(path)
+    }
+}
+
+impl Default for Programs {
+    /// Those in the folder that `LIMEN_PROGRAMS` names, or else those of this build.
+    fn default() -> Self {
+        let built = || {
+            let folder = std::env::current_exe().unwrap().parent().unwrap().to_owned();
+            if folder.ends_with("deps") { folder.parent().unwrap().to_owned() } else { folder }
+        };
+        Self(std::env::var_os("LIMEN_PROGRAMS").map_or_else(built, PathBuf::from))
+    }
+}
+
+/// One of Limen's binaries.
+pub fn binary(name: &str) -> Command {
+    Programs::default().binary(name)
 }
 
 /// Any program, in an environment that cannot steer it off loopback or into the user's own files.

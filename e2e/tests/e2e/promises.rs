@@ -12,7 +12,6 @@ use limen_schemas::wire::{Cause, HostCertificateRequest, LocksRequest, SshLogin,
 use limen_schemas::wire::{start_reply::Outcome, start_request};
 use limen_snapshot::read_bundle;
 use prost::Message;
-use sqlx::{AssertSqlSafe, Connection, SqliteConnection};
 use tonic::Code;
 
 use crate::mocks::{Holder, Signers, Stage, head, manifest};
@@ -41,14 +40,14 @@ fn only_git_grants() {
          UPDATE parts SET digest = '{new_rules}' WHERE digest = 'aside'"
     );
     let point = |serial, digest| format!("UPDATE cluster SET release_serial = {serial}, release_digest = '{digest}'");
-    sql(&cluster, format!("INSERT INTO parts VALUES ('{new_rules}', x'{zstd}')"));
-    sql(&cluster, format!("INSERT INTO releases VALUES (2, x'{signed}', 'admin@example.com', 0)"));
+    cluster.edit_database(&format!("INSERT INTO parts VALUES ('{new_rules}', x'{zstd}')"));
+    cluster.edit_database(&format!("INSERT INTO releases VALUES (2, x'{signed}', 'admin@example.com', 0)"));
     for (edit, undo) in [(point(2, new), point(1, old)), (swap_parts.clone(), swap_parts)] {
-        sql(&cluster, edit);
+        cluster.edit_database(&edit);
         bob.ssh("web", "true").fails_with(NOT_ALLOWED);
         cluster.control_plane.stop(Signal::KILL);
         cluster.control_plane().args(["--listen", "127.0.0.1:0"]).fails_with("altered");
-        sql(&cluster, undo);
+        cluster.edit_database(&undo);
         cluster.control_plane = cluster.start_control_plane();
         alice.gets_in("web");
         bob.ssh("web", "true").fails_with(NOT_ALLOWED);
@@ -209,14 +208,14 @@ fn the_host_has_the_last_word() {
 #[test]
 fn no_record_no_action() {
     let (mut cluster, alice) = Cluster::with_alice(Options::default());
-    sql(&cluster, "CREATE TRIGGER no_room BEFORE INSERT ON audit BEGIN SELECT RAISE(ABORT, 'no room'); END".into());
+    cluster.edit_database("CREATE TRIGGER no_room BEFORE INSERT ON audit BEGIN SELECT RAISE(ABORT, 'no room'); END");
     alice.ssh("web", "true").fails_with(UNAVAILABLE);
     cluster.admin(&["token", "create", "--kind", "worker", "--grant", "workers"]).fails_with("database");
     cluster.commit(&[]);
     cluster.in_repo(&["apply", "--yes"]).fails_with("database");
     assert_eq!((cluster.sshd.logins(), cluster.sessions().len()), (0, 0));
     assert_eq!(cluster.admin(&["token", "list", "--format", "json"]).json().as_array().unwrap().len(), 0);
-    sql(&cluster, "DROP TRIGGER no_room".into());
+    cluster.edit_database("DROP TRIGGER no_room");
     assert!(cluster.in_repo(&["apply", "--yes"]).ok().contains("Release 2 is live"));
 
     cluster.worker.stop(Signal::TERM);
@@ -275,14 +274,4 @@ fn ssh_through(person: &Person, proxy_command: &str, command: &str) -> Command {
     let mut ssh = person.openssh("ssh");
     ssh.arg(format!("-oProxyCommand={proxy_command}")).args([&person.host("web"), command]);
     ssh
-}
-
-/// Edits the control plane's database behind its back.
-fn sql(cluster: &Cluster, script: String) {
-    let url = format!("sqlite:{}", cluster.path("control-plane/limen.db").display());
-    tokio::runtime::Runtime::new().unwrap().block_on(async {
-        let mut database = SqliteConnection::connect(&url).await.unwrap();
-        sqlx::raw_sql(AssertSqlSafe(script)).execute(&mut database).await.unwrap();
-        database.close().await.unwrap();
-    });
 }

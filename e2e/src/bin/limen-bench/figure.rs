@@ -52,6 +52,12 @@ pub(crate) fn worst(samples: impl IntoIterator<Item = f64>) -> f64 {
     samples.into_iter().max_by(f64::total_cmp).unwrap()
 }
 
+/// For two speeds: this checkout's, and the last release's.
+pub(crate) fn report_beside_release(what: &str, [today, released]: [f64; 2], unit: &str) {
+    let measured = format!("{today:.1} {unit}, and the last release {released:.1}");
+    report(what, &measured, today / released, Goal::AtLeast(0.9), "times as fast");
+}
+
 pub(crate) fn report(what: &str, measured: &str, figure: f64, goal: Goal, unit: &str) {
     let (met, goal) = match goal {
         Goal::AtLeast(goal) => (figure >= goal, format!("at least {goal}")),

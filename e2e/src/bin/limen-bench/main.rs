@@ -76,6 +76,7 @@ enum Group {
     Audit,
     Console,
     Player,
+    Released,
     Scale,
     Chaos,
 }
@@ -130,6 +131,10 @@ impl Group {
             Self::Audit => audit::measure(),
             Self::Console => console::measure(),
             Self::Player => player::measure(),
+            Self::Released => {
+                ssh::released::measure();
+                postgres::beside_the_last_release();
+            }
             Self::Scale => scale::measure(&args.workers),
             Self::Chaos => chaos(args).run(),
         }

@@ -3,10 +3,10 @@
 use std::io::{BufRead, BufReader};
 use std::process::{Command, Stdio};
 
-use limen_e2e::{Cluster, Database, Options, Process, Run};
+use limen_e2e::{Cluster, Database, Options, Person, Process, Programs, Run};
 
 use crate::chart;
-use crate::figure::{Goal, median, race, report, size, timed};
+use crate::figure::{Goal, median, race, report, report_beside_release, size, timed};
 use crate::haproxy::{Chain, Ends};
 use crate::target::await_ends;
 
@@ -17,8 +17,9 @@ const CLIENTS: [usize; 2] = [1, 8];
 
 const RULE: &str = "[allow.db]\nwho = 'alice@example.com'\nkind = 'postgres'\non = '*'\nas = 'app'\n";
 
-pub(crate) fn measure() {
-    let (cluster, alice) = Cluster::with_alice(Options::default());
+/// A cluster that runs `programs`, whose resource `db` has pgbench's tables, and Alice.
+fn cluster_with_tables(programs: Programs) -> (Cluster, Database, Person) {
+    let (cluster, alice) = Cluster::with_alice(Options { programs, ..Options::default() });
     let server = Database::start(&cluster);
     cluster.apply(&[("policy/db.toml", &(server.resource("db") + RULE))]);
     // Only the worker can log in as `app`, so the other paths use this role.
@@ -27,6 +28,34 @@ pub(crate) fn measure() {
     server.sql("select pg_reload_conf()");
     pgbench(server.port, "direct", "require").args(["--initialize", &format!("--scale={SCALE}")]).ok();
     server.sql("\\connect shop\n grant select on all tables in schema public to app");
+    (cluster, server, alice)
+}
+
+pub(crate) fn beside_the_last_release() {
+    let [today, released] = [Programs::default(), Programs::released()].map(|programs| {
+        let (cluster, server, alice) = cluster_with_tables(programs);
+        (alice.forward("app@db"), cluster, server)
+    });
+    let cases = [
+        ("1 at a time", 1, "--protocol=simple"),
+        ("8 at a time", 8, "--protocol=simple"),
+        ("8 at a time, prepared", 8, "--protocol=prepared"),
+        ("a new connection for each query", 1, "--connect"),
+    ];
+    for (name, clients, option) in cases {
+        let rates = race(size(7, 1), [&today, &released], |(forward, cluster, _)| {
+            let mut pgbench = pgbench(forward.port, "app", "disable");
+            pgbench.arg(option);
+            let [_, rate] = select_only(pgbench, clients);
+            await_ends(cluster);
+            rate
+        });
+        report_beside_release(&format!("pgbench select-only, {name}"), rates, "a second");
+    }
+}
+
+pub(crate) fn measure() {
+    let (cluster, server, alice) = cluster_with_tables(Programs::default());
     let (forward, chain) = (alice.forward("app@db"), Chain::to(server.port, 3, Ends::Tcp));
 
     // HAProxy cannot ask PostgreSQL for TLS. So that the last hop is encrypted, pgbench does, through the whole chain.

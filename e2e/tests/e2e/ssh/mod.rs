@@ -24,7 +24,7 @@ fn alice_with(features: &str) -> (Cluster, Person) {
 fn with_option(person: &Person, option: &str, value: &str) -> Person {
     let ssh_config = person.ssh_config.with_extension(option);
     fs::write(&ssh_config, format!("{option} {value}\n{}", fs::read_to_string(&person.ssh_config).unwrap())).unwrap();
-    Person { home: person.home.clone(), ssh_config }
+    Person { ssh_config, ..Person::at(person.home.clone()) }
 }
 
 /// A ControlMaster's session with `web`, and the same person with all their commands going over it.

@@ -5,5 +5,6 @@ pub(crate) mod distance;
 pub(crate) mod keystrokes;
 mod link;
 pub(crate) mod nearby;
+pub(crate) mod released;
 pub(crate) mod stop;
 mod ways;

@@ -3,10 +3,10 @@
 use std::fs::{self, File};
 use std::io::{BufRead, BufReader};
 use std::os::fd::OwnedFd;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 
-use limen_e2e::{Cluster, Options, Person, Process, Sshd, allow, free_port, keygen, login, program};
+use limen_e2e::{Cluster, Options, Person, Process, Programs, Sshd, allow, free_port, keygen, login, program};
 
 use crate::figure::{seconds, timed};
 use crate::target;
@@ -55,7 +55,11 @@ impl Ways {
 
     /// `across` gives the port to dial, so as to reach a port at the other end of a leg.
     pub(super) fn over(across: impl Fn(Leg, u16) -> u16) -> Self {
-        let mut cluster = Cluster::start(Options { policy: allow("alice", ALICE), ..Options::default() });
+        Self::running(Programs::default(), across)
+    }
+
+    pub(super) fn running(programs: Programs, across: impl Fn(Leg, u16) -> u16) -> Self {
+        let mut cluster = Cluster::start(Options { policy: allow("alice", ALICE), programs, ..Options::default() });
         let proxy = |leg| format!("localhost:{}", across(leg, cluster.proxy_port));
         let alice = cluster.person(ALICE, &["--proxy", &proxy(Leg::UserToProxy)]);
         let mut worker = cluster.worker("worker");
@@ -110,12 +114,23 @@ impl Ways {
         1000.0 * seconds(self.ssh(way, &["-n"]).arg("true"))
     }
 
-    /// MiB/s, from when the command has begun on the target until ssh exits: connecting does not count.
+    /// The same as [`Self::copy_file`], for so many MiB of zeros.
     pub(super) fn copy(&self, way: Way, direction: Direction, mib: usize) -> f64 {
-        let (file, bytes) = (self.cluster.path("bulk"), (mib as u64) << 20);
-        File::options().create(true).append(true).open(&file).and_then(|file| file.set_len(bytes)).unwrap();
+        let file = self.cluster.path("bulk");
+        File::options()
+            .create(true)
+            .append(true)
+            .open(&file)
+            .and_then(|file| file.set_len((mib as u64) << 20))
+            .unwrap();
+        self.copy_file(way, direction, &file)
+    }
+
+    /// MiB/s, from when the command has begun on the target until ssh exits: connecting does not count.
+    pub(super) fn copy_file(&self, way: Way, direction: Direction, file: &Path) -> f64 {
+        let bytes = file.metadata().unwrap().len();
         let (command, input) = match direction {
-            Direction::Up => (format!("test $(wc -c) = {bytes}"), File::open(&file).unwrap().into()),
+            Direction::Up => (format!("test $(wc -c) = {bytes}"), File::open(file).unwrap().into()),
             Direction::Down => (format!("cat '{}'", file.display()), Stdio::null()),
         };
         let mut ssh = self.ssh(way, &[]);
@@ -123,7 +138,9 @@ impl Ways {
         let mut ssh = Process::start_unlogged(&mut ssh);
         let (mut errors, mut said) = (BufReader::new(ssh.child.stderr.take().unwrap()), Vec::new());
         errors.read_until(1, &mut said).unwrap();
-        mib as f64 / timed(|| assert!(ssh.child.wait().unwrap().success(), "{}", String::from_utf8_lossy(&said)))
+        bytes as f64
+            / f64::from(1 << 20)
+            / timed(|| assert!(ssh.child.wait().unwrap().success(), "{}", String::from_utf8_lossy(&said)))
     }
 }
 
