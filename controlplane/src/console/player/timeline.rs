@@ -9,8 +9,9 @@ use crate::Result;
 use crate::sessions::Session;
 use crate::store::{Db, sql};
 
-/// A page ends with the event that takes it to this many entries.
+/// A page ends with the event that takes it to this many entries, or this much text.
 const PAGE: usize = 100;
+const PAGE_BYTES: usize = 1 << 20;
 
 #[derive(Serialize)]
 pub(super) struct Timeline {
@@ -35,9 +36,9 @@ struct Entry {
 pub(super) async fn page(db: &mut Db, session: &Session, after: i64) -> Result<Timeline> {
     let select = "SELECT seq, line FROM audit WHERE session = $1 AND seq > $2 AND type <> 'recording.read'
          ORDER BY seq LIMIT $3";
-    let (mut entries, mut last) = (Vec::new(), after);
+    let (mut entries, mut last) = (Vec::<Entry>::new(), after);
     for (seq, line) in db.all::<(i64, String)>(sql!(select, &session.id, after, PAGE as u64 + 1)).await? {
-        if entries.len() >= PAGE {
+        if entries.len() >= PAGE || entries.iter().map(|entry| entry.text.len()).sum::<usize>() >= PAGE_BYTES {
             return Ok(Timeline { entries, next: Some(last) });
         }
         let event: Value = serde_json::from_str(&line).unwrap_or_default();
@@ -66,6 +67,9 @@ fn entry(kind: &str, event: &Value, started: Timestamp) -> Entry {
         "ssh.refused" => ("Refused", &["request", "address"], &[]),
         "sftp" => ("File", &["operation", "path", "new_path"], &[]),
         "postgres.query" => ("Query", &["text"], &["action", "name"]),
+        "postgres.roles" => ("Roles", &["roles"], &["error"]),
+        "postgres.stop" if event["stopped"] == true => ("Stopped", &[], &[]),
+        "postgres.stop" => ("Not stopped", &[], &["error"]),
         "kubernetes.attempt" => ("Attempt", &["verb", "path", "command"], &[]),
         "kubernetes.request" => ("Request", &["verb", "path", "command"], &["status", "reason"]),
         "kubernetes.forward" => ("Forward", &["port"], &[]),
@@ -73,10 +77,13 @@ fn entry(kind: &str, event: &Value, started: Timestamp) -> Entry {
     };
     let time = event["time"].as_str().unwrap_or_default();
     let at = time.parse().map_or(0, |time| since(started, time));
-    let cut = if event["truncated"] == true { "…" } else { "" };
-    let alarming =
-        matches!(kind, "session.kill" | "ssh.refused") || (kind == "session.end" && event["cause"] != "closed");
-    let (text, outcome) = (words(event, text) + cut, words(event, outcome));
+    let goes_on = event["truncated"] == true || event["part"] != event["parts"];
+    let cut = if goes_on { "…" } else { "" };
+    let alarming = matches!(kind, "session.kill" | "ssh.refused")
+        || (kind == "session.end" && event["cause"] != "closed")
+        || event["stopped"] == false;
+    let masked = if event["masked"] == true { " (a secret is masked)" } else { "" };
+    let (text, outcome) = (words(event, text) + cut, words(event, outcome) + masked);
     Entry { at, clock: clock(at), time: time.to_owned(), label, text, outcome, alarming }
 }
 
