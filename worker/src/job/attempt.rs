@@ -12,9 +12,13 @@ use super::boundary::{self, JobPermit};
 use super::issue::{Issued, Spares};
 use super::swap::Swapped;
 use super::timeline::Timeline;
+use super::verify::Probe;
 use super::{Challenge, Stop, command};
 use crate::Worker;
 use crate::local::Rules;
+
+/// The name of the command that reloads the server, if there is one, and the local policy that defines it.
+type Reload<'a> = Option<(&'a Rules, &'a str)>;
 
 struct Attempt<'a, 't> {
     worker: &'a Worker,
@@ -49,22 +53,50 @@ impl Attempt<'_, '_> {
             Ok(deployed) => deployed,
             Err(stop) => return Err(self.roll_back(swapped, stop, None).await),
         };
-        if let Some(name) = &table.reload
-            && let Err(error) = command::run(&rules, name).await
+        let reload = table.reload.as_deref().map(|name| (&*rules, name));
+        if let Some((rules, name)) = reload
+            && let Err(error) = command::run(rules, name).await
         {
-            return Err(self.roll_back(swapped, error.into(), Some((&rules, name))).await);
+            return Err(self.roll_back(swapped, error.into(), reload).await);
         }
-        block_in_place(|| swapped.keep());
-        if let Some(name) = &table.reload {
-            self.timeline.record(JobStep::Reloaded, &format!("ran `{name}`")).await?;
-        }
-
-        if let Some(probe) = probe {
-            let address = probe.expect(fingerprint).await?;
-            self.timeline.record(JobStep::Verified, &format!("{address} serves SHA-256 {fingerprint}")).await?;
+        match probe {
+            Some(probe) => self.verify(swapped, probe, fingerprint, reload).await?,
+            None => {
+                block_in_place(|| swapped.keep());
+                self.reloaded(reload).await?;
+            }
         }
         spares.spend(self.permit);
         Ok(certificate)
+    }
+
+    /// Keeps the new files once the server shows their certificate. Until then the previous ones can come back.
+    async fn verify(
+        &mut self,
+        swapped: Swapped<'_>,
+        probe: &Probe,
+        deployed: Fingerprint,
+        reload: Reload<'_>,
+    ) -> Result<(), Stop> {
+        // The server has been reloaded, so which files stay is for it to show, even if the attempt has been given up.
+        let recorded = self.reloaded(reload).await;
+        let verified = probe.expect(deployed).await;
+        let addresses = match verified {
+            Err(error) if swapped.replaced_a_pair() => return Err(self.roll_back(swapped, error.into(), reload).await),
+            // A first pair stays either way: there is none to go back to, and its server cannot start without it.
+            verified => {
+                block_in_place(|| swapped.keep());
+                recorded.and(verified)?
+            }
+        };
+        let addresses: Vec<_> = addresses.iter().map(ToString::to_string).collect();
+        let detail = format!("{} serves SHA-256 {deployed}", addresses.join(", "));
+        Ok(self.timeline.record(JobStep::Verified, &detail).await?)
+    }
+
+    async fn reloaded(&mut self, reload: Reload<'_>) -> anyhow::Result<()> {
+        let Some((_, name)) = reload else { return Ok(()) };
+        self.timeline.record(JobStep::Reloaded, &format!("ran `{name}`")).await
     }
 
     /// Reads the certificate back and records that. Returns it, and the local policy to take the command from.
@@ -81,8 +113,8 @@ impl Attempt<'_, '_> {
         Ok((certificate, rules))
     }
 
-    /// Puts the previous files back. A `reload` that failed may have left its server down, so it is run again on them.
-    async fn roll_back(&mut self, swapped: Swapped<'_>, why: Stop, reload: Option<(&Rules, &str)>) -> Stop {
+    /// Puts the previous files back. A `reload` that has run may have left its server down, so it is run again on them.
+    async fn roll_back(&mut self, swapped: Swapped<'_>, why: Stop, reload: Reload<'_>) -> Stop {
         let replaced = swapped.replaced_a_pair();
         if let Err(error) = block_in_place(|| swapped.undo()) {
             return anyhow!("{why}; and the previous files could not be put back: {error:#}").into();
@@ -92,7 +124,7 @@ impl Attempt<'_, '_> {
             && let Some((rules, name)) = reload.filter(|_| replaced)
             && command::run(rules, name).await.is_err()
         {
-            return anyhow!("{why}; it failed on the previous files too").into();
+            return anyhow!("{why}; `{name}` then failed on the previous files").into();
         }
         why
     }

@@ -4,7 +4,7 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::{Context, Result, anyhow, ensure};
+use anyhow::{Context, Result, anyhow, bail, ensure};
 use limen_identity::Fingerprint;
 use limen_postgres::First;
 use limen_schemas::policy::StartTls;
@@ -26,7 +26,7 @@ const PATIENCE: Duration = Duration::from_secs(10);
 const PAUSE: Duration = Duration::from_millis(250);
 const HANDSHAKE_DEADLINE: Duration = Duration::from_secs(3);
 
-const MAX_ADDRESSES: usize = 3;
+const MAX_ADDRESSES: usize = 8;
 
 pub(super) struct Probe {
     verify: Verify,
@@ -37,10 +37,13 @@ pub(super) struct Probe {
 
 impl Probe {
     /// `addresses` are those of the host that the local policy permits.
-    pub(super) fn new(verify: &Verify, names: &[String], mut addresses: Vec<SocketAddr>) -> Result<Self> {
-        addresses.truncate(MAX_ADDRESSES);
-        // A server with several certificates picks by the name asked for, which must be one of this one's.
+    pub(super) fn new(verify: &Verify, names: &[String], addresses: Vec<SocketAddr>) -> Result<Self> {
         let host = &verify.address.host;
+        ensure!(
+            addresses.len() <= MAX_ADDRESSES,
+            "`{host}` has more than {MAX_ADDRESSES} addresses; give `verify` a name or an address of this one server"
+        );
+        // A server with several certificates picks by the name asked for, which must be one of this one's.
         let name = names.first().filter(|_| !is_own(names, host)).unwrap_or(host).replace('*', "limen");
         let provider = aws_lc_rs::default_provider();
         let verifier = Arc::new(HoldsItsKey(provider.signature_verification_algorithms));
@@ -56,32 +59,39 @@ impl Probe {
         })
     }
 
-    /// Returns the address that serves `deployed`.
-    pub(super) async fn expect(&self, deployed: Fingerprint) -> Result<SocketAddr> {
-        let (started, target) = (Instant::now(), &self.verify.address);
-        let (mut other, mut failure) = (None, anyhow!("it has no address"));
-        while started.elapsed() < PATIENCE {
-            for &address in &self.addresses {
-                match timeout(HANDSHAKE_DEADLINE, self.served_at(address)).await {
-                    Ok(Ok(served)) if served == deployed => return Ok(address),
-                    Ok(Ok(served)) => other = Some(served),
-                    Ok(Err(error)) => failure = error,
-                    Err(_) => failure = anyhow!("it did not answer"),
-                }
+    /// Waits until every address that takes connections serves `deployed`, and returns those.
+    pub(super) async fn expect(&self, deployed: Fingerprint) -> Result<Vec<SocketAddr>> {
+        let started = Instant::now();
+        loop {
+            match self.try_each(deployed).await {
+                Err(_) if started.elapsed() < PATIENCE => sleep(PAUSE).await,
+                verdict => return verdict,
             }
-            sleep(PAUSE).await;
         }
-        Err(match other {
-            Some(served) => anyhow!(
-                "fingerprint mismatch: `{target}` serves SHA-256 {served}, but {deployed} was deployed; \
-                 check that the server reads these files, and that `reload` reaches it"
-            ),
-            None => failure.context(format!("cannot verify at `{target}`")),
-        })
     }
 
-    async fn served_at(&self, address: SocketAddr) -> Result<Fingerprint> {
-        let mut tcp = TcpStream::connect(address).await?;
+    async fn try_each(&self, deployed: Fingerprint) -> Result<Vec<SocketAddr>> {
+        let target = &self.verify.address;
+        let cannot_verify = |why: anyhow::Error| why.context(format!("cannot verify at `{target}`"));
+        let (mut serving, mut closed) = (Vec::new(), anyhow!("it has no address"));
+        for &address in &self.addresses {
+            let ask = async { std::io::Result::Ok(self.served_on(TcpStream::connect(address).await?).await) };
+            match timeout(HANDSHAKE_DEADLINE, ask).await {
+                Ok(Ok(Ok(served))) if served == deployed => serving.push(address),
+                Ok(Ok(Ok(served))) => bail!(
+                    "fingerprint mismatch: `{target}`, at {address}, serves SHA-256 {served}, but {deployed} was \
+                     deployed; check that the server reads these files, and that `reload` reaches it"
+                ),
+                Ok(Ok(Err(error))) => return Err(cannot_verify(error)),
+                // No client gets another certificate there, as when a name has an IPv6 address that its server lacks.
+                Ok(Err(error)) => closed = error.into(),
+                Err(_) => return Err(cannot_verify(anyhow!("{address} did not answer"))),
+            }
+        }
+        if serving.is_empty() { Err(cannot_verify(closed)) } else { Ok(serving) }
+    }
+
+    async fn served_on(&self, mut tcp: TcpStream) -> Result<Fingerprint> {
         if let Some(StartTls::Postgres) = self.verify.starttls {
             tcp.write_all(&First::SSL_REQUEST).await?;
             ensure!(tcp.read_u8().await? == b'S', "it is not PostgreSQL with `ssl = on`");
@@ -129,5 +139,56 @@ impl ServerCertVerifier for HoldsItsKey {
 
     fn supported_verify_schemes(&self) -> Vec<SignatureScheme> {
         self.0.supported_schemes()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use rustls::ServerConfig;
+    use rustls::pki_types::PrivateKeyDer;
+    use tokio::net::TcpListener;
+    use tokio_rustls::TlsAcceptor;
+
+    use super::*;
+
+    /// A server with a certificate of its own.
+    async fn server() -> (SocketAddr, Fingerprint) {
+        let made = rcgen::generate_simple_self_signed(["web.pay.internal".into()]).unwrap();
+        let key = PrivateKeyDer::Pkcs8(made.signing_key.serialize_der().into());
+        let config = ServerConfig::builder_with_provider(aws_lc_rs::default_provider().into());
+        let config = config.with_safe_default_protocol_versions().unwrap().with_no_client_auth();
+        let acceptor =
+            TlsAcceptor::from(Arc::new(config.with_single_cert(vec![made.cert.der().clone()], key).unwrap()));
+        let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
+        let address = listener.local_addr().unwrap();
+        tokio::spawn(async move {
+            while let Ok((tcp, _)) = listener.accept().await {
+                let _ = acceptor.accept(tcp).await;
+            }
+        });
+        (address, Fingerprint::of(made.cert.der()))
+    }
+
+    #[tokio::test]
+    async fn every_address_that_takes_connections_must_serve_the_certificate() {
+        let ((new, deployed), (old, _)) = (server().await, server().await);
+        let unbound = tokio::net::TcpSocket::new_v4().unwrap();
+        unbound.bind("127.0.0.1:0".parse().unwrap()).unwrap();
+        let closed = unbound.local_addr().unwrap();
+        let verify =
+            Verify { address: limen_snapshot::Address { host: "web.pay.internal".into(), port: 443 }, starttls: None };
+        let verdict = async |addresses: &[SocketAddr]| {
+            let probe = Probe::new(&verify, &["web.pay.internal".into()], addresses.to_vec());
+            async { probe?.try_each(deployed).await }.await.map_err(|error| format!("{error:#}"))
+        };
+        assert_eq!(verdict(&[closed, new]).await, Ok(vec![new]));
+        for (addresses, why) in [
+            (&[new, old][..], "fingerprint mismatch"),
+            (&[new, new, new, old], "fingerprint mismatch"),
+            (&[closed], "cannot verify at"),
+            (&[new; MAX_ADDRESSES + 1], "has more than 8 addresses"),
+        ] {
+            assert!(verdict(addresses).await.unwrap_err().contains(why), "{why}");
+        }
     }
 }

@@ -67,10 +67,11 @@ fn a_command_that_hangs_is_killed_with_its_children_and_the_previous_files_come_
 #[test]
 fn a_wrong_certificate_or_a_missing_folder_changes_nothing_and_a_silent_server_is_no_mismatch() {
     let staged = Staged::start(|tls| {
-        let verify = format!("verify = {{ host = '127.0.0.1', port = {} }}\n", free_port());
+        let verify = format!("reload = 'note'\nverify = {{ host = '127.0.0.1', port = {} }}\n", free_port());
+        let note = format!("['/bin/sh', '-c', 'cd {}; cat cert.pem >>../reloaded']", tls.display());
         (
             table("lost", &tls.join("missing")) + &table("web", tls) + &verify,
-            "allowed_verify_hosts = ['127.0.0.1']".into(),
+            format!("allowed_verify_hosts = ['127.0.0.1']\n[allowed_commands]\nnote = {note}\n"),
         )
     });
     let before = tree(staged.host.path());
@@ -80,7 +81,17 @@ fn a_wrong_certificate_or_a_missing_folder_changes_nothing_and_a_silent_server_i
     assert!(staged.ends("lost", &[Failed]).detail.contains("missing`, but it does not exist"));
     assert_eq!(tree(staged.host.path()), before);
 
+    let (tls, working) = (staged.tls(), tree(&staged.tls()));
     staged.send("silent", "web", |_| {});
-    let end = staged.ends("silent", &[Accepted, Issued, Deployed, Failed]);
+    let end = staged.ends("silent", &[Accepted, Issued, Deployed, Reloaded, RolledBack, Failed]);
     assert!(end.detail.starts_with("cannot verify at `127.0.0.1:") && end.detail.contains("refused"), "{end:?}");
+    assert_eq!(tree(&tls), working);
+    let [reloaded, restored] = ["../reloaded", "cert.pem"].map(|file| fs::read_to_string(tls.join(file)).unwrap());
+    assert!(reloaded.ends_with(&restored) && reloaded != restored);
+
+    // A server that has no pair cannot start, and so could never be verified, if its first were taken away.
+    ["key.pem", "cert.pem"].into_iter().for_each(|file| fs::remove_file(tls.join(file)).unwrap());
+    staged.send("first", "web", |_| {});
+    staged.ends("first", &[Accepted, Issued, Deployed, Reloaded, Failed]);
+    assert_pair(&tls);
 }

@@ -111,14 +111,17 @@ fn nginx_gets_its_certificate_once_the_host_agrees_and_keeps_it_through_a_failed
 }
 
 #[test]
-fn a_server_that_was_never_reloaded_is_a_mismatch_that_shows_both_fingerprints() {
+fn a_server_that_was_never_reloaded_is_a_mismatch_that_shows_both_fingerprints_and_keeps_its_pair() {
     let patient = vec![("LIMEN_JOB_RETRY", "1h".into())];
     let cluster = Cluster::start(Options { control_plane: patient, ..Options::default() });
     let (nginx, tls) = (Nginx::start(&cluster), cluster.path("tls"));
-    let served = fingerprint(&tls.join("cert.pem"));
+    let (served, working) = (fingerprint(&tls.join("cert.pem")), tree(&tls));
     cluster.set_local_policy(&(allowing(&tls) + &nginx.permission()));
     cluster.apply(&[("policy/tls.toml", &(table("web", &tls) + &nginx.keys().replace("reload =", "# reload =")))]);
-    let (failed, deployed) = (job(&cluster, "web", "retrying"), fingerprint(&tls.join("cert.pem")));
+    let failed = job(&cluster, "web", "retrying");
+    let issued = failed["timeline"].as_array().unwrap().iter().find(|entry| entry["step"] == "issued").unwrap();
+    let deployed = issued["detail"].as_str().unwrap().strip_prefix("SHA-256 ").unwrap();
     says(&failed, "fingerprint mismatch");
     says(&failed, &format!("serves SHA-256 {served}, but {deployed} was deployed"));
+    assert_eq!(tree(&tls), working);
 }

@@ -11,6 +11,9 @@
 //!
 //! Turning a file into such a link, and back, changes nothing that a reader sees; only the switch does. A kill leaves
 //! links that work as they are, and that the next job turns back into files. No content ever leaves its own folder.
+//!
+//! Until a swap is kept or undone, the old files stay, and `.cert.pem.limen-trial` names the new certificate. So after a
+//! kill in that time, the next job knows which pair is the one that worked.
 
 mod slot;
 #[cfg(test)]
@@ -22,7 +25,7 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
-use limen_identity::{pem_certificates, to_pem};
+use limen_identity::{Fingerprint, pem_certificates, to_pem};
 use limen_snapshot::Certificate;
 use rustix::fs::{AtFlags, Mode, OFlags, fchmod, mkdirat, readlinkat, symlinkat, unlinkat};
 use rustls::pki_types::CertificateDer;
@@ -41,6 +44,8 @@ const LINK: &str = "link";
 /// The same for the switch, and for the link that replaces it.
 const LIVE: &str = "live";
 const FLIP: &str = "flip";
+/// The same for the link whose text is the fingerprint of a certificate that has yet to be kept.
+const TRIAL: &str = "trial";
 
 /// How long another worker on this host may keep the folder.
 const TURN_DEADLINE: Duration = Duration::from_mins(2);
@@ -171,8 +176,26 @@ impl Files {
 
     /// Leaves plain files and nothing else, from wherever a swap had got to.
     fn tidy(&self) -> Result<()> {
+        self.end_trial()?;
         self.settle()?;
         self.each(|_, slot| [PREV, NEXT].into_iter().try_for_each(|side| slot.remove(side)))
+    }
+
+    fn begin_trial(&self) -> Result<()> {
+        let fingerprint = Fingerprint::of(&self.read_back()?).to_string();
+        self.at_switch(|cert| cert.link(TRIAL, fingerprint.as_ref()))
+    }
+
+    /// Not if someone has put another certificate there since.
+    fn is_on_trial(&self) -> bool {
+        let named = self.cert.folder.target(&self.cert.beside(TRIAL));
+        named.is_some_and(|named| {
+            self.read_back().is_ok_and(|found| named == Path::new(&Fingerprint::of(&found).to_string()))
+        })
+    }
+
+    fn end_trial(&self) -> Result<()> {
+        self.at_switch(|cert| cert.remove(TRIAL))
     }
 
     fn tidy_or_warn(&self) {
@@ -200,9 +223,16 @@ impl Turn<'_> {
         let (files, from) = (self.0, |skip| chain.iter().skip(skip).map(|der| to_pem(der)).collect::<String>());
         let (whole, issuers) = (from(0), from(1));
         let contents = [key, &whole, &issuers];
+        if files.is_on_trial() && Swapped(files).replaced_a_pair() {
+            Swapped(files).undo()?;
+        }
         files.tidy()?;
         let staged = files.each(|index, slot| slot.stage(contents[index], index == 0));
         staged.and_then(|()| files.exchange()).inspect_err(|_| files.tidy_or_warn())?;
+        // The files are in place by now, and their caller must get the chance to undo that.
+        if let Err(error) = files.begin_trial() {
+            tracing::warn!(error = format!("{error:#}"), "cannot mark the new files as untried");
+        }
         Ok(Swapped(files))
     }
 }
@@ -224,8 +254,10 @@ impl Swapped<'_> {
 
     /// The very files come back, by the same switch.
     pub(super) fn undo(self) -> Result<()> {
-        let undone = self.0.each(|_, slot| slot.stage_previous()).and_then(|()| self.0.exchange());
-        self.0.tidy_or_warn();
+        let files = self.0;
+        files.end_trial()?;
+        let undone = files.each(|_, slot| slot.stage_previous()).and_then(|()| files.exchange());
+        files.tidy_or_warn();
         undone
     }
 }

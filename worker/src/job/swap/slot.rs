@@ -6,8 +6,10 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 use rustix::fs::{
-    AtFlags, FileType, Gid, Mode, OFlags, Uid, fchmod, fchown, fstat, linkat, openat, renameat, symlinkat, unlinkat,
+    AtFlags, FileType, Gid, Mode, OFlags, Uid, XattrFlags, fchmod, fchown, fgetxattr, fremovexattr, fsetxattr, fstat,
+    linkat, openat, renameat, symlinkat, unlinkat,
 };
+use rustix::io::Errno;
 use rustix::process::geteuid;
 
 use super::{NEXT, PREV};
@@ -17,6 +19,10 @@ use crate::local::Rules;
 
 /// Enough to tell a key's file from a certificate's.
 const SAMPLE_BYTES: usize = 64 << 10;
+
+const ACL: &str = "system.posix_acl_access";
+/// The most that Linux keeps in an extended attribute.
+const MAX_ACL_BYTES: usize = 64 << 10;
 
 pub(super) struct Slot {
     pub(super) folder: Folder,
@@ -83,7 +89,7 @@ impl Slot {
         Ok(self.folder.stat(&self.beside(role))?.is_some())
     }
 
-    /// Writes `next`, with the file's owner and mode. From root, a first file gets the folder's owner.
+    /// Writes `next`, with the file's owner, mode and ACL. From root, a first file gets the folder's owner.
     pub(super) fn stage(&self, contents: &str, is_key: bool) -> io::Result<()> {
         // A link's mode is 0777, and one may have been put there since the job was admitted.
         let old = self.folder.stat(&self.name)?.filter(|old| FileType::from_raw_mode(old.st_mode).is_file());
@@ -93,12 +99,34 @@ impl Slot {
         let mode = Mode::from_raw_mode(old.map_or(if is_key { 0o600 } else { 0o644 }, |old| old.st_mode & kept));
         let flags = OFlags::WRONLY | OFlags::CREATE | OFlags::EXCL | OFlags::CLOEXEC;
         let mut file = File::from(step(|| openat(&self.folder.fd, self.beside(NEXT), flags, Mode::RUSR))?);
-        step(|| file.write_all(contents.as_bytes()))?;
+        if old.is_some() {
+            step(|| self.copy_acl(&file))?;
+        }
         if let Some(owner) = owner {
             step(|| fchown(&file, Some(Uid::from_raw(owner.st_uid)), Some(Gid::from_raw(owner.st_gid))))?;
         }
         step(|| fchmod(&file, mode))?;
+        // Last, since the ACL may have allowed more than the mode now does.
+        step(|| file.write_all(contents.as_bytes()))?;
         file.sync_all()
+    }
+
+    /// With an ACL, a mode's bits for the group are only a limit on the ACL's entries. Kept without it, they would take
+    /// the key from the server that it names, and give it to the file's group.
+    fn copy_acl(&self, to: &File) -> io::Result<()> {
+        let flags = OFlags::RDONLY | OFlags::NOFOLLOW | OFlags::NONBLOCK | OFlags::CLOEXEC;
+        let from = openat(&self.folder.fd, &self.name, flags, Mode::empty())?;
+        let mut acl = vec![0; MAX_ACL_BYTES];
+        let copied = match fgetxattr(from, ACL, &mut acl[..]) {
+            Ok(length) => fsetxattr(to, ACL, &acl[..length], XattrFlags::empty()),
+            // The new file may have inherited one from its folder.
+            Err(Errno::NODATA) => fremovexattr(to, ACL),
+            Err(error) => Err(error),
+        };
+        match copied {
+            Err(Errno::NODATA | Errno::NOTSUP) => Ok(()),
+            copied => Ok(copied?),
+        }
     }
 
     pub(super) fn stage_previous(&self) -> io::Result<()> {

@@ -137,12 +137,49 @@ fn a_second_kill_while_tidying_after_the_first_does_no_harm() {
     let mut random = fastrand::Rng::with_seed(1);
     for (paths, old) in starts() {
         let host = Host::new(paths, &old);
+        // A swap that was neither kept nor undone is undone by the next, so an earlier generation can come back.
+        let mut whole = vec![old];
         for round in 0..150 {
-            let (before, tag, end) = (host.contents(), round.to_string(), [keep, undo][random.usize(..2)]);
+            let (tag, end) = (round.to_string(), [keep, undo][random.usize(..2)]);
             failing(random.usize(..90)..usize::MAX, || drop(host.deploy(&tag, end)));
-            assert!([before, generation(&tag)].contains(&host.contents()), "in round {round}");
+            whole.push(generation(&tag));
+            assert!(whole.contains(&host.contents()), "in round {round}");
         }
     }
+}
+
+#[test]
+fn after_a_kill_before_the_verdict_the_pair_that_worked_is_still_the_one_to_go_back_to() {
+    let host = Host::new(APART, &generation("old"));
+    for untried in ["first", "second"] {
+        host.deploy(untried, |_killed| {}).unwrap();
+        assert_eq!(host.contents(), generation(untried));
+    }
+    host.deploy("third", undo).unwrap();
+    assert_eq!((host.contents(), host.litter()), (generation("old"), vec![]));
+
+    host.deploy("fourth", |_killed| {}).unwrap();
+    for (path, text) in APART.into_iter().zip(generation("by hand")) {
+        fs::write(host.path(path), text.unwrap()).unwrap();
+    }
+    host.deploy("fifth", undo).unwrap();
+    assert_eq!(host.contents(), generation("by hand"));
+}
+
+#[test]
+fn a_key_that_an_acl_gives_to_one_account_does_not_pass_to_the_files_group() {
+    const NAME: &str = "system.posix_acl_access";
+    // The owner may read and write, user 4242 may read, and neither the group nor others may.
+    let entries = [(1u16, 6u16, u32::MAX), (2, 4, 4242), (4, 0, u32::MAX), (0x10, 4, u32::MAX), (0x20, 0, u32::MAX)];
+    let entries =
+        entries.map(|(tag, may, id)| [&tag.to_le_bytes()[..], &may.to_le_bytes(), &id.to_le_bytes()].concat());
+    let acl = [2u32.to_le_bytes().to_vec(), entries.concat()].concat();
+    let host = Host::new(TOGETHER, &generation("old"));
+    rustix::fs::setxattr(host.path(TOGETHER[0]), NAME, &acl, rustix::fs::XattrFlags::empty()).unwrap();
+    host.deploy("new", keep).unwrap();
+    let mut found = [0; 64];
+    let length = rustix::fs::getxattr(host.path(TOGETHER[0]), NAME, &mut found[..]).unwrap();
+    assert_eq!((&found[..length], host.contents()), (&acl[..], generation("new")));
 }
 
 #[test]
