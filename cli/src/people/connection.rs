@@ -22,6 +22,9 @@ use crate::login;
 /// Longer than the proxy takes to try its workers.
 const ANSWER_DEADLINE: Duration = Duration::from_secs(20);
 
+/// For the proxy to refuse a session and store that, while the person waits for an error that is already known.
+const REFUSAL_DEADLINE: Duration = Duration::from_secs(5);
+
 /// TLS wants a name to dial. What is checked is the resource in the certificate.
 const WORKER_NAME: &str = "worker.limen";
 
@@ -41,6 +44,14 @@ pub(super) struct Opener {
 
 pub(crate) async fn open(login: &Login, open: &Open) -> anyhow::Result<Connection> {
     open_on(tls::provider(), login, open).await
+}
+
+/// Asks for a session that the caller has found it cannot have. Only the proxy's refusal puts the attempt on record.
+pub(super) fn have_refusal_audited(login: &Login, request: &Open) {
+    if let Ok(runtime) = tokio::runtime::Builder::new_current_thread().enable_all().build() {
+        let _ = runtime.block_on(async { timeout(REFUSAL_DEADLINE, open(login, request)).await });
+        runtime.shutdown_background();
+    }
 }
 
 pub(super) async fn open_on(provider: Arc<CryptoProvider>, login: &Login, open: &Open) -> anyhow::Result<Connection> {

@@ -8,7 +8,7 @@ use limen_identity::Login;
 use limen_schemas::wire::{Open, Reachable};
 use limen_snapshot::Kind;
 
-use super::connection::{Opener, Secure};
+use super::connection::{self, Opener, Secure};
 use super::postgres;
 use crate::cluster::Cluster;
 use crate::login;
@@ -31,7 +31,15 @@ impl Destination {
     /// resource of another kind is refused, naming the command for it.
     pub(super) fn find(target: &str, only: Option<Kind>) -> anyhow::Result<Self> {
         let (principal, resource) = target.rsplit_once('@').map_or((None, target), |(role, name)| (Some(role), name));
-        let Some(Reachable { kind, principals, databases, .. }) = Cluster::connect()?.reachable(resource)? else {
+        let login = login::usable()?;
+        Self::look_up(&login, resource, principal, only).inspect_err(|_| {
+            let kind = only.unwrap_or(if principal.is_some() { Kind::Postgres } else { Kind::Tcp });
+            connection::have_refusal_audited(&login, &request(kind, resource, principal));
+        })
+    }
+
+    fn look_up(login: &Login, resource: &str, principal: Option<&str>, only: Option<Kind>) -> anyhow::Result<Self> {
+        let Some(Reachable { kind, principals, databases, .. }) = Cluster::with(login)?.reachable(resource)? else {
             bail!("policy does not let you reach `{resource}`; `limen ls` lists what it does")
         };
         let kind = match (kind.as_str(), principal) {
@@ -52,7 +60,7 @@ impl Destination {
             }
             _ => bail!("`{resource}` is of kind `{kind}`, which cannot be forwarded"),
         };
-        let (cluster, principal) = (login::current()?.certificate.cluster, principal.map(str::to_owned));
+        let (cluster, principal) = (login.certificate.cluster.clone(), principal.map(str::to_owned));
         let (postgres, recent) = Default::default();
         Ok(Self { cluster, kind, resource: resource.to_owned(), principal, databases, postgres, recent })
     }
@@ -66,8 +74,7 @@ impl Destination {
         if let Some((_, opener)) = recent.as_ref().filter(|(made, _)| made.elapsed() < BURST) {
             return Ok(opener.clone());
         }
-        let (kind, resource, principal) = (self.kind.to_string(), self.resource.clone(), self.principal.clone());
-        let opener = Opener::new(&self.login()?, Open { kind, resource, principal, ..Open::default() })?;
+        let opener = Opener::new(&self.login()?, request(self.kind, &self.resource, self.principal.as_deref()))?;
         Ok(recent.insert((Instant::now(), Arc::new(opener))).1.clone())
     }
 
@@ -75,4 +82,9 @@ impl Destination {
     pub(super) fn login(&self) -> anyhow::Result<Login> {
         login::load(&login::home()?, Some(&self.cluster))
     }
+}
+
+pub(super) fn request(kind: Kind, resource: &str, principal: Option<&str>) -> Open {
+    let (kind, resource, principal) = (kind.to_string(), resource.to_owned(), principal.map(str::to_owned));
+    Open { kind, resource, principal, ..Open::default() }
 }

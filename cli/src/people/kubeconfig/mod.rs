@@ -18,6 +18,7 @@ use limen_snapshot::Kind;
 use limen_tunnel::kubernetes::PATH_PREFIX;
 use serde_json::{Value, json};
 
+use super::{connection, destination};
 use crate::cluster::Cluster;
 use crate::{login, output};
 
@@ -48,7 +49,8 @@ pub(super) fn run(Args { resource, print, port }: &Args) -> anyhow::Result<()> {
     ensure!(is_name(resource), "`{resource}` is not a resource's name; `limen ls` lists those you can reach");
     let login = if *print { login::current() } else { login::usable() }?;
     if !print {
-        check_reachable(&login, resource)?;
+        let request = destination::request(Kind::Kubernetes, resource, None);
+        check_reachable(&login, resource).inspect_err(|_| connection::have_refusal_audited(&login, &request))?;
     }
     let name = format!("{resource}.{}.limen", login.certificate.cluster);
     let server = match (port, login::address(&login)?) {

@@ -95,3 +95,26 @@ fn a_break_anywhere_is_not_passed_on_as_a_clean_end() {
     [&client, &target].into_iter().for_each(is_reset);
     it.forward.process.logs("the connection to the proxy was lost");
 }
+
+#[test]
+fn what_limen_refuses_before_it_listens_is_audited_like_any_refusal() {
+    let it = Forwarded::start();
+    let rule = "[allow.db]\nwho = 'alice@example.com'\nkind = 'postgres'\non = '*'\nas = 'app'\n";
+    it.cluster.apply(&[("policy/db.toml", &(resource("db", free_port(), "main").replace("tcp", "postgres") + rule))]);
+    let is_audited = |command: &str, target: &str, cause: &str| {
+        let before = it.cluster.events("session.denied").len();
+        assert!(!it.alice.limen(&[command, target]).run().status.success());
+        let [event] = &it.cluster.events("session.denied")[before..] else { panic!("no one event for {target}") };
+        let (role, resource) = target.split_once('@').map_or((None, target), |(role, name)| (Some(role), name));
+        assert_eq!([&event["user"], &event["resource"], &event["cause"]], ["alice@example.com", resource, cause]);
+        assert_eq!(event["as"].as_str(), role);
+    };
+    for (command, target) in
+        [("forward", "vault"), ("forward", "owner@db"), ("psql", "owner@db"), ("kubeconfig", "k8s")]
+    {
+        is_audited(command, target, "not_allowed");
+    }
+    it.cluster.admin(&["lock", "alice@example.com", "--reason", "left"]).ok();
+    limen_e2e::eventually("the lock", || it.alice.ssh("web", "true").run().stderr.contains("is locked").then_some(()));
+    is_audited("psql", "app@db", "locked");
+}
