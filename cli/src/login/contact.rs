@@ -1,8 +1,10 @@
 //! Reaching a cluster's control plane without a login, and keeping the login that it gives.
 
+use std::io::{self, IsTerminal};
+
 use anyhow::{Context, ensure};
 use limen_identity::tls::Roots;
-use limen_identity::{Certificate, Home, LoginKeys, Profile, TlsKey};
+use limen_identity::{Certificate, Fingerprint, Home, LoginKeys, Profile, TlsKey};
 use limen_schemas::wire::Credentials;
 
 use super::place::{self, Place, PlaceArgs};
@@ -22,7 +24,10 @@ impl<'a> Contact<'a> {
     /// With the cluster at `--proxy`, or else the one `named`, or else the chosen one.
     pub(super) fn make(home: &'a Home, given: &'a PlaceArgs, named: Option<&str>) -> anyhow::Result<Self> {
         let place = given.locate(home, named)?;
-        let mut roots = place.roots()?;
+        let (mut roots, unconfirmed) = match place.own_roots()? {
+            Some(roots) => (roots, None),
+            None => place.claimed_pin().map(|pin| (Roots::Pin(pin), Some(pin)))?,
+        };
         let cluster = place.describe(&roots)?.cluster;
         if let Some(named) = named {
             ensure!(named == cluster, "the cluster at {} is `{cluster}`, not `{named}`", place.proxy);
@@ -36,6 +41,8 @@ impl<'a> Contact<'a> {
                     "you know another cluster named `{cluster}`; to replace it, run `limen logout {cluster} --forget`"
                 )
             })?;
+        } else if let Some(pin) = unconfirmed {
+            confirm(&cluster, &place, pin)?;
         }
         Ok(Self { keys: home.keys(&cluster)?, key: home.tls_key(&cluster)?, cluster, home, place, roots })
     }
@@ -55,4 +62,15 @@ impl<'a> Contact<'a> {
         eprintln!("Logged in to {cluster} as {} until {}.", crate::output::safe(&tls.name.to_string()), tls.expires);
         Ok(())
     }
+}
+
+/// A proxy, or a balancer before it, could name a CA of its own, and would then be the cluster for good.
+fn confirm(cluster: &str, Place { proxy, .. }: &Place, pin: Fingerprint) -> anyhow::Result<()> {
+    let claim = format!("{proxy} says that it is the cluster `{cluster}`, whose pin is {pin}");
+    ensure!(
+        io::stdin().is_terminal(),
+        "{claim}, and there is no terminal to confirm that on; get the pin from an admin, and pass --ca-pin"
+    );
+    eprintln!("{claim}.\nCompare that with the pin from an admin, who finds it in `limen admin ca status`.");
+    crate::output::confirm("Is it the same?", "trusted")
 }

@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 
-use anyhow::{Context, ensure};
+use anyhow::{Context, anyhow, ensure};
 use bytes::Bytes;
 use limen_identity::tls::{self, Protocol, Roots};
 use limen_identity::{Fingerprint, Home, Profile, TlsKey, files, pem_certificates};
@@ -12,9 +12,13 @@ use limen_schemas::wire::sign_on_client::SignOnClient;
 use limen_schemas::wire::{DescribeReply, DescribeRequest};
 use limen_tunnel::dial::{Address, Route};
 use limen_tunnel::websocket::BalancerArgs;
+use rustls::pki_types::CertificateDer;
 
 use super::{FIRST_LOGIN, chosen};
 use crate::cluster::Cluster;
+
+/// A cluster has two while it replaces its CA.
+const MAX_CLAIMED_CAS: usize = 4;
 
 /// Needed only the first time.
 #[derive(Default, clap::Args)]
@@ -22,7 +26,7 @@ pub(crate) struct PlaceArgs {
     /// The cluster's proxy, or with wss:// a balancer that ends TLS; needed only the first time
     #[arg(long, env = "LIMEN_PROXY", value_name = "[wss://]HOST[:PORT]")]
     proxy: Option<Address>,
-    /// The cluster's CA certificate [default: fetched from the proxy, if the system trusts its certificate]
+    /// The cluster's CA certificate [default: fetched from a proxy that the system trusts, for you to confirm]
     #[arg(long, env = "LIMEN_CA_FILE", value_name = "FILE")]
     pub(super) ca_file: Option<PathBuf>,
     /// The SHA-256 fingerprint of that certificate, in its place
@@ -64,13 +68,38 @@ impl PlaceArgs {
 }
 
 impl Place<'_> {
+    /// For a caller that keeps nothing and sends no secret, and so can take the proxy's word.
     pub(crate) fn roots(&self) -> anyhow::Result<Roots> {
-        match (self.given.ca_pin, &self.given.ca_file, &self.known) {
-            (Some(pin), ..) => Ok(Roots::Pin(pin)),
-            (_, Some(file), _) => roots(&files::read_text(file)?).with_context(|| format!("in `{}`", file.display())),
-            (.., Some(profile)) => roots(&profile.cluster_cas),
-            _ => self.fetch_roots(),
+        if let Some(roots) = self.own_roots()? {
+            return Ok(roots);
         }
+        let cas = self.fetch_cas()?;
+        for pin in cas.iter().map(|ca| Fingerprint::of(ca)) {
+            eprintln!("The proxy says that the cluster's pin is {pin}.");
+        }
+        Ok(Roots::Certificates(cas))
+    }
+
+    /// The CA that the person gave, now or at an earlier login.
+    pub(super) fn own_roots(&self) -> anyhow::Result<Option<Roots>> {
+        Ok(Some(match (self.given.ca_pin, &self.given.ca_file, &self.known) {
+            (Some(pin), ..) => Roots::Pin(pin),
+            (_, Some(file), _) => {
+                roots(&files::read_text(file)?).with_context(|| format!("in `{}`", file.display()))?
+            }
+            (.., Some(profile)) => roots(&profile.cluster_cas)?,
+            _ => return Ok(None),
+        }))
+    }
+
+    /// The one CA, of those that the proxy names, that its control plane proves. With more than one, the proxy could
+    /// show the person the real pin beside its own.
+    pub(super) fn claimed_pin(&self) -> anyhow::Result<Fingerprint> {
+        let mut proved = Err(anyhow!("the proxy names no CA; get it from an admin, and pass --ca-file or --ca-pin"));
+        for pin in self.fetch_cas()?.iter().take(MAX_CLAIMED_CAS).map(|ca| Fingerprint::of(ca)) {
+            proved = proved.or_else(|_| self.describe(&Roots::Pin(pin)).map(|_| pin));
+        }
+        proved
     }
 
     pub(crate) fn describe(&self, roots: &Roots) -> anyhow::Result<DescribeReply> {
@@ -86,8 +115,8 @@ impl Place<'_> {
         Cluster::over(self.route.clone(), tls::client(Protocol::Control, roots.clone(), key.self_signed()?, key)?)
     }
 
-    /// Takes the proxy's word, once, as far as the system's roots vouch for the proxy.
-    fn fetch_roots(&self) -> anyhow::Result<Roots> {
+    /// The proxy's word, as far as the system's roots vouch for the proxy.
+    fn fetch_cas(&self) -> anyhow::Result<Vec<CertificateDer<'static>>> {
         let origin = format!("https://{}", self.proxy.authority());
         let fetch = || {
             let request = http::Request::get(format!("{origin}/ca.pem")).body(Bytes::new())?;
@@ -95,12 +124,7 @@ impl Place<'_> {
             let reply = runtime.block_on(Http::new(self.given.balancer.balancer_ca_file.as_deref())?.send(request))?;
             anyhow::Ok(pem_certificates(str::from_utf8(reply.body())?)?)
         };
-        let cas =
-            fetch().context("cannot fetch the cluster's CA; get it from an admin, and pass --ca-file or --ca-pin")?;
-        for pin in cas.iter().map(|ca| Fingerprint::of(ca)) {
-            eprintln!("Fetched the cluster's CA from {origin}, which this system trusts. Its pin is {pin}.");
-        }
-        Ok(Roots::Certificates(cas))
+        fetch().context("cannot fetch the cluster's CA; get it from an admin, and pass --ca-file or --ca-pin")
     }
 }
 

@@ -3,7 +3,7 @@
 use std::net::{TcpListener, TcpStream};
 use std::{fs, io, thread};
 
-use limen_e2e::{Person, Process, Run, binary, free_port};
+use limen_e2e::{Person, Process, Run, binary, free_port, program, variables};
 use serde_json::json;
 
 use super::{first_contact, login, mocked};
@@ -39,9 +39,21 @@ fn a_cluster_is_known_by_its_ca_and_remembered_through_a_logout() {
     edge.args(["--join-token", &cluster.token("proxies"), "--tls-cert"]).arg(&certificate).arg("--tls-key").arg(key);
     let mut edge = cluster.spawn("edge", &mut edge);
     edge.logs("listening");
-    let ran = login(&person).env("SSL_CERT_FILE", certificate).arg(format!("--proxy=localhost:{port}")).run();
     let pin = &cluster.control_plane.log().split_once("ca_pin=").unwrap().1[..64].to_owned();
-    assert!(ran.status.success() && ran.stderr.contains(&format!("Its pin is {pin}")), "{ran}");
+    let mut unpinned = login(&person);
+    unpinned.env("SSL_CERT_FILE", certificate).env("LIMEN_PROXY", format!("localhost:{port}"));
+    let answer_in_terminal = |answer: &[u8]| {
+        let mut terminal = program("script");
+        let command = format!("{} login", unpinned.get_program().display());
+        terminal.envs(variables(&unpinned)).args(["-qec", &command, "/dev/null"]).feed(answer)
+    };
+    let ran = answer_in_terminal(b"\n");
+    assert!(!ran.status.success() && String::from_utf8_lossy(&ran.stdout).contains("nothing was trusted"), "{ran}");
+    let ran = login(&person).envs(variables(&unpinned)).feed(b"y\n");
+    assert!(!ran.status.success() && ran.stderr.contains("no terminal to confirm that on; get the pin"), "{ran}");
+    assert!(!person.home.exists());
+    assert!(answer_in_terminal(b"y\n").ok().contains(&format!("whose pin is {pin}")));
+    unpinned.ok();
 
     person.limen(&["logout"]).ok();
     person.limen(&["ls"]).fails_with("you are logged out of `test`; run `limen login test`");
