@@ -5,12 +5,14 @@
 //! is what lets a relay pass them on untouched.
 //!
 //! A server feeds messages to an [`Authenticator`] until it yields a [`Login`], whose certificate it then judges. A
-//! client checks [`Transport::host_key`] against a [`HostTrust`], and then calls [`log_in`].
+//! client checks [`Transport::host_key`] against a [`HostTrust`], and then calls [`log_in`]. A [`HostCheck`] does
+//! that checking for some other client, whose bytes it relays.
 
 mod agreement;
 mod authenticator;
 mod error;
 mod exchange;
+mod host_check;
 mod login;
 mod offer;
 mod packet;
@@ -21,6 +23,7 @@ pub mod wire;
 
 pub use crate::authenticator::{Authenticator, Login};
 pub use crate::error::Error;
+pub use crate::host_check::{HostCheck, HostCheckError};
 pub use crate::login::{is_logged_in, log_in};
 pub use crate::signature::Credential;
 pub use crate::transport::Transport;

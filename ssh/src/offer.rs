@@ -5,8 +5,11 @@ use aws_lc_rs::aead::{self, AES_128_GCM, AES_256_GCM};
 use crate::Error;
 use crate::agreement::Method;
 use crate::error::printable;
+use crate::signature::ED25519_NAMES;
 use crate::wire::{KEXINIT, Reader, Writer};
 
+/// A released `limen` refuses a worker that offers a method which it lacks, so `HostCheck` must know a new one for a
+/// version before servers offer it.
 const METHODS: &[(&str, Method)] = &[
     ("mlkem768x25519-sha256", Method::MlKem768X25519),
     ("curve25519-sha256", Method::X25519),
@@ -49,15 +52,9 @@ impl Offer {
     }
 
     pub(crate) fn choose(&self, theirs: &[u8]) -> Result<Choice, Error> {
-        let mut fields = Reader::new(theirs);
-        fields.take(1 + 16)?;
-        let mut lists = [&[][..]; 10];
-        for list in &mut lists {
-            *list = fields.string()?;
-        }
+        let (lists, guessed) = parse(theirs)?;
         let [methods, host_keys, client_ciphers, server_ciphers, _, _, client_compression, server_compression, _, _] =
             lists;
-        let guessed = fields.bool()?;
 
         for compression in [client_compression, server_compression] {
             self.pick("compression", &[("none", ())], compression)?;
@@ -86,6 +83,25 @@ impl Offer {
         let nothing = || Error::NothingInCommon { what, theirs: printable(theirs), ours: names(ours) };
         shared.map(|&(_, value)| value).ok_or_else(nothing)
     }
+}
+
+/// Whether a server's offer has no method and no type of host key that ours lack, and is followed by no guess.
+pub(crate) fn is_like_our_servers(offer: &[u8]) -> Result<bool, Error> {
+    let ([methods, host_keys, ..], guessed) = parse(offer)?;
+    let is_within = |list, known: &[&str]| split(list).all(|name| known.iter().any(|it| it.as_bytes() == name));
+    let known_methods: Vec<_> = METHODS.iter().map(|&(name, _)| name).chain([STRICT_SERVER]).collect();
+    Ok(!guessed && is_within(methods, &known_methods) && is_within(host_keys, &[ED25519_NAMES.0, ED25519_NAMES.1]))
+}
+
+/// An offer's lists of names, and whether a guessed packet follows it.
+fn parse(offer: &[u8]) -> Result<([&[u8]; 10], bool), Error> {
+    let mut fields = Reader::new(offer);
+    fields.take(1 + 16)?;
+    let mut lists = [&[][..]; 10];
+    for list in &mut lists {
+        *list = fields.string()?;
+    }
+    Ok((lists, fields.bool()?))
 }
 
 fn names<T>(table: &[(&str, T)]) -> String {

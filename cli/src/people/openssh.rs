@@ -8,10 +8,16 @@ use std::path::Path;
 use std::process::Command;
 
 use anyhow::{Context, ensure};
+use aws_lc_rs::digest::{SHA256, digest};
 use limen_identity::{Home, Login, ssh_host_name};
 use limen_schemas::policy::is_name;
+use rustix::fs::{Access, access};
 
 use crate::login;
+
+/// A slash, the 40 digits of `%C`, and the 17 characters that ssh adds while it makes the socket.
+const SOCKET_NAME_BYTES: usize = 58;
+const MAX_SOCKET_PATH_BYTES: usize = 103;
 
 /// Replaces this process with `ssh`. `words` are the target, then whatever `ssh` should get after it.
 pub(super) fn exec(words: &[OsString]) -> anyhow::Result<Infallible> {
@@ -28,8 +34,14 @@ pub(super) fn exec(words: &[OsString]) -> anyhow::Result<Infallible> {
     let mut ssh = Command::new("ssh");
     // ssh runs the ProxyCommand through this, and a service account's may be `nologin`.
     ssh.env("SHELL", "/bin/sh");
+    // The first value counts, and a socket that the person names for this one command is theirs to choose.
+    let names_socket = rest
+        .iter()
+        .any(|word| word.to_string_lossy().to_ascii_lowercase().trim_start_matches("-o").starts_with("controlpath"));
     for (option, value) in options(&login)? {
-        ssh.arg("-o").arg(format!("{option}={value}"));
+        if !(names_socket && option == "ControlPath") {
+            ssh.arg("-o").arg(format!("{option}={value}"));
+        }
     }
     if let Some(user) = user {
         ensure!(!user.is_empty() && !user.contains('\''), "`{user}` is not a login");
@@ -44,7 +56,10 @@ pub(super) fn print_config() -> anyhow::Result<()> {
     let hosts = ssh_host_name(&login.certificate.cluster, "*");
     let mut out = io::stdout().lock();
     writeln!(out, "# Limen: reach a resource as LOGIN@{}", ssh_host_name(&login.certificate.cluster, "RESOURCE"))?;
-    writeln!(out, "# This must come first in ~/.ssh/config, or an earlier `Host *` could turn off the host's check")?;
+    writeln!(
+        out,
+        "# This must come first in ~/.ssh/config, since the first value that ssh finds for a setting counts"
+    )?;
     // ssh reads the certificate without waiting for the ProxyCommand, so a new login has to come sooner.
     let (limen, home) = (shell_word(&std::env::current_exe()?)?, shell_word(login::home()?.dir())?);
     let renew = format!("test -t 2 && {limen} ssh-renew --home {home} {}", login.certificate.cluster);
@@ -65,22 +80,36 @@ pub(super) fn renew(home: &Home, cluster: &str) -> anyhow::Result<()> {
     home.login(Some(cluster)).map_or(Ok(()), |login| login::renewed(home, login).map(drop))
 }
 
-fn options(login: &Login) -> anyhow::Result<[(&'static str, String); 9]> {
-    let (limen, home) = (shell_word(&std::env::current_exe()?)?, shell_word(login::home()?.dir())?);
+fn options(login: &Login) -> anyhow::Result<[(&'static str, String); 10]> {
+    let folder = login::home()?;
+    let (limen, home) = (shell_word(&std::env::current_exe()?)?, shell_word(folder.dir())?);
     let file = |path: &Path| anyhow::Ok(format!("\"{}\"", config_text(path)?));
     Ok([
         ("ProxyCommand", format!("{limen} ssh-pipe --home {home} -- '%r' '%h'")),
-        // With another port, OpenSSH would look for another name in the known hosts.
-        ("Port", "22".into()),
+        ("ControlPath", control_path(folder.dir())?),
+        ("Port", port(folder.dir()).to_string()),
         ("IdentityFile", file(&login.ssh_key_path())?),
         ("CertificateFile", file(&login.ssh_certificate_path())?),
         ("IdentitiesOnly", "yes".into()),
         ("PreferredAuthentications", "publickey".into()),
         ("UserKnownHostsFile", file(&login.known_hosts_path())?),
-        // Without this, a proxy that showed a key of its own would only cause a prompt.
         ("StrictHostKeyChecking", "yes".into()),
         ("UpdateHostKeys", "no".into()),
     ])
+}
+
+/// Where a ControlMaster listens, if the person asks for one. In their own `ControlPath`, the logins of every folder would
+/// share one session. Where a socket cannot be made in `home`, nothing is shared.
+fn control_path(home: &Path) -> anyhow::Result<String> {
+    let fits = home.as_os_str().len() + SOCKET_NAME_BYTES <= MAX_SOCKET_PATH_BYTES;
+    let is_usable = fits && access(home, Access::WRITE_OK).is_ok();
+    Ok(if is_usable { format!("\"{}/%C\"", config_text(home)?) } else { "none".into() })
+}
+
+/// Nothing dials this port. It differs between folders so that `%p` and `%C` do, in a `ControlPath` that beats ours.
+fn port(home: &Path) -> u16 {
+    let digest = digest(&SHA256, home.as_os_str().as_encoded_bytes());
+    u16::from_be_bytes([digest.as_ref()[0], digest.as_ref()[1]]).max(1)
 }
 
 fn shell_word(path: &Path) -> anyhow::Result<String> {

@@ -6,17 +6,20 @@ use std::os::fd::{AsFd, OwnedFd};
 use std::path::PathBuf;
 use std::process::ExitCode;
 
-use anyhow::Context;
+use anyhow::{Context, anyhow};
+use jiff::Timestamp;
 use limen_identity::Home;
 use limen_schemas::wire::Open;
 use limen_snapshot::Kind;
+use limen_ssh::{HostCheck, HostCheckError, HostTrust, Untrusted};
 use limen_tunnel::Intake;
 use limen_tunnel::stream::FRAME_BYTES;
+use ssh_key::PublicKey;
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 use tokio::net::unix::pipe::{Receiver, Sender};
 
-use super::connection::{self, Connection};
-use super::entropy;
+use super::holder::Holder;
+use super::{connection, destination, entropy};
 use crate::{login, output};
 
 #[derive(clap::Args)]
@@ -40,41 +43,74 @@ pub(super) fn run(args: &Args) -> ExitCode {
 }
 
 async fn carry(args: &Args) -> anyhow::Result<()> {
-    let (mut from_proxy, mut to_proxy) = tokio::io::split(open(args).await?);
+    let name = args.host.strip_suffix(".limen").and_then(|name| name.rsplit_once('.'));
+    let (name, cluster) = name.with_context(|| format!("`{}` is not RESOURCE.CLUSTER.limen", args.host))?;
+    let login = login::load(&Home::new(&args.home), Some(cluster))?;
+    let (host_cas, holder) = (login.ssh_host_cas()?, Holder::of(&login)?);
+    let check = worker_check(&host_cas, &args.host)?;
+
+    let (host, resource) = name.rsplit_once('.').map_or((None, name), |(host, fleet)| (Some(host.to_owned()), fleet));
+    let open = Open { host, host_cas, ..destination::request(Kind::Ssh, resource, Some(&args.login)) };
+    let (mut from_proxy, mut to_proxy) =
+        tokio::io::split(connection::open_on(entropy::provider(), &login, &open).await?);
     // tokio's own stdin and stdout go through a thread pool.
     let from_ssh = Receiver::from_owned_fd_unchecked(unblocked(io::stdin())?)?;
     let mut to_ssh = Sender::from_owned_fd_unchecked(unblocked(io::stdout())?)?;
     tokio::select! {
-        ended = download(&mut from_proxy, &mut to_ssh) => ended,
-        never = upload(from_ssh, &mut to_proxy) => match never {},
+        ended = download(&mut from_proxy, &mut to_ssh, check, name) => ended,
+        Err(why) = upload(from_ssh, &mut to_proxy, holder) => Err(why.context("session ended")),
     }
 }
 
-async fn open(args: &Args) -> anyhow::Result<Connection> {
-    let name = args.host.strip_suffix(".limen").and_then(|name| name.rsplit_once('.'));
-    let (name, cluster) = name.with_context(|| format!("`{}` is not RESOURCE.CLUSTER.limen", args.host))?;
-    let (host, resource) = name.rsplit_once('.').map_or((None, name), |(host, fleet)| (Some(host.to_owned()), fleet));
-    let (kind, principal) = (Kind::Ssh.to_string(), Some(args.login.clone()));
-    let login = login::load(&Home::new(&args.home), Some(cluster))?;
-    let host_cas = login.ssh_host_cas()?;
-    let open = Open { kind, resource: resource.to_owned(), host, principal, host_cas, ..Open::default() };
-    connection::open_on(entropy::provider(), &login, &open).await
+/// ssh may have been told to take any host key, and then the proxy could pose as the worker.
+fn worker_check(host_cas: &[String], host: &str) -> anyhow::Result<HostCheck> {
+    let keys = host_cas.iter().map(|ca| PublicKey::from_openssh(ca).map(Into::into)).collect::<Result<_, _>>();
+    let keys = keys.context("your login's `known_hosts` is damaged; run `limen login`")?;
+    Ok(HostCheck::new(HostTrust::Authorities { keys, name: host.to_owned() }))
 }
 
-async fn download(proxy: &mut (impl AsyncRead + Unpin), ssh: &mut Sender) -> anyhow::Result<()> {
-    let mut intake = Intake::default();
+async fn download(
+    proxy: &mut (impl AsyncRead + Unpin),
+    ssh: &mut Sender,
+    check: HostCheck,
+    name: &str,
+) -> anyhow::Result<()> {
+    let (mut intake, mut unfinished) = (Intake::default(), Some(check));
     loop {
-        let batch = intake.next(proxy).await.map_err(connection::explain)?;
-        if batch.is_empty() || ssh.write_all(&batch).await.is_err() {
+        let mut batch = intake.next(proxy).await.map_err(connection::explain)?;
+        if batch.is_empty() {
+            return Ok(());
+        }
+        if let Some(check) = unfinished {
+            let now = Timestamp::now().as_second().unsigned_abs();
+            let (check, passed) = check.read(&batch, now).map_err(|why| distrust(name, &why))?;
+            (unfinished, batch) = (check, passed.freeze());
+        }
+        if ssh.write_all(&batch).await.is_err() {
             return Ok(());
         }
     }
 }
 
-/// Never returns: the proxy has the last word, even when it has stopped reading.
-async fn upload(mut ssh: Receiver, proxy: &mut (impl AsyncWrite + Unpin)) -> Infallible {
+fn distrust(name: &str, why: &HostCheckError) -> anyhow::Error {
+    let advice = match why {
+        HostCheckError::Untrusted(Untrusted::NoCertificate(_)) => {
+            "; put `ssh-ed25519-cert-v01@openssh.com` first in your SSH client's `HostKeyAlgorithms`"
+        }
+        _ => "",
+    };
+    anyhow!("cannot trust what answered for `{name}`: {why}{advice}")
+}
+
+/// Returns only if the login is gone. Otherwise the proxy has the last word, even when it has stopped reading.
+async fn upload(
+    mut ssh: Receiver,
+    proxy: &mut (impl AsyncWrite + Unpin),
+    mut holder: Holder,
+) -> anyhow::Result<Infallible> {
     let mut data = vec![0; FRAME_BYTES];
     while let Ok(length @ 1..) = ssh.read(&mut data).await {
+        holder.confirm()?;
         // Without the flush, what met a full socket would wait in TLS until ssh had more to say.
         if proxy.write_all(&data[..length]).await.is_err() || proxy.flush().await.is_err() {
             break;

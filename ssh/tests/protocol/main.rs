@@ -3,5 +3,6 @@
 
 mod authentication;
 mod fixtures;
+mod host_check;
 mod openssh;
 mod transport;

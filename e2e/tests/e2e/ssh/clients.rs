@@ -1,5 +1,7 @@
 //! Clients that are not OpenSSH, set up as the manual shows, and OpenSSH in two versions.
 
+mod settings;
+
 use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::{env, fs};
