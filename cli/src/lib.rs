@@ -5,6 +5,7 @@ mod cluster;
 #[cfg(feature = "dev")]
 mod dev;
 mod doctor;
+mod local_user;
 mod login;
 mod manuals;
 mod output;

@@ -1,21 +1,28 @@
 //! Opening the person's browser, and being the page that it comes back to.
+//!
+//! Every user of a machine can read a program's arguments. So the browser is given an address on loopback, which leads on
+//! to the real one, and which answers only this user.
 
 use std::convert::Infallible;
 use std::net::{Ipv4Addr, TcpListener};
 use std::os::unix::process::CommandExt;
 use std::process::{Command, Stdio};
-use std::sync::OnceLock;
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use anyhow::Context;
-use http::header::{CACHE_CONTROL, CONTENT_TYPE};
-use http::{HeaderValue, Response, StatusCode};
+use http::header::{CACHE_CONTROL, CONTENT_TYPE, LOCATION};
+use http::{HeaderValue, Response, StatusCode, Uri};
 use hyper::server::conn::http1;
 use hyper::service::service_fn;
 use hyper_util::rt::TokioIo;
+use limen_identity::random_id;
 use tokio::net::TcpStream;
 use tokio::task::JoinSet;
 use tokio::time::timeout;
+
+use crate::local_user::PeerCheck;
+use crate::output::safe;
 
 /// Fixed, because some providers match a redirect's port too.
 pub(super) const PORTS: [u16; 3] = [8351, 8352, 8353];
@@ -29,58 +36,77 @@ const PAGE: &str = "<!doctype html><meta name=color-scheme content='light dark'>
     <body style='font: 1.2rem system-ui; text-align: center; margin-top: 30vh'>\
     You can close this tab. Your terminal shows how the login went.";
 
-/// Commands to try in turn, as in `BROWSER`: separated by colons, each with the URL as `%s` or last.
-pub(crate) struct Browser(String);
-
-impl Browser {
-    /// Nothing where there is no screen for one, as in a remote shell.
-    pub(crate) fn find() -> Option<Self> {
-        let variable = |name| std::env::var(name).ok().filter(|value| !value.is_empty());
-        let desktop = || match std::env::consts::OS {
-            "macos" => variable("SSH_CONNECTION").is_none().then_some("open"),
-            _ => variable("DISPLAY").or_else(|| variable("WAYLAND_DISPLAY")).map(|_| "xdg-open"),
-        };
-        variable("BROWSER").or_else(|| desktop().map(str::to_owned)).map(Self)
-    }
-
-    /// The browser gets none of our streams, which may be ssh's or kubectl's, and Ctrl-C does not close it.
-    pub(crate) fn open(&self, url: &str) {
-        let started = self.0.split(':').find_map(|line| {
-            let mut words = line.split_whitespace().map(|word| word.replace("%s", url));
-            let mut command = Command::new(words.next()?);
-            command.args(words).args((!line.contains("%s")).then_some(url));
-            command.stdin(Stdio::null()).stdout(Stdio::null()).stderr(Stdio::null()).process_group(0).spawn().ok()
-        });
-        if started.is_none() {
-            eprintln!("Cannot run `{}`; set BROWSER, or open that address yourself.", crate::output::safe(&self.0));
-        }
-    }
+pub(crate) struct Browser {
+    /// To try in turn, as in `BROWSER`: separated by colons, each with the URL as `%s` or last.
+    commands: String,
+    peers: PeerCheck,
 }
 
-pub(super) struct Callback(TcpListener);
+/// A port on loopback for the browser to visit.
+pub(crate) struct Site {
+    listener: TcpListener,
+    /// The path that leads on. It is random, so that no web page can call it.
+    entrance: String,
+}
 
-impl Callback {
-    pub(super) fn listen(ports: &[u16]) -> anyhow::Result<Self> {
-        let listener = ports.iter().find_map(|port| TcpListener::bind((Ipv4Addr::LOCALHOST, *port)).ok());
-        listener.map(Self).with_context(|| {
-            format!("cannot listen for the browser on any of the ports {ports:?}; free one, or pass --no-browser")
-        })
+struct Pages {
+    entrance: String,
+    destination: HeaderValue,
+    /// If the browser is to come back, the field that its query must have. Any web page can call the port.
+    state_field: Option<String>,
+}
+
+impl Browser {
+    /// Nothing where there is no screen for one, as in a remote shell, or no telling it from another user's.
+    pub(crate) fn find() -> Option<Self> {
+        let variable = |name| std::env::var(name).ok().filter(|value| !value.is_empty());
+        let desktop = || variable("DISPLAY").or_else(|| variable("WAYLAND_DISPLAY")).map(|_| "xdg-open".to_owned());
+        let commands = variable("BROWSER").or_else(desktop)?;
+        let peers = PeerCheck::new().inspect_err(|why| eprintln!("No browser is opened, since {why:#}."));
+        Some(Self { commands, peers: peers.ok()? })
     }
 
-    pub(super) fn port(&self) -> anyhow::Result<u16> {
-        Ok(self.0.local_addr()?.port())
+    /// Sends the browser through `site` to `url`, and says whether it went in time.
+    pub(crate) fn visit(self, site: Site, url: &str, patience: Duration) -> anyhow::Result<bool> {
+        Ok(self.serve(site, url, None, patience)?.is_some())
     }
 
-    /// The query that the browser comes back with, unless it takes too long. Any web page can call this port, so only
-    /// a query with `state` counts. The control plane judges the rest.
-    pub(super) fn receive(self, state: &str, patience: Duration) -> anyhow::Result<Option<String>> {
-        self.0.set_nonblocking(true)?;
-        let receive = async {
-            let (listener, mut connections) = (tokio::net::TcpListener::from_std(self.0)?, JoinSet::new());
+    /// The same, and returns the query with `state` that it comes back with. The control plane judges the rest.
+    pub(super) fn visit_and_return(
+        self,
+        site: Site,
+        url: &str,
+        state: &str,
+        patience: Duration,
+    ) -> anyhow::Result<Option<String>> {
+        self.serve(site, url, Some(format!("state={state}")), patience)
+    }
+
+    fn serve(
+        mut self,
+        site: Site,
+        url: &str,
+        state_field: Option<String>,
+        patience: Duration,
+    ) -> anyhow::Result<Option<String>> {
+        let destination = url.parse().context("the address for the browser has a control character in it")?;
+        self.start(&site.url()?);
+        site.listener.set_nonblocking(true)?;
+        let pages = Arc::new(Pages { entrance: site.entrance, destination, state_field });
+        let serve = async {
+            let (listener, mut connections) = (tokio::net::TcpListener::from_std(site.listener)?, JoinSet::new());
+            let mut has_refused = false;
             loop {
                 tokio::select! {
                     accepted = listener.accept(), if connections.len() < MAX_CONNECTIONS => {
-                        connections.spawn(answer(accepted?.0, format!("state={state}")));
+                        let (tcp, _) = accepted?;
+                        match self.peers.check(&tcp) {
+                            Ok(()) => drop(connections.spawn(pages.clone().answer(tcp))),
+                            Err(_) if std::mem::replace(&mut has_refused, true) => {}
+                            Err(why) => eprintln!(
+                                "Refused a connection: {why:#}. If that was your browser, start again with --no-browser."
+                            ),
+                        }
                     }
                     Some(served) = connections.join_next() => if let Some(query) = served? {
                         return anyhow::Ok(query);
@@ -89,33 +115,85 @@ impl Callback {
             }
         };
         let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
-        runtime.block_on(async { timeout(patience, receive).await.ok().transpose() })
+        runtime.block_on(async { timeout(patience, serve).await.ok().transpose() })
+    }
+
+    /// The browser gets none of our streams, which may be ssh's or kubectl's, and Ctrl-C does not close it.
+    fn start(&self, url: &str) {
+        let started = self.commands.split(':').find_map(|line| {
+            let mut words = line.split_whitespace().map(|word| word.replace("%s", url));
+            let mut command = Command::new(words.next()?);
+            command.args(words).args((!line.contains("%s")).then_some(url));
+            command.stdin(Stdio::null()).stdout(Stdio::null()).stderr(Stdio::null()).process_group(0).spawn().ok()
+        });
+        if started.is_none() {
+            eprintln!("Cannot run `{}`; set BROWSER, or open that address yourself.", safe(&self.commands));
+        }
     }
 }
 
-async fn answer(tcp: TcpStream, state_field: String) -> Option<String> {
-    let query = OnceLock::new();
-    let service = service_fn(|request: http::Request<_>| {
-        let mut response = Response::new(String::new());
-        match request.uri().query().filter(|_| request.uri().path() == "/callback") {
-            Some(brought) if !brought.split('&').any(|field| field == state_field) => {
-                *response.status_mut() = StatusCode::BAD_REQUEST;
-                response
-                    .body_mut()
-                    .push_str("This page is from another login. Use the address that your terminal shows.");
+impl Site {
+    /// On the first of `ports` that is free.
+    pub(crate) fn listen(ports: &[u16]) -> anyhow::Result<Self> {
+        let listener = ports.iter().find_map(|port| TcpListener::bind((Ipv4Addr::LOCALHOST, *port)).ok());
+        let listener = listener.with_context(|| {
+            format!("cannot listen for the browser on any of the ports {ports:?}; free one, or pass --no-browser")
+        })?;
+        Ok(Self { listener, entrance: format!("/{}", random_id::<16>()) })
+    }
+
+    pub(super) fn port(&self) -> anyhow::Result<u16> {
+        Ok(self.listener.local_addr()?.port())
+    }
+
+    /// What the browser is given.
+    pub(crate) fn url(&self) -> anyhow::Result<String> {
+        Ok(format!("http://{}{}", self.listener.local_addr()?, self.entrance))
+    }
+}
+
+impl Pages {
+    /// Serves one request, and returns its query if it is the last that the browser has to make.
+    async fn answer(self: Arc<Self>, tcp: TcpStream) -> Option<String> {
+        let last_query = OnceLock::new();
+        let service = service_fn(|request: http::Request<_>| {
+            let (mut response, is_last) = self.page(request.uri());
+            if is_last {
+                last_query.get_or_init(|| request.uri().query().unwrap_or_default().to_owned());
             }
-            Some(brought) => {
-                query.get_or_init(|| brought.to_owned());
-                response.body_mut().push_str(PAGE);
+            response.headers_mut().insert(CACHE_CONTROL, HeaderValue::from_static("no-store"));
+            std::future::ready(Ok::<_, Infallible>(response))
+        });
+        let mut http = http1::Builder::new();
+        let serving =
+            http.keep_alive(false).max_buf_size(MAX_REQUEST_BYTES).serve_connection(TokioIo::new(tcp), service);
+        let _ = timeout(REQUEST_DEADLINE, serving).await;
+        last_query.into_inner()
+    }
+
+    /// The response, and whether it is the last.
+    fn page(&self, uri: &Uri) -> (Response<String>, bool) {
+        let respond = |status, body: &str| {
+            let mut response = Response::new(body.to_owned());
+            *response.status_mut() = status;
+            response
+        };
+        match (uri.path(), uri.query(), &self.state_field) {
+            (path, ..) if path == self.entrance => {
+                let mut response = respond(StatusCode::SEE_OTHER, "");
+                response.headers_mut().insert(LOCATION, self.destination.clone());
+                (response, self.state_field.is_none())
+            }
+            ("/callback", Some(query), Some(state)) if query.split('&').any(|field| field == state) => {
+                let mut response = respond(StatusCode::OK, PAGE);
                 response.headers_mut().insert(CONTENT_TYPE, HeaderValue::from_static("text/html"));
-                response.headers_mut().insert(CACHE_CONTROL, HeaderValue::from_static("no-store"));
+                (response, true)
             }
-            None => *response.status_mut() = StatusCode::NOT_FOUND,
+            ("/callback", Some(_), Some(_)) => {
+                let advice = "This page is from another login. Use the address that your terminal shows.";
+                (respond(StatusCode::BAD_REQUEST, advice), false)
+            }
+            _ => (respond(StatusCode::NOT_FOUND, ""), false),
         }
-        std::future::ready(Ok::<_, Infallible>(response))
-    });
-    let mut http = http1::Builder::new();
-    let serving = http.keep_alive(false).max_buf_size(MAX_REQUEST_BYTES).serve_connection(TokioIo::new(tcp), service);
-    let _ = timeout(REQUEST_DEADLINE, serving).await;
-    query.into_inner()
+    }
 }

@@ -19,7 +19,7 @@ use limen_tunnel::dial::{Address, Route};
 use rustls::ClientConfig;
 use rustls::crypto::CryptoProvider;
 
-pub(crate) use self::browser::Browser;
+pub(crate) use self::browser::{Browser, Site};
 pub(crate) use self::command::{Command, run};
 pub(crate) use self::place::{Place, PlaceArgs};
 pub(crate) use self::renewal::renewed;

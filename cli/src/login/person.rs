@@ -11,7 +11,7 @@ use limen_schemas::wire::sign_on_client::SignOnClient;
 use limen_schemas::wire::{BeginLoginReply, BeginLoginRequest, Credentials, FinishLoginReply, FinishLoginRequest};
 use tonic::{Code, Status};
 
-use super::browser::{Browser, Callback, PORTS};
+use super::browser::{Browser, PORTS, Site};
 use super::contact::Contact;
 use crate::cluster::explain;
 use crate::output::safe;
@@ -47,14 +47,13 @@ impl PersonArgs {
 
 pub(super) fn log_in(contact: &Contact, args: &PersonArgs) -> anyhow::Result<()> {
     let ports = args.callback_port.map_or(PORTS.to_vec(), |port| vec![port]);
-    let (flow, query) = match Browser::find().filter(|_| !args.no_browser) {
+    let (flow, query) = match (!args.no_browser).then(Browser::find).flatten() {
         Some(browser) => {
-            let callback = Callback::listen(&ports)?;
-            let flow = Flow::begin(contact, callback.port()?, false)?;
+            let site = Site::listen(&ports)?;
+            let flow = Flow::begin(contact, site.port()?, false)?;
             let Some(Way::State(state)) = &flow.begun.way else { bail!("the control plane began no browser login") };
             eprintln!("Log in with your browser. If none opens, go to:\n\n  {}\n", safe(&flow.begun.url));
-            browser.open(&flow.begun.url);
-            let query = callback.receive(state, flow.lasts())?;
+            let query = browser.visit_and_return(site, &flow.begun.url, state, flow.lasts())?;
             (flow, query)
         }
         None => {
@@ -64,7 +63,10 @@ pub(super) fn log_in(contact: &Contact, args: &PersonArgs) -> anyhow::Result<()>
                 eprintln!("and enter the code {}", safe(&device.user_code));
                 return contact.save(flow.poll(Duration::from_secs(device.interval_s.into()))?);
             }
-            eprintln!("After you log in, it fails to load a page at 127.0.0.1. Paste that page's address here:");
+            eprintln!("There is no code to enter, since this cluster does not use the device flow.");
+            eprintln!(
+                "After you log in, the browser fails to load a page at 127.0.0.1. Paste that page's address here:"
+            );
             let query = pasted(args.in_another_command, flow.lasts())?;
             (flow, query)
         }
@@ -136,7 +138,10 @@ fn first_query(input: impl BufRead) -> anyhow::Result<String> {
             None => eprintln!("Paste the whole address, which begins `http://127.0.0.1:PORT/callback?`:"),
         }
     }
-    bail!("no address was pasted")
+    bail!(
+        "no address was pasted; log in from a terminal, or for a code to enter instead, ask an admin to give the \
+         control plane --oidc-device-flow"
+    )
 }
 
 #[cfg(test)]

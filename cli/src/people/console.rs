@@ -1,10 +1,13 @@
 //! `limen console`: opening the web console with this login.
 
+use std::time::Duration;
+
+use anyhow::ensure;
 use limen_schemas::wire::InviteRequest;
 use limen_schemas::wire::console_client::ConsoleClient;
 
 use crate::cluster::Cluster;
-use crate::login::{self, Browser};
+use crate::login::{self, Browser, Site};
 use crate::output;
 
 pub(super) fn open(no_browser: bool) -> anyhow::Result<()> {
@@ -12,10 +15,16 @@ pub(super) fn open(no_browser: bool) -> anyhow::Result<()> {
     let cluster = Cluster::with(&login)?;
     let invitation = cluster.call(ConsoleClient::new(cluster.channel()).invite(InviteRequest {}))?;
     let link = format!("https://{}{}", login::address(&login)?.authority(), invitation.target);
-    eprintln!("This link signs one browser in as you, within {} s:", invitation.lasts_s);
-    output::line(&link)?;
-    if let Some(browser) = Browser::find().filter(|_| !no_browser) {
-        browser.open(&link);
-    }
+    let lasts_s = invitation.lasts_s;
+    let Some(browser) = (!no_browser).then(Browser::find).flatten() else {
+        eprintln!("Paste this link into a browser. It signs one in as you, within {lasts_s} s:");
+        return output::line(&link);
+    };
+    // The link itself is not shown, since a terminal would hand it to the browser as an argument when it is clicked.
+    let site = Site::listen(&[0])?;
+    eprintln!("This link signs one browser on this machine in as you, within {lasts_s} s:");
+    output::line(site.url()?)?;
+    let went = browser.visit(site, &link, Duration::from_secs(lasts_s.into()))?;
+    ensure!(went, "no browser came; for a link to paste into one, run `limen console --no-browser`");
     Ok(())
 }

@@ -1,7 +1,5 @@
-//! `limen forward`: a port on loopback, where each connection becomes a session.
+//! `limen forward`: a local port or socket, where each connection becomes a session.
 
-use std::io::{self, Write};
-use std::net::Ipv4Addr;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -10,13 +8,12 @@ use limen_snapshot::Kind;
 use limen_tunnel::daemon;
 use limen_tunnel::dial::Route;
 use limen_tunnel::pump::{self, Broken};
-use rustix::net::sockopt::set_socket_linger;
-use tokio::net::TcpStream;
 use tokio::sync::Semaphore;
 use tokio::time::timeout;
 
 use super::connection::{self, Secure};
 use super::destination::Destination;
+use super::listener::{Client, ListenArgs, reset_on_close};
 use crate::{login, output};
 
 const MAX_CONNECTIONS: usize = 1024;
@@ -29,9 +26,8 @@ pub(crate) struct Args {
     /// A TCP resource, a PostgreSQL one with its role, or a Kubernetes one for `limen kubeconfig --port`
     #[arg(value_name = "[AS@]RESOURCE")]
     target: String,
-    /// The port to listen on, on 127.0.0.1 [default: any that is free]
-    #[arg(long, value_name = "N", default_value_t = 0, hide_default_value = true)]
-    port: u16,
+    #[command(flatten)]
+    listen: ListenArgs,
 }
 
 pub(super) fn run(args: &Args) -> anyhow::Result<()> {
@@ -39,25 +35,31 @@ pub(super) fn run(args: &Args) -> anyhow::Result<()> {
     daemon::raise_file_limit();
     // A busy forward is bound by its system calls, and a second thread would only add wakeups.
     tokio::runtime::Builder::new_current_thread().enable_all().build()?.block_on(async {
-        let (stop, listener) =
-            (daemon::on_signal()?, daemon::listen((Ipv4Addr::LOCALHOST, args.port).into(), "--port")?);
-        writeln!(io::stdout(), "Forwarding {} to {}", listener.local_addr()?, output::safe(&args.target))?;
+        let (stop, mut listener) = (daemon::on_signal()?, args.listen.listen()?);
+        output::line(format_args!("Forwarding {} to {}", listener.address()?, args.target))?;
         let room = Arc::new(Semaphore::new(MAX_CONNECTIONS));
-        while let Some((client, peer)) = stop.run_until_cancelled(daemon::accept(&listener)).await {
+        while let Some((peer, accepted)) = stop.run_until_cancelled(listener.accept()).await {
+            let report = move |error: anyhow::Error| output::error(&error.context(format!("connection from {peer}")));
+            // Before it takes a place, so that another user cannot fill them.
+            let client = match accepted {
+                Ok(client) => client,
+                Err(refusal) => {
+                    report(refusal);
+                    continue;
+                }
+            };
             let (destination, place) = (destination.clone(), room.clone().try_acquire_owned());
             tokio::spawn(async move {
                 let full = || format!("the forward has {MAX_CONNECTIONS} connections, which is its limit");
                 let room = place.as_ref().map(drop).map_err(|_| Reason::new(Cause::Busy, full()));
-                if let Err(error) = serve(&destination, client, room).await {
-                    output::error(&error.context(format!("connection from {peer}")));
-                }
+                serve(&destination, client, room).await.unwrap_or_else(report);
             });
         }
         Ok(())
     })
 }
 
-async fn serve(destination: &Destination, mut client: TcpStream, room: Result<(), Reason>) -> anyhow::Result<()> {
+async fn serve(destination: &Destination, mut client: Client, room: Result<(), Reason>) -> anyhow::Result<()> {
     if destination.kind == Kind::Kubernetes {
         room?;
         return pass_on(client, login::route(&destination.login()?)?).await;
@@ -70,15 +72,15 @@ async fn serve(destination: &Destination, mut client: TcpStream, room: Result<()
         return destination.postgres.serve(client, open).await;
     }
     // Any end but a clean one, even this program's death, is a reset: the client must not take a part for the whole.
-    client.set_zero_linger()?;
+    reset_on_close(&client, true)?;
     carry(open.await?, &mut client).await?;
-    Ok(set_socket_linger(&client, None)?)
+    Ok(reset_on_close(&client, false)?)
 }
 
 /// kubectl brings its own TLS and its own token, so this lends whoever connects nothing of the login.
-async fn pass_on(mut kubectl: TcpStream, route: Route) -> anyhow::Result<()> {
+async fn pass_on(kubectl: Client, route: Route) -> anyhow::Result<()> {
     let ((mut from_proxy, mut to_proxy), (mut from_kubectl, mut to_kubectl)) =
-        (tokio::io::split(route.socket().await?), kubectl.split());
+        (tokio::io::split(route.socket().await?), tokio::io::split(kubectl));
     // That TLS tells each end whether the other finished or was cut off.
     tokio::select! {
         _ = tokio::io::copy(&mut from_proxy, &mut to_kubectl) => Ok(()),
@@ -86,7 +88,7 @@ async fn pass_on(mut kubectl: TcpStream, route: Route) -> anyhow::Result<()> {
     }
 }
 
-async fn carry(mut session: Secure, client: &mut TcpStream) -> anyhow::Result<()> {
+async fn carry(mut session: Secure, client: &mut Client) -> anyhow::Result<()> {
     let failure = match pump::both_ways(&mut session, client, |_, _| ()).await {
         Ok(()) => None,
         Err(Broken::Session(error)) => Some(error),

@@ -5,7 +5,9 @@ mod console;
 mod destination;
 mod entropy;
 mod forward;
+mod holder;
 mod kubeconfig;
+mod listener;
 mod openssh;
 mod pipe;
 mod play;
@@ -64,11 +66,11 @@ pub(crate) enum Command {
         #[arg(value_name = "ROLE@RESOURCE [ARGS]", required = true, trailing_var_arg = true)]
         words: Vec<OsString>,
     },
-    /// Listen on loopback, and carry each connection to a TCP, PostgreSQL or Kubernetes resource
+    /// Listen on loopback, and carry each of your own connections to a TCP, PostgreSQL or Kubernetes resource
     Forward(forward::Args),
     /// Open the web console, signed in as you
     Console {
-        /// Only print the link
+        /// Only print the link. Paste it into the browser: clicking it shows it to this machine's other users
         #[arg(long)]
         no_browser: bool,
     },

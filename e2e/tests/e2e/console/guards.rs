@@ -31,11 +31,14 @@ fn only_the_consoles_own_forms_and_live_logins_get_through() {
 
     // The link opens in BROWSER, works once, and not from another site's page.
     let jar = cluster.path("jar");
-    let link = responder.limen(&["console"]).env("BROWSER", format!("curl -sk -D {}", jar.display())).ok();
-    let head = eventually("the browser", || fs::read_to_string(&jar).ok().filter(|head| head.ends_with("\r\n\r\n")));
+    responder.limen(&["console"]).env("BROWSER", format!("curl -skL --max-redirs 1 -D {}", jar.display())).ok();
+    let head = eventually("the browser", || {
+        fs::read_to_string(&jar).ok().filter(|head| head.matches("\r\n\r\n").count() == 2)
+    });
     assert!(head.contains("set-cookie: __Host-limen=") && head.contains("; Path=/; Secure; HttpOnly; SameSite=Lax"));
     let target = |link: &str| link.trim().strip_prefix(&stranger.origin).unwrap().to_owned();
-    stranger.get(&target(&link)).says(403, "was used or has expired");
+    let link = head.lines().find_map(|line| line.strip_prefix("location: ")).unwrap();
+    stranger.get(&target(link)).says(403, "was used or has expired");
     let link = target(&responder.limen(&["console", "--no-browser"]).ok());
     Page::of(stranger.curl(&link).args(["-H", "Sec-Fetch-Site: cross-site"])).says(403, "came from another page");
     let cookie = format!("__Host-limen={}", link.split_once('=').unwrap().1);

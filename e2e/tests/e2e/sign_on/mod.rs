@@ -2,6 +2,7 @@
 
 mod certified;
 pub(crate) mod mock;
+mod other_users;
 mod profiles;
 mod refusals;
 mod renewal;

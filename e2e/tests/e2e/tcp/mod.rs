@@ -4,6 +4,7 @@ mod breaches;
 mod carrying;
 mod crowding;
 mod endings;
+pub(crate) mod other_users;
 
 use std::io::{ErrorKind, Read, Write};
 use std::net::{Ipv4Addr, TcpListener, TcpStream};
