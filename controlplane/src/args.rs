@@ -1,5 +1,6 @@
 //! The command line.
 
+use std::collections::BTreeSet;
 use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
@@ -22,8 +23,9 @@ use crate::recovery::Recover;
 
 pub(crate) const MAX_COMPONENT_TTL: Duration = Duration::from_hours(24);
 
-/// Below this a token chosen by hand is likely to be a word.
-const STRONG_TOKEN_BYTES: usize = 16;
+/// With fewer bytes, or fewer different ones, a token that was chosen by hand is likely to be a word or a pattern.
+const MIN_TOKEN_BYTES: usize = 16;
+const MIN_DISTINCT_TOKEN_BYTES: usize = 6;
 
 /// Limen's control plane: it takes signed releases, certifies proxies and workers, and keeps the audit trail.
 ///
@@ -207,9 +209,12 @@ impl Serve {
         }
         for (role, token) in &tokens {
             ensure!(!token.reveal().is_empty(), "the static join token of kind `{role}` is empty");
-            if token.reveal().len() < STRONG_TOKEN_BYTES {
-                tracing::warn!("the static join token of kind `{role}` is short enough to guess");
-            }
+            let distinct: BTreeSet<_> = token.reveal().bytes().collect();
+            ensure!(
+                token.reveal().len() >= MIN_TOKEN_BYTES && distinct.len() >= MIN_DISTINCT_TOKEN_BYTES,
+                "the static join token of kind `{role}` is too short or too simple, so it could be guessed; \
+                 make one with `openssl rand -hex 32`"
+            );
         }
         Ok(JoinSettings {
             ttl,

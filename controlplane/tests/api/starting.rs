@@ -115,6 +115,8 @@ async fn bad_flags_are_named_and_secrets_are_not(mut plane: Plane) {
         (["--static-join-token", "hunter2"], "takes `worker:TOKEN` or `proxy:TOKEN`"),
         (["--static-join-token", "--hunter2:x"], "takes `worker:TOKEN` or `proxy:TOKEN`"),
         (["--static-join-token", "worker:"], "is empty"),
+        (["--static-join-token", "worker:hunter2"], "could be guessed; make one with `openssl rand -hex 32`"),
+        (["--static-join-token", "proxy:abcabcabcabcabcabcabc"], "could be guessed"),
         (["--static-join-token-file", "worker:absent"], "cannot read `absent`"),
         (["--database-url", "postgres://limen:hunter2@127.0.0.1:1/limen"], "cannot open the database"),
         (["--database-url", "postgres://limen:hunter2/@127.0.0.1:1/limen"], "the database URL is malformed"),
