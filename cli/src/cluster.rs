@@ -19,7 +19,7 @@ use tokio::runtime::{Builder, Runtime};
 use tonic::transport::Channel;
 use tonic::{Code, Response, Status, Streaming};
 
-const DEADLINE: Duration = Duration::from_secs(9);
+pub(crate) const DEADLINE: Duration = Duration::from_secs(9);
 
 /// For calls that move a whole release or read the whole audit trail.
 pub(crate) const LONG_DEADLINE: Duration = Duration::from_secs(300);

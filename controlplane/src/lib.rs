@@ -13,6 +13,7 @@ mod console;
 mod export;
 mod host;
 mod jobs;
+mod ledger;
 mod login;
 mod metrics;
 mod people;

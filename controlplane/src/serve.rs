@@ -107,7 +107,8 @@ pub(crate) async fn run(storage: &Storage, args: Serve, stop: CancellationToken)
     cluster.stopping.cancel();
     unfinished.close();
     tracing::info!("draining");
-    let _ = timeout(DRAIN, unfinished.wait()).await;
+    // The next start would refuse an edited ledger, and only a running process knows what it should hold.
+    let _ = timeout(DRAIN, async { tokio::join!(unfinished.wait(), cluster.repair_ledger()) }).await;
     Ok(())
 }
 

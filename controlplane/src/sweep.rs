@@ -9,13 +9,13 @@ use std::time::{Duration, Instant};
 use limen_tunnel::FRESH;
 use tonic::Code;
 
-use crate::cluster::Cluster;
+use crate::cluster::{Cluster, horizon};
 use crate::components::fleets::members;
-use crate::{Result, components, sessions};
+use crate::{Result, components, people, sessions};
 
 const INTERVAL: Duration = Duration::from_secs(1);
 
-/// One sweep in this many also forgets components.
+/// One sweep in this many also forgets components and tokens, and looks for edits to the ledger.
 const FORGET_EVERY: usize = 60;
 
 /// A longer gap between good sweeps means that this process, or the database, was away.
@@ -40,8 +40,17 @@ async fn sweep(cluster: &Cluster, uptime: &mut Uptime, forget: bool) -> Result<(
     let reaped = uptime.mark(Instant::now()) >= FRESH && sessions::reap(&mut change).await?;
     let cut_off = members::sweep(&mut change).await?;
     let forgot = forget && components::forget(&mut change).await?;
-    if change.restate_if_outdated().await? || forgot || cut_off || reaped {
+    let horizon = horizon(change.live.policy(), change.now);
+    people::voids::sweep(&mut change, horizon).await?;
+    people::forget_lapsed_locks(&mut change.ledger, horizon);
+    sessions::forget_old_kills(&mut change.ledger, horizon);
+    if change.restate_if_outdated().await? || change.ledger.is_edited() || forgot || cut_off || reaped {
         change.commit().await?;
+    } else {
+        drop(change);
+    }
+    if forget {
+        cluster.repair_ledger().await?;
     }
     Ok(())
 }

@@ -24,6 +24,7 @@ pub(crate) async fn note_login(
     change: &mut Change<'_>,
     address: &str,
     idp_groups: &[String],
+    number: u64,
     expires: Timestamp,
 ) -> Result<()> {
     let idp_groups = groups_column(idp_groups)?;
@@ -31,8 +32,20 @@ pub(crate) async fn note_login(
          SET idp_groups = excluded.idp_groups, last_login_ms = excluded.last_login_ms";
     change.db.run(sql!(upsert, address, &idp_groups, change.now)).await?;
     change.db.run(sql!("DELETE FROM logins WHERE expires_ms <= $1", change.now)).await?;
-    let insert = "INSERT INTO logins (address, idp_groups, issued_ms, expires_ms) VALUES ($1, $2, $3, $4)";
-    change.db.run(sql!(insert, address, idp_groups, change.now, expires)).await.map(drop)
+    let insert = "INSERT INTO logins (address, idp_groups, number, issued_ms, expires_ms) VALUES ($1, $2, $3, $4, $5)";
+    change.db.run(sql!(insert, address, idp_groups, number, change.now, expires)).await.map(drop)
+}
+
+/// Notes that each of the logins `first` to `last`, of one person or of everyone, ends `lasts_ms` after it was issued.
+pub(crate) async fn shorten_logins(
+    db: &mut Db,
+    address: Option<&str>,
+    [first, last]: [i64; 2],
+    lasts_ms: i64,
+) -> Result<()> {
+    let update =
+        "UPDATE logins SET expires_ms = issued_ms + $3 WHERE number BETWEEN $1 AND $2 AND expires_ms > issued_ms + $3";
+    db.run(sql!(update, first, last, lasts_ms).when(" AND address = ?", address)).await.map(drop)
 }
 
 /// By address, the logins that are still valid and carry other groups than that person's last.

@@ -14,7 +14,7 @@ use zeroize::Zeroizing;
 use crate::bearer::KUBERNETES_SERVER_NAME;
 use crate::certificate::{self, Certificate, CertificateError, Fingerprint, SKEW};
 use crate::key::{KeyError, TlsKey, random, random_id};
-use crate::name::{Name, NameError, Role};
+use crate::name::{Name, NameError, Role, User};
 
 const CA_LIFETIME: Duration = Duration::from_hours(10 * 365 * 24);
 const ROLE_LIFETIME: Duration = Duration::from_secs(90);
@@ -104,6 +104,22 @@ impl Authority {
             Name::Component(_) | Name::User(_) => vec![ClientAuth],
         };
         Ok(Certificate::from_der(&self.sign_leaf(params, uses, public_key)?)?)
+    }
+
+    /// Certifies `public_key` as `user`, in their login number `login`.
+    pub fn issue_user(
+        &self,
+        cluster: &str,
+        user: &User,
+        login: u64,
+        public_key: &[u8],
+        now: Timestamp,
+        ttl: Duration,
+    ) -> Result<Certificate, IssueError> {
+        let mut params = CertificateParams::default();
+        stamp(&mut params, cluster, &user.to_string(), now, ttl);
+        params.subject_alt_names.push(SanType::URI(user.login_uri(cluster, login)?.try_into()?));
+        Ok(Certificate::from_der(&self.sign_leaf(params, vec![ClientAuth], public_key)?)?)
     }
 
     /// Certifies `public_key` as a server at `hosts`. It has no Limen name, and is no good for a client.

@@ -10,7 +10,7 @@ use rustls::pki_types::CertificateDer;
 use rustls::pki_types::pem::PemObject;
 use x509_parser::prelude::{ASN1Time, FromDer, GeneralName, X509Certificate};
 
-use crate::name::{Name, NameError};
+use crate::name::{Name, NameError, login_number};
 
 /// How far clocks may differ: every certificate is backdated by this much.
 pub const SKEW: Duration = Duration::from_secs(60);
@@ -21,6 +21,8 @@ pub struct Certificate {
     pub der: CertificateDer<'static>,
     pub cluster: String,
     pub name: Name,
+    /// The number of the login, if it is a user's.
+    pub(crate) login: u64,
     pub issued: Timestamp,
     pub expires: Timestamp,
 }
@@ -43,9 +45,11 @@ impl Certificate {
             GeneralName::URI(uri) => Some(*uri),
             _ => None,
         });
-        let (cluster, name) = Name::from_uri(uri.ok_or(NameError::Malformed)?)?;
+        let uri = uri.ok_or(NameError::Malformed)?;
+        let (cluster, name) = Name::from_uri(uri)?;
         let issued = instant(parsed.validity().not_before)?.checked_add(SKEW).or(Err(CertificateError::Malformed))?;
-        Ok(Self { der: der.to_vec().into(), cluster, name, issued, expires: instant(parsed.validity().not_after)? })
+        let expires = instant(parsed.validity().not_after)?;
+        Ok(Self { der: der.to_vec().into(), cluster, name, login: login_number(uri), issued, expires })
     }
 
     pub fn from_pem(text: &str) -> Result<Self, CertificateError> {

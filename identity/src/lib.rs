@@ -26,4 +26,4 @@ pub use login::{Home, Login, LoginError, LoginKeys, Profile};
 pub use name::{Component, Name, NameError, Role, User, ssh_host_name};
 pub use ssh_authority::{SshAuthority, SshPermits};
 pub use token::JoinToken;
-pub use trust::{Presented, Trust, TrustError, Verified};
+pub use trust::{LoginId, Presented, Trust, TrustError, Verified};

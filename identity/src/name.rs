@@ -7,6 +7,9 @@ use form_urlencoded::Serializer;
 /// A TLS handshake message holds 64 KiB, and the rest of the certificate needs some of that.
 const MAX_URI_BYTES: usize = 60 * 1024;
 
+/// The last key in the URI of a login's certificates.
+const LOGIN: &str = "login";
+
 /// Who a certificate is about.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Name {
@@ -102,6 +105,19 @@ impl Name {
         };
         Ok((cluster.to_owned(), name))
     }
+}
+
+impl User {
+    /// The URI in the certificates of this user's login number `login`.
+    pub(crate) fn login_uri(&self, cluster: &str, login: u64) -> Result<String, NameError> {
+        Ok(format!("{}&{LOGIN}={login}", Name::User(self.clone()).to_uri(cluster)?))
+    }
+}
+
+/// The number of the login in `uri`. It is 0 if the URI has none.
+pub(crate) fn login_number(uri: &str) -> u64 {
+    let last = uri.rsplit_once('&').and_then(|(_, pair)| pair.strip_prefix(LOGIN)?.strip_prefix('='));
+    last.and_then(|number| number.parse().ok()).unwrap_or(0)
 }
 
 impl Role {

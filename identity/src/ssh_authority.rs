@@ -10,7 +10,7 @@ use zeroize::Zeroizing;
 use crate::authority::IssueError;
 use crate::certificate::SKEW;
 use crate::key::{generate_ssh_key, random};
-use crate::name::{Name, User, ssh_host_name};
+use crate::name::{User, ssh_host_name};
 
 /// The extension that holds a user's typed name.
 pub(crate) const NAME_EXTENSION: &str = "name@limen";
@@ -50,17 +50,18 @@ impl SshAuthority {
         self.0.public_key()
     }
 
-    /// What a user shows a worker.
+    /// What a user shows a worker, in their login number `login`.
     pub fn issue_user(
         &self,
         cluster: &str,
         user: &User,
+        login: u64,
         key: &PublicKey,
         now: Timestamp,
         ttl: Duration,
     ) -> Result<Certificate, IssueError> {
         let mut builder = builder(CertType::User, key, &user.to_string(), NO_LOGIN, now, ttl)?;
-        builder.extension(NAME_EXTENSION, Name::User(user.clone()).to_uri(cluster)?)?;
+        builder.extension(NAME_EXTENSION, user.login_uri(cluster, login)?)?;
         Ok(builder.sign(&self.0)?)
     }
 

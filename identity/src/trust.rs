@@ -5,12 +5,13 @@ use std::ops::Deref;
 use jiff::Timestamp;
 use rustls::CommonState;
 use rustls::pki_types::{CertificateDer, TrustAnchor};
+use serde::{Deserialize, Serialize};
 use ssh_key::PublicKey;
 use ssh_key::certificate::CertType;
 
 use crate::certificate::{self, Certificate, CertificateError, SKEW};
 use crate::chain::{self, Side};
-use crate::name::{Component, Name, NameError, User};
+use crate::name::{Component, Name, NameError, User, login_number};
 use crate::ssh_authority::NAME_EXTENSION;
 
 /// The authorities of one cluster. Each vouches for one kind of name only.
@@ -30,7 +31,16 @@ pub struct Presented(Option<CertificateDer<'static>>);
 #[derive(Clone, Debug)]
 pub struct Verified<N> {
     name: N,
+    login: LoginId,
     expires: Timestamp,
+}
+
+/// Which of a user's logins a certificate belongs to. Both certificates of a login have the same.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct LoginId {
+    /// Later logins have higher numbers, whatever the clocks say. All that 0.1 issued have the number 0.
+    pub number: u64,
+    pub issued: Timestamp,
 }
 
 #[derive(Clone, Debug, thiserror::Error)]
@@ -80,14 +90,18 @@ impl Trust {
 
     pub fn component(&self, presented: &Presented, now: Timestamp) -> Result<Verified<Component>, TrustError> {
         match self.client(&self.components, presented, now)? {
-            Certificate { name: Name::Component(name), expires, .. } => Ok(Verified { name, expires }),
+            Certificate { name: Name::Component(name), expires, .. } => {
+                Ok(Verified { name, login: LoginId::default(), expires })
+            }
             other => Err(TrustError::OtherKind(other.name.to_string())),
         }
     }
 
     pub fn user(&self, presented: &Presented, now: Timestamp) -> Result<Verified<User>, TrustError> {
         match self.client(&self.people, presented, now)? {
-            Certificate { name: Name::User(name), expires, .. } => Ok(Verified { name, expires }),
+            Certificate { name: Name::User(name), login: number, issued, expires, .. } => {
+                Ok(Verified { name, login: LoginId { number, issued }, expires })
+            }
             other => Err(TrustError::OtherKind(other.name.to_string())),
         }
     }
@@ -101,10 +115,12 @@ impl Trust {
         }
         let instant = |seconds: u64| Timestamp::from_second(seconds.cast_signed()).or(Err(TrustError::Untrusted));
         let expires = instant(certificate.valid_before())?;
-        in_date(instant(certificate.valid_after())?, expires, now)?;
-        let uri = certificate.extensions().get(NAME_EXTENSION).ok_or(NameError::Malformed);
-        match uri.and_then(|uri| Name::from_uri(uri)).map_err(CertificateError::from)? {
-            (cluster, Name::User(name)) if cluster == self.cluster => Ok(Verified { name, expires }),
+        let from = instant(certificate.valid_after())?;
+        in_date(from, expires, now)?;
+        let uri = certificate.extensions().get(NAME_EXTENSION).ok_or(CertificateError::Name(NameError::Malformed))?;
+        let login = LoginId { number: login_number(uri), issued: from + SKEW };
+        match Name::from_uri(uri).map_err(CertificateError::from)? {
+            (cluster, Name::User(name)) if cluster == self.cluster => Ok(Verified { name, login, expires }),
             _ => Err(TrustError::Untrusted),
         }
     }
@@ -141,6 +157,12 @@ impl Presented {
 impl<N> Verified<N> {
     pub fn expires(&self) -> Timestamp {
         self.expires
+    }
+}
+
+impl Verified<User> {
+    pub fn login(&self) -> LoginId {
+        self.login
     }
 }
 
@@ -220,11 +242,14 @@ mod tests {
     #[test]
     fn a_person_keeps_their_groups_in_both_kinds_of_certificate() {
         let c = cluster();
-        let over_tls = c.trust.user(&issue(&c.people, "acme", &Name::User(alice())), NOW).unwrap();
-        let certificate = c.ssh.issue_user("acme", &alice(), generate_ssh_key().public_key(), NOW, HOUR).unwrap();
+        let key = crate::TlsKey::generate().unwrap().public();
+        let issued = c.people.issue_user("acme", &alice(), 7, &key, NOW, HOUR).unwrap();
+        let over_tls = c.trust.user(&Presented::relayed(&issued.der), NOW).unwrap();
+        let certificate = c.ssh.issue_user("acme", &alice(), 7, generate_ssh_key().public_key(), NOW, HOUR).unwrap();
         let over_ssh = c.trust.ssh_user(&certificate, NOW).unwrap();
         assert_eq!((&*over_tls, over_tls.expires()), (&alice(), NOW + HOUR));
         assert_eq!((&*over_ssh, over_ssh.expires()), (&alice(), NOW + HOUR));
+        assert_eq!([over_tls.login(), over_ssh.login()], [LoginId { number: 7, issued: NOW }; 2]);
     }
 
     #[test]
@@ -253,9 +278,9 @@ mod tests {
         let (c, key) = (cluster(), generate_ssh_key());
         let key = key.public_key();
         let others = [
-            SshAuthority::generate().issue_user("acme", &alice(), key, NOW, HOUR),
-            c.ssh.issue_user("other", &alice(), key, NOW, HOUR),
-            c.ssh.issue_user("acme", &alice(), key, NOW - 2 * HOUR, HOUR),
+            SshAuthority::generate().issue_user("acme", &alice(), 7, key, NOW, HOUR),
+            c.ssh.issue_user("other", &alice(), 7, key, NOW, HOUR),
+            c.ssh.issue_user("acme", &alice(), 7, key, NOW - 2 * HOUR, HOUR),
             c.ssh.issue_host("acme", "web", key, NOW, HOUR),
             c.ssh.issue_target("id", "root", SshPermits::default(), key, NOW),
         ];

@@ -108,12 +108,8 @@ impl Snapshot {
         (!groups.is_empty()).then(|| groups.join(","))
     }
 
-    /// Refuses a user who is locked, or whose login, which lasts until `expires`, is void.
-    pub fn check_user(&self, user: &Identity, expires: Timestamp, now: Timestamp) -> Result<(), Reason> {
-        if matches!(user, Identity::Bot { grant } if self.state.is_void(grant, expires)) {
-            let message = format!("a new release changed or removed the grant of {user}; log in again");
-            return Err(Reason::new(Cause::PolicyChanged, message));
-        }
+    /// Refuses a user who is locked.
+    pub fn check_user(&self, user: &Identity, now: Timestamp) -> Result<(), Reason> {
         let Some(lock) = self.state.lock(&user.to_string(), now) else { return Ok(()) };
         let until = lock.until_ms.and_then(|until| Timestamp::from_millisecond(until).ok());
         let until = until.map(|until| format!(" until {until:.0}")).unwrap_or_default();
@@ -133,7 +129,7 @@ impl Snapshot {
         if now >= request.expires {
             return Err(expired(request.expires));
         }
-        self.check_user(&request.user, request.expires, now)?;
+        self.check_user(&request.user, now)?;
         match self.state.kill(&request.session) {
             Some(kill) if kill.cause.is_some() => Err(Reason::new(kill.cause(), &kill.reason)),
             Some(kill) => Err(Reason::new(Cause::Killed, because("the session was killed".into(), &kill.reason))),

@@ -1,6 +1,6 @@
 //! The state: what the control plane signs on top of a release.
 
-use std::collections::{BTreeMap, HashMap, HashSet};
+use std::collections::{HashMap, HashSet};
 
 use aws_lc_rs::signature::{ED25519, Ed25519KeyPair, KeyPair, UnparsedPublicKey};
 use bytes::Bytes;
@@ -31,7 +31,6 @@ pub struct State {
     locks: HashMap<String, Lock>,
     kills: HashMap<String, Kill>,
     revoked: HashSet<String>,
-    void_logins: BTreeMap<String, i64>,
     proxies: Vec<String>,
     keys: wire::Trust,
     trust_id: Fingerprint,
@@ -128,7 +127,6 @@ impl State {
             locks: state.locks.into_iter().map(|lock| (lock.user.clone(), lock)).collect(),
             kills: state.kills.into_iter().map(|kill| (kill.session.clone(), kill)).collect(),
             revoked: state.revoked.into_iter().collect(),
-            void_logins: state.void_logins,
             proxies: state.proxies,
             trust_id: Fingerprint::of(&keys.encode_to_vec()),
             keys,
@@ -201,11 +199,6 @@ impl State {
 
     pub(crate) fn lock(&self, user: &str, now: Timestamp) -> Option<&Lock> {
         self.locks.get(user).filter(|lock| lock.until_ms.is_none_or(|until| now.as_millisecond() < until))
-    }
-
-    /// Whether a bot's login that lasts until `expires` is from before its grant last changed.
-    pub(crate) fn is_void(&self, grant: &str, expires: Timestamp) -> bool {
-        self.void_logins.get(grant).is_some_and(|through| expires.as_millisecond() <= *through)
     }
 
     pub(crate) fn kill(&self, session: &str) -> Option<&Kill> {

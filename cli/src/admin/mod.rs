@@ -5,6 +5,7 @@ mod ca;
 mod components;
 mod jobs;
 mod releases;
+pub(crate) mod respond;
 mod sessions;
 mod token;
 mod users;
@@ -58,13 +59,21 @@ pub(crate) enum Command {
         #[arg(long, default_value = "", hide_default_value = true)]
         reason: String,
     },
-    /// End all of a user's sessions, and refuse them everything
+    /// End all of a user's sessions and logins, and refuse them everything
     Lock {
         /// An address, or bot:NAME
         user: String,
         /// How long, such as 1h30m [default: until unlocked]
         #[arg(long = "for", value_name = "DURATION", value_parser = humantime::parse_duration)]
         duration: Option<Duration>,
+        /// Shown to the user
+        #[arg(long, default_value = "", hide_default_value = true)]
+        reason: String,
+    },
+    /// End all of a user's sessions and logins, without keeping them from logging in again
+    Logout {
+        /// An address, or bot:NAME
+        user: String,
         /// Shown to the user
         #[arg(long, default_value = "", hide_default_value = true)]
         reason: String,
@@ -103,11 +112,12 @@ pub(crate) fn run(command: Command) -> anyhow::Result<()> {
         Command::Users(args) => users::run(cluster, args),
         Command::Releases { limit, listing } => releases::list(cluster, limit, listing),
         Command::Sessions(args) => sessions::list(cluster, args),
-        Command::Kill { session, reason } => sessions::kill(cluster, session, reason),
-        Command::Lock { user, duration, reason } => sessions::lock(cluster, user, duration, reason),
-        Command::Unlock { user } => sessions::unlock(cluster, user),
+        Command::Kill { session, reason } => respond::kill(cluster, session, reason),
+        Command::Lock { user, duration, reason } => respond::lock(cluster, user, duration, reason),
+        Command::Logout { user, reason } => respond::log_out(cluster, user, reason),
+        Command::Unlock { user } => respond::unlock(cluster, user),
         Command::Jobs(args) => jobs::run(cluster, args),
-        Command::Locks(listing) => sessions::locks(cluster, listing),
+        Command::Locks(listing) => respond::locks(cluster, listing),
         Command::Audit(args) => audit::list(cluster, args),
         Command::Ca(command) => ca::run(cluster, command),
         Command::ForgetHostKey { resource } => {

@@ -1,10 +1,6 @@
-//! `limen admin sessions`, and the ways to end them: `kill` and `lock`.
+//! `limen admin sessions`.
 
-use std::time::Duration;
-
-use anyhow::Context;
-use jiff::Timestamp;
-use limen_schemas::wire::{Kill, ListSessionsRequest, Lock, LocksRequest, SessionInfo, UnlockRequest};
+use limen_schemas::wire::{ListSessionsRequest, SessionInfo};
 use serde_json::json;
 
 use crate::cluster::Cluster;
@@ -52,39 +48,4 @@ pub(super) fn list(cluster: &Cluster, ListArgs { active, user, limit, listing }:
     };
     let headings = ["ID", "USER", "RESOURCE", "AS", "WORKER", "STARTED", "STATUS"];
     listing.print(&sessions, to_json, headings, to_row, "No sessions.")
-}
-
-pub(super) fn kill(cluster: &Cluster, session: String, reason: String) -> anyhow::Result<()> {
-    if cluster.call(cluster.admin().kill_session(Kill { session: session.clone(), reason, cause: None }))?.killed {
-        output::line(format_args!("Killed the session {session}."))
-    } else {
-        output::line(format_args!("The session {session} had already ended."))
-    }
-}
-
-pub(super) fn lock(cluster: &Cluster, user: String, duration: Option<Duration>, reason: String) -> anyhow::Result<()> {
-    let until =
-        duration.map(|duration| Timestamp::now().checked_add(duration)).transpose().context("--for is too long")?;
-    let until_ms = until.map(Timestamp::as_millisecond);
-    let is_own = crate::login::current()?.certificate.name.to_string().eq_ignore_ascii_case(&user);
-    cluster.call(cluster.admin().lock_user(Lock { user: user.clone(), reason, until_ms }))?;
-    if is_own {
-        eprintln!(
-            "warning: that is you. Another responder can lift the lock, or `limen-control-plane unlock {user}` on a \
-             control plane's host"
-        );
-    }
-    output::line(format_args!("Locked {user} until {}.", until_ms.map_or("unlocked".into(), output::time)))
-}
-
-pub(super) fn unlock(cluster: &Cluster, user: String) -> anyhow::Result<()> {
-    cluster.call(cluster.admin().unlock_user(UnlockRequest { user: user.clone() }))?;
-    output::line(format_args!("Unlocked {user}."))
-}
-
-pub(super) fn locks(cluster: &Cluster, listing: Listing) -> anyhow::Result<()> {
-    let locks = cluster.call(cluster.admin().locks(LocksRequest {}))?.locks;
-    let to_json = |it: &Lock| json!({ "user": it.user, "until": it.until_ms.map(output::time), "reason": it.reason });
-    let to_row = |it: &Lock| [it.user.clone(), it.until_ms.map(output::time).unwrap_or_default(), it.reason.clone()];
-    listing.print(&locks, to_json, ["USER", "UNTIL", "REASON"], to_row, "Nobody is locked.")
 }

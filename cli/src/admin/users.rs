@@ -1,7 +1,7 @@
 //! `limen admin users`: who has logged in, and which account each address is bound to.
 
 use limen_schemas::wire::unbind_request::Whom;
-use limen_schemas::wire::{Person, UnbindRequest};
+use limen_schemas::wire::{Person, UnbindReply, UnbindRequest};
 use serde_json::json;
 
 use crate::cluster::Cluster;
@@ -38,9 +38,9 @@ enum Command {
 pub(super) fn run(cluster: &Cluster, Args { command, listing }: Args) -> anyhow::Result<()> {
     let Some(Command::Unbind { address, issuer, reason }) = command else { return list(cluster, listing) };
     let whom = address.clone().map(Whom::Address).or(issuer.map(Whom::Issuer));
-    let count = cluster.call(cluster.admin().unbind(UnbindRequest { whom, reason }))?.addresses;
-    let what = address.unwrap_or_else(|| format!("that issuer's addresses, {count} in all"));
-    output::line(format_args!("Unbound {what}. Logins that were already issued last until they expire."))
+    let UnbindReply { addresses, sessions } = cluster.call(cluster.admin().unbind(UnbindRequest { whom, reason }))?;
+    let what = address.unwrap_or_else(|| format!("that issuer's addresses, {addresses} in all"));
+    output::line(format_args!("Unbound {what}. The logins so far are void. {}", super::respond::ended(sessions)))
 }
 
 fn list(cluster: &Cluster, listing: Listing) -> anyhow::Result<()> {

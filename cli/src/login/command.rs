@@ -2,7 +2,9 @@
 
 use anyhow::{Context, ensure};
 use limen_identity::{Home, Login, Profile};
+use limen_schemas::wire::{LogOutRequest, StatusRequest};
 use serde_json::json;
+use tonic::{Code, Status};
 
 use super::bot::{self, BotArgs};
 use super::contact::Contact;
@@ -10,13 +12,15 @@ use super::person::{self, PersonArgs};
 use super::place::PlaceArgs;
 use super::renewal::Prompt;
 use super::{chosen, has_expired};
+use crate::admin::respond::ended;
+use crate::cluster::{Cluster, DEADLINE, explain};
 use crate::output::Listing;
 
 #[derive(clap::Subcommand)]
 pub(crate) enum Command {
     /// Log in to a cluster, and make it the current one
     Login(Box<Args>),
-    /// Destroy this machine's keys and certificates for a cluster
+    /// End your login to a cluster, and with it every copy and its sessions, and destroy this machine's keys
     Logout {
         /// As `limen clusters` lists it [default: the current one]
         cluster: Option<String>,
@@ -53,7 +57,9 @@ pub(crate) fn run(command: Command) -> anyhow::Result<()> {
     match command {
         Command::Login(args) => log_in(home, &args),
         Command::Logout { all: true, forget, .. } => {
-            home.clusters().iter().try_for_each(|it| log_out(home, it, forget))
+            // One cluster that does not answer must not leave the keys of the others behind.
+            let outcomes: Vec<_> = home.clusters().iter().map(|it| log_out(home, it, forget)).collect();
+            outcomes.into_iter().collect()
         }
         Command::Logout { cluster, forget, .. } => {
             let cluster = cluster.or_else(|| chosen(home)).context("no cluster is chosen; name one, or pass --all")?;
@@ -70,7 +76,13 @@ pub(crate) fn run(command: Command) -> anyhow::Result<()> {
 
 fn log_in(home: &Home, args: &Args) -> anyhow::Result<()> {
     let workload = args.bot.workload(&args.place)?;
-    let contact = Contact::make(home, &args.place, args.cluster.as_deref())?;
+    let make_contact = || Contact::make(home, &args.place, args.cluster.as_deref());
+    let mut contact = make_contact()?;
+    // The keys of a void login may have been stolen, and a new certificate for them would be no secret.
+    if workload.is_none() && home.login(Some(&contact.cluster)).is_ok_and(|login| was_voided(&login)) {
+        home.log_out(&contact.cluster)?;
+        contact = make_contact()?;
+    }
     // Other commands wait for this login. It waits for none, since theirs may have been abandoned.
     let prompt = Prompt::open(home, &contact.cluster)?;
     prompt.claim()?;
@@ -81,10 +93,42 @@ fn log_in(home: &Home, args: &Args) -> anyhow::Result<()> {
     Ok(home.choose(&contact.cluster)?)
 }
 
+/// The keys go whatever the control plane says, but unless it has voided the login the command fails.
 fn log_out(home: &Home, cluster: &str, forget: bool) -> anyhow::Result<()> {
+    let login = home.login(Some(cluster)).ok().filter(|login| !has_expired(login));
+    let voided = login.as_ref().map(void).transpose();
     if forget { home.forget(cluster) } else { home.log_out(cluster) }?;
-    eprintln!("Logged out of {cluster}{}.", if forget { ", and forgot it" } else { "" });
+    let sessions = voided.with_context(|| {
+        let user = login.map(|login| login.certificate.name.to_string()).unwrap_or_default();
+        format!(
+            "this machine's keys for {cluster} are destroyed, but a copy of them would still work. \
+             A responder can end that with `limen admin logout {user}`"
+        )
+    })?;
+    let sessions = sessions.filter(|sessions| *sessions > 0).map(|sessions| format!(" {}", ended(sessions)));
+    let forgot = if forget { ", and forgot it" } else { "" };
+    eprintln!("Logged out of {cluster}{forgot}.{}", sessions.unwrap_or_default());
     Ok(())
+}
+
+/// Has the control plane void a login. Returns how many sessions that ended.
+fn void(login: &Login) -> anyhow::Result<u64> {
+    let cluster = Cluster::with(login)?;
+    match cluster.attempt(DEADLINE, cluster.access().log_out(LogOutRequest {})) {
+        Ok(reply) => Ok(reply.into_inner().sessions),
+        Err(refusal) if is_void(&refusal) => Ok(0),
+        Err(failure) => Err(explain(failure)),
+    }
+}
+
+/// Whether the control plane has ended a login that has yet to expire. A lock does that too.
+fn was_voided(login: &Login) -> bool {
+    let ask = |cluster: Cluster| cluster.attempt(DEADLINE, cluster.access().status(StatusRequest {}));
+    !has_expired(login) && Cluster::with(login).is_ok_and(|cluster| ask(cluster).is_err_and(|it| is_void(&it)))
+}
+
+fn is_void(refusal: &Status) -> bool {
+    matches!(refusal.code(), Code::Unauthenticated | Code::PermissionDenied)
 }
 
 fn known<'a>(home: &Home, cluster: &'a str) -> anyhow::Result<&'a str> {

@@ -6,6 +6,7 @@ use limen_snapshot::{Kind, Target};
 use tonic::{Request, Response};
 
 use super::{Call, Replies, Services, Stream};
+use crate::people::voids;
 use crate::{Result, components};
 
 #[tonic::async_trait]
@@ -21,6 +22,12 @@ impl access_server::Access for Services {
     async fn resources(&self, request: Request<ResourcesRequest>) -> Result<Response<Stream<Reachable>>> {
         let (call, request) = Call::open(request)?;
         Ok(call.stream(|call, replies| reachable(call, request, replies)))
+    }
+
+    async fn log_out(&self, request: Request<LogOutRequest>) -> Result<Response<LogOutReply>> {
+        let (call, _) = Call::open(request)?;
+        let sessions = voids::log_out(call.begin().await?, &call.by(), call.login()?.number).await?;
+        Ok(Response::new(LogOutReply { sessions }))
     }
 }
 

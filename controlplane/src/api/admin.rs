@@ -47,7 +47,7 @@ impl admin_server::Admin for Services {
 
     async fn unbind(&self, request: Request<UnbindRequest>) -> Result<Response<UnbindReply>> {
         let (call, request) = Call::open(request)?;
-        Ok(Response::new(UnbindReply { addresses: accounts::unbind(call.begin().await?, &request, &call.by()).await? }))
+        accounts::unbind(call.begin().await?, &request, &call.by()).await.map(Response::new)
     }
 
     async fn people(&self, request: Request<PeopleRequest>) -> Result<Response<Stream<Person>>> {
@@ -123,9 +123,15 @@ impl admin_server::Admin for Services {
         Ok(Response::new(KillReply { killed: sessions::kill(call.begin().await?, &kill, &call.by()).await? }))
     }
 
-    async fn lock_user(&self, request: Request<Lock>) -> Result<Response<Done>> {
+    async fn lock_user(&self, request: Request<Lock>) -> Result<Response<LockReply>> {
         let (call, lock) = Call::open(request)?;
-        people::lock(call.begin().await?, &lock, &call.by()).await.map(done)
+        people::lock(call.begin().await?, &lock, &call.by()).await.map(Response::new)
+    }
+
+    async fn log_out_user(&self, request: Request<LogOutUserRequest>) -> Result<Response<LogOutReply>> {
+        let (call, request) = Call::open(request)?;
+        let sessions = people::voids::log_out_user(call.begin().await?, &request, &call.by()).await?;
+        Ok(Response::new(LogOutReply { sessions }))
     }
 
     async fn unlock_user(&self, request: Request<UnlockRequest>) -> Result<Response<Done>> {
@@ -135,7 +141,7 @@ impl admin_server::Admin for Services {
 
     async fn locks(&self, request: Request<LocksRequest>) -> Result<Response<LocksReply>> {
         let (call, _) = Call::open(request)?;
-        let locks = people::locks(&mut call.cluster.read().await?, Timestamp::now(), Timestamp::MIN).await?;
+        let locks = people::locks(&call.cluster.ledger(), Timestamp::now(), Timestamp::MIN);
         Ok(Response::new(LocksReply { locks }))
     }
 
@@ -176,6 +182,6 @@ impl admin_server::Admin for Services {
 
     async fn forget_host_key(&self, request: Request<ForgetHostKeyRequest>) -> Result<Response<Done>> {
         let (call, request) = Call::open(request)?;
-        sessions::hosts::forget(call.begin().await?, &request.resource, &call.by()).await.map(done)
+        sessions::forget_pins(call.begin().await?, &request.resource, &call.by()).await.map(done)
     }
 }

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use jiff::Timestamp;
-use limen_identity::{Component, Role};
+use limen_identity::{Component, LoginId, Role};
 use limen_snapshot::{Identity, Resource};
 use limen_tunnel::{distrusted, identity_of};
 use tokio::time::timeout;
@@ -14,6 +14,7 @@ use tonic::{Request, Response, Status};
 use super::{Need, Peer, Replies, Stream};
 use crate::cluster::{Change, Cluster, Live};
 use crate::components::Record;
+use crate::people::voids;
 use crate::{Result, components, internal};
 
 /// Certificates, locks and rules run out with no push to say so.
@@ -41,9 +42,9 @@ pub(crate) struct Call {
 #[derive(Clone)]
 enum Caller {
     Stranger,
-    User(Identity),
+    User(Identity, LoginId),
     /// A person at the console. The certificate on the connection is their proxy's.
-    Visitor(Identity),
+    Visitor(Identity, LoginId),
     Component {
         component: Component,
         revoked_at: Option<Timestamp>,
@@ -87,10 +88,16 @@ impl Call {
     }
 
     /// The same for one that has, as `user`. Neither the proxy nor the person may have been cut off.
-    pub(crate) async fn visitor(&self, client: Option<IpAddr>, user: Identity, expires: Timestamp) -> Result<Self> {
+    pub(crate) async fn visitor(
+        &self,
+        client: Option<IpAddr>,
+        user: Identity,
+        login: LoginId,
+        expires: Timestamp,
+    ) -> Result<Self> {
         let proxy = Self::authenticate(self.cluster.clone(), self.peer.clone(), Need::Component).await?;
         proxy.check(&proxy.live)?;
-        Self { caller: Caller::Visitor(user), expires, ..proxy.stranger(client) }.needing(Need::Login)
+        Self { caller: Caller::Visitor(user, login), expires, ..proxy.stranger(client) }.needing(Need::Login)
     }
 
     pub(crate) fn needing(mut self, need: Need) -> Result<Self> {
@@ -112,7 +119,7 @@ impl Call {
     /// Whether the caller may make this call, or go on with it, under `live`.
     pub(crate) fn check(&self, live: &Live) -> Result<()> {
         let now = Timestamp::now();
-        if let Caller::Visitor(_) = self.caller {
+        if let Caller::Visitor(..) = self.caller {
             if now >= self.expires {
                 return Err(Status::unauthenticated("your login ended"));
             }
@@ -137,8 +144,10 @@ impl Call {
                 Ok(_) if revoked_at.is_some() => Err(Status::permission_denied(format!("{component} was revoked"))),
                 Ok(_) => Ok(()),
             },
-            (Caller::User(user) | Caller::Visitor(user), need) => {
-                live.check_user(user, self.expires, now).map_err(|reason| Status::permission_denied(reason.message))?;
+            (Caller::User(user, login) | Caller::Visitor(user, login), need) => {
+                live.check_user(user, now).map_err(|reason| Status::permission_denied(reason.message))?;
+                voids::check(&self.cluster.ledger(), live.policy(), &user.to_string(), *login, now)
+                    .map_err(|reason| Status::unauthenticated(reason.message))?;
                 let mints = || live.policy().grants().any(|grant| live.policy().may_mint(user, grant));
                 match need {
                     Need::Role(roles) => require_role(live, user, roles),
@@ -179,7 +188,14 @@ impl Call {
 
     pub(crate) fn user(&self) -> Result<&Identity> {
         match &self.caller {
-            Caller::User(user) | Caller::Visitor(user) => Ok(user),
+            Caller::User(user, _) | Caller::Visitor(user, _) => Ok(user),
+            _ => Err(internal("the method is not one for users")),
+        }
+    }
+
+    pub(crate) fn login(&self) -> Result<LoginId> {
+        match self.caller {
+            Caller::User(_, login) | Caller::Visitor(_, login) => Ok(login),
             _ => Err(internal("the method is not one for users")),
         }
     }
@@ -248,7 +264,7 @@ fn identify(live: &Live, peer: &Peer, need: Need) -> Result<(Caller, Timestamp)>
         need if need.is_for_users() => {
             let user =
                 trust.user(&peer.presented, now).map_err(|error| Status::unauthenticated(distrusted(error).message))?;
-            Ok((Caller::User(identity_of(&user)), user.expires()))
+            Ok((Caller::User(identity_of(&user), user.login()), user.expires()))
         }
         _ => {
             let verified = peer.component(live, now).map_err(|error| Status::unauthenticated(error.to_string()))?;

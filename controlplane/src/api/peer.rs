@@ -45,7 +45,7 @@ impl Peer {
         }
         let now = Timestamp::now();
         let user = live.state.trust().user(&self.presented, now);
-        user.is_ok_and(|user| live.check_user(&identity_of(&user), user.expires(), now).is_ok())
+        user.is_ok_and(|user| live.check_user(&identity_of(&user), now).is_ok())
     }
 
     /// What this proxy passes on for a browser at `client`.

@@ -16,7 +16,7 @@ pub(crate) enum Need {
     Starter,
     /// The same, or for a minute one that was revoked.
     Shipper,
-    /// A person or a bot who is not locked.
+    /// A person or a bot who is not locked, and whose login is not void.
     Login,
     /// One who also holds any of these roles.
     Role(&'static [&'static str]),
@@ -53,6 +53,7 @@ const METHODS: &[(&str, Need)] = &[
     ("Console/Invite", Login),
     ("Access/Status", Login),
     ("Access/Resources", Login),
+    ("Access/LogOut", Login),
     ("Admin/LiveRelease", Role(&["planner", "deployer"])),
     (PUBLISH, Role(&["deployer"])),
     // `apply` shows the plan, so a deployer reads what a planner does.
@@ -73,6 +74,7 @@ const METHODS: &[(&str, Need)] = &[
     ("Admin/ListSessions", Need::READ_SESSIONS),
     ("Admin/KillSession", Need::RESPOND),
     ("Admin/LockUser", Need::RESPOND),
+    ("Admin/LogOutUser", Need::RESPOND),
     ("Admin/UnlockUser", Need::RESPOND),
     ("Admin/Locks", Need::READ_LOCKS),
     ("Admin/AuditTrail", Need::READ_AUDIT),

@@ -27,7 +27,7 @@ impl sessions_server::Sessions for Services {
 
     async fn pin_host_key(&self, request: Request<HostKey>) -> Result<Response<HostKey>> {
         let (call, request) = Call::open(request)?;
-        sessions::hosts::pin(&call, request).await.map(Response::new)
+        sessions::pin(&call, request).await.map(Response::new)
     }
 
     async fn start(&self, request: Request<StartRequest>) -> Result<Response<StartReply>> {

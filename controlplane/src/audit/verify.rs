@@ -16,6 +16,11 @@ type Columns = (i64, String, i64, String, Option<String>, Option<String>, Option
 
 /// Follows the chain from where retention left it to the head that the root row vouches for.
 pub(crate) async fn verify(cluster: &Cluster, recordings: &Recordings) -> Result<VerifyAuditReply> {
+    if let Some(table) = cluster.repair_ledger().await?.first() {
+        return Err(Status::data_loss(format!(
+            "someone edited the database's `{table}` table. The edit had no effect, and has now been undone"
+        )));
+    }
     let (last, mut outbox) = cluster.outbox().await?;
     let mut chain = cluster.chain_after(outbox.pruned.clone());
     let (mut checked, mut grown, mut unended) = (0, HashSet::new(), HashMap::new());

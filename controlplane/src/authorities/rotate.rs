@@ -76,7 +76,7 @@ pub(crate) async fn step(mut change: Change<'_>, request: &RotateCaRequest, by: 
     let (destroyed, cut_off) = (before.other.filter(|_| after.other.is_none()), obstacles.lines());
     if request.compromised || (ca == Ca::People && destroyed.is_some()) {
         // Whoever had that key could pose as a proxy and keep cookies, or as a person and get one.
-        crate::people::sign_browsers_out(&mut change.db).await?;
+        crate::people::voids::sign_browsers_out(&mut change).await?;
     }
     change.audit(
         Event::new("ca.rotate")

@@ -13,6 +13,7 @@ use super::live::{Live, Runtime};
 use super::root::Root;
 use crate::Result;
 use crate::audit::{self, Event, Outbox};
+use crate::ledger::{Anchor, Ledger};
 use crate::store::{Db, News};
 
 /// A transaction that has the cluster to itself. It happens with its audit events, or not at all.
@@ -20,6 +21,8 @@ pub(crate) struct Change<'a> {
     pub(crate) db: Db,
     /// The cluster as this change found it.
     pub(crate) live: Arc<Live>,
+    /// What is put here or removed is written by the commit.
+    pub(crate) ledger: Ledger,
     pub(crate) now: Timestamp,
     pub(crate) cluster: &'a Cluster,
     /// Only a recovery raises it.
@@ -32,23 +35,26 @@ pub(crate) struct Change<'a> {
     pub(crate) console: Option<(String, Option<IpAddr>)>,
     root: Root,
     outbox: Outbox,
+    anchor: Anchor,
     events: Vec<Event>,
     /// The release of the next state, if there is to be one.
     next: Option<Arc<Release>>,
 }
 
 impl<'a> Change<'a> {
-    pub(super) fn new(cluster: &'a Cluster, db: Db, root: Root, live: Arc<Live>) -> Self {
+    pub(super) fn new(cluster: &'a Cluster, db: Db, root: Root, live: Arc<Live>, ledger: Ledger) -> Self {
         let (fleet_seq, outbox) = (root.fleet_seq, root.outbox.clone());
         Self {
             db,
             live,
+            ledger,
             now: Timestamp::now(),
             cluster,
             epoch: root.epoch,
             fleet_seq,
             keys_seq: root.keys_seq,
             console: None,
+            anchor: root.ledger.clone(),
             root,
             outbox,
             events: Vec::new(),
@@ -74,6 +80,22 @@ impl<'a> Change<'a> {
         &mut self.outbox
     }
 
+    /// A number above that of every login so far, as of `time`.
+    pub(crate) fn next_login(&mut self, time: Timestamp) -> u64 {
+        self.anchor.next_login(time)
+    }
+
+    /// Writes again each of the ledger's tables that someone has edited, and returns their names.
+    pub(super) async fn repair_ledger(&mut self) -> Result<Vec<String>> {
+        let sealer = &self.cluster.sealer;
+        let altered = Ledger::read_unchecked(&mut self.db, sealer, 0).await?.differences(&self.anchor, sealer);
+        for table in &altered {
+            self.ledger.repair(&mut self.db, table).await?;
+            self.audit(Event::new("database.repair").with("table", &**table));
+        }
+        Ok(altered)
+    }
+
     /// Has the commit sign and push a new state.
     pub(crate) fn restate(&mut self) {
         self.next.get_or_insert_with(|| self.live.release.clone());
@@ -81,7 +103,7 @@ impl<'a> Change<'a> {
 
     /// The same, if the tables or the time now make for a different one. Says whether they do.
     pub(crate) async fn restate_if_outdated(&mut self) -> Result<bool> {
-        let outdated = Runtime::load(&mut self.db, self.live.policy()).await? != self.live.runtime;
+        let outdated = Runtime::load(&mut self.db, &self.ledger, self.live.policy()).await? != self.live.runtime;
         if outdated {
             self.restate();
         }
@@ -93,8 +115,10 @@ impl<'a> Change<'a> {
     }
 
     pub(crate) async fn commit(self) -> Result<()> {
-        let Self { mut db, live, cluster, epoch, fleet_seq, keys_seq, root: found, outbox, events, next, .. } = self;
-        let mut root = Root { epoch, fleet_seq, keys_seq, outbox, ..found.clone() };
+        let Self { mut db, live, mut ledger, cluster, root: found, outbox, anchor, events, next, .. } = self;
+        let Self { epoch, fleet_seq, keys_seq, .. } = self;
+        let mut root = Root { epoch, fleet_seq, keys_seq, outbox, ledger: anchor, ..found.clone() };
+        ledger.store(&mut db, &cluster.sealer, &mut root.ledger).await?;
         let milestones: Vec<_> = events.iter().filter_map(Event::milestone).collect();
         audit::append(&mut db, &mut root.audit, events).await?;
         let mut restated = None;
@@ -105,16 +129,18 @@ impl<'a> Change<'a> {
             if keys_seq != found.keys_seq {
                 keys = Arc::new(Keys::load(&mut db, &cluster.sealer, keys_seq).await?);
             }
-            restated = Some(Live::load(&mut db, &cluster.sealer, &root, keys, release).await?);
+            restated = Some(Live::load(&mut db, &cluster.sealer, &root, keys, release, &ledger).await?);
         }
         if root != found {
             root.write(&mut db, &cluster.sealer).await?;
         }
-        let news = restated.as_ref().map(|_| News::State).or((root.audit != found.audit).then_some(News::Audit));
+        let decides_anew = restated.is_some() || root.ledger.version != found.ledger.version;
+        let news = decides_anew.then_some(News::State).or((root.audit != found.audit).then_some(News::Audit));
         db.commit_with(news.filter(|_| cluster.is_shared())).await?;
         for (event, session) in milestones {
             tracing::info!(session, event, "audited");
         }
+        cluster.adopt(ledger);
         if let Some(live) = restated {
             cluster.announce(live);
         }

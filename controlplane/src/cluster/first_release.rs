@@ -15,6 +15,7 @@ use super::root::Root;
 use super::seal::Sealer;
 use crate::Result;
 use crate::audit::{self, HOST};
+use crate::ledger::Anchor;
 use crate::store::{Db, LOCK_SCHEMA, Store, sql};
 
 pub(super) struct FirstRelease {
@@ -51,7 +52,7 @@ impl FirstRelease {
 
     async fn fill(&self, mut db: Db, sealer: &Sealer, envelope: Envelope, name: &str) -> Result<()> {
         db.prolong();
-        let insert = "INSERT INTO cluster VALUES (1, $1, $2, $3, $4, 0, 0, 0, 0, '', 0, '', 0, 0, '', $5)";
+        let insert = "INSERT INTO cluster VALUES (1, $1, $2, $3, $4, 0, 0, 0, 0, '', 0, '', 0, 0, '', $5, NULL)";
         db.run(sql!(insert, name, self.digest(), envelope.key_id, envelope.wrapped, Vec::new())).await?;
         db.mark_as_original().await?;
         Keys::create(&mut db, sealer, name).await?;
@@ -66,6 +67,7 @@ impl FirstRelease {
             fleet_seq: 0,
             keys_seq: 0,
             outbox,
+            ledger: Anchor::default(),
         };
         audit::append(&mut db, &mut root.audit, vec![published]).await?;
         root.write(&mut db, sealer).await?;

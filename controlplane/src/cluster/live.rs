@@ -1,6 +1,5 @@
 //! What the control plane decides with: the live release, and the state that it signs on top of that.
 
-use std::collections::BTreeMap;
 use std::ops::Deref;
 use std::sync::Arc;
 use std::time::Duration;
@@ -16,8 +15,8 @@ use super::Sealer;
 use super::keys::Keys;
 use super::root::Root;
 use crate::components::fleets::{Fleet, Fleets};
+use crate::ledger::Ledger;
 use crate::store::Db;
-use crate::workload::bots;
 use crate::{Result, components, internal, people, sessions};
 
 /// The cluster as of one `(epoch, seq)`.
@@ -37,7 +36,6 @@ pub(super) struct Runtime {
     kills: Vec<Kill>,
     revoked: Vec<String>,
     proxies: Vec<String>,
-    void_logins: BTreeMap<String, i64>,
 }
 
 impl Live {
@@ -48,22 +46,22 @@ impl Live {
         root: &Root,
         keys: Arc<Keys>,
         release: Arc<Release>,
+        ledger: &Ledger,
     ) -> Result<Arc<Self>> {
-        let runtime = Runtime::load(db, release.policy()).await?;
-        let Runtime { locks, kills, revoked, proxies, void_logins } = runtime.clone();
+        let runtime = Runtime::load(db, ledger, release.policy()).await?;
+        let Runtime { locks, kills, revoked, proxies } = runtime.clone();
         let signed = keys.sign(&wire::State {
             cluster: release.head().manifest().cluster.clone(),
             epoch: root.epoch,
             seq: root.state_seq,
-            requires: Vec::new(),
             release_digest: release.head().digest().as_bytes().to_vec().into(),
             release_serial: root.serial,
             locks,
             kills,
             revoked,
             proxies,
-            void_logins,
             trust: Some(keys.trust.clone()),
+            ..wire::State::default()
         })?;
         let state = Arc::new(State::pinned(signed).map_err(internal)?);
         let fleets = Fleet::load_all(db, sealer, root.fleet_seq).await?;
@@ -89,18 +87,21 @@ impl Deref for Live {
 }
 
 impl Runtime {
-    pub(super) async fn load(db: &mut Db, policy: &Policy) -> Result<Self> {
+    pub(super) async fn load(db: &mut Db, ledger: &Ledger, policy: &Policy) -> Result<Self> {
         let now = Timestamp::now();
-        // Whatever expired before this has ended even on a component that was cut off, and whose clock is slow.
-        let horizon = now.checked_sub(lease(policy) + SKEW).unwrap_or(Timestamp::MIN);
+        let horizon = horizon(policy, now);
         Ok(Self {
-            locks: people::locks(db, now, horizon).await?,
-            kills: sessions::kills(db).await?,
-            revoked: components::revoked(db, horizon).await?,
+            locks: people::locks(ledger, now, horizon),
+            kills: sessions::kills(ledger),
+            revoked: components::revoked(ledger, horizon),
             proxies: components::proxies(db, now).await?,
-            void_logins: bots::void(db, horizon).await?,
         })
     }
+}
+
+/// Whatever ended before this has ended even on a component that was cut off, and whose clock is slow.
+pub(crate) fn horizon(policy: &Policy, now: Timestamp) -> Timestamp {
+    now.checked_sub(lease(policy) + SKEW).unwrap_or(Timestamp::MIN)
 }
 
 fn lease(policy: &Policy) -> Duration {

@@ -31,7 +31,7 @@ use self::first_release::FirstRelease;
 pub(crate) use self::key::Key;
 use self::keys::Keys;
 pub(crate) use self::kms::KmsKey;
-pub(crate) use self::live::Live;
+pub(crate) use self::live::{Live, horizon};
 use self::replicas::Confirmation;
 pub(crate) use self::ring::{MAX_LINEAGE, Progress, Ring};
 use self::root::Root;
@@ -40,6 +40,7 @@ use crate::Result;
 use crate::args::Storage;
 use crate::audit::{Outbox, Refusals};
 use crate::components::standing::Inquiries;
+use crate::ledger::Ledger;
 use crate::store::{Db, Store, sql};
 
 /// How often to start over because another process has moved the cluster on meanwhile.
@@ -66,6 +67,8 @@ pub(crate) struct Cluster {
     store: Store,
     /// Only ever a copy: each call and each change compares it with the root row first.
     live: watch::Sender<Arc<Live>>,
+    /// This is compared with the root row in the same way.
+    ledger: watch::Sender<Ledger>,
     appended: watch::Sender<()>,
     /// Saves a crowd of calls from each loading the same release.
     catching_up: Mutex<()>,
@@ -107,7 +110,8 @@ impl Cluster {
         let envelope = Envelope::read(&mut store.read().await?).await?;
         let sealer = Sealer::new(&key.open(&name, &envelope).await?, &name, &first_release)?;
         key.warn_of_leftover(dir);
-        let live = watch::Sender::new(load(&store, &sealer, &first_release, None).await?);
+        Root::anchor_ledger(store.begin().await?, &sealer).await?;
+        let (live, ledger) = load(&store, &sealer, &first_release, None).await?;
         let (refusals, inquiries, stopping, appended, catching_up, confirmation) = Default::default();
         Ok(Arc::new(Self {
             name,
@@ -117,7 +121,8 @@ impl Cluster {
             stopping,
             first_release,
             store,
-            live,
+            live: watch::Sender::new(live),
+            ledger: watch::Sender::new(ledger),
             appended,
             catching_up,
             confirmation,
@@ -137,24 +142,29 @@ impl Cluster {
         for _ in 0..ATTEMPTS {
             let mut db = self.store.begin().await?;
             let root = Root::lock(&mut db, &self.sealer).await?;
-            let live = self.live();
+            let (live, held) = (self.live(), self.ledger());
+            let ledger = match root.ledger.version.cmp(&held.version()) {
+                Ordering::Equal => held,
+                Ordering::Less => return Err(Status::data_loss(GONE_BACK)),
+                Ordering::Greater => self.adopt(Ledger::load(&mut db, &self.sealer, &root.ledger, Some(held)).await?),
+            };
             match root.order().cmp(&live.state.order()) {
-                Ordering::Equal => return Ok(Change::new(self, db, root, live)),
-                Ordering::Less => {
-                    return Err(Status::data_loss(GONE_BACK));
-                }
+                Ordering::Equal => return Ok(Change::new(self, db, root, live, ledger)),
+                Ordering::Less => return Err(Status::data_loss(GONE_BACK)),
                 // The usual case: another control plane has stored a lock, which should wait for the row only once.
                 Ordering::Greater if live.release.head().digest().to_string() == root.release => {
-                    let live = reload(&mut db, &self.sealer, &root, live.release.clone()).await?;
+                    let live = reload(&mut db, &self.sealer, &root, live.release.clone(), &ledger).await?;
                     self.announce(live.clone());
-                    return Ok(Change::new(self, db, root, live));
+                    return Ok(Change::new(self, db, root, live, ledger));
                 }
                 Ordering::Greater => drop(db),
             }
             let _alone = self.catching_up.lock().await;
             if self.live().state.order() < root.order() {
-                let held = Some(live.release.clone());
-                self.announce(load(&self.store, &self.sealer, &self.first_release, held).await?);
+                let held = Some((live.release.clone(), ledger));
+                let (live, ledger) = load(&self.store, &self.sealer, &self.first_release, held).await?;
+                self.adopt(ledger);
+                self.announce(live);
             }
         }
         Err(busy())
@@ -163,6 +173,29 @@ impl Cluster {
     /// The cluster as this process last saw it.
     pub(crate) fn live(&self) -> Arc<Live> {
         self.live.borrow().clone()
+    }
+
+    /// The ledger as this process last saw it.
+    pub(crate) fn ledger(&self) -> Ledger {
+        self.ledger.borrow().clone()
+    }
+
+    /// Undoes every edit that someone has made to the ledger's tables, and returns the names of those tables.
+    pub(crate) async fn repair_ledger(&self) -> Result<Vec<String>> {
+        // Large tables are read without the root row, and again with it only if they seem to differ.
+        let mut db = self.read().await?;
+        let anchor = Root::read(&mut db, &self.sealer).await?.ledger;
+        if Ledger::read_unchecked(&mut db, &self.sealer, 0).await?.differences(&anchor, &self.sealer).is_empty() {
+            return Ok(Vec::new());
+        }
+        drop(db);
+        let mut change = self.begin().await?;
+        let altered = change.repair_ledger().await?;
+        change.commit().await?;
+        for table in &altered {
+            tracing::error!(table, "someone edited this table of the database; the edit had no effect, and was undone");
+        }
+        Ok(altered)
     }
 
     pub(crate) fn watch(&self) -> watch::Receiver<Arc<Live>> {
@@ -184,6 +217,18 @@ impl Cluster {
         self.appended.subscribe()
     }
 
+    /// Keeps `next` unless a newer ledger is held already, and returns it.
+    fn adopt(&self, next: Ledger) -> Ledger {
+        self.ledger.send_if_modified(|held| {
+            let newer = next.version() > held.version();
+            if newer {
+                held.clone_from(&next);
+            }
+            newer
+        });
+        next
+    }
+
     fn announce(&self, next: Arc<Live>) {
         self.live.send_if_modified(|live| {
             let newer = next.state.order() > live.state.order();
@@ -196,23 +241,36 @@ impl Cluster {
 }
 
 /// Loads the cluster, trusting nothing that is not sealed, tagged or signed.
-async fn load(store: &Store, sealer: &Sealer, first: &str, mut held: Option<Arc<Release>>) -> Result<Arc<Live>> {
+async fn load(
+    store: &Store,
+    sealer: &Sealer,
+    first: &str,
+    held: Option<(Arc<Release>, Ledger)>,
+) -> Result<(Arc<Live>, Ledger)> {
+    let (mut release, ledger) = held.unzip();
     for _ in 0..ATTEMPTS {
         let mut db = store.begin().await?;
         let root = Root::lock(&mut db, sealer).await?;
-        if let Some(release) = held.clone().filter(|held| held.head().digest().to_string() == root.release) {
-            return reload(&mut db, sealer, &root, release).await;
+        if let Some(release) = release.clone().filter(|held| held.head().digest().to_string() == root.release) {
+            let ledger = Ledger::load(&mut db, sealer, &root.ledger, ledger).await?;
+            return Ok((reload(&mut db, sealer, &root, release, &ledger).await?, ledger));
         }
         // Releases never change once stored, and a large one takes too long to keep other writers waiting.
         drop(db);
-        held = Some(releases::load(&mut store.read().await?, first, &root, held).await?);
+        release = Some(releases::load(&mut store.read().await?, first, &root, release).await?);
     }
     Err(busy())
 }
 
-async fn reload(db: &mut Db, sealer: &Sealer, root: &Root, release: Arc<Release>) -> Result<Arc<Live>> {
+async fn reload(
+    db: &mut Db,
+    sealer: &Sealer,
+    root: &Root,
+    release: Arc<Release>,
+    ledger: &Ledger,
+) -> Result<Arc<Live>> {
     let keys = Arc::new(Keys::load(db, sealer, root.keys_seq).await?);
-    Live::load(db, sealer, root, keys, release).await
+    Live::load(db, sealer, root, keys, release, ledger).await
 }
 
 fn busy() -> Status {

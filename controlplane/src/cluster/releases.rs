@@ -18,6 +18,7 @@ use super::root::Root;
 use super::{Change, Cluster};
 use crate::api::Call;
 use crate::audit::{Event, Source};
+use crate::people::voids;
 use crate::store::{Db, sql};
 use crate::workload::bots;
 use crate::{Result, components, internal};
@@ -83,6 +84,7 @@ pub(crate) async fn enact(
     change.audit(published.with("supersedes", supersedes));
     retire_grants(change, &release, by).await?;
     bots::void_logins(change, release.policy(), by).await?;
+    voids::follow_release(change, release.policy(), by).await?;
     change.make_live(Arc::new(release));
     Ok(())
 }

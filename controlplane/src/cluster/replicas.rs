@@ -33,7 +33,7 @@ impl Cluster {
 
     async fn catch_up(&self) -> Result<()> {
         let root = Root::read(&mut self.read().await?, &self.sealer).await?;
-        if self.live().state.order() != root.order() {
+        if self.live().state.order() != root.order() || self.ledger().version() != root.ledger.version {
             self.begin().await?;
         }
         Ok(())

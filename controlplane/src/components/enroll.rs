@@ -12,10 +12,12 @@ use limen_tunnel::control::is_refusal;
 use tonic::{Code, Status};
 
 use super::join::{Offer, Redeemed, Ticket};
+use super::revocation::is_revoked_for_good;
 use super::{Record, SELECT, dns_names, membership, words};
 use crate::api::Call;
 use crate::audit::{Event, Refusal, Source};
 use crate::cluster::{Change, Live};
+use crate::ledger::Ledger;
 use crate::store::{Turns, sql};
 use crate::workload::Attestor;
 use crate::{Result, quoted};
@@ -81,7 +83,7 @@ impl Enroller {
             Redeemed::Retry(certificate) => return Ok(reply(&live, certificate)),
         };
         let rejoined = known.is_some();
-        let component = joiner.identity(known, &ticket)?;
+        let component = joiner.identity(known, &ticket, &change.ledger)?;
         let names = self.joining_names(&live, &joiner, &ticket)?;
         let certificate = self.certify(&mut change, &component, &names, joiner.key).await?;
         if !rejoined {
@@ -165,7 +167,7 @@ impl Enroller {
         }
         let grant =
             change.live.check_component(component).map_err(|reason| Status::permission_denied(reason.message))?;
-        if record.revoked_at.is_some() {
+        if change.ledger.revocations.get(&component.id).is_some() {
             return Err(Status::permission_denied(format!("{component} was revoked")));
         }
         if expires.checked_add(grant.renew_grace).is_ok_and(|limit| change.now >= limit) {
@@ -256,8 +258,8 @@ impl<'a> Joiner<'a> {
     }
 
     /// A key that joined before stays the same component, which is how it keeps its sessions' spool.
-    fn identity(&self, known: Option<Record>, ticket: &Ticket) -> Result<Component> {
-        let Some(Record { component, revoked_at, cut_off, .. }) = known else {
+    fn identity(&self, known: Option<Record>, ticket: &Ticket, ledger: &Ledger) -> Result<Component> {
+        let Some(Record { component, .. }) = known else {
             return Ok(Component {
                 role: self.role,
                 id: random_id::<8>(),
@@ -265,10 +267,10 @@ impl<'a> Joiner<'a> {
                 grant: ticket.grant.clone(),
             });
         };
-        let fault = match revoked_at.filter(|_| !cut_off) {
-            Some(_) => "was revoked".to_owned(),
-            None if component.grant != ticket.grant => format!("joined through another grant, `{}`", component.grant),
-            None => return Ok(component),
+        let fault = match is_revoked_for_good(ledger, &component.id) {
+            true => "was revoked".to_owned(),
+            false if component.grant != ticket.grant => format!("joined through another grant, `{}`", component.grant),
+            false => return Ok(component),
         };
         Err(Status::permission_denied(format!("this key is that of {component}, which {fault}; {START_AFRESH}")))
     }

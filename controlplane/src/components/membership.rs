@@ -7,7 +7,7 @@ use limen_schemas::wire::{Cause, Reason};
 use limen_snapshot::{Join, Policy};
 use tonic::Status;
 
-use super::revocation::sever;
+use super::revocation::{Severance, put_revocation, readmit, sever};
 use super::{Record, SELECT};
 use crate::Result;
 use crate::audit::Event;
@@ -33,9 +33,7 @@ pub(super) async fn take_name(change: &mut Change<'_>, joiner: &Component) -> Re
         )));
     }
     for Record { component, .. } in ours {
-        let update =
-            "UPDATE components SET revoked_ms = COALESCE(revoked_ms, $2), cut_off = 0, replaced = 1 WHERE id = $1";
-        change.db.run(sql!(update, &component.id, change.now)).await?;
+        put_revocation(change, &component.id, Severance::Replaced, change.now).await?;
         change.audit(Event::new("component.replace").about(&component).with("replaced_by", &*joiner.id));
         let why = Reason::new(Cause::ComponentRevoked, format!("{component} was replaced by a new key"));
         sever(change, &component, &why).await?;
@@ -53,17 +51,15 @@ pub(super) async fn namesakes(change: &mut Change<'_>, of: &Component) -> Result
 pub(super) async fn admit(change: &mut Change<'_>, joiner: &Component) -> Result<()> {
     let update = "UPDATE components SET revoked_ms = NULL, cut_off = 0, seen_ms = $2 WHERE id = $1";
     change.db.run(sql!(update, &joiner.id, change.now)).await?;
-    if change.live.state.is_revoked(&joiner.id) {
-        change.restate();
-    }
+    readmit(change, &joiner.id);
     Ok(())
 }
 
 pub(super) async fn cut_off(change: &mut Change<'_>, member: &Component) -> Result<()> {
-    let update = "UPDATE components SET revoked_ms = $2, cut_off = 1 WHERE id = $1 AND revoked_ms IS NULL";
-    if change.db.run(sql!(update, &member.id, change.now)).await? == 0 {
+    if change.ledger.revocations.get(&member.id).is_some() {
         return Ok(());
     }
+    put_revocation(change, &member.id, Severance::CutOff, change.now).await?;
     change.audit(Event::new("component.cut_off").about(member));
     let why = why_cut_off(member, change.live.policy()).unwrap_or_default();
     sever(change, member, &Reason::new(Cause::ComponentRevoked, why)).await

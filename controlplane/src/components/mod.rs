@@ -26,7 +26,9 @@ use tonic::Status;
 pub(crate) use self::enroll::{Enroller, JoinSettings, holder, renewer};
 pub(crate) use self::follow::Followers;
 pub(crate) use self::listing::{describe, list, rollout};
-pub(crate) use self::revocation::{assume_renewals, forget, retire, revoke, revoked};
+pub(crate) use self::revocation::{
+    Severance, assume_renewals, forget, put_revocation, readmit, retire, revoke, revoked,
+};
 pub(crate) use self::workers::Workers;
 use crate::store::{Db, Statement, sql};
 use crate::{Result, quoted};

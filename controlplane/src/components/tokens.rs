@@ -14,6 +14,7 @@ use crate::Result;
 use crate::api::require_role;
 use crate::audit::{Event, HOST};
 use crate::cluster::{Change, Live};
+use crate::ledger::SpentToken;
 use crate::store::{Db, Statement, sql};
 
 pub(super) const SINGLE_USE: &str = "single-use";
@@ -208,17 +209,31 @@ async fn void(change: &mut Change<'_>, which: Statement, by: &str, reason: Optio
     for (name, grant) in &tokens {
         change.db.prolong();
         change.db.run(sql!("UPDATE tokens SET revoked_ms = $2 WHERE name = $1", name, change.now)).await?;
+        note_spent(change, name);
         let event = Event::new("token.revoke").with("by", by).with("token_name", &**name).with("grant", &**grant);
         change.audit(event.with("reason", reason));
     }
     Ok(!tokens.is_empty())
 }
 
+/// Keeps a single-use token from working again, whatever its row comes to say.
+pub(super) fn note_spent(change: &mut Change<'_>, name: &str) {
+    let longest = change.live.policy().grants().filter_map(|grant| match grant.join {
+        Join::Token { max_ttl, .. } => Some(max_ttl),
+        _ => None,
+    });
+    let expires = change.now.checked_add(longest.max().unwrap_or_default()).unwrap_or(Timestamp::MAX);
+    change.ledger.spent_tokens.put(SpentToken { name: name.to_owned(), expires_ms: expires.as_millisecond() });
+}
+
 /// A row that the control plane did not write as it stands is no token.
 pub(super) async fn find(change: &mut Change<'_>, token: &JoinToken) -> Result<Option<Stored>> {
     let hash = token.hash().to_string();
     let stored = select(&mut change.db, sql!(SELECT).when("WHERE hash = ?", Some(&hash))).await?.pop();
-    Ok(stored.filter(|stored| change.cluster.sealer.made(&stored.tag, &["token", &hash, &terms(&stored.info)])))
+    let stored =
+        stored.filter(|stored| change.cluster.sealer.made(&stored.tag, &["token", &hash, &terms(&stored.info)]));
+    let is_spent = |name: &str| change.ledger.spent_tokens.get(name).is_some();
+    Ok(stored.map(|stored| Stored { revoked: stored.revoked || is_spent(&stored.info.name), ..stored }))
 }
 
 async fn select(db: &mut Db, statement: Statement) -> Result<Vec<Stored>> {

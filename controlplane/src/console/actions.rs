@@ -7,15 +7,12 @@ use tonic::Status;
 
 use super::paging::{Links, ROWS};
 use super::{Reply, Visit};
-use crate::store::sql;
 use crate::{Result, components, people, quoted, sessions};
 
 pub(super) async fn locks(visit: Visit) -> Result<Reply> {
-    let select = "SELECT user_name, reason, until_ms FROM locks WHERE (until_ms IS NULL OR until_ms > $1)";
-    let select = sql!(select, Timestamp::now())
-        .when(" AND user_name > ?", visit.query("after"))
-        .when(" ORDER BY user_name LIMIT ?", Some(ROWS as u64 + 1));
-    let mut locks: Vec<(String, String, Option<i64>)> = visit.call.cluster.read().await?.all(select).await?;
+    let locks = people::locks(&visit.call.cluster.ledger(), Timestamp::now(), Timestamp::MIN).into_iter();
+    let page = locks.filter(|lock| visit.query("after").is_none_or(|after| *lock.user > *after)).take(ROWS + 1);
+    let mut locks: Vec<_> = page.map(|lock| (lock.user, lock.reason, lock.until_ms)).collect();
     let links = Links::trim(&visit, &mut locks, |(user, ..)| user.clone());
     Ok(Reply::page("locks.html", json!({ "locks": locks, "links": links })))
 }

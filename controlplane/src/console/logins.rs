@@ -3,13 +3,14 @@
 use std::time::Duration;
 
 use jiff::Timestamp;
-use limen_identity::{Fingerprint, random_id};
+use limen_identity::{Fingerprint, LoginId, random_id};
 use serde::{Deserialize, Serialize};
 use tonic::Status;
 
 use super::visit::Asked;
 use crate::api::Call;
 use crate::cluster::{Change, Cluster};
+use crate::people::voids;
 use crate::store::sql;
 use crate::{Result, internal, people};
 
@@ -18,7 +19,7 @@ pub(super) const COOKIE: &str = "__Host-limen";
 
 pub(super) const TICKET_LIFETIME: Duration = Duration::from_mins(1);
 
-/// So that nobody can make more than a lock could end in time.
+/// The most browsers that one person may have signed in.
 const MAX_PER_PERSON: u64 = 32;
 
 #[derive(Deserialize, Serialize)]
@@ -26,6 +27,10 @@ pub(super) struct Login {
     pub(super) address: String,
     pub(super) idp_groups: Vec<String>,
     pub(super) expires: Timestamp,
+    /// The login that it came from: the one that asked for the link, or else its own.
+    pub(super) id: LoginId,
+    /// Its own place among logins, so that it can be signed out alone.
+    pub(super) number: u64,
 }
 
 /// A secret that this cluster made. Its tag lets a guess be refused without asking the database.
@@ -44,12 +49,11 @@ pub(super) enum Purpose {
 /// The call of the person whose browser showed `key`, if they are signed in and not locked.
 pub(super) async fn call(proxy: &Call, asked: &Asked, key: &Key) -> Result<Call> {
     let over = || Status::unauthenticated("you were signed out, or your login ended");
-    let select = sql!("SELECT sealed, locked FROM console_logins WHERE id = $1", key.id());
-    let (sealed, locked): (Vec<u8>, i64) = proxy.cluster.read().await?.one(select).await?.ok_or_else(over)?;
-    let Login { address, idp_groups, expires } = key.open(&proxy.cluster, &sealed).ok_or_else(over)?;
-    let call = proxy.visitor(asked.client, people::identity(&address, idp_groups)?, expires).await?;
-    // While the lock lasts, the line above gives its reason. Lifting it revives no browser.
-    if locked == 0 { Ok(call) } else { Err(over()) }
+    let select = sql!("SELECT sealed FROM console_logins WHERE id = $1", key.id());
+    let (sealed,): (Vec<u8>,) = proxy.cluster.read().await?.one(select).await?.ok_or_else(over)?;
+    let Login { address, idp_groups, expires, id, number } = key.open(&proxy.cluster, &sealed).ok_or_else(over)?;
+    let call = proxy.visitor(asked.client, people::identity(&address, idp_groups)?, id, expires).await?;
+    if voids::is_signed_out(&call.cluster.ledger(), &address, number) { Err(over()) } else { Ok(call) }
 }
 
 impl Login {
@@ -85,9 +89,17 @@ impl Key {
 
     /// Ends the login, and returns it if it was still good.
     pub(super) async fn spend(&self, change: &mut Change<'_>) -> Result<Option<Login>> {
-        let delete = "DELETE FROM console_logins WHERE id = $1 AND locked = 0 AND expires_ms > $2 RETURNING sealed";
+        let delete = "DELETE FROM console_logins WHERE id = $1 AND expires_ms > $2 RETURNING sealed";
         let row: Option<(Vec<u8>,)> = change.db.one(sql!(delete, self.id(), change.now)).await?;
-        Ok(row.and_then(|(sealed,)| self.open(change.cluster, &sealed)))
+        let Some(login) = row.and_then(|(sealed,)| self.open(change.cluster, &sealed)) else { return Ok(None) };
+        let Login { address, id, number, .. } = &login;
+        let is_void = voids::check(&change.ledger, change.live.policy(), address, *id, change.now).is_err();
+        if is_void || voids::is_signed_out(&change.ledger, address, *number) {
+            return Ok(None);
+        }
+        // Otherwise putting the row back would bring the login back.
+        voids::sign_browser_out(change, address, *number).await?;
+        Ok(Some(login))
     }
 
     pub(super) fn form_token(&self) -> String {

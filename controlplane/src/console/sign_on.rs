@@ -3,6 +3,7 @@
 use base64::Engine;
 use base64::prelude::BASE64_URL_SAFE_NO_PAD as BASE64;
 use http::uri::Authority;
+use limen_identity::LoginId;
 use limen_schemas::wire::Invitation;
 use limen_snapshot::Identity;
 use tonic::Status;
@@ -49,10 +50,12 @@ pub(super) async fn finish(visit: Visit) -> Result<Reply> {
 
 async fn log_in(call: &Call, account: &Account, next: &str) -> Result<Reply> {
     let mut change = call.begin().await?;
-    account.admit(&mut change).await?;
+    account.admit(&mut change)?;
     let expires = change.now.checked_add(change.live.policy().sessions().login_ttl).map_err(internal)?;
-    usage::note_login(&mut change, &account.address, &account.groups, expires).await?;
-    let login = Login { address: account.address.clone(), idp_groups: account.groups.clone(), expires };
+    let number = change.next_login(change.now);
+    usage::note_login(&mut change, &account.address, &account.groups, number, expires).await?;
+    let id = LoginId { number, issued: change.now };
+    let login = Login { address: account.address.clone(), idp_groups: account.groups.clone(), expires, id, number };
     admit(call, change, &login, Some(account), next).await
 }
 
@@ -65,7 +68,8 @@ pub(super) async fn invite(call: &Call) -> Result<Invitation> {
     // A certificate from a stolen authority can claim any life.
     let longest = change.now.checked_add(change.live.policy().sessions().login_ttl).map_err(internal)?;
     let expires = call.expires().min(longest);
-    let ticket = Login { address, idp_groups, expires }.store(&mut change, Purpose::Ticket).await?;
+    let login = Login { address, idp_groups, expires, id: call.login()?, number: change.next_login(change.now) };
+    let ticket = login.store(&mut change, Purpose::Ticket).await?;
     change.commit().await?;
     let target = format!("/console/enter?ticket={}", ticket.secret);
     Ok(Invitation { target, lasts_s: TICKET_LIFETIME.as_secs() as u32 })
@@ -82,6 +86,7 @@ pub(super) async fn enter(visit: Visit) -> Result<Reply> {
         let ticket = visit.query("ticket").and_then(|ticket| Key::verify(&call.cluster, Purpose::Ticket, ticket));
         let (ticket, mut change) = (ticket.ok_or_else(void)?, call.begin().await?);
         let login = ticket.spend(&mut change).await?.ok_or_else(void)?;
+        let login = Login { number: change.next_login(change.now), ..login };
         admit(call, change, &login, None, HOME).await
     };
     match enter.await {
@@ -103,6 +108,7 @@ async fn admit(
         .with("issuer", account.map(|account| &*account.issuer))
         .with("subject", account.map(|account| &*account.subject))
         .with("idp_groups", login.idp_groups.clone())
+        .with("login", login.id.number)
         .with_time("expires", login.expires);
     change.audit(call.peer.note(event));
     let seconds = login.expires.duration_since(change.now).as_secs();

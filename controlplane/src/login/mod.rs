@@ -55,13 +55,13 @@ pub(crate) async fn finish(
 async fn log_in(call: &Call, account: &Account, keys: &LoginKeys) -> Result<Credentials> {
     let Account { issuer, subject, address, groups } = account;
     let mut change = call.begin().await?;
-    account.admit(&mut change).await?;
+    account.admit(&mut change)?;
     let user = User::Person { address: address.clone(), idp_groups: groups.clone() };
     let ttl = change.live.policy().sessions().login_ttl;
     let issued = people::certify(&mut change, user, keys, ttl).await?;
-    usage::note_login(&mut change, address, groups, issued.tls.expires).await?;
+    usage::note_login(&mut change, address, groups, issued.number, issued.tls.expires).await?;
     let event = Event::new("user.login").with("user", &**address).with("issuer", &**issuer).with("subject", &**subject);
-    let event = event.with("idp_groups", groups.clone()).with_time("expires", issued.tls.expires);
+    let event = issued.describe(event.with("idp_groups", groups.clone()));
     change.audit(call.peer.note(event));
     let credentials = issued.credentials(&change.live)?;
     change.commit().await?;

@@ -1,5 +1,7 @@
 //! What an exported event did to the tables, and doing that again. Nothing here audits: the event itself goes back.
 
+use std::time::Duration;
+
 use jiff::Timestamp;
 use limen_identity::Component;
 use limen_trail::Line;
@@ -9,10 +11,14 @@ use crate::authorities::Turned;
 use crate::cluster::Change;
 use crate::cluster::releases::Published;
 use crate::components::fleets::{self, Fleet};
+use crate::components::{Severance, put_revocation};
+use crate::ledger::{Binding, HostKeyPin};
+use crate::login::accounts::UNBOUND;
+use crate::people::voids;
 use crate::sessions::revive::{self, Ended, Recording, Started};
 use crate::store::{Statement, sql};
 use crate::workload::bots;
-use crate::{Result, components, internal, people};
+use crate::{Result, components, internal, people, sessions};
 
 #[derive(Deserialize)]
 #[serde(tag = "type")]
@@ -29,9 +35,13 @@ pub(super) enum Fact {
     #[serde(rename = "user.unlock")]
     Unlock { user: String },
     #[serde(rename = "user.login", alias = "console.login")]
-    Login { user: String, expires: Timestamp, issuer: Option<String>, subject: Option<String> },
+    Login { user: String, login: Option<i64>, expires: Timestamp, issuer: Option<String>, subject: Option<String> },
     #[serde(rename = "user.unbind")]
     Unbind { user: String },
+    #[serde(rename = "login.void")]
+    Void { user: String, login: Option<u64> },
+    #[serde(rename = "login.shorten")]
+    Shorten { login_ttl_seconds: u64 },
 
     #[serde(rename = "token.create")]
     CreateToken(Token),
@@ -55,9 +65,9 @@ pub(super) enum Fact {
     #[serde(rename = "ca.destroy")]
     DestroyCa { purpose: String, grant: String },
     #[serde(rename = "host_key.pin")]
-    Pin { resource: String, address: String, public_key: String },
+    Pin { resource: String, address: String, grant: Option<String>, public_key: String },
     #[serde(rename = "host_key.forget")]
-    Unpin { resource: String },
+    Unpin { resource: String, address: String },
 
     #[serde(rename = "session.start")]
     Start(Started),
@@ -115,11 +125,42 @@ impl Fact {
                 "warning: the `{purpose}` authority of grant `{grant}` was made after the backup, and is lost; \
                  give its targets a new one, from `limen admin ca export {purpose} --grant {grant}`"
             ),
-            Self::Login { user, expires, .. } => {
+            Self::Lock { user, reason, until } => _ = people::put_lock(change, user, reason, *until, line.time).await?,
+            Self::Unlock { user } => change.ledger.locks.remove(user),
+            Self::Login { user, login, expires, issuer, subject } => {
+                // Whatever voids this login later must come after it in number too.
+                change.next_login(login.and_then(|login| Timestamp::from_millisecond(login).ok()).unwrap_or_default());
                 people::note_expiry(&mut change.db, *expires).await?;
                 if let Some(grant) = user.strip_prefix("bot:") {
                     bots::note_login(&mut change.db, grant, *expires).await?;
                 }
+                if let Some((issuer, subject)) = issuer.clone().zip(subject.clone()) {
+                    change.ledger.accounts.put(Binding { address: user.clone(), issuer, subject });
+                }
+            }
+            Self::Unbind { user } => {
+                change.ledger.accounts.remove(user);
+                voids::void_all(change, user, UNBOUND, line.time).await?;
+            }
+            Self::Void { user, login: Some(login) } => voids::void_one(change, user, *login).await?,
+            Self::Void { user, login: None } => {
+                voids::void_all(change, user, "your login was ended", line.time).await?
+            }
+            Self::Shorten { login_ttl_seconds } => {
+                voids::shorten(change, Duration::from_secs(*login_ttl_seconds), line.time).await?;
+            }
+            Self::Revoke { component } => put_revocation(change, component, Severance::Revoked, line.time).await?,
+            Self::Replace { component } => put_revocation(change, component, Severance::Replaced, line.time).await?,
+            Self::CutOff { component } => put_revocation(change, component, Severance::CutOff, line.time).await?,
+            Self::Pin { resource, address, grant, public_key } => {
+                let [resource, address, public_key] = [resource, address, public_key].map(String::clone);
+                change.ledger.host_keys.put(HostKeyPin { address, resource, grant_name: grant.clone(), public_key });
+            }
+            Self::Unpin { resource, address } => {
+                change.ledger.host_keys.remove_where(|pin| (&pin.resource, &pin.address) == (resource, address));
+            }
+            Self::Kill { session, reason } => {
+                sessions::put_kills(change, std::slice::from_ref(session), None, reason).await?;
             }
             Self::DestroyCa { purpose, grant } => {
                 change.db.run(sql!("DELETE FROM authorities WHERE purpose = $1", format!("{purpose}:{grant}"))).await?;
@@ -139,18 +180,7 @@ impl Fact {
     }
 
     fn statements(self, time: Timestamp) -> Vec<Statement> {
-        let cut_off = |set, id: String| vec![sql!("UPDATE components SET ", id, time).then(set).then(" WHERE id = $1")];
         match self {
-            Self::Lock { user, reason, until } => vec![
-                sql!("DELETE FROM locks WHERE user_name = $1", &user),
-                sql!("INSERT INTO locks VALUES ($1, $2, $3, 0)", user, reason, until.map(|at| at.as_millisecond())),
-            ],
-            Self::Unlock { user } => vec![sql!("DELETE FROM locks WHERE user_name = $1", user)],
-            Self::Login { user, issuer, subject, .. } => {
-                let bind = "INSERT INTO accounts VALUES ($1, $2, $3) ON CONFLICT DO NOTHING";
-                Vec::from_iter(issuer.zip(subject).map(|(issuer, subject)| sql!(bind, user, issuer, subject)))
-            }
-            Self::Unbind { user } => vec![sql!("DELETE FROM accounts WHERE address = $1", user)],
             Self::CreateToken(token) => token.row().into_iter().collect(),
             Self::EndToken { token_name } => {
                 vec![sql!("UPDATE tokens SET revoked_ms = $2 WHERE name = $1", token_name, time)]
@@ -161,21 +191,6 @@ impl Fact {
                     component,
                     expires
                 )]
-            }
-            Self::Revoke { component } => cut_off("revoked_ms = $2, cut_off = 0", component),
-            Self::Replace { component } => cut_off("revoked_ms = $2, cut_off = 0, replaced = 1", component),
-            Self::CutOff { component } => cut_off("revoked_ms = $2, cut_off = 1", component),
-            Self::Pin { resource, address, public_key } => {
-                vec![sql!(
-                    "INSERT INTO host_keys VALUES ($1, $2, $3) ON CONFLICT DO NOTHING",
-                    resource,
-                    address,
-                    public_key
-                )]
-            }
-            Self::Unpin { resource } => vec![sql!("DELETE FROM host_keys WHERE resource = $1", resource)],
-            Self::Kill { session, reason } => {
-                vec![sql!("UPDATE sessions SET kill_reason = $2 WHERE id = $1", session, reason)]
             }
             _ => Vec::new(),
         }
@@ -213,6 +228,7 @@ impl Enrolled {
             .db
             .run(sql!(upsert, id, name, kind, grant, key, tag, names, Vec::new(), *expires, workload, number))
             .await?;
+        components::readmit(change, id);
         // The trail lacks the certificate that a retry would be answered with, so the token is no longer known.
         let spend = sql!("UPDATE tokens SET used_by = $2, hash = name WHERE name = $1", token_name.clone(), id);
         change.db.run(spend).await.map(drop)
@@ -225,7 +241,7 @@ mod tests {
 
     /// Their beginnings and ends. They take nothing away, or only what every recovery voids anyway.
     const PASSED_OVER: &str = ".denied .refused ssh. sftp file. ansible. postgres. kubernetes. job. .prune .repin audit.sink_ \
-        recording.gap recording.read token.reveal cluster.backup cluster.reseal console.logout login.void";
+        recording.gap recording.read token.reveal cluster.backup cluster.reseal console.logout database.repair";
 
     #[test]
     fn each_type_of_event_is_replayed_or_is_passed_over_on_purpose() {

@@ -24,6 +24,7 @@ use self::release_files::ReleaseFiles;
 pub(crate) use self::repin::repin;
 use crate::audit::{Cursor, Event, HOST};
 use crate::cluster::{Change, Cluster};
+use crate::ledger::Lock;
 use crate::store::sql;
 use crate::workload::bots;
 use crate::{Result, components, people, sessions};
@@ -33,7 +34,7 @@ const REASON: &str = "the database was restored";
 /// Longer than PostgreSQL keeps the connection of a control plane that has vanished.
 const SECONDS_TO_LEAVE: usize = 7;
 
-const LOSS: &str = "  locks and revocations: those people and components are let in again
+const LOSS: &str = "  locks, logouts and revocations: those people, logins and components are let in again
   pinned host keys and bound accounts, which go to whoever comes first
   rotations of authorities: the old keys are trusted again
   releases, unless --release has them
@@ -145,11 +146,14 @@ async fn finish(
 
     components::tokens::void_after_restore(&mut change, whole.is_none(), REASON).await?;
     bots::void_all(&mut change).await?;
-    change.db.run(sql!("DELETE FROM console_logins")).await?;
+    people::voids::sign_browsers_out(&mut change).await?;
     // A lock leaves the state when the last certificate expires, and some may now be unknown.
     let logins = change.now.checked_add(change.live.policy().sessions().login_ttl).unwrap_or(Timestamp::MAX);
     people::note_expiry(&mut change.db, logins).await?;
-    change.db.run(sql!("UPDATE locks SET logins_expire_ms = (SELECT logins_expire_ms FROM cluster)")).await?;
+    let logins_expire_ms = people::last_expiry_ms(&mut change.db).await?;
+    for lock in change.ledger.clone().locks.iter() {
+        change.ledger.locks.put(Lock { logins_expire_ms, ..lock.clone() });
+    }
     let alive_at = if whole.is_some() { since } else { Timestamp::UNIX_EPOCH };
     components::assume_renewals(&mut change.db, change.now, alive_at).await?;
     change.db.run(sql!("UPDATE components SET stream = NULL")).await?;

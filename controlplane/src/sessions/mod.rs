@@ -5,6 +5,8 @@ mod batch;
 mod credential;
 pub(crate) mod hashes;
 pub(crate) mod hosts;
+mod kills;
+mod pins;
 mod recordings;
 pub(crate) mod revive;
 mod session;
@@ -13,10 +15,12 @@ mod start;
 mod writer;
 
 use jiff::Timestamp;
-use limen_schemas::wire::{Cause, Kill, ListSessionsRequest, Reason, SessionInfo};
+use limen_schemas::wire::{Cause, ListSessionsRequest, Reason, SessionInfo};
 use limen_tunnel::is_id;
 use tonic::Status;
 
+pub(crate) use self::kills::{forget_old_kills, kill, kills, put_kills, room_for_kills};
+pub(crate) use self::pins::{forget_pins, pin};
 pub(crate) use self::recordings::Recordings;
 use self::session::SELECT;
 pub(crate) use self::session::Session;
@@ -27,28 +31,15 @@ use crate::api::{Call, Replies};
 use crate::audit::Event;
 use crate::cluster::Change;
 use crate::store::{BATCH, Db, Statement, sql};
-use crate::{Result, people, quoted};
+use crate::{Result, quoted};
 
 const PAGE: u64 = 512;
 
-/// Has every component end a session. Says whether that is news.
-pub(crate) async fn kill(mut change: Change<'_>, kill: &Kill, by: &str) -> Result<bool> {
-    let reason = people::reason(&kill.reason)?;
-    let session = Session::by_prefix(&mut change.db, &change.cluster.sealer, &kill.session, None).await?;
-    let update = "UPDATE sessions SET kill_reason = $2 WHERE id = $1 AND kill_reason IS NULL AND ended_ms IS NULL";
-    if change.db.run(sql!(update, &session.id, reason)).await? == 0 {
-        return Ok(false);
-    }
-    change.audit(session.attribute(Event::new("session.kill")).with("by", by).with("reason", reason));
-    change.restate();
-    change.commit().await.map(|()| true)
-}
-
-/// The kills of sessions that have yet to end.
-pub(crate) async fn kills(db: &mut Db) -> Result<Vec<Kill>> {
-    let select =
-        sql!("SELECT id, kill_reason FROM sessions WHERE ended_ms IS NULL AND kill_reason IS NOT NULL ORDER BY id");
-    Ok(db.all(select).await?.into_iter().map(|(session, reason)| Kill { session, reason, cause: None }).collect())
+/// How many of `user`'s sessions are running.
+pub(crate) async fn count_running(db: &mut Db, user: &str) -> Result<u64> {
+    // `|| ''` keeps a planner from going through all of the sessions that the user has ever had.
+    let count = sql!("SELECT COUNT(*) FROM sessions WHERE ended_ms IS NULL AND user_name || '' = $1", user);
+    Ok(db.one::<(i64,)>(count).await?.unwrap_or_default().0.unsigned_abs())
 }
 
 /// Renews the leases of those of `sessions` that are `worker`'s.

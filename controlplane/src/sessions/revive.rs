@@ -2,7 +2,7 @@
 //! the bucket. One that is still running then goes on, past whatever of it was lost.
 
 use jiff::Timestamp;
-use limen_identity::Fingerprint;
+use limen_identity::{Fingerprint, LoginId};
 use limen_trail::{Bucket, RecordingDigest, segment_key};
 use serde::Deserialize;
 
@@ -23,6 +23,8 @@ pub(crate) struct Started {
     features: Vec<String>,
     worker_id: String,
     proxy_id: String,
+    #[serde(default)]
+    login: u64,
 }
 
 #[derive(Deserialize)]
@@ -42,10 +44,12 @@ pub(crate) struct Recording {
 }
 
 pub(crate) async fn start(change: &mut Change<'_>, event: &Started, started: Timestamp) -> Result<()> {
-    let Started { session: id, user, resource, r#as, features, worker_id, proxy_id } = event;
+    let Started { session: id, user, resource, r#as, features, worker_id, proxy_id, login } = event;
     let [id, user, resource, worker] = [id, user, resource, worker_id].map(String::clone);
     let session = Session { id, user, resource, principal: r#as.clone(), worker, started, ..Session::default() };
-    let opening = Opening { session, idp_groups: "[]".into(), features: features.join(" "), proxy: proxy_id.clone() };
+    let login = LoginId { number: *login, issued: started };
+    let opening =
+        Opening { session, login, idp_groups: "[]".into(), features: features.join(" "), proxy: proxy_id.clone() };
     Session::insert(change, &[opening]).await
 }
 
@@ -53,6 +57,7 @@ pub(crate) async fn end(change: &mut Change<'_>, Ended { cause, recording }: &En
     let update =
         sql!("UPDATE sessions SET ended_ms = $2, end_cause = $3 WHERE id = $1", &recording.session, time, cause);
     change.db.run(update).await?;
+    change.ledger.kills.remove(&recording.session);
     recording.restore(change).await
 }
 

@@ -1,7 +1,7 @@
 //! A session's row, and the MACs that keep an edit from giving it to someone else or changing its recording.
 
 use jiff::Timestamp;
-use limen_identity::Fingerprint;
+use limen_identity::{Fingerprint, LoginId};
 use limen_schemas::wire::Cause;
 use limen_trail::RecordingDigest;
 use limen_tunnel::is_id;
@@ -53,13 +53,14 @@ pub(crate) struct Recorded {
     pub(super) digest: RecordingDigest,
 }
 
-/// A new session, with the columns that only plans and leases read.
+/// A new session, with the columns that only plans, leases and void logins read.
 pub(super) struct Opening {
     pub(super) session: Session,
     /// A JSON list.
     pub(super) idp_groups: String,
     pub(super) features: String,
     pub(super) proxy: String,
+    pub(super) login: LoginId,
 }
 
 impl Session {
@@ -121,7 +122,7 @@ impl Session {
 
     pub(super) async fn insert(change: &mut Change<'_>, openings: &[Opening]) -> Result<()> {
         let (sealer, lease) = (&change.cluster.sealer, super::lease(change));
-        let row = |Opening { session, idp_groups, features, proxy }: &Opening| -> [Value; 14] {
+        let row = |Opening { session, idp_groups, features, proxy, login }: &Opening| -> [Value; 16] {
             [
                 (&session.id).into(),
                 (&session.user).into(),
@@ -137,10 +138,12 @@ impl Session {
                 sealer.tag(&session.recording_facts()).into(),
                 sealer.tag(&session.facts()).into(),
                 session.start_tag.clone().into(),
+                login.number.into(),
+                login.issued.into(),
             ]
         };
         let insert = "INSERT INTO sessions (id, user_name, idp_groups, resource, principal, features, worker, proxy,
-             started_ms, lease_ms, recording_digest, recording_tag, tag, start_tag) VALUES ";
+             started_ms, lease_ms, recording_digest, recording_tag, tag, start_tag, login_number, login_issued_ms) VALUES ";
         for batch in openings.chunks(BATCH) {
             change.db.run(sql!(insert).rows(batch.iter().map(row))).await?;
         }

@@ -74,6 +74,7 @@ impl Write for Shipment {
         for reported in &self.events {
             let event = Event::reported(worker, reported, session.started)?;
             if let Some(Kind::SessionEnd(ended)) = &reported.kind {
+                batch.change.ledger.kills.remove(&session.id);
                 end.get_or_insert((ended.reason.clone().unwrap_or_default().cause(), event.with_own_id()));
             } else {
                 during.push(session.attribute(event));

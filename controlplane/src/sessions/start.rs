@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use jiff::Timestamp;
-use limen_identity::{Component, Fingerprint, Presented, Role, TrustError, User, Verified};
+use limen_identity::{Component, Fingerprint, LoginId, Presented, Role, TrustError, User, Verified};
 use limen_schemas::wire::start_reply::Outcome;
 use limen_schemas::wire::start_request::Protocol;
 use limen_schemas::wire::{Cause, Reason, StartRequest};
@@ -19,6 +19,7 @@ use super::{Session, check_id, credential};
 use crate::api::Call;
 use crate::audit::Event;
 use crate::cluster::{Change, Live};
+use crate::people::voids;
 use crate::{Result, usage};
 
 /// For how long a worker may ask again, when the control plane that it asked died before answering.
@@ -53,6 +54,10 @@ impl Start {
         &self.request.proxy
     }
 
+    fn login(&self) -> LoginId {
+        self.user.as_ref().map(Verified::login).unwrap_or_default()
+    }
+
     /// Returns the permit, and the proxy that it is for.
     fn decide(&self, batch: &Batch<'_>, worker: &Component) -> Result<(Permit, Component), Reason> {
         let (Self { request, protocol, .. }, user) = (self, self.user.as_ref().map_err(Reason::clone)?);
@@ -69,7 +74,10 @@ impl Start {
             principal: request.principal.clone(),
             carriers: vec![worker.clone(), proxy.clone()],
         };
-        let permit = batch.change.live.admit(request, batch.change.now)?;
+        let Change { live, ledger, now, .. } = &batch.change;
+        live.check_user(&request.user, *now)?;
+        voids::check(ledger, live.policy(), &request.user.to_string(), user.login(), *now)?;
+        let permit = live.admit(request, *now)?;
         let kind = match protocol {
             Protocol::Ssh(_) => Kind::Ssh,
             Protocol::Tcp(_) => Kind::Tcp,
@@ -130,7 +138,7 @@ impl Start {
             Identity::Bot { .. } => &[],
         })?;
         let features = permit.features().names().collect::<Vec<_>>().join(" ");
-        Ok(Opening { session, idp_groups, features, proxy: proxy.id.clone() })
+        Ok(Opening { session, idp_groups, features, proxy: proxy.id.clone(), login: self.login() })
     }
 
     fn refuse(&self, change: &mut Change<'_>, worker: &Component, reason: Reason) -> Outcome {
@@ -167,6 +175,7 @@ impl Write for Start {
         let (manifest, rule, features) = (live.manifest(), permit.rule(), permit.features());
         let started = self
             .describe("session.start", worker)
+            .with("login", self.login().number)
             .with("proxy", proxy.name)
             .with("proxy_id", proxy.id)
             .with("kind", permit.resource().kind().to_string())

@@ -9,7 +9,12 @@ use serde_json::Value;
 type Names = BTreeSet<String>;
 
 const MANUAL: &str = include_str!("../../../docs/audit.md");
-const PROTO: &str = include_str!("../../../schemas/proto/event.proto");
+const PROTO: &str = concat!(
+    include_str!("../../../schemas/proto/event.proto"),
+    include_str!("../../../schemas/proto/event_kubernetes.proto"),
+    include_str!("../../../schemas/proto/event_postgres.proto"),
+    include_str!("../../../schemas/proto/event_ssh.proto"),
+);
 
 /// Any event may have these.
 const COMMON: [&str; 11] = [

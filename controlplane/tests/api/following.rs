@@ -122,9 +122,12 @@ async fn the_state_sheds_what_can_no_longer_matter(plane: Plane) {
     assert_eq!(cut.state.revoked, [&*gone.id], "the state that revokes it comes first");
     following.until(|state| state.revoked.len() == 1 && state.locks == [lock("alice@example.com")]).await;
 
+    // It is time that makes them leave the state, and never what a row says of the time.
     let age = "UPDATE locks SET logins_expire_ms = 1; UPDATE components SET expires_ms = 1 WHERE name = 'gone'";
     plane.database.edit(age).await;
-    following.until(|state| state.revoked.is_empty() && state.locks.is_empty()).await;
+    plane.apply(POLICY).await;
+    following.until(|state| state.release_serial == 2).await;
+    assert_eq!((following.state.revoked.len(), following.state.locks.len()), (1, 1));
     assert_eq!(admin.locks(LocksRequest {}).await.unwrap().into_inner().locks, [lock("alice@example.com")]);
     assert_refused(gone.client.enrollment().renew(RenewRequest {}).await, PermissionDenied, "was revoked");
 }

@@ -18,6 +18,9 @@ use crate::plane::{POLICY, Plane, assert_refused};
 
 on_both_databases!(each_method_is_open_to_exactly_its_callers, a_followed_trail_ends_with_the_right_to_read_it);
 
+/// It ends the login that calls it, and so is tried last.
+const LOG_OUT: &str = "Access/LogOut";
+
 const USERS: &str = "nobody minter admin auditor deployer planner responder";
 
 /// Who gets past the gate. The others are `stranger`, `impostor`, `locked` and `revoked`.
@@ -41,7 +44,7 @@ fn callers_of(method: &str) -> &'static str {
         ("Admin", "RotateToken" | "ConfirmRotation" | "RevealToken") => "admin",
         ("Admin", "Authorities" | "RotateCa") => "admin",
         ("Admin", "Components" | "Rollout") => "admin deployer planner responder",
-        ("Admin", "Revoke" | "KillSession" | "LockUser" | "UnlockUser") => "responder",
+        ("Admin", "Revoke" | "KillSession" | "LockUser" | "LogOutUser" | "UnlockUser") => "responder",
         ("Admin", "ListSessions" | "Locks") => "auditor responder",
         ("Admin", "AuditTrail" | "VerifyAudit") => "auditor",
         _ => panic!("say who may call {method}"),
@@ -73,7 +76,7 @@ async fn each_method_is_open_to_exactly_its_callers(plane: Plane) {
     let methods: Vec<_> =
         services.flat_map(|s| s.method.iter().map(|m| format!("{}/{}", s.name(), m.name()))).collect();
     assert!(methods.len() >= 32);
-    for method in &methods {
+    let check = async |method: &str| {
         let mut admitted = Vec::new();
         for (name, client) in &callers {
             // A refusal of the resource that the message names comes from behind the gate.
@@ -87,6 +90,9 @@ async fn each_method_is_open_to_exactly_its_callers(plane: Plane) {
             }
         }
         assert_eq!(admitted.join(" "), callers_of(method), "{method}");
+    };
+    for method in methods.iter().filter(|method| *method != LOG_OUT) {
+        check(method).await;
     }
 
     assert_refused(call(&callers[0].1, "Admin/Tokens").await, Code::Unauthenticated, "no certificate was shown");
@@ -96,6 +102,7 @@ async fn each_method_is_open_to_exactly_its_callers(plane: Plane) {
     assert_eq!([&refusal["by"], &refusal["method"]], ["nobody@example.com", "Admin/Locks"]);
     assert_refused(call(plane.owner(), "Admin/Unlisted").await, Code::Unimplemented, "has no method");
     assert_eq!(plane.owner().access().status(StatusRequest {}).await.unwrap().into_inner().roles, ROLES);
+    check(LOG_OUT).await;
 }
 
 /// With an empty message, which is valid for any method.

@@ -157,7 +157,7 @@ async fn each_refused_start_has_its_cause(plane: Plane) {
     };
     let (alice, key) = (User::Person { address: ALICE.into(), idp_groups: Vec::new() }, generate_ssh_key());
     let hour = std::time::Duration::from_hours(1);
-    let forged = SshAuthority::generate().issue_user("acme", &alice, key.public_key(), jiff::Timestamp::now(), hour);
+    let forged = SshAuthority::generate().issue_user("acme", &alice, 1, key.public_key(), jiff::Timestamp::now(), hour);
     let to = |resource: &str| StartRequest { resource: resource.into(), ..scene.request() };
     refused(StartRequest { principal: Some("root".into()), ..scene.request() }, Cause::NotAllowed).await;
     refused(to("absent\0"), Cause::NotAllowed).await;

@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 use std::{fs, thread};
 
 use limen_e2e::{Cluster, Options, Run, Shell, Signal, allow, eventually, free_port, patient};
-use serde_json::Value;
+use serde_json::{Value, json};
 
 const ALICE: &str = "alice@example.com";
 
@@ -40,13 +40,64 @@ fn a_lock_ends_all_that_a_person_has_open_and_refuses_them_everything_until_lift
     alice.limen(&["admin", "sessions"]).fails_with(why);
     cluster.control_plane().args(["identity", ALICE, "--out"]).arg(cluster.path("again")).fails_with("is locked");
     cluster.admin(&["unlock", ALICE]).ok();
+    let alice = cluster.person(ALICE, &[]);
     alice.gets_in("web");
 
     let mut shell = alice.shell("web");
     cluster.admin(&["lock", ALICE, "--for", "8s"]).ok();
     shell.ends_with("alice@example.com is locked until");
-    alice.gets_in("web");
+    eventually("the lock's end", || (cluster.admin(&["locks", "--format", "json"]).json() == json!([])).then_some(()));
+    alice.limen(&["ls"]).fails_with("your login was ended by a lock");
+    cluster.person(ALICE, &[]).gets_in("web");
     assert_eq!(cluster.events("user.unlock").len(), 1);
+}
+
+#[test]
+fn a_lock_only_lengthens_and_keeps_every_reason() {
+    let (cluster, alice) = Cluster::with_alice(Options::default());
+    let locks = || cluster.admin(&["locks", "--format", "json"]).json();
+    let _shells = [alice.shell("web"), alice.shell("web")];
+    let said = cluster.admin(&["lock", ALICE, "--for", "1h", "--reason", "lost laptop"]).ok();
+    assert!(said.contains("2 sessions ended"), "{said}");
+    let until = locks()[0]["until"].clone();
+
+    let shorter = cluster.admin(&["lock", ALICE, "--for", "2s", "--reason", "a drill"]).run();
+    assert!(shorter.stderr.contains("already had a longer lock"), "{shorter}");
+    assert!(shorter.ok().contains(&text(&until)));
+    assert_eq!(locks(), json!([{ "user": ALICE, "until": until, "reason": "lost laptop; a drill" }]));
+
+    cluster.admin(&["lock", ALICE]).ok();
+    cluster.admin(&["lock", ALICE, "--for", "2s"]).ok();
+    assert_eq!(locks(), json!([{ "user": ALICE, "until": null, "reason": "lost laptop; a drill" }]));
+}
+
+#[test]
+fn a_misspelt_name_is_locked_all_the_same_but_the_command_fails_and_suggests_the_other() {
+    let (cluster, alice) = Cluster::with_alice(Options::default());
+    let mut shell = alice.shell("web");
+    cluster.admin(&["lock", "ailce@example.com"]).fails_with("Did you mean alice@example.com, who is not affected?");
+    cluster.admin(&["logout", "ailce@example.com"]).fails_with("Did you mean alice@example.com?");
+    cluster.admin(&["logout", "nobody@example.com"]).fails_with("no login was ended");
+    shell.answers();
+
+    let newcomer = cluster.admin(&["lock", "newcomer@example.com"]).run();
+    assert!(newcomer.stderr.contains("nobody named newcomer@example.com has logged in"), "{newcomer}");
+    assert!(newcomer.ok().contains("No session was running"));
+    let locks = cluster.admin(&["locks"]).ok();
+    assert!(locks.contains("ailce@example.com") && locks.contains("newcomer@example.com"), "{locks}");
+}
+
+#[test]
+fn a_session_that_reaches_its_rules_until_has_expired_and_the_rule_is_named() {
+    let (cluster, alice) = Cluster::with_alice(Options::default());
+    let mut shell = alice.shell("web");
+    let session = cluster.newest_session();
+    let until = |seconds| format!("until = {:.0}\n", jiff::Timestamp::now() + Duration::from_secs(seconds));
+    let rules = allow("alice", ALICE) + &until(6) + &allow("on-call", ALICE) + &until(9);
+    cluster.apply(&[("policy/test.toml", &rules)]);
+    shell.ends_with("your access by `allow.on-call` expired at");
+    assert_eq!(only_end(&cluster, &session), "expired");
+    alice.ssh("web", "true").fails_with("policy does not let");
 }
 
 #[test]
@@ -56,7 +107,7 @@ fn a_session_has_one_final_state_however_often_it_is_killed() {
     let mut shell = alice.shell("web");
     let killed = cluster.newest_session();
     assert!(cluster.admin(&["kill", &killed, "--reason", "wrong host"]).ok().contains("Killed"));
-    assert!(cluster.admin(&["kill", &killed, "--reason", "again"]).ok().contains("already ended"));
+    cluster.admin(&["kill", &killed, "--reason", "again"]).fails_with("already ended");
     shell.ends_with("the session was killed: wrong host");
     assert_eq!(only_end(&cluster, &killed), "killed");
     bystander.answers();
@@ -64,7 +115,7 @@ fn a_session_has_one_final_state_however_often_it_is_killed() {
     alice.ssh("web", "true").ok();
     let finished = cluster.newest_session();
     assert_eq!(only_end(&cluster, &finished), "closed");
-    assert!(cluster.admin(&["kill", &finished]).ok().contains("already ended"));
+    cluster.admin(&["kill", &finished]).fails_with("already ended");
     assert_eq!(only_end(&cluster, &finished), "closed");
     assert_eq!(cluster.events("session.kill").len(), 1);
 }
@@ -105,6 +156,7 @@ fn revoking_a_worker_ends_its_tunnels_and_sessions_and_leaves_the_trail_whole() 
     eventually("no tunnels", || cluster.component("proxy").filter(|proxy| proxy["tunnels"] == 0));
     alice.ssh("web", "true").fails_with("no worker that may carry `web` is connected");
     cluster.worker("worker").fails_with("was revoked");
+    cluster.admin(&["revoke", "worker"]).fails_with("worker `worker` was already revoked");
 
     assert_eq!(only_end(&cluster, &session), "component_revoked");
     cluster.event("ssh.shell", |event| event["session"] == *session);

@@ -22,7 +22,8 @@ pub(super) async fn redeem(
     };
     let now = change.now.as_millisecond();
     // Once its certificate has expired it is no retry: a spent token must not be a way around `renew_grace`.
-    let retrying = known.filter(|known| known.revoked_at.is_none() && now < known.expires_ms);
+    let retrying =
+        known.filter(|known| change.ledger.revocations.get(&known.component.id).is_none() && now < known.expires_ms);
     let fits = |grant: &Grant| role_of(grant) == Some(role) && matches!(grant.join, Join::Token { .. });
     let fault = match used_by {
         _ if info.kind() != kind_of(role) => format!("is for a {}", info.kind()),
@@ -45,5 +46,6 @@ pub(super) async fn redeem(
 }
 
 pub(super) async fn spend(change: &mut Change<'_>, name: &str, made: &Component) -> crate::Result<()> {
+    tokens::note_spent(change, name);
     change.db.run(sql!("UPDATE tokens SET used_by = $2 WHERE name = $1", name, &made.id)).await.map(drop)
 }

@@ -5,7 +5,9 @@ use limen_identity::Component;
 use super::{Basis, Ticket};
 use crate::audit::Refusal;
 use crate::cluster::Change;
+use crate::components::Severance;
 use crate::components::workloads;
+use crate::ledger::Revocation;
 use crate::store::sql;
 use crate::workload::{Attested, told};
 
@@ -13,9 +15,9 @@ pub(super) async fn redeem(change: &mut Change<'_>, attested: Box<Attested>) -> 
     attested.spend(change).await?;
     // A workload can make itself any number of keys, so a revocation holds against the workload.
     let (grant, workload) = (&attested.grant, attested.workload());
-    let revoked = "SELECT id FROM components WHERE workload = $1 AND grant_name = $2
-         AND revoked_ms IS NOT NULL AND cut_off = 0 AND replaced = 0 LIMIT 1";
-    if let Some((id,)) = change.db.one::<(String,)>(sql!(revoked, workload, &grant.name)).await? {
+    let is_this = |it: &&Revocation| it.grant_name == grant.name && it.workload.as_deref() == Some(workload);
+    let mut revoked = change.ledger.revocations.iter().filter(is_this);
+    if let Some(Revocation { component: id, .. }) = revoked.find(|it| it.kind == Severance::Revoked.name()) {
         let workload = workload.escape_debug();
         return Err(told(format!(
             "`{workload}` joined as component {id}, which was revoked; replace the pod or machine"

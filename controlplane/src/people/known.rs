@@ -1,0 +1,63 @@
+//! Telling a misspelt name from a real one, since a lock on the wrong name stops nobody.
+
+use limen_snapshot::{GrantKind, Policy, Subject};
+
+use crate::Result;
+use crate::cluster::Change;
+use crate::store::sql;
+
+/// Names that differ by more edits than this are taken for different people.
+const NEAR: usize = 2;
+
+pub(super) enum Acquaintance {
+    /// The user has logged in, or policy names them.
+    Known,
+    /// The user is unknown, but this other one is known.
+    Near(String),
+    Unknown,
+}
+
+pub(super) async fn with(change: &mut Change<'_>, user: &str) -> Result<Acquaintance> {
+    let mut known = named_in(change.live.policy());
+    let has_logged_in = change.db.one::<(String,)>(sql!("SELECT address FROM people WHERE address = $1", user));
+    if has_logged_in.await?.is_some() || known.iter().any(|name| name == user) {
+        return Ok(Acquaintance::Known);
+    }
+    let people = change.db.all::<(String,)>(sql!("SELECT address FROM people")).await?;
+    known.extend(people.into_iter().map(|(address,)| address));
+    Ok(nearest(user, known).map_or(Acquaintance::Unknown, Acquaintance::Near))
+}
+
+fn named_in(policy: &Policy) -> Vec<String> {
+    let rulebook = policy.rulebook();
+    let in_rules = rulebook.rules.iter().flat_map(|rule| rule.who.iter().chain(&rule.except));
+    let subjects = in_rules.chain(rulebook.groups.values().flatten());
+    let people = subjects.filter(|subject| matches!(subject, Subject::Address(_))).map(ToString::to_string);
+    let bots = policy.grants().filter(|grant| grant.kind == GrantKind::Bot).map(|grant| format!("bot:{}", grant.name));
+    people.chain(bots).collect()
+}
+
+/// The same name at another domain is near too, however much the domains differ.
+fn nearest(user: &str, known: Vec<String>) -> Option<String> {
+    let local = |address: &str| address.split_once('@').map(|(local, _)| local.to_owned());
+    let distance = |name: &String| match name.len().abs_diff(user.len()) {
+        ..=NEAR if strsim::osa_distance(user, name) <= NEAR => Some(strsim::osa_distance(user, name)),
+        _ => (local(user)? == local(name)?).then_some(NEAR + 1),
+    };
+    known.into_iter().filter_map(|name| Some((distance(&name)?, name))).min().map(|(_, name)| name)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_slip_or_another_domain_is_near_and_another_person_is_not() {
+        let known = ["bob@example.com", "alice@example.com", "bot:deploy"].map(String::from);
+        let near = |user| nearest(user, known.to_vec());
+        assert_eq!(near("bbo@example.com").unwrap(), "bob@example.com");
+        assert_eq!(near("alice@corp.example.org").unwrap(), "alice@example.com");
+        assert_eq!(near("bot:deplyo").unwrap(), "bot:deploy");
+        assert_eq!(near("carol@example.com"), None);
+    }
+}
