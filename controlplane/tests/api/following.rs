@@ -111,7 +111,7 @@ async fn each_of_a_crowd_of_calls_is_judged_by_its_own_components_row(plane: Pla
 }
 
 async fn the_state_sheds_what_can_no_longer_matter(plane: Plane) {
-    let plane = plane.serving(&[]).await;
+    let mut plane = plane.serving(&[]).await;
     let (mut following, gone) = (plane.enroll("blue", "w").await.follow().await, plane.enroll("blue", "gone").await);
     let (mut cut, mut admin) = (gone.follow().await, plane.owner().admin());
     admin.lock_user(lock("alice@example.com")).await.unwrap();
