@@ -46,7 +46,11 @@ async fn locks_are_pushed_whichever_process_changes_them(plane: Plane) {
     plane.run(&["unlock", OWNER]).await.unwrap();
     following.report(Report::default()).await;
     assert_eq!(following.state.locks, [], "an answer vouches for the database's state");
-    assert_eq!(plane.audited("user.unlock", "by").await, ["host"]);
+    assert_refused(admin.locks(LocksRequest {}).await, Unauthenticated, "ended by a lock");
+    let unlocks = AuditTrailRequest { r#type: Some("user.unlock".into()), ..Default::default() };
+    let trail =
+        collect(plane.log_in("auditor@example.com", &[]).await.admin().audit_trail(unlocks).await).await.unwrap();
+    assert!(matches!(&trail[..], [unlock] if unlock.json.contains(r#""by":"host""#)), "{trail:?}");
 }
 
 async fn a_component_is_connected_while_it_reports(plane: Plane) {

@@ -90,7 +90,14 @@ fn only_the_consoles_own_forms_and_live_logins_get_through() {
     web.get("/console/locks").says(401, "Sign in");
     stranger.get(&link).says(403, "was used or has expired");
 
+    // Nor is it any use once the login that asked for it has been logged out.
+    let laptop = cluster.person("responder@example.com", &[]);
+    let browser = Web::enter(&laptop);
+    laptop.limen(&["logout"]).ok();
+    browser.get("/console/locks").says(401, "Sign in");
+
     // It lasts no longer than the login that asked for it, and a role goes with its rule.
+    let responder = cluster.person("responder@example.com", &[]);
     let (brief, web) = (Web::enter(&cluster.person("brief@example.com", &["--ttl", "8s"])), Web::enter(&responder));
     cluster.apply(&[("policy/test.toml", "")]);
     web.get("/console/locks").says(403, "lacks the Limen role");

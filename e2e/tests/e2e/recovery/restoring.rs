@@ -50,6 +50,10 @@ fn loses_nothing(mut drill: Drill) {
 
     cluster.admin(&["lock", "bob@example.com", "--reason", "after the backup"]).ok();
     cluster.admin(&["unlock", "carol@example.com"]).ok();
+    let stolen_from_carol = carol.copy_to(cluster.path("stolen-login"));
+    cluster.person("carol@example.com", &[]);
+    let logged_out = cluster.person("erin@example.com", &[]);
+    logged_out.copy_to(cluster.path("laptop")).limen(&["logout"]).ok();
     cluster.admin(&["revoke", "stolen"]).ok();
     cluster.admin(&["token", "rotate", "web-fleet"]).ok();
     cluster.apply(&[("policy/temporary.toml", "")]);
@@ -77,6 +81,8 @@ fn loses_nothing(mut drill: Drill) {
     assert_eq!(cluster.admin(&["releases", "--format", "json"]).json()[0]["commit"], releases[0]["commit"]);
     drill.moves_on();
     carol.gets_in("web");
+    stolen_from_carol.limen(&["ls"]).fails_with("your login was ended by a lock");
+    logged_out.limen(&["ls"]).fails_with("this login was logged out");
     bob.ssh("web", "true").fails_with("is locked: after the backup");
     assert!(cluster.play(finished.as_str().unwrap()).contains("after the backup"));
     for token in [&spent, &unspent, &old_fleet] {

@@ -125,7 +125,8 @@ fn an_address_stays_with_its_first_account_until_an_admin_unbinds_it() {
     mock.follow(json!({ "token": { "sub": "2", "email": "Alice@Example.com" }, "userinfo": { "sub": "2" } }));
     login(&person).fails_with("an admin can run `limen admin users unbind alice@example.com`");
     assert_eq!(last_refusal(&cluster, "belongs to another account")["subject"], "2");
-    person.limen(&["admin", "users", "unbind", "alice@example.com"]).fails_with("lacks the Limen role `admin`");
+    let bystander = cluster.person("carol@example.com", &[]);
+    bystander.limen(&["admin", "users", "unbind", "alice@example.com"]).fails_with("lacks the Limen role `admin`");
     cluster.admin(&["users", "unbind", "bob@example.com"]).fails_with("no account is bound to `bob@example.com`");
     cluster.admin(&["users", "unbind", "Alice@example.com", "--reason", "rehired"]).ok();
     let event = cluster.event("user.unbind", |_| true);

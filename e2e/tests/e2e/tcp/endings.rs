@@ -61,7 +61,7 @@ fn a_kill_ends_one_connection_and_a_lock_ends_them_all() {
     eventually("the reason for both", || (told() == 2).then_some(()));
 
     it.cluster.admin(&["unlock", "alice@example.com"]).ok();
-    it.alice.gets_in("web");
+    it.cluster.person("alice@example.com", &[]).gets_in("web");
     it.greeted();
 }
 

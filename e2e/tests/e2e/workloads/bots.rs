@@ -30,7 +30,9 @@ fn a_job_logs_in_with_its_own_token_until_its_bot_is_locked_or_its_grant_changes
     is_refused(&cluster, &mut login("new"), "login.refused", "bot:ci is locked", "bot:ci is locked");
     cluster.admin(&["unlock", "bot:ci"]).ok();
     cluster.apply(&[]);
+    old.limen(&["ls"]).fails_with("your login was ended by a lock");
 
+    login("old").ok();
     old.gets_in("web");
     let mut shell = old.shell("web");
     cluster.commit(&[("policy/test.toml", &policy.replace(", 'green'", ""))]);

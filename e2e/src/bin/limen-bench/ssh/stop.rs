@@ -45,6 +45,7 @@ fn lock(Ways { cluster, alice, .. }: &Ways) -> f64 {
     assert!(lock.wait().unwrap().success());
     shell.ends_with("locked");
     cluster.admin(&["unlock", ALICE]).ok();
+    cluster.person(ALICE, &[]);
     sleep(Duration::from_millis(200));
     1000.0 * elapsed.as_secs_f64()
 }
