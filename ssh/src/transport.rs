@@ -123,6 +123,11 @@ impl Transport {
         self.exchange.host_key.as_ref()
     }
 
+    /// The line with which the peer named its software, or nothing until that has arrived.
+    pub fn peer_version(&self) -> &[u8] {
+        self.peer_version.as_deref().unwrap_or_default()
+    }
+
     /// What ties a signature to this connection. Known once keys have been exchanged.
     pub fn session_id(&self) -> Option<&[u8; 32]> {
         self.exchange.session_id.as_ref()

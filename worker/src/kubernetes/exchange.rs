@@ -157,7 +157,7 @@ impl<'a> Exchange<'a> {
         *outbound.method_mut() = sent.method;
         *outbound.headers_mut() = headers::outbound(&sent.headers, own)?;
         if let Some((what, _)) = &stream {
-            what.narrow_offer(outbound.headers_mut())?;
+            what.make_recordable(outbound.headers_mut())?;
         }
         *outbound.uri_mut() = format!("{}{target}", server.base_path).try_into().map_err(|error| {
             Reason::new(Cause::ProtocolError, format!("the request's path cannot be passed on: {error}"))
@@ -173,7 +173,7 @@ impl<'a> Exchange<'a> {
         }
         match (stream, response.status() == StatusCode::SWITCHING_PROTOCOLS) {
             (Some((what, user)), true) => {
-                let tap = Tap::for_upgrade(what, response.headers())?;
+                let tap = Tap::for_upgrade(what, response.headers(), session.recording()?)?;
                 self.upgrade = Some(Upgrade { tap, user, cluster: hyper::upgrade::on(&mut response), journal });
             }
             (None, true) => return Err(Reason::new(Cause::ProtocolError, "the API server switched protocols unasked")),

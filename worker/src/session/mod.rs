@@ -18,6 +18,7 @@ use limen_identity::{Component, Name};
 use limen_schemas::wire::answer::Outcome;
 use limen_schemas::wire::{Cause, Open, Reason};
 use limen_snapshot::{Resource, Target};
+use limen_trail::ContentKey;
 use limen_tunnel::stream::Stream;
 use limen_tunnel::{Permit, Request, Snapshot, frame, identity_of};
 use tokio::net::TcpStream;
@@ -52,6 +53,8 @@ pub(crate) struct Session {
     /// Whether the control plane has audited how this session began: as a start, or as its own refusal.
     audited: AtomicBool,
     revoked: SetOnce<Reason>,
+    /// The control plane gives this with the start.
+    hash_key: SetOnce<ContentKey>,
 }
 
 /// Serves one stream from `proxy`.
@@ -76,7 +79,18 @@ pub(crate) async fn serve(worker: Arc<Worker>, proxy: Component, mut user: Strea
     let _ = frame::answer(&mut user.writer, Outcome::Accepted(request.session)).await;
     let (journal, started, audited, revoked) = Default::default();
     let worker = worker.clone();
-    let session = Session { worker, claim, client_address, proxy_id, dialled, journal, started, audited, revoked };
+    let session = Session {
+        worker,
+        claim,
+        client_address,
+        proxy_id,
+        dialled,
+        journal,
+        started,
+        audited,
+        revoked,
+        hash_key: SetOnce::new(),
+    };
     let reason = tokio::select! {
         // A worker that wakes from a pause must find that its snapshot is stale before it passes on what has queued up.
         biased;
@@ -150,6 +164,11 @@ impl Session {
         self.revoked.wait().await.clone()
     }
 
+    /// The true reason for an end that was `seen`: the proxy may cut a stream before the worker acts on a revocation.
+    pub(crate) fn explain(&self, seen: Reason) -> Reason {
+        self.worker.member.feed().explain(&self.claim, seen)
+    }
+
     /// Another connection to the very address that this session reached.
     pub(crate) async fn redial(&self) -> Result<TcpStream, Reason> {
         target::redial(&self.dialled).await
@@ -189,8 +208,7 @@ impl Session {
 
     async fn finish(self, seen: Reason) {
         // The proxy may cut a stream first, but the watchdog knows more about why.
-        let reason =
-            self.revoked.get().cloned().unwrap_or_else(|| self.worker.member.feed().explain(&self.claim, seen));
+        let reason = self.revoked.get().cloned().unwrap_or_else(|| self.explain(seen));
         let request = self.claim.request();
         if self.started.initialized() {
             self.worker.auditor.ended(request, &reason);

@@ -10,11 +10,13 @@ use limen_schemas::wire::start_reply::Outcome;
 use limen_schemas::wire::start_request::Protocol;
 use limen_schemas::wire::{Cause, HostKey, Reason, SshLogin, StartReply, StartRequest, TargetCredential};
 use limen_snapshot::Features;
+use limen_trail::ContentKey;
 use limen_tunnel::{Permit, Request, control, distrusted, identity_of};
 use ssh_key::{Certificate, PrivateKey, PublicKey};
 use tonic::transport::Channel;
 
 use super::{Session, malformed};
+use crate::recording::Recording;
 use crate::spool::Journal;
 
 /// A session whose `session.start` is stored.
@@ -29,6 +31,7 @@ pub(crate) struct SshStart<'a> {
     pub(crate) key: PrivateKey,
     pub(crate) certificate: Certificate,
     pub(crate) features: Features,
+    pub(crate) recording: Recording,
     pub(crate) journal: &'a Journal,
 }
 
@@ -51,6 +54,13 @@ impl Session {
         }
     }
 
+    /// An empty recording for a session that has started, which keeps what its permit says.
+    pub(crate) fn recording(&self) -> Result<Recording, Reason> {
+        let started = self.started.get().zip(self.hash_key.get());
+        let (permit, key) = started.ok_or_else(|| malformed("no key for hashes; upgrade the control plane first"))?;
+        Ok(Recording::new(permit.record(), key.clone(), Timestamp::now().as_second().unsigned_abs()))
+    }
+
     /// Checks that a later proof in a running session is still that of its user.
     pub(crate) fn prove_again(&self, presented: &Presented) -> Result<(), Reason> {
         self.confirm(|trust, now| trust.user(presented, now)).map(drop)
@@ -67,7 +77,8 @@ impl Session {
         let login = SshLogin { user_certificate, public_key: key.public_key().to_string() };
         match self.record_start(permit, Protocol::Ssh(login), &[]).await? {
             (journal, Outcome::Ssh(issued)) => {
-                Ok(SshStart { key, certificate: issued.certificate.parse().map_err(malformed)?, features, journal })
+                let certificate = issued.certificate.parse().map_err(malformed)?;
+                Ok(SshStart { key, certificate, features, recording: self.recording()?, journal })
             }
             _ => Err(malformed("not an SSH certificate")),
         }
@@ -111,6 +122,7 @@ impl Session {
             Outcome::Refused(reason) => Err(reason),
             credential => {
                 self.worker.auditor.started(permit.request());
+                let _ = ContentKey::new(&reply.hash_key).map(|key| self.hash_key.set(key));
                 let _ = self.started.set(permit);
                 Ok((self.journal.wait().await, credential))
             }

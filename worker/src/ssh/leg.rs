@@ -80,11 +80,9 @@ impl Leg {
         if channels.is_empty() {
             return;
         }
-        let line = format!("\r\n{}\r\n", notice(why));
         let printed = async {
             for &id in channels {
-                self.transport
-                    .send(&Writer::message(wire::CHANNEL_EXTENDED_DATA).u32(id).u32(STANDARD_ERROR).string(&line))?;
+                self.transport.send(&notice_on(id, why))?;
             }
             // A client that is disconnected drops what it has not printed. By the time it answers this, it has.
             self.transport.send(&Writer::message(wire::GLOBAL_REQUEST).string("keepalive@openssh.com").bool(true))?;
@@ -180,6 +178,11 @@ impl Fault {
             }
         }
     }
+}
+
+/// The message that prints `why` on the standard error of one of the user's channels.
+pub(super) fn notice_on(id: u32, why: &str) -> Writer {
+    Writer::message(wire::CHANNEL_EXTENDED_DATA).u32(id).u32(STANDARD_ERROR).string(format!("\r\n{}\r\n", notice(why)))
 }
 
 /// A reason can quote what someone else typed, such as the note on a lock.

@@ -4,6 +4,7 @@
 mod inspect;
 mod leg;
 mod relay;
+mod stop;
 
 use std::time::Duration;
 
@@ -18,7 +19,7 @@ use tokio::time::timeout;
 
 use self::inspect::{Inspector, Side};
 use self::leg::{Fault, Leg};
-use crate::recording::Recording;
+use self::stop::Means;
 use crate::session::{Session, SshStart, malformed, unsupported};
 
 /// For the target to exchange keys, and again for it to answer the login.
@@ -36,9 +37,10 @@ pub(crate) async fn serve(session: &Session, mut user: Stream, target: TcpStream
         established = establish(session, &mut user, target) => established,
     };
     match established {
-        Ok((target, SshStart { features, journal, .. })) => {
-            let inspector = Inspector::new(features, Recording::new(unix_now()));
-            relay::run(user, target, inspector, journal, session.revoked()).await
+        Ok((target, SshStart { features, journal, recording, .. })) => {
+            let means = Means::of(session.principal().unwrap_or_default(), target.transport.peer_version());
+            let ending = relay::Ending { revoked: session.revoked(), explain: |seen| session.explain(seen), means };
+            relay::run(user, target, Inspector::new(features, recording), journal, ending).await
         }
         Err(reason) => {
             user.hang_up(&reason.message).await;

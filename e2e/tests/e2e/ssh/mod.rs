@@ -1,12 +1,16 @@
 //! SSH sessions, from real clients to a real sshd.
 
+mod accounts;
+pub(crate) mod cast;
 mod clients;
 mod features;
 mod fleets;
 mod recording;
+mod scripts;
 mod streams;
 mod targets;
 mod tools;
+mod transfers;
 
 use std::fs;
 
@@ -25,6 +29,11 @@ fn with_option(person: &Person, option: &str, value: &str) -> Person {
     let ssh_config = person.ssh_config.with_extension(option);
     fs::write(&ssh_config, format!("{option} {value}\n{}", fs::read_to_string(&person.ssh_config).unwrap())).unwrap();
     Person { ssh_config, ..Person::at(person.home.clone()) }
+}
+
+/// What tools that run `ssh` are told to run.
+fn ssh_command(person: &Person) -> String {
+    format!("ssh -F {}", person.ssh_config.display())
 }
 
 /// A ControlMaster's session with `web`, and the same person with all their commands going over it.

@@ -3,34 +3,8 @@
 use std::fs;
 
 use limen_e2e::{Cluster, Options, Run, Shell, Signal, eventually, program};
-use serde_json::Value;
 
-/// A recording that is valid asciicast v2.
-struct Cast {
-    header: Value,
-    events: Vec<(f64, char, String)>,
-}
-
-impl Cast {
-    #[track_caller]
-    fn of(cluster: &Cluster, session: &str) -> Self {
-        let text = cluster.admin.limen(&["play", session, "--format", "asciicast"]).ok();
-        let (header, events) = text.split_once('\n').unwrap();
-        let header: Value = serde_json::from_str(header).unwrap();
-        let events: Vec<(f64, char, String)> = events.lines().map(|line| serde_json::from_str(line).unwrap()).collect();
-        assert!(header["version"] == 2 && header["width"].is_u64() && header["height"].is_u64(), "{header}");
-        assert!(events.is_sorted_by_key(|(at, ..)| *at) && events.iter().all(|(_, code, _)| "omr".contains(*code)));
-        Self { header, events }
-    }
-
-    fn all(&self, code: char) -> Vec<&str> {
-        self.events.iter().filter(|event| event.1 == code).map(|event| event.2.as_str()).collect()
-    }
-
-    fn output(&self) -> String {
-        self.all('o').concat()
-    }
-}
+use super::cast::{Cast, original};
 
 /// Has the shell print `text`, in a way that the echo of the command does not.
 #[track_caller]
@@ -58,7 +32,6 @@ fn a_terminal_is_recorded_as_it_runs_with_its_size_and_without_keystrokes() {
     program("stty").args(["-F", fs::read_to_string(name).unwrap().trim(), "cols", "132"]).ok();
     shell.types("until stty size | grep ' 132'; do sleep 0.1; done; printf '\\033[1mbold\\033[0m\\n'; exit\n");
     assert!(shell.0.exit().success());
-    cluster.end_of(&session);
 
     let cast = Cast::of(&cluster, &session);
     assert_eq!((&cast.header["width"], &cast.header["height"]), (&100.into(), &30.into()));
@@ -72,12 +45,11 @@ fn a_terminal_is_recorded_as_it_runs_with_its_size_and_without_keystrokes() {
 }
 
 #[test]
-fn output_is_recorded_to_its_last_byte_but_cut_at_1_mib_without_a_terminal() {
+fn output_is_recorded_to_its_last_byte_with_or_without_a_terminal() {
     let (cluster, alice) = Cluster::with_alice(Options::default());
     let record = |terminal: &str, command: &str| {
         let shown = alice.openssh("ssh").args([terminal, &alice.host("web"), command]).ok();
         let session = cluster.newest_session();
-        cluster.end_of(&session);
         (shown, Cast::of(&cluster, &session))
     };
     for terminal in ["-T", "-tt"] {
@@ -89,8 +61,22 @@ fn output_is_recorded_to_its_last_byte_but_cut_at_1_mib_without_a_terminal() {
     assert!(shown.len() > 2 << 20 && cast.output() == shown);
 
     let (shown, cast) = record("-T", "seq 400000");
-    assert!(shown.ends_with("\n400000\n") && cast.output() == shown[..1 << 20]);
-    assert!(cast.all('m').last().unwrap().ends_with("output past 1 MiB is not recorded"));
+    assert!(shown.len() > 2 << 20 && cast.output() == shown);
+}
+
+#[test]
+fn names_that_are_not_utf_8_can_be_got_back_from_a_recording_that_asciinema_plays() {
+    let (cluster, alice) = Cluster::with_alice(Options::default());
+    let mut ssh = alice.openssh("ssh");
+    ssh.args(["-tt", &alice.host("web"), r"printf '\326\320\316\304.txt \262\342\312\324.txt'"]);
+    let (ran, cast) = Cast::feeding(&cluster, &mut ssh, b"");
+    assert_eq!(ran.stdout, b"\xd6\xd0\xce\xc4.txt \xb2\xe2\xca\xd4.txt");
+    assert_eq!(original(&cast.output()), ran.stdout);
+
+    fs::write(cluster.path("cast"), &cast.text).unwrap();
+    let line = format!("asciinema cat {}", cluster.path("cast").display());
+    let played = program("script").env("HOME", &alice.home).args(["-qec", &line, "/dev/null"]).ok();
+    assert!(played.contains(&cast.output()), "{played}");
 }
 
 #[test]

@@ -2,14 +2,9 @@
 
 use std::fs;
 
-use limen_e2e::{Cluster, Options, Person, Run, eventually, program};
+use limen_e2e::{Cluster, Options, Run, eventually, program};
 
-use super::noise;
-
-/// What tools that run `ssh` are told to run.
-fn ssh_command(person: &Person) -> String {
-    format!("ssh -F {}", person.ssh_config.display())
-}
+use super::{noise, ssh_command};
 
 #[track_caller]
 fn audits_command(cluster: &Cluster, start: &str, end: &str) {

@@ -5,7 +5,8 @@ use limen_schemas::wire::{KubernetesForward, event::Kind};
 
 use super::spdy::{self, Frame};
 use super::websocket::Messages;
-use super::{Follow, Notes, Side, Violation};
+use super::{Follow, Side, Violation};
+use crate::recording::Notes;
 
 pub(super) struct Forward {
     client: spdy::Client,

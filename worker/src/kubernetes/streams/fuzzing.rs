@@ -2,9 +2,13 @@
 
 use bytes::BytesMut;
 use http::{HeaderMap, HeaderName, HeaderValue};
+use limen_schemas::wire::Reason;
 use limen_schemas::wire::event::Kind;
+use limen_snapshot::Record;
+use limen_trail::ContentKey;
 
 use super::{Side, Tap, Use, Violation};
+use crate::recording::Recording;
 
 /// What came of a conversation.
 #[derive(Debug, Default, PartialEq)]
@@ -28,7 +32,7 @@ pub fn kubernetes_streams(is_websocket: bool, is_forward: bool, user: &[u8], clu
         false => (Use::Exec { command: "sh".to_owned(), tty: true }, "v5.channel.k8s.io"),
     };
     let [whole, trickled] = [usize::MAX, 3].map(|step| {
-        let tap = Tap::for_upgrade(what.clone(), &agreed(is_websocket, protocol));
+        let tap = tap(what.clone(), &agreed(is_websocket, protocol));
         tap.map(|tap| follow(tap, &[(Side::User, user), (Side::Cluster, cluster)], step)).unwrap_or_default()
     });
     assert!(user.starts_with(&trickled.passed[0]) && cluster.starts_with(&trickled.passed[1]));
@@ -37,6 +41,11 @@ pub fn kubernetes_streams(is_websocket: bool, is_forward: bool, user: &[u8], clu
     let passed = if whole.violation.is_some() { trickled.passed.clone() } else { whole.passed };
     assert_eq!(Outcome { passed, ..whole }, trickled);
     is_whole
+}
+
+pub(super) fn tap(what: Use, headers: &HeaderMap) -> Result<Tap, Reason> {
+    let key = ContentKey::new(&[0; 32]).ok_or_else(Reason::default)?;
+    Tap::for_upgrade(what, headers, Recording::new(Record::Scripts, key, 0))
 }
 
 /// The headers of a `101 Switching Protocols`.

@@ -17,13 +17,12 @@ use std::fmt;
 
 use bytes::BytesMut;
 use http::header::{HeaderMap, HeaderValue, SEC_WEBSOCKET_EXTENSIONS, SEC_WEBSOCKET_PROTOCOL, UPGRADE};
-use limen_schemas::wire::event::Kind;
 use limen_schemas::wire::{Cause, Reason};
 
 use self::forward::Forward;
 use self::program::{OverSpdy, OverWebSocket, Program};
 pub(crate) use self::relay::relay;
-use crate::recording::Recording;
+use crate::recording::{MAX_COMMAND, Notes, Recording, Refusal, masked};
 
 /// In all of these, the bytes of a stream travel as they are. To name none is to ask for the first.
 const CHANNEL_PROTOCOLS: [&str; 6] =
@@ -44,12 +43,6 @@ pub(crate) struct Tap {
     notes: Notes,
 }
 
-/// What must be stored before the frames that caused it go on.
-struct Notes {
-    events: Vec<Kind>,
-    recording: Recording,
-}
-
 /// One use of one protocol.
 trait Follow: Send + Sync {
     /// Reads the frame that `input` starts with, and gives its length. Until it is whole, `input` may only grow.
@@ -58,6 +51,11 @@ trait Follow: Send + Sync {
     /// Whether the user has had all that there was to have.
     fn is_done(&self) -> bool {
         false
+    }
+
+    /// The frames that would type `keys` into the terminal of a program that the user started, if there is one.
+    fn type_keys(&self, _keys: &[u8]) -> Option<Vec<u8>> {
+        None
     }
 
     /// Notes what was held back. Gives the frames that would tell the user `why` it was cut short, if any can.
@@ -88,11 +86,17 @@ enum Violation {
     StreamNumber,
     #[error("a stream's type is unknown or taken")]
     StreamType,
+    #[error(transparent)]
+    Unrecordable(#[from] Refusal),
 }
 
 impl Use {
-    /// Leaves a program's request only the protocols that can be recorded: by the cluster's answer, it is running.
-    pub(crate) fn narrow_offer(&self, request_headers: &mut HeaderMap) -> Result<(), Reason> {
+    /// Refuses a program that could not be recorded, and leaves its request only the protocols that can be. By the
+    /// cluster's answer, it is running.
+    pub(crate) fn make_recordable(&self, request_headers: &mut HeaderMap) -> Result<(), Reason> {
+        if matches!(self, Self::Exec { command, .. } if masked(command.as_bytes()).text.len() > MAX_COMMAND) {
+            return Err(Reason::new(Cause::NotRecorded, Refusal::LONG_COMMAND));
+        }
         for name in [SEC_WEBSOCKET_PROTOCOL.as_str(), SPDY_PROTOCOL] {
             let lists = request_headers.get_all(name).iter().map(|list| String::from_utf8_lossy(list.as_bytes()));
             let offer = lists.collect::<Vec<_>>().join(",");
@@ -111,15 +115,15 @@ impl Use {
 
 impl Tap {
     /// Goes by what the cluster agreed to, not by what the client offered.
-    pub(crate) fn for_upgrade(what: Use, response_headers: &HeaderMap) -> Result<Self, Reason> {
+    pub(crate) fn for_upgrade(what: Use, response_headers: &HeaderMap, recording: Recording) -> Result<Self, Reason> {
         let header = |name: &str| {
             response_headers.get(name).map(|value| String::from_utf8_lossy(value.as_bytes())).unwrap_or_default()
         };
         let upgrade = header(UPGRADE.as_str()).to_ascii_lowercase();
         let is_websocket = upgrade == "websocket";
         let protocol = header(if is_websocket { SEC_WEBSOCKET_PROTOCOL.as_str() } else { SPDY_PROTOCOL });
-        let mut recording = Recording::new(jiff::Timestamp::now().as_second().unsigned_abs());
-        let follower: Box<dyn Follow> = match Program::start(what, &mut recording) {
+        let mut notes = Notes::new(recording);
+        let follower: Box<dyn Follow> = match Program::start(what, &mut notes) {
             None if protocol.ends_with("portforward.k8s.io") => Box::new(Forward::new(is_websocket)),
             None => Box::new(Opaque),
             Some(_) if response_headers.contains_key(SEC_WEBSOCKET_EXTENSIONS) => {
@@ -130,7 +134,7 @@ impl Tap {
             Some(program) if upgrade == "spdy/3.1" => Box::new(OverSpdy::new(program)),
             Some(_) => return Err(unrecordable(&upgrade)),
         };
-        Ok(Self { follower, notes: Notes { events: Vec::new(), recording } })
+        Ok(Self { follower, notes })
     }
 
     /// Takes the whole frames off the front of `input`. They may go on once the notes are stored.

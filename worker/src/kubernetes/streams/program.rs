@@ -9,11 +9,12 @@ use serde_json::{Value, json};
 
 use super::spdy::{self, Frame};
 use super::websocket::{self, Messages};
-use super::{Follow, Notes, Side, Use, Violation};
-use crate::recording::{MAX_MARKER, Recording, Size, Stream, Track};
+use super::{Follow, Side, Use, Violation};
+use crate::recording::{Channel, Notes, Size, Start, Stream};
 
 /// SPDY's names for the channels, in the order of their numbers in a WebSocket.
 const CHANNELS: [&str; 5] = ["stdin", "stdout", "stderr", "error", "resize"];
+const STDIN: u8 = 0;
 const STDERR: u8 = 2;
 const STATUS: u8 = 3;
 const RESIZE: u8 = 4;
@@ -21,9 +22,9 @@ const RESIZE: u8 = 4;
 const HALF_CLOSE: u8 = 255;
 
 pub(super) struct Program {
-    track: Track,
-    /// An attach succeeds whatever becomes of the program.
-    has_exit_code: bool,
+    channel: Channel,
+    /// An attach does not start the program, and succeeds whatever becomes of it.
+    is_exec: bool,
     has_ended: bool,
 }
 
@@ -47,32 +48,40 @@ struct TerminalSize {
 }
 
 impl Program {
-    pub(super) fn start(what: Use, recording: &mut Recording) -> Option<Self> {
-        let (marker, tty, has_exit_code) = match what {
-            Use::Exec { command, tty } => (format!("exec {command:.MAX_MARKER$}"), tty, true),
-            Use::Attach { tty } => ("attach".to_owned(), tty, false),
+    pub(super) fn start(what: Use, notes: &mut Notes) -> Option<Self> {
+        let (start, tty) = match &what {
+            Use::Exec { command, tty } => (Start::Exec(command.as_bytes()), tty),
+            Use::Attach { tty } => (Start::Attach, tty),
             Use::Other => return None,
         };
-        let track = recording.start(0, &marker, tty.then(|| Size::new(0, 0)));
-        Some(Self { track, has_exit_code, has_ended: false })
+        let channel = Channel::start(0, start, tty.then(|| Size::new(0, 0)), notes);
+        Some(Self { channel, is_exec: matches!(what, Use::Exec { .. }), has_ended: false })
     }
 
-    fn data(&mut self, from: Side, channel: Option<u8>, data: &[u8], notes: &mut Notes) {
+    fn data(&mut self, from: Side, channel: Option<u8>, data: &[u8], notes: &mut Notes) -> Result<(), Violation> {
         match (from, channel) {
+            (Side::User, Some(STDIN)) => self.channel.input(data, notes)?,
             (Side::User, Some(RESIZE)) => {
                 let sizes = serde_json::Deserializer::from_slice(data).into_iter().map_while(Result::ok);
                 if let Some(TerminalSize { width, height }) = sizes.last() {
-                    notes.recording.resize(&mut self.track, Size::new(width, height));
+                    self.channel.resize(Size::new(width, height), notes);
                 }
             }
             (Side::User, _) => {}
             (Side::Cluster, Some(STATUS)) if let Some(exit) = self.exit(data) => {
                 self.has_ended = true;
+                self.channel.exited(exit.status, notes);
                 notes.events.push(Kind::KubernetesExit(exit));
             }
-            (Side::Cluster, Some(STDERR | STATUS)) => notes.recording.output(&mut self.track, Stream::Errors, data),
-            (Side::Cluster, _) => notes.recording.output(&mut self.track, Stream::Output, data),
+            (Side::Cluster, Some(STDERR | STATUS)) => self.channel.output(Stream::Errors, data, notes)?,
+            (Side::Cluster, _) => self.channel.output(Stream::Output, data, notes)?,
         }
+        Ok(())
+    }
+
+    /// Typing into an attached terminal would stop the container's own program, which is not the user's.
+    fn takes_keys(&self) -> bool {
+        self.is_exec && self.channel.has_terminal() && !self.has_ended
     }
 
     /// Before `v4.channel.k8s.io` there is no status, only the text of an error.
@@ -82,7 +91,7 @@ impl Program {
         let code =
             causes.find(|cause| cause["reason"] == "ExitCode").and_then(|it| it["message"].as_str()?.parse().ok());
         match status["status"].as_str()? {
-            "Success" => Some(KubernetesExit { status: self.has_exit_code.then_some(0), error: None }),
+            "Success" => Some(KubernetesExit { status: self.is_exec.then_some(0), error: None }),
             "Failure" if code.is_some() => Some(KubernetesExit { status: code, error: None }),
             "Failure" => Some(KubernetesExit { status: None, error: status["message"].as_str().map(str::to_owned) }),
             _ => None,
@@ -91,7 +100,7 @@ impl Program {
 
     /// The status to give in the cluster's place. With none, kubectl would report success.
     fn end(&mut self, why: &str, notes: &mut Notes) -> Option<Vec<u8>> {
-        notes.recording.finish(&mut self.track);
+        self.channel.finish(notes);
         (!self.has_ended).then(|| json!({ "metadata": {}, "status": "Failure", "message": why }).to_string().into())
     }
 }
@@ -107,13 +116,17 @@ impl Follow for OverWebSocket {
         let Some((length, content)) = self.messages[from as usize].next(input)? else { return Ok(None) };
         match content[..] {
             [] | [HALF_CLOSE, _] => {}
-            [channel, ref data @ ..] => self.program.data(from, Some(channel), data, notes),
+            [channel, ref data @ ..] => self.program.data(from, Some(channel), data, notes)?,
         }
         Ok(Some(length))
     }
 
     fn is_done(&self) -> bool {
         self.program.has_ended
+    }
+
+    fn type_keys(&self, keys: &[u8]) -> Option<Vec<u8>> {
+        self.program.takes_keys().then(|| websocket::client_message(&[&[STDIN], keys].concat()))
     }
 
     fn end(&mut self, why: &str, notes: &mut Notes) -> Vec<u8> {
@@ -141,7 +154,7 @@ impl Follow for OverSpdy {
         match frame {
             Frame::Data { stream, data } => {
                 let channel = self.streams.iter().position(|it| *it == Some(stream));
-                self.program.data(from, channel.map(|channel| channel as u8), data, notes);
+                self.program.data(from, channel.map(|channel| channel as u8), data, notes)?;
             }
             Frame::Control { kind, body } => {
                 if from == Side::User
@@ -156,6 +169,10 @@ impl Follow for OverSpdy {
 
     fn is_done(&self) -> bool {
         self.program.has_ended
+    }
+
+    fn type_keys(&self, keys: &[u8]) -> Option<Vec<u8>> {
+        self.streams[usize::from(STDIN)].filter(|_| self.program.takes_keys()).map(|stream| spdy::data(stream, keys))
     }
 
     fn end(&mut self, why: &str, notes: &mut Notes) -> Vec<u8> {

@@ -11,7 +11,8 @@ use limen_schemas::wire::{Cause, Reason};
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 use tokio::time::{Instant, timeout};
 
-use super::{Side, Tap};
+use super::{Side, Tap, Violation};
+use crate::recording::stops_programs;
 use crate::spool::Journal;
 
 const READ_SIZE: usize = 64 << 10;
@@ -19,6 +20,20 @@ const READ_SIZE: usize = 64 << 10;
 const GOODBYE_DEADLINE: Duration = Duration::from_secs(2);
 /// How long a slow reader has for output that is already on its way when the cluster is done.
 const DRAIN_DEADLINE: Duration = Duration::from_secs(60);
+
+/// Kubernetes cannot signal a program, but a terminal can: Ctrl-C stops the job, and Ctrl-D then ends the shell.
+const STOP_KEYS: [&[u8]; 2] = [b"\x03", b"\x04"];
+/// How long a program has to exit after each. Both fit in the time that a revoked session is given.
+const KEY_DEADLINE: Duration = Duration::from_millis(300);
+
+/// What one direction holds.
+#[derive(Default)]
+struct Buffers {
+    /// The start of a frame.
+    received: BytesMut,
+    /// Frames that are on record, and not yet sent.
+    unsent: BytesMut,
+}
 
 struct Relay<'a> {
     tap: Mutex<Tap>,
@@ -36,26 +51,30 @@ pub(crate) async fn relay(
 ) -> Reason {
     let relay = Relay { tap: Mutex::new(tap), journal, began: Instant::now() };
     let (mut from_user, mut to_user) = tokio::io::split(user);
-    // On record, and not yet sent.
-    let mut output = BytesMut::new();
-    // Once this block has dropped the cluster's end, no more input can arrive there.
-    let reason = {
-        let (mut from_cluster, mut to_cluster) = tokio::io::split(cluster);
-        let both_ways = async {
+    let (mut from_cluster, mut to_cluster) = tokio::io::split(cluster);
+    let mut up = Buffers::default();
+    let mut down = Buffers::default();
+    let reason = tokio::select! {
+        biased;
+        reason = revoked => reason,
+        reason = async {
             tokio::select! {
-                Err(reason) = relay.upward(&mut from_user, &mut to_cluster) => reason,
-                Err(reason) = relay.downward(&mut from_cluster, &mut to_user, &mut output) => reason,
+                Err(reason) = relay.upward(&mut from_user, &mut to_cluster, &mut up) => reason,
+                Err(reason) = relay.downward(&mut from_cluster, &mut to_user, &mut down) => reason,
             }
-        };
-        tokio::select! {
-            biased;
-            reason = revoked => reason,
-            reason = both_ways => reason,
+        } => reason,
+    };
+    let goodbye = relay.conclude(&reason);
+    let Buffers { mut received, unsent: mut output } = down;
+    // No more input arrives once this has dropped the cluster's end.
+    let stop = async {
+        let mut cluster = tokio::io::join(from_cluster, to_cluster);
+        // Keys cannot follow half a frame, and the other half is input that may not arrive.
+        if stops_programs(&reason) && up.unsent.is_empty() {
+            relay.stop(&mut cluster, &mut received).await;
+            relay.conclude(&reason);
         }
     };
-    let goodbye = relay.tap().end(&format!("limen: {reason}"));
-    // The session has its reason already, and nothing that is lost here was sent.
-    let _ = relay.commit();
     let deadline = if reason.cause() == Cause::Closed {
         DRAIN_DEADLINE
     } else {
@@ -68,7 +87,7 @@ pub(crate) async fn relay(
         // Closing with input unread would reset the connection, and could take the last output with it.
         tokio::io::copy(&mut from_user, &mut tokio::io::sink()).await
     };
-    let _ = timeout(deadline, hang_up).await;
+    let _ = tokio::join!(stop, timeout(deadline, hang_up));
     reason
 }
 
@@ -77,13 +96,13 @@ impl Relay<'_> {
         &self,
         user: &mut (impl AsyncRead + Unpin),
         cluster: &mut (impl AsyncWrite + Unpin),
+        Buffers { received, unsent }: &mut Buffers,
     ) -> Result<(), Reason> {
-        let mut input = BytesMut::new();
         loop {
-            let mut frames = self.receive(Side::User, user, &mut input).await?;
-            self.journal.count(frames.len() as u64, 0);
+            *unsent = self.receive(Side::User, user, received).await?;
+            self.journal.count(unsent.len() as u64, 0);
             // A program may exit without reading its input. Its output is still to come, and then the other way ends.
-            let _ = send(cluster, &mut frames).await;
+            let _ = send(cluster, unsent).await;
         }
     }
 
@@ -91,14 +110,33 @@ impl Relay<'_> {
         &self,
         cluster: &mut (impl AsyncRead + Unpin),
         user: &mut (impl AsyncWrite + Unpin),
-        frames: &mut BytesMut,
+        Buffers { received, unsent }: &mut Buffers,
     ) -> Result<(), Reason> {
-        let mut input = BytesMut::new();
         loop {
-            *frames = self.receive(Side::Cluster, cluster, &mut input).await?;
-            self.journal.count(0, frames.len() as u64);
-            send(user, frames).await.map_err(|error| self.lost(Side::User, &error))?;
+            *unsent = self.receive(Side::Cluster, cluster, received).await?;
+            self.journal.count(0, unsent.len() as u64);
+            send(user, unsent).await.map_err(|error| self.lost(Side::User, &error))?;
         }
+    }
+
+    /// Does what can be done to stop the program. If that fails, the session's end names its channel.
+    async fn stop(&self, cluster: &mut (impl AsyncRead + AsyncWrite + Unpin), received: &mut BytesMut) {
+        for keys in STOP_KEYS {
+            let Some(frames) = self.tap().follower.type_keys(keys) else { return };
+            let typed = async {
+                let is_sent = send(cluster, &mut frames[..].into()).await.is_ok();
+                while is_sent && self.receive(Side::Cluster, cluster, received).await.is_ok() {}
+            };
+            let _ = timeout(KEY_DEADLINE, typed).await;
+        }
+    }
+
+    /// Stores what was held back, and gives the frames that would tell the user why the session ends.
+    fn conclude(&self, reason: &Reason) -> Vec<u8> {
+        let mut tap = self.tap();
+        let goodbye = tap.end(&format!("limen: {reason}"));
+        tap.notes.conclude(self.journal);
+        goodbye
     }
 
     /// Reads once, and gives the frames that this made whole.
@@ -117,19 +155,16 @@ impl Relay<'_> {
         let frames = {
             let mut tap = self.tap();
             tap.notes.recording.advance(self.began.elapsed());
-            tap.read(from, input).map_err(|violation| {
-                Reason::new(Cause::ProtocolError, format!("the worker cannot follow what {from} sent: {violation}"))
+            tap.read(from, input).map_err(|violation| match violation {
+                Violation::Unrecordable(refusal) => Reason::new(Cause::NotRecorded, refusal.to_string()),
+                _ => {
+                    Reason::new(Cause::ProtocolError, format!("the worker cannot follow what {from} sent: {violation}"))
+                }
             })?
         };
-        self.commit()?;
+        self.journal.check()?;
+        self.tap().notes.commit(self.journal)?;
         Ok(frames)
-    }
-
-    fn commit(&self) -> Result<(), Reason> {
-        let notes = &mut self.tap().notes;
-        let lines = notes.recording.take();
-        if lines.is_empty() { self.journal.check() } else { self.journal.record(&lines) }?;
-        notes.events.drain(..).try_for_each(|event| self.journal.event(event))
     }
 
     /// Once a program is done, either end may just drop its connection.

@@ -63,9 +63,15 @@ pub(super) fn next(input: &[u8], limit: usize) -> Result<Option<(usize, Frame<'_
     Ok(Some((HEADER_SIZE + length, frame)))
 }
 
+pub(super) fn data(stream: u32, data: &[u8]) -> Vec<u8> {
+    [&stream.to_be_bytes()[..], &(data.len() as u32).to_be_bytes(), data].concat()
+}
+
 /// The last frame of a stream.
-pub(super) fn last_data(stream: u32, data: &[u8]) -> Vec<u8> {
-    [&stream.to_be_bytes()[..], &[FIN], &(data.len() as u32).to_be_bytes()[1..], data].concat()
+pub(super) fn last_data(stream: u32, bytes: &[u8]) -> Vec<u8> {
+    let mut frame = data(stream, bytes);
+    frame[4] = FIN;
+    frame
 }
 
 impl Client {

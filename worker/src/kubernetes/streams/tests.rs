@@ -1,12 +1,14 @@
 use flate2::{Compress, Compression, FlushCompress};
 use http::HeaderValue;
+use limen_schemas::wire::event::Kind;
 use limen_schemas::wire::{KubernetesExit, KubernetesForward};
 use proptest::{collection::vec, prelude::*, test_runner::RngSeed};
 
 use super::Side::{Cluster, User};
-use super::fuzzing::{Outcome, agreed, follow};
+use super::fuzzing::{Outcome, agreed, follow, tap};
+use super::spdy::data;
 use super::*;
-use crate::recording::tests::texts;
+use crate::recording::tests::{original, texts};
 
 const V5: &str = "v5.channel.k8s.io";
 const EXIT_7: &[u8] = br#"{"status":"Failure","details":{"causes":[{"reason":"ExitCode","message":"7"}]}}"#;
@@ -47,10 +49,6 @@ fn control(kind: u8, body: &[u8]) -> Vec<u8> {
     [&[0x80, 3, 0, kind], &(body.len() as u32).to_be_bytes(), body].concat()
 }
 
-fn data(stream: u32, data: &[u8]) -> Vec<u8> {
-    [&stream.to_be_bytes(), &(data.len() as u32).to_be_bytes(), data].concat()
-}
-
 fn channel(channel: u8, data: &[u8]) -> Vec<u8> {
     websocket::message(&[&[channel], data].concat())
 }
@@ -62,7 +60,7 @@ fn masked(first: u8, payload: &[u8]) -> Vec<u8> {
 }
 
 fn exec(is_websocket: bool, tty: bool) -> Tap {
-    Tap::for_upgrade(Use::Exec { command: "sh".to_owned(), tty }, &agreed(is_websocket, V5)).unwrap()
+    tap(Use::Exec { command: "sh".to_owned(), tty }, &agreed(is_websocket, V5)).unwrap()
 }
 
 fn hear(tap: Tap, user: &[u8], cluster: &[u8]) -> Outcome {
@@ -103,12 +101,12 @@ fn both_protocols_give_one_recording_with_resizes_and_no_keystrokes() {
 }
 
 #[test]
-fn only_output_without_a_terminal_is_cut() {
-    let flood = channel(1, &[b'y'; 100_000]).repeat(11);
-    let [plain, terminal] = [false, true].map(|tty| hear(exec(true, tty), b"", &flood));
-    assert_eq!((shown(&plain).len(), shown(&terminal).len()), (1 << 20, 1_100_000));
-    assert_eq!(texts(&plain.recording, 'm')[1], "channel 0: output past 1 MiB is not recorded");
-    assert!(plain.passed[1] == flood);
+fn a_script_is_recorded_over_both_protocols() {
+    let websocket = hear(exec(true, false), &masked(0x82, b"\0reboot\n"), b"");
+    let spdy = hear(exec(false, false), &[Opener::all(&["error", "stdin"]), data(3, b"reboot\n")].concat(), b"");
+    for outcome in [websocket, spdy] {
+        assert_eq!(texts(&outcome.recording, 'i'), ["reboot\n"]);
+    }
 }
 
 #[test]
@@ -116,7 +114,7 @@ fn an_end_is_audited_as_what_it_is() {
     let end = |tap, status| hear(tap, b"", &channel(3, status)).events;
     assert_eq!(end(exec(true, false), SUCCESS), exit(Some(0), None));
     assert_eq!(end(exec(true, false), br#"{"status":"Failure","message":"no sh"}"#), exit(None, Some("no sh")));
-    let attach = Tap::for_upgrade(Use::Attach { tty: false }, &agreed(true, V5)).unwrap();
+    let attach = tap(Use::Attach { tty: false }, &agreed(true, V5)).unwrap();
     assert_eq!(end(attach, SUCCESS), exit(None, None));
 }
 
@@ -144,7 +142,7 @@ fn a_protocol_that_would_hide_output_is_refused_by_name() {
     let with = |name, value| {
         let mut headers = agreed(true, V5);
         headers.insert(name, HeaderValue::from_static(value));
-        let refusal = Tap::for_upgrade(Use::Attach { tty: true }, &headers).err().unwrap();
+        let refusal = tap(Use::Attach { tty: true }, &headers).err().unwrap();
         assert_eq!(refusal.cause(), Cause::Unsupported);
         assert!(refusal.message.starts_with(&format!("a session over `{value}` cannot be recorded")), "{refusal:?}");
     };
@@ -152,7 +150,7 @@ fn a_protocol_that_would_hide_output_is_refused_by_name() {
     with(SEC_WEBSOCKET_PROTOCOL, "SPDY/3.1+portforward.k8s.io");
     with(SEC_WEBSOCKET_EXTENSIONS, "permessage-deflate");
     let h2c = HeaderMap::from_iter([(UPGRADE, HeaderValue::from_static("h2c"))]);
-    assert!(Tap::for_upgrade(Use::Attach { tty: true }, &h2c).err().unwrap().message.contains("`h2c`"));
+    assert!(tap(Use::Attach { tty: true }, &h2c).err().unwrap().message.contains("`h2c`"));
 }
 
 #[test]
@@ -210,7 +208,7 @@ fn a_forward_is_audited_by_port_and_never_recorded() {
     let bare = [opens.concat(), data(3, b"GET /")].concat();
     let tunnelled = bare.chunks(7).flat_map(|chunk| masked(0x82, chunk)).collect();
     for (is_websocket, user) in [(false, bare), (true, tunnelled)] {
-        let tap = Tap::for_upgrade(Use::Other, &agreed(is_websocket, "portforward.k8s.io")).unwrap();
+        let tap = tap(Use::Other, &agreed(is_websocket, "portforward.k8s.io")).unwrap();
         let events = [80, 5432].map(|port| Kind::KubernetesForward(KubernetesForward { port })).to_vec();
         assert_eq!(hear(tap, &user, b"any"), Outcome { passed: [user, b"any".to_vec()], events, ..Outcome::default() });
     }
@@ -234,7 +232,7 @@ proptest! {
         let frames: Vec<_> = writes.iter().flat_map(|write| data(1, write)).collect();
         let spdy = follow(exec(false, true), &[(User, &Opener::all(&["stdout"])), (Cluster, &frames)], step);
         let written = writes.concat();
-        prop_assert_eq!(shown(&websocket), String::from_utf8_lossy(&written));
+        prop_assert_eq!(original(&shown(&websocket)), written);
         prop_assert_eq!(websocket.recording, spdy.recording);
         prop_assert_eq!((&websocket.passed[1], &spdy.passed[1]), (&fragmented, &frames));
     }

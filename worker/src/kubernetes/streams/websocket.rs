@@ -105,3 +105,12 @@ pub(super) fn message(content: &[u8]) -> Vec<u8> {
     };
     [&[FINAL | BINARY][..], &length, content].concat()
 }
+
+/// A binary message from a client, which must have a mask. A mask of zeros leaves the content as it is.
+pub(super) fn client_message(content: &[u8]) -> Vec<u8> {
+    let mut frame = message(content);
+    let header = frame.len() - content.len();
+    frame[1] |= MASKED;
+    frame.splice(header..header, [0; 4]);
+    frame
+}

@@ -84,6 +84,18 @@ impl Channels {
         sessions.filter(is_open).filter_map(|channel| channel.ids[Side::User as usize])
     }
 
+    /// The programs that have not reported an exit, each with whether the user's side of its channel is still open.
+    pub(super) fn unfinished(&self) -> impl Iterator<Item = (&Program, bool)> {
+        let open = self.channels.values().filter(|channel| !channel.closed[Side::Target as usize]);
+        let programs = open.filter_map(|it| Some((it.program.as_deref()?, !it.closed[Side::User as usize])));
+        programs.filter(|(program, _)| program.is_running())
+    }
+
+    /// A number that the user has given to no channel.
+    pub(super) fn unused_id(&self) -> u32 {
+        (0..).find(|id| !self.numbers[Side::User as usize].contains_key(id)).unwrap_or_default()
+    }
+
     pub(super) fn programs(&mut self) -> impl Iterator<Item = &mut Program> {
         self.channels.values_mut().filter_map(|channel| channel.program.as_deref_mut())
     }

@@ -5,7 +5,8 @@ use limen_schemas::wire::event::Kind;
 use limen_snapshot::Features;
 use limen_ssh::wire::Reader;
 
-use super::{Notes, Side, Violation, is_keepalive, text};
+use super::{Side, Violation, is_keepalive, refusal, text};
+use crate::recording::Notes;
 
 const PORT_FORWARD: &str = "port-forward";
 const REMOTE_FORWARD: &str = "remote-forward";
@@ -30,7 +31,7 @@ impl Forwarding {
             b"cancel-tcpip-forward" | b"cancel-streamlocal-forward@openssh.com" => return Ok(true),
             _ if is_keepalive(name) => return Ok(false),
             _ => {
-                notes.refuse(name, None, None);
+                notes.events.push(refusal(name, None, None));
                 return Ok(false);
             }
         };
@@ -63,7 +64,7 @@ impl Forwarding {
             }
             (Side::Target, b"auth-agent@openssh.com") => (asked.agent, AGENT, None),
             _ => {
-                notes.refuse(kind, None, None);
+                notes.events.push(refusal(kind, None, None));
                 return Ok(Some("channels of this type are never allowed".to_owned()));
             }
         };
@@ -81,7 +82,7 @@ fn decide(passes: bool, request: &[u8], feature: &str, address: Option<String>, 
             request: text(request),
         }));
     } else {
-        notes.refuse(request, Some(feature), address);
+        notes.events.push(refusal(request, Some(feature), address));
     }
     passes
 }

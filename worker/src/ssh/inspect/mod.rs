@@ -6,7 +6,6 @@
 mod channels;
 mod forwarding;
 mod program;
-mod sftp;
 #[cfg(test)]
 mod tests;
 
@@ -19,10 +18,11 @@ use limen_ssh::wire::{self, Reader, Writer};
 
 use self::channels::Channels;
 use self::forwarding::Forwarding;
-use self::program::Program;
-use crate::recording::{Recording, Stream};
+use self::program::{Decision, Program};
+use super::leg::notice_on;
+use crate::recording::{Notes, Recording, Refusal, Stream, lossless, shortened};
 
-/// The most of a path or an address that an event holds.
+/// The most of a request's name or an address that an event holds. No target knows a longer one.
 const MAX_TEXT: usize = 4096;
 const PROHIBITED: u32 = 1;
 const RESOURCE_SHORTAGE: u32 = 4;
@@ -35,12 +35,6 @@ pub(super) struct Inspector {
     /// OpenSSH's client says so, unless it is a ControlMaster.
     is_single_use: bool,
     pub(super) notes: Notes,
-}
-
-/// What has to be stored before the messages inspected so far are passed on.
-pub(super) struct Notes {
-    pub(super) events: Vec<Kind>,
-    pub(super) recording: Recording,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -57,6 +51,8 @@ pub(super) enum Verdict {
     Replace(Writer),
     /// Send this back.
     Answer(Writer),
+    /// Send each of these to its side in its place, which ends the channel.
+    End(Vec<(Side, Writer)>),
 }
 
 /// Ends the session.
@@ -70,15 +66,15 @@ pub(super) enum Violation {
     AlreadyOpen(u32),
     #[error("more was sent on a channel than its window allows")]
     Overrun,
-    #[error("the `sftp` subsystem carried something other than SFTP; check that no shell start-up file prints")]
-    NotSftp,
-    #[error("an SFTP request of {0} bytes is too long to audit")]
-    LongSftpRequest(usize),
+    #[error("input was sent as extended data")]
+    ExtendedInput,
+    #[error(transparent)]
+    Unrecordable(#[from] Refusal),
 }
 
 impl Inspector {
     pub(super) fn new(allowed: Features, recording: Recording) -> Self {
-        let notes = Notes { events: Vec::new(), recording };
+        let notes = Notes::new(recording);
         Self { channels: Channels::default(), forwarding: Forwarding::new(allowed), is_single_use: false, notes }
     }
 
@@ -107,6 +103,27 @@ impl Inspector {
         self.channels.running().filter(|_| !self.is_single_use).collect()
     }
 
+    /// Whether any program has yet to report its exit.
+    pub(super) fn has_running(&self) -> bool {
+        self.channels.unfinished().next().is_some()
+    }
+
+    /// The running programs that may still be sent a request: the target's number, and whether there is a terminal.
+    pub(super) fn signallable(&self) -> impl Iterator<Item = (u32, bool)> {
+        let open = self.channels.unfinished().filter(|(_, is_open)| *is_open);
+        open.map(|(program, _)| (program.id(Side::Target), program.has_terminal()))
+    }
+
+    /// Adds a marker for each program that has yet to report its exit.
+    pub(super) fn mark_running(&mut self, text: &str) {
+        self.channels.unfinished().for_each(|(program, _)| program.mark(text, &mut self.notes));
+    }
+
+    /// A number under which the worker can open a channel of its own.
+    pub(super) fn unused_id(&self) -> u32 {
+        self.channels.unused_id()
+    }
+
     /// Completes the notes when the session ends.
     pub(super) fn finish(&mut self) {
         self.channels.programs().for_each(|program| program.finish(&mut self.notes));
@@ -115,8 +132,9 @@ impl Inspector {
     fn global_request(&mut self, from: Side, mut fields: Reader) -> Result<Verdict, Violation> {
         let (name, wants_reply) = (fields.string()?, fields.bool()?);
         if from == Side::User && name == b"no-more-sessions@openssh.com" {
+            // This is enforced here, since the worker may need one more session in order to stop the others.
             self.is_single_use = true;
-            return Ok(Verdict::Pass);
+            return Ok(pass_or_fail(false, Writer::message(wire::GLOBAL_REQUEST), wants_reply));
         }
         // A target has only keepalives, for which any answer does, and `hostkeys-00@openssh.com`, whose keys are not
         // the ones that the user is talking to.
@@ -133,8 +151,12 @@ impl Inspector {
             Ok(Verdict::Answer(failure.string(format!("limen: {why}")).string("")))
         };
         let is_session = from == Side::User && kind == b"session";
+        if is_session && self.is_single_use {
+            self.notes.events.push(refusal(kind, None, None));
+            return refuse(PROHIBITED, "the client said that it would open no more sessions");
+        }
         if !self.channels.has_room(is_session) {
-            self.notes.refuse(kind, None, None);
+            self.notes.events.push(refusal(kind, None, None));
             return refuse(RESOURCE_SHORTAGE, "this session has too many channels open");
         }
         if !is_session && let Some(why) = self.forwarding.open(from, kind, fields, &mut self.notes)? {
@@ -147,7 +169,7 @@ impl Inspector {
     fn confirm(&mut self, from: Side, mut fields: Reader) -> Result<Verdict, Violation> {
         let (openers_id, id, window, max_packet) = (fields.u32()?, fields.u32()?, fields.u32()?, fields.u32()?);
         if let Some(program) = self.channels.confirm(from, openers_id, id)? {
-            program.confirm(window, max_packet);
+            program.confirm([openers_id, id], window, max_packet);
         }
         Ok(Verdict::Pass)
     }
@@ -159,17 +181,22 @@ impl Inspector {
             let is_input = from == Side::User && matches!(number, wire::CHANNEL_DATA | wire::CHANNEL_REQUEST);
             return if is_input { Err(Violation::NotOpen(id)) } else { Ok(Verdict::Drop) };
         };
+        // The target has been told that the user closed the channel, and expects nothing more on it.
+        let is_late = from == Side::User && program.as_ref().is_some_and(|program| program.was_ended());
         match (number, program) {
-            (wire::CHANNEL_REQUEST, program) => {
-                let (name, wants_reply) = (fields.string()?, fields.bool()?);
-                let passes = channel_request(from, name, fields, program, &mut self.forwarding, notes)?;
-                return Ok(pass_or_fail(passes, Writer::message(number).u32(id), wants_reply));
-            }
             (wire::CHANNEL_CLOSE, program) => {
                 if let (Side::Target, Some(program)) = (from, program) {
                     program.finish(notes);
                 }
                 self.channels.close(from, id);
+            }
+            _ if is_late => {}
+            (wire::CHANNEL_REQUEST, mut program) => {
+                let (name, wants_reply) = (fields.string()?, fields.bool()?);
+                let decision =
+                    channel_request(from, name, fields, program.as_deref_mut(), &mut self.forwarding, notes)?;
+                let refusal = pass_or_fail(false, Writer::message(number).u32(id), wants_reply);
+                return Ok(decision.verdict(program.as_deref(), refusal));
             }
             (wire::CHANNEL_WINDOW_ADJUST, Some(program)) if from == Side::Target => program.widen(fields.u32()?),
             (wire::CHANNEL_DATA | wire::CHANNEL_EXTENDED_DATA, Some(program)) => {
@@ -180,20 +207,29 @@ impl Inspector {
                 let data = fields.string()?;
                 fields.finish()?;
                 match from {
-                    Side::User => program.input(stream, data, notes)?,
+                    Side::User => return Ok(program.input(stream, data, notes)?.verdict(Some(program), Verdict::Drop)),
                     Side::Target => program.output(stream, data, notes)?,
                 }
             }
             _ => {}
         }
-        Ok(Verdict::Pass)
+        Ok(if is_late { Verdict::Drop } else { Verdict::Pass })
     }
 }
 
-impl Notes {
-    fn refuse(&mut self, request: &[u8], feature: Option<&str>, address: Option<String>) {
-        let refused = SshRefused { request: text(request), feature: feature.map(str::to_owned), address };
-        self.events.push(Kind::SshRefused(refused));
+impl Decision {
+    fn verdict(self, program: Option<&Program>, refusal: Verdict) -> Verdict {
+        match (self, program) {
+            (Self::Pass, _) => Verdict::Pass,
+            (Self::Drop, _) => Verdict::Drop,
+            (Self::Refuse, _) | (Self::End(_), None) => refusal,
+            // The signal comes first, or a shell would run the part of a line that it has.
+            (Self::End(why), Some(program)) => Verdict::End(vec![
+                (Side::Target, signal(program.id(Side::Target), "KILL")),
+                (Side::Target, Writer::message(wire::CHANNEL_CLOSE).u32(program.id(Side::Target))),
+                (Side::User, notice_on(program.id(Side::User), &why)),
+            ]),
+        }
     }
 }
 
@@ -220,19 +256,30 @@ fn channel_request(
     program: Option<&mut Program>,
     forwarding: &mut Forwarding,
     notes: &mut Notes,
-) -> Result<bool, Violation> {
-    let passes = match (from, name, program) {
-        _ if is_keepalive(name) => return Ok(false),
-        (_, b"eow@openssh.com", _) => true,
-        (Side::User, b"auth-agent-req@openssh.com", Some(_)) => return Ok(forwarding.ask_for_agent(name, notes)),
+) -> Result<Decision, Violation> {
+    let decision = match (from, name, program) {
+        _ if is_keepalive(name) => return Ok(Decision::Refuse),
+        (_, b"eow@openssh.com", _) => Decision::Pass,
+        (Side::User, b"auth-agent-req@openssh.com", Some(_)) => {
+            return Ok(if forwarding.ask_for_agent(name, notes) { Decision::Pass } else { Decision::Refuse });
+        }
         (Side::User, _, Some(program)) => program.request(name, fields, notes)?,
         (Side::Target, _, Some(program)) => program.report(name, fields, notes)?,
-        (_, _, None) => false,
+        (_, _, None) => Decision::Refuse,
     };
-    if !passes {
-        notes.refuse(name, None, None);
+    if let Decision::Refuse = decision {
+        notes.events.push(refusal(name, None, None));
     }
-    Ok(passes)
+    Ok(decision)
+}
+
+fn refusal(request: &[u8], feature: Option<&str>, address: Option<String>) -> Kind {
+    Kind::SshRefused(SshRefused { request: text(request), feature: feature.map(str::to_owned), address })
+}
+
+/// The request that has the target signal a channel's process group.
+pub(super) fn signal(id: u32, name: &str) -> Writer {
+    Writer::message(wire::CHANNEL_REQUEST).u32(id).string("signal").bool(false).string(name)
 }
 
 /// Requests that are sent in order to fail, and so are not worth an event. PuTTY's tune its windows.
@@ -250,14 +297,5 @@ fn pass_or_fail(passes: bool, header: Writer, wants_reply: bool) -> Verdict {
 }
 
 fn text(bytes: &[u8]) -> String {
-    cut(bytes, MAX_TEXT).0
-}
-
-/// At most `limit` bytes of text and, if there was more, an ellipsis and `true`.
-fn cut(bytes: &[u8], limit: usize) -> (String, bool) {
-    let text = String::from_utf8_lossy(bytes);
-    if text.len() <= limit {
-        return (text.into_owned(), false);
-    }
-    (format!("{}…", &text[..text.floor_char_boundary(limit)]), true)
+    shortened(&lossless(bytes), MAX_TEXT)
 }

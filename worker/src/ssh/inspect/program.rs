@@ -1,36 +1,80 @@
 //! A session channel, which runs one shell, command or subsystem.
 
 use limen_schemas::wire::event::Kind;
-use limen_schemas::wire::{SshExit, SshStart};
+use limen_schemas::wire::{SshEnv, SshExit, SshStart};
 use limen_ssh::wire::Reader;
 
-use super::sftp::Sftp;
-use super::{Notes, Violation, cut, text};
-use crate::recording::{MAX_MARKER, Size, Stream, Track};
+use super::{Side, Violation, text};
+use crate::recording::{Channel, MAX_COMMAND, Notes, Refusal, Size, Start, Stream, masked};
 
-/// The most of a command line that an event holds.
-const MAX_COMMAND: usize = 32 * 1024;
+/// The longest `NAME=VALUE` that may be set, as text. An event holds this much whole.
+const MAX_VARIABLE: usize = 16 << 10;
+/// Parts of the names of variables from which a shell, an interpreter or the loader takes code to run.
+const LOADERS: [&str; 14] = [
+    "ENV",
+    "BASH_FUNC",
+    "PROMPT_COMMAND",
+    "PS4",
+    "SHELL",
+    "ZDOTDIR",
+    "PATH",
+    "LD_",
+    "PYTHON",
+    "PERL",
+    "RUBY",
+    "NODE_",
+    "EDITOR",
+    "PAGER",
+];
 
 pub(super) struct Program {
     /// What events and the recording call this channel.
     number: u32,
+    /// Each side's number for it.
+    ids: [u32; 2],
     terminal: Option<Size>,
-    has_started: bool,
+    state: State,
     has_input: bool,
     /// How much input the target is ready for, in all and at once.
     window: u64,
     max_packet: u64,
-    track: Option<Track>,
-    sftp: Option<Sftp>,
+    channel: Option<Channel>,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum State {
+    New,
+    Running,
+    Exited,
+    /// The worker has closed the channel in the user's place.
+    Ended,
+}
+
+/// What becomes of a message.
+pub(super) enum Decision {
+    Pass,
+    Refuse,
+    Drop,
+    /// The channel must end, and the user be told this.
+    End(String),
 }
 
 impl Program {
     pub(super) fn new(number: u32) -> Self {
-        let (has_started, has_input) = (false, false);
-        Self { number, terminal: None, has_started, has_input, window: 0, max_packet: 0, track: None, sftp: None }
+        Self {
+            number,
+            ids: [0; 2],
+            terminal: None,
+            state: State::New,
+            has_input: false,
+            window: 0,
+            max_packet: 0,
+            channel: None,
+        }
     }
 
-    pub(super) fn confirm(&mut self, window: u32, max_packet: u32) {
+    pub(super) fn confirm(&mut self, ids: [u32; 2], window: u32, max_packet: u32) {
+        self.ids = ids;
         (self.window, self.max_packet) = (window.into(), max_packet.into());
     }
 
@@ -38,87 +82,153 @@ impl Program {
         self.window = self.window.saturating_add(bytes.into());
     }
 
-    /// Whether a request from the user may pass.
-    pub(super) fn request(&mut self, name: &[u8], mut fields: Reader, notes: &mut Notes) -> Result<bool, Violation> {
-        match name {
-            b"env" | b"signal" | b"break" => {}
+    pub(super) fn id(&self, side: Side) -> u32 {
+        self.ids[side as usize]
+    }
+
+    pub(super) fn has_terminal(&self) -> bool {
+        self.terminal.is_some()
+    }
+
+    pub(super) fn is_running(&self) -> bool {
+        self.state == State::Running
+    }
+
+    pub(super) fn was_ended(&self) -> bool {
+        self.state == State::Ended
+    }
+
+    pub(super) fn request(
+        &mut self,
+        name: &[u8],
+        mut fields: Reader,
+        notes: &mut Notes,
+    ) -> Result<Decision, Violation> {
+        Ok(match name {
+            b"signal" | b"break" => Decision::Pass,
+            b"env" => self.variable(fields.string()?, fields.string()?, notes),
             b"window-change" => {
                 let size = Size::new(fields.u32()?, fields.u32()?);
                 self.terminal = self.terminal.map(|_| size);
-                if let Some(track) = &mut self.track {
-                    notes.recording.resize(track, size);
+                if let Some(channel) = &mut self.channel {
+                    channel.resize(size, notes);
                 }
+                Decision::Pass
             }
             // We do not wait to learn whether a start worked. Were a second allowed, a shell could follow a failed
             // `sftp` and be taken for it.
-            _ if self.has_started => return Ok(false),
+            _ if self.state != State::New => Decision::Refuse,
+            // sshd would hand a program the input that came before it, which could not be told for a script then.
+            _ if self.has_input && self.terminal.is_none() => Decision::Refuse,
             b"pty-req" => {
-                fields.string()?;
+                let kind = fields.string()?;
                 self.terminal = Some(Size::new(fields.u32()?, fields.u32()?));
+                self.variable(b"TERM", kind, notes)
             }
-            b"shell" => self.start(Kind::SshShell, "shell", None, notes),
-            b"exec" => self.start(Kind::SshExec, "exec", Some(fields.string()?), notes),
-            b"subsystem" => return Ok(self.start_subsystem(fields.string()?, notes)),
-            _ => return Ok(false),
-        }
-        Ok(true)
+            b"shell" => self.start(Kind::SshShell, Start::Shell, notes),
+            b"exec" => self.start(Kind::SshExec, Start::Exec(fields.string()?), notes),
+            b"subsystem" => match fields.string()? {
+                // sshd reads `sftp\0` as `sftp`. A terminal would edit the requests after we had read them.
+                name if name.contains(&0) || (name == b"sftp" && self.terminal.is_some()) => Decision::Refuse,
+                name => self.start(Kind::SshSubsystem, Start::Subsystem(name), notes),
+            },
+            _ => Decision::Refuse,
+        })
     }
 
-    /// Whether a request from the target may pass.
-    pub(super) fn report(&mut self, name: &[u8], mut fields: Reader, notes: &mut Notes) -> Result<bool, Violation> {
+    /// Decides on a request from the target.
+    pub(super) fn report(&mut self, name: &[u8], mut fields: Reader, notes: &mut Notes) -> Result<Decision, Violation> {
         let (status, signal) = match name {
             b"exit-status" => (Some(fields.u32()?), None),
             b"exit-signal" => (None, Some(text(fields.string()?))),
-            _ => return Ok(name == b"xon-xoff"),
+            b"xon-xoff" => return Ok(Decision::Pass),
+            _ => return Ok(Decision::Refuse),
         };
         notes.events.push(Kind::SshExit(SshExit { channel: self.number, status, signal }));
-        Ok(true)
+        if let Some(channel) = &mut self.channel {
+            channel.exited(status, notes);
+        }
+        if self.was_ended() {
+            // A script that was cut short must not seem to have succeeded.
+            return Ok(Decision::Drop);
+        }
+        self.state = State::Exited;
+        Ok(Decision::Pass)
     }
 
-    pub(super) fn input(&mut self, stream: Stream, data: &[u8], notes: &mut Notes) -> Result<(), Violation> {
+    pub(super) fn input(&mut self, stream: Stream, data: &[u8], notes: &mut Notes) -> Result<Decision, Violation> {
         self.has_input = true;
-        let Some(sftp) = &mut self.sftp else { return Ok(()) };
-        // sshd silently discards extended data and what overruns its limits, so we would parse another stream than it.
-        let (Stream::Output, length) = (stream, data.len() as u64) else { return Err(Violation::NotSftp) };
+        let Some(channel) = self.channel.as_mut().filter(|channel| !channel.has_terminal()) else {
+            return Ok(Decision::Pass);
+        };
+        // sshd silently discards extended data and what overruns its limits, so we would read another stream than it.
+        let (Stream::Output, length) = (stream, data.len() as u64) else { return Err(Violation::ExtendedInput) };
         self.window =
             self.window.checked_sub(length).filter(|_| length <= self.max_packet).ok_or(Violation::Overrun)?;
-        sftp.requests(data, &mut notes.events)
+        match channel.input(data, notes) {
+            Ok(()) => Ok(Decision::Pass),
+            Err(refusal @ Refusal::LongScript) => Ok(self.end(refusal.to_string(), notes)),
+            Err(refusal @ Refusal::Sftp(_)) => Err(refusal.into()),
+        }
     }
 
     pub(super) fn output(&mut self, stream: Stream, data: &[u8], notes: &mut Notes) -> Result<(), Violation> {
-        if let (Some(sftp), Stream::Output) = (&mut self.sftp, stream) {
-            return sftp.replies(data);
+        let early = || Channel::start(self.number, Start::Unrequested, self.terminal, notes);
+        Ok(self.channel.get_or_insert_with(early).output(stream, data, notes)?)
+    }
+
+    pub(super) fn mark(&self, text: &str, notes: &mut Notes) {
+        if let Some(channel) = &self.channel {
+            channel.mark(text, notes);
         }
-        let early = || notes.recording.start(self.number, "output before any request", self.terminal);
-        let track = self.track.get_or_insert_with(early);
-        notes.recording.output(track, stream, data);
-        Ok(())
     }
 
     pub(super) fn finish(&mut self, notes: &mut Notes) {
-        if let Some(track) = &mut self.track {
-            notes.recording.finish(track);
+        if let Some(channel) = &mut self.channel {
+            channel.finish(notes);
         }
     }
 
-    fn start_subsystem(&mut self, name: &[u8], notes: &mut Notes) -> bool {
-        // sshd reads `sftp\0` as `sftp`. A terminal would edit the requests after we had read them, and there is no
-        // telling what a server does with input that came early.
-        if name.contains(&0) || (name == b"sftp" && (self.terminal.is_some() || self.has_input)) {
-            return false;
+    /// A value is often a secret, so it is stored only if it could be a program or name one.
+    fn variable(&mut self, name: &[u8], value: &[u8], notes: &mut Notes) -> Decision {
+        let setting = masked(&[name, b"=", value].concat());
+        if setting.text.len() > MAX_VARIABLE {
+            notes.events.push(super::refusal(b"env", None, None));
+            return self.end("a variable of more than 16 KiB cannot be audited".to_owned(), notes);
         }
-        self.sftp = (name == b"sftp").then(|| Sftp::new(self.number));
-        self.start(Kind::SshSubsystem, "subsystem", Some(name), notes);
-        true
+        let (name, stored) = setting.text.split_once('=').unwrap_or_default();
+        let is_word = value.iter().all(|byte| byte.is_ascii_alphanumeric() || b"._-=@:+/,".contains(byte));
+        let is_locale = matches!(name, "LANG" | "LANGUAGE" | "TERM" | "COLORTERM") || name.starts_with("LC_");
+        if !(is_word && is_locale) {
+            let value = (!is_word || LOADERS.iter().any(|part| name.contains(part))).then(|| stored.to_owned());
+            let masked = (value.is_some() && setting.has_secret).then_some(true);
+            notes.events.push(Kind::SshEnv(SshEnv { channel: self.number, name: name.to_owned(), value, masked }));
+        }
+        Decision::Pass
     }
 
-    fn start(&mut self, event: fn(SshStart) -> Kind, request: &str, command: Option<&[u8]>, notes: &mut Notes) {
-        let marker = command.map_or(request.to_owned(), |command| format!("{request} {}", cut(command, MAX_MARKER).0));
+    fn start(&mut self, event: fn(SshStart) -> Kind, start: Start, notes: &mut Notes) -> Decision {
+        let command = start.command().map(masked);
+        if command.as_ref().is_some_and(|command| command.text.len() > MAX_COMMAND) {
+            notes.events.push(super::refusal(start.request().as_bytes(), None, None));
+            return self.end(Refusal::LONG_COMMAND.to_owned(), notes);
+        }
         self.finish(notes);
-        self.track = Some(notes.recording.start(self.number, &marker, self.terminal));
-        self.has_started = true;
-        let (command, truncated) = command.map(|command| cut(command, MAX_COMMAND)).unzip();
-        let (terminal, truncated) = (self.terminal.is_some(), truncated == Some(true));
-        notes.events.push(event(SshStart { channel: self.number, command, terminal, truncated, masked: None }));
+        notes.events.push(event(SshStart {
+            channel: self.number,
+            masked: command.as_ref().is_some_and(|command| command.has_secret).then_some(true),
+            command: command.map(|command| command.text),
+            terminal: self.terminal.is_some(),
+            truncated: false,
+        }));
+        self.channel = Some(Channel::start(self.number, start, self.terminal, notes));
+        self.state = State::Running;
+        Decision::Pass
+    }
+
+    fn end(&mut self, why: String, notes: &mut Notes) -> Decision {
+        self.state = State::Ended;
+        self.mark(&format!("ended: {why}"), notes);
+        Decision::End(why)
     }
 }

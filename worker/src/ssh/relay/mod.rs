@@ -10,23 +10,24 @@ use std::future::poll_fn;
 use std::pin::pin;
 use std::task::{Context, Poll};
 
-use limen_schemas::wire::event::Kind;
 use limen_schemas::wire::{Cause, Reason};
 use tokio::time::Instant;
 
 use super::inspect::{Inspector, Side, Verdict};
 use super::leg::{Fault, Leg};
-use crate::spool::Journal;
+use super::stop::{self, Means};
+use crate::recording::{Store, stops_programs};
 
 /// With this much waiting to go out on one leg, the other is not read.
 const MAX_BACKLOG: usize = 128 * 1024;
 const SIDES: [Side; 2] = [Side::User, Side::Target];
 
-/// What the relay needs of a [`Journal`].
-pub(super) trait Store {
-    fn event(&self, kind: Kind) -> Result<(), Reason>;
-    fn record(&self, lines: &[u8]) -> Result<(), Reason>;
-    fn count(&self, bytes_in: u64, bytes_out: u64);
+/// How a session comes to be ended from outside.
+pub(super) struct Ending<R, E> {
+    pub(super) revoked: R,
+    /// Gives the true reason for a connection that was lost: the proxy may act on a revocation before the worker does.
+    pub(super) explain: E,
+    pub(super) means: Means,
 }
 
 struct Relay<'a, S> {
@@ -46,28 +47,34 @@ pub(super) async fn run(
     mut target: Leg,
     inspector: Inspector,
     store: &impl Store,
-    revoked: impl Future<Output = Reason>,
+    ending: Ending<impl Future<Output = Reason>, impl FnOnce(Reason) -> Reason>,
 ) -> Reason {
     let legs = [&mut user, &mut target];
     let mut relay = Relay { legs, is_dry: [false; 2], bytes: [0; 2], inspector, store, began: Instant::now() };
-    let mut revoked = pin!(revoked);
+    let mut revoked = pin!(ending.revoked);
     let reason = loop {
         tokio::select! {
             biased;
             reason = &mut revoked => break reason,
-            turn = relay.turn() => if let Err(reason) = turn { break reason },
+            turn = relay.turn() => if let Err(reason) = turn { break (ending.explain)(reason) },
         }
     };
-    relay.inspector.finish();
-    // The session has its reason already, and all that can be lost here is part of one character.
-    let _ = relay.commit();
-    store.count(relay.bytes[Side::User as usize], relay.bytes[Side::Target as usize]);
-    let shared = relay.inspector.shared_channels();
-    // A user who finished may have input still on its way. Once access is taken away, none of it may arrive.
-    let target = (reason.cause() == Cause::Closed).then_some(target);
+    let Relay { mut inspector, bytes, .. } = relay;
+    store.count(bytes[Side::User as usize], bytes[Side::Target as usize]);
+    // This is done again below, unless the session is dropped first.
+    inspector.finish();
+    inspector.notes.conclude(store);
+    let shared = inspector.shared_channels();
     let close_target = async {
-        if let Some(target) = target {
+        if reason.cause() == Cause::Closed {
+            // A user who finished may have input still on its way.
             target.hang_up(&reason.message).await;
+        } else if stops_programs(&reason) {
+            stop::programs(&mut target, &mut inspector, ending.means).await;
+            drop(target);
+            inspector.notes.conclude(store);
+        } else {
+            drop(target);
         }
     };
     let tell_user = async {
@@ -116,21 +123,18 @@ impl<S: Store> Relay<'_, S> {
         let verdict = self.inspector.inspect(from, message).map_err(|violation| {
             Reason::new(Cause::ProtocolError, format!("the worker cannot follow what {from} sent: {violation}"))
         })?;
-        self.commit()?;
-        let (to, message): (Side, &[u8]) = match &verdict {
-            Verdict::Pass => (from.other(), message),
-            Verdict::Replace(other) => (from.other(), other),
-            Verdict::Answer(answer) => (from, answer),
-            Verdict::Drop => return Ok(()),
-        };
-        self.leg(to).transport.send(message).map_err(|error| Fault::from(error).reason(to))
+        self.inspector.notes.commit(self.store)?;
+        match verdict {
+            Verdict::Pass => self.send(from.other(), message),
+            Verdict::Replace(other) => self.send(from.other(), &other),
+            Verdict::Answer(answer) => self.send(from, &answer),
+            Verdict::End(messages) => messages.iter().try_for_each(|(to, message)| self.send(*to, message)),
+            Verdict::Drop => Ok(()),
+        }
     }
 
-    fn commit(&mut self) -> Result<(), Reason> {
-        let notes = &mut self.inspector.notes;
-        let lines = notes.recording.take();
-        notes.events.drain(..).try_for_each(|event| self.store.event(event))?;
-        if lines.is_empty() { Ok(()) } else { self.store.record(&lines) }
+    fn send(&mut self, to: Side, message: &[u8]) -> Result<(), Reason> {
+        self.leg(to).transport.send(message).map_err(|error| Fault::from(error).reason(to))
     }
 
     /// Ready once there is reason for another turn.
@@ -165,19 +169,5 @@ impl<S: Store> Relay<'_, S> {
 
     fn leg(&mut self, side: Side) -> &mut Leg {
         self.legs[side as usize]
-    }
-}
-
-impl Store for Journal {
-    fn event(&self, kind: Kind) -> Result<(), Reason> {
-        Journal::event(self, kind)
-    }
-
-    fn record(&self, lines: &[u8]) -> Result<(), Reason> {
-        Journal::record(self, lines)
-    }
-
-    fn count(&self, bytes_in: u64, bytes_out: u64) {
-        Journal::count(self, bytes_in, bytes_out);
     }
 }

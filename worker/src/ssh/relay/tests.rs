@@ -6,13 +6,14 @@ use std::sync::{Arc, Mutex};
 use std::task::Waker;
 
 use limen_identity::{SshAuthority, generate_ssh_key};
-use limen_snapshot::Features;
+use limen_schemas::wire::event::Kind;
+use limen_snapshot::{Features, Record};
 use limen_ssh::wire::*;
 use limen_ssh::{Credential, Error, HostTrust, Transport};
 use tokio::sync::oneshot;
 
 use super::*;
-use crate::recording::{Recording, tests::texts};
+use crate::recording::tests::{recording, texts};
 
 const USER: usize = 0;
 const TARGET: usize = 1;
@@ -22,6 +23,7 @@ const PIPE: usize = 16 * 1024;
 struct Stored {
     events: Vec<Kind>,
     lines: Vec<u8>,
+    unfinished: Vec<u32>,
     is_full: bool,
 }
 
@@ -40,6 +42,10 @@ impl Store for Mutex<Stored> {
     }
 
     fn count(&self, _: u64, _: u64) {}
+
+    fn summarise(&self, _: Vec<String>, unfinished: Vec<u32>) {
+        self.lock().unwrap().unfinished = unfinished;
+    }
 }
 
 struct End {
@@ -78,9 +84,11 @@ impl Bench {
     fn new(is_master: bool) -> Self {
         let ((user, to_user), (to_target, target)) = (connect(), connect());
         let (stored, (revoke, revoked)) = (Arc::<Mutex<Stored>>::default(), oneshot::channel());
-        let (store, inspector) = (stored.clone(), Inspector::new(Features::default(), Recording::new(0)));
+        let (store, inspector) = (stored.clone(), Inspector::new(Features::default(), recording(Record::Scripts)));
         let relay = async move {
-            run(to_user, to_target, inspector, &*store, async { revoked.await.unwrap() }).await;
+            let ending =
+                Ending { revoked: async { revoked.await.unwrap() }, explain: |seen| seen, means: Means::Signal };
+            run(to_user, to_target, inspector, &*store, ending).await;
         };
         let ends = [user, target].map(|leg| End { leg, is_reading: true, received: vec![], fault: None });
         let mut bench = Self { ends, relay: Some(Box::pin(relay)), stored, revoke: Some(revoke) };
@@ -193,7 +201,7 @@ fn what_cannot_be_stored_goes_nowhere() {
             bench.send(from, &message);
             bench.settle();
             assert_eq!(bench.told(), "limen: the spool is full");
-            assert!(bench.ends.iter().all(|end| end.received.is_empty()));
+            assert!(bench.ends.iter().all(|end| !end.received.contains(&message)));
         });
     }
 }
@@ -207,6 +215,21 @@ fn a_revocation_beats_waiting_input_and_is_explained() {
         bench.settle();
         assert_eq!(bench.told(), "limen: locked: by bob");
         assert!(matches!(&bench.ends[TARGET], End { received, fault: Some(Fault::Closed), .. } if received.is_empty()));
+    });
+}
+
+#[test]
+fn a_revocation_signals_a_program_and_names_it_until_it_exits() {
+    with_bench(false, |mut bench| {
+        bench.send(USER, &exec());
+        bench.settle();
+        bench.revoke.take().unwrap().send(Reason::new(Cause::Locked, "locked")).unwrap();
+        bench.settle();
+        assert_eq!(bench.ends[TARGET].received, [exec(), crate::ssh::inspect::signal(0, "KILL").to_vec()]);
+        assert_eq!(bench.stored.lock().unwrap().unfinished, [0]);
+        bench.send(TARGET, &Writer::message(CHANNEL_REQUEST).u32(0).string("exit-signal").bool(false).string("KILL"));
+        bench.settle();
+        assert!(bench.stored.lock().unwrap().unfinished.is_empty() && bench.ends[TARGET].fault.is_some());
     });
 }
 

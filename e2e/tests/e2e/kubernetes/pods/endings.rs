@@ -3,7 +3,7 @@
 use std::io::{ErrorKind, Read, Write};
 use std::net::{Ipv4Addr, TcpListener, TcpStream};
 
-use limen_e2e::{Database, Run, Shell, Signal, connect, ending, eventually, free_port};
+use limen_e2e::{Database, Run, Shell, Signal, connect, ending, eventually, free_port, program, variables};
 
 use super::{Over, PODS, Scene};
 use crate::kubernetes::ALICE;
@@ -57,6 +57,29 @@ fn one_lock_ends_a_shell_a_forward_a_watch_an_exec_and_a_psql_each_with_the_reas
 }
 
 #[test]
+fn a_lock_stops_the_job_in_a_terminal_and_names_an_exec_that_cannot_be_stopped() {
+    let scene = Scene::start();
+    let start = |over, seconds: u32| {
+        let kubectl = scene.kubectl(over, &[]);
+        let mut script = program("script");
+        script.envs(variables(&kubectl)).env("KUBECTL", kubectl.get_program());
+        let line = format!(r#"exec "$KUBECTL" exec -it box -- sh -c 'trap "" HUP; echo started; sleep {seconds}'"#);
+        let mut job = scene.cluster.spawn(&format!("job-{seconds}"), script.args(["-qefc", &line, "/dev/null"]));
+        job.logs("started");
+        job
+    };
+    let _jobs = [start(Over::WebSocket, 301), start(Over::Spdy, 302)];
+    let _shell = scene.shell(Over::WebSocket);
+    let sleepers = || PODS.kubectl(&["exec", "box", "--", "ps"]).ok().matches("sleep 30").count();
+    assert!(sleepers() >= 2);
+
+    scene.cluster.admin(&["lock", ALICE]).ok();
+    eventually("both jobs to stop", || (sleepers() == 0).then_some(()));
+    let plain = scene.cluster.event("kubernetes.attempt", |it| it["command"] == "sh");
+    assert_eq!(scene.cluster.end_of(plain["session"].as_str().unwrap())["unfinished_channels"][0], 0);
+}
+
+#[test]
 fn a_stream_that_cannot_be_followed_ends_alone_and_says_why() {
     let (scene, port) = (Scene::start(), free_port());
     let mut neighbour = scene.shell(Over::WebSocket);
@@ -103,7 +126,7 @@ fn an_exec_that_can_no_longer_be_recorded_ends() {
     });
     let mut shell = scene.shell(Over::Spdy);
     scene.cluster.control_plane.signal(Signal::STOP);
-    shell.types("cat /dev/zero\n");
+    shell.types("yes\n");
     shell.ends_with("the worker's spool is full");
     scene.cluster.control_plane.signal(Signal::CONT);
     scene.cluster.event("session.end", |end| end["cause"] == "not_recorded");

@@ -8,32 +8,16 @@ use limen_e2e::{Process, Run, Shell, connect, free_port, program, variables};
 use serde_json::Value;
 
 use super::{Over, PODS, Scene};
+use crate::ssh::cast::Cast;
 use crate::ssh::noise;
 
-/// A stream that has ended.
-struct Recorded {
-    end: Value,
-    exit: Value,
-    lines: Vec<(f64, char, String)>,
-}
-
-impl Recorded {
-    #[track_caller]
-    fn of(scene: &Scene, field: &str, text: &str) -> Self {
-        let end = scene.end_of(field, text);
-        assert_eq!(end["cause"], "closed", "{end}");
-        let exit = scene.cluster.event("kubernetes.exit", |exit| exit["session"] == end["session"]);
-        let cast = scene.cluster.admin.limen(&["play", end["session"].as_str().unwrap(), "--format", "asciicast"]).ok();
-        Self { end, exit, lines: cast.lines().skip(1).map(|line| serde_json::from_str(line).unwrap()).collect() }
-    }
-
-    fn all(&self, code: char) -> Vec<&str> {
-        self.lines.iter().filter(|line| line.1 == code).map(|line| line.2.as_str()).collect()
-    }
-
-    fn output(&self) -> String {
-        self.all('o').concat()
-    }
+/// The recording and the `kubernetes.exit` of the stream whose request has `text` in `field`.
+#[track_caller]
+fn recorded(scene: &Scene, field: &str, text: &str) -> (Cast, Value) {
+    let end = scene.end_of(field, text);
+    assert_eq!(end["cause"], "closed", "{end}");
+    let exit = scene.cluster.event("kubernetes.exit", |exit| exit["session"] == end["session"]);
+    (Cast::of(&scene.cluster, end["session"].as_str().unwrap()), exit)
 }
 
 #[test]
@@ -64,19 +48,28 @@ fn works_and_is_recorded(over: Over) {
 fn exec(scene: &Scene, over: Over) {
     let ran = scene.kubectl(over, &["exec", "box", "--", "sh", "-c", "printf out; printf err >&2; exit 42"]).run();
     assert!(ran.status.code() == Some(42) && ran.stdout == b"out" && ran.stderr.starts_with("err"), "{ran}");
-    let recorded = Recorded::of(scene, "command", "exit 42");
-    assert!(["outerr", "errout"].contains(&&*recorded.output()), "{:?}", recorded.lines);
-    assert_eq!(recorded.exit["status"], 42);
+    let (cast, exit) = recorded(scene, "command", "exit 42");
+    assert!(["outerr", "errout"].contains(&&*cast.output()), "{:?}", cast.text);
+    assert_eq!(exit["status"], 42);
 
     // `wc` says nothing until its input ends.
     let input = b"hunter2\n".repeat(100_000);
     assert_eq!(scene.kubectl(over, &["exec", "-i", "box", "--", "wc", "-l"]).feed(&input).ok(), "100000\n");
-    let recorded = Recorded::of(scene, "command", "wc -l");
-    assert_eq!((&*recorded.output(), &recorded.exit["status"]), ("100000\n", &0.into()));
-    assert!((800_000..900_000).contains(&recorded.end["bytes_in"].as_u64().unwrap()), "{}", recorded.end);
+    let (cast, exit) = recorded(scene, "command", "wc -l");
+    assert_eq!((&*cast.output(), &exit["status"]), ("100000\n", &0.into()));
+    assert!((800_000..900_000).contains(&cast.end["bytes_in"].as_u64().unwrap()), "{}", cast.end);
+
+    assert!(!cast.text.contains("hunter2"));
+    cast.marks("left out 800000 of 800000 bytes of input");
+
+    let script = "echo $((6 * 7))\n";
+    let mut sh = scene.kubectl(over, &["exec", "-i", "box", "--", "env", "API_TOKEN=hunter2hunter2", "sh"]);
+    assert_eq!(sh.feed(script.as_bytes()).ok(), "42\n");
+    let (cast, _) = recorded(scene, "command", "API_TOKEN");
+    assert!(cast.input() == script && !cast.text.contains("hunter2"), "{}", cast.text);
 
     scene.kubectl(over, &["exec", "box", "--", "no-such-program"]).fails_with("executable file not found");
-    let exit = Recorded::of(scene, "command", "no-such-program").exit;
+    let (_, exit) = recorded(scene, "command", "no-such-program");
     assert!(exit["status"].is_null() && exit["error"].as_str().unwrap().contains("not found"), "{exit}");
 }
 
@@ -97,12 +90,12 @@ fn terminal(scene: &Scene, over: Over) {
     shell.types("until stty size | grep ' 132'; do sleep 0.1; done; printf '\\033[1mbold\\033[0m\\n'; exit 3\n");
     assert_eq!(shell.0.exit().code(), Some(3));
 
-    let recorded = Recorded::of(scene, "command", "PS1=ready:");
-    assert_eq!((recorded.all('r'), &recorded.exit["status"]), (vec!["100x30", "132x30"], &3.into()));
-    assert!(recorded.output().contains("\x1b[1mbold") && shell.0.log().contains(&recorded.output()));
-    let played = scene.cluster.play(recorded.end["session"].as_str().unwrap());
+    let (cast, exit) = recorded(scene, "command", "PS1=ready:");
+    assert_eq!((cast.all('r'), &exit["status"]), (vec!["100x30", "132x30"], &3.into()));
+    assert!(cast.output().contains("\x1b[1mbold") && shell.0.log().contains(&cast.output()));
+    let played = scene.cluster.play(cast.end["session"].as_str().unwrap());
     assert!(played.contains("length 14\n") && played.contains("bold\n"), "{played}");
-    for record in [recorded.output(), scene.cluster.admin(&["audit"]).ok(), scene.cluster.worker.log()] {
+    for record in [cast.output(), scene.cluster.admin(&["audit"]).ok(), scene.cluster.worker.log()] {
         assert!(!record.contains("hunter2"), "{record}");
     }
 }
@@ -114,9 +107,9 @@ fn attach(scene: &Scene, over: Over) {
     shell.answers();
     shell.types("exit\n");
     assert!(shell.0.exit().success());
-    let recorded = Recorded::of(scene, "subresource", "attach");
-    assert!(recorded.output().starts_with("answer-") && shell.0.log().contains(&recorded.output()));
-    assert_eq!(recorded.all('m'), ["channel 0: attach"]);
+    let (cast, _) = recorded(scene, "subresource", "attach");
+    assert!(cast.output().starts_with("answer-") && shell.0.log().contains(&cast.output()));
+    assert_eq!(cast.all('m'), ["channel 0: attach"]);
 }
 
 fn copy(scene: &Scene, over: Over) {
@@ -129,8 +122,7 @@ fn copy(scene: &Scene, over: Over) {
     assert!(fs::read(back).unwrap() == file);
     // kubectl hangs up at the archive's end, without waiting for the exit.
     let session = scene.end_of("command", "tar cf")["session"].as_str().unwrap().to_owned();
-    let cast = scene.cluster.admin.limen(&["play", &session, "--format", "asciicast"]).ok();
-    assert!(cast.lines().last().unwrap().contains("output past 1 MiB is not recorded"));
+    Cast::of(&scene.cluster, &session).marks("binary output is left out here");
 }
 
 fn forward(scene: &Scene, over: Over) {

@@ -18,11 +18,42 @@ fn a_shell_is_audited_and_recorded_without_its_keystrokes() {
 }
 
 #[test]
-fn a_long_command_is_cut_and_marked() {
+fn a_command_is_stored_whole_or_ends_its_channel() {
+    let (mut inspector, longest) = (with_channel(ALL), " ".repeat(128 << 10));
+    inspector.pass(User, &request(TARGETS, "exec").string(&longest));
+    assert_eq!(inspector.events(), [Kind::SshExec(SshStart { command: Some(longest.clone()), ..Default::default() })]);
+
+    for name in ["exec", "subsystem", "env"] {
+        let mut inspector = with_channel(ALL);
+        let verdict = inspector.inspect(User, &request(TARGETS, name).string(longest.clone() + "x").string(""));
+        assert!(matches!(verdict, Ok(Verdict::End(messages)) if messages.contains(&(Target, close(TARGETS)))));
+        assert_eq!(inspector.events(), [refused(name, None, None)]);
+        for late in [request(TARGETS, "shell"), data(TARGETS, "id\n"), close(TARGETS)] {
+            assert_eq!(inspector.inspect(User, &late), Ok(Verdict::Drop));
+        }
+    }
+}
+
+#[test]
+fn a_variables_value_is_stored_only_if_it_could_carry_a_program() {
     let mut inspector = with_channel(ALL);
-    inspector.pass(User, &request(TARGETS, "exec").string("€".repeat(50_000)));
-    let command = Some("€".repeat(32 * 1024 / 3) + "…");
-    assert_eq!(inspector.events(), [Kind::SshExec(SshStart { command, truncated: true, ..Default::default() })]);
+    for (name, value) in [("LANG", "C.UTF-8"), ("PIN", "1234"), ("BASH_ENV", "/tmp/x"), ("LC_X", "rm -rf /")] {
+        inspector.pass(User, &request(TARGETS, "env").string(name).string(value));
+    }
+    let stored = [("PIN", None), ("BASH_ENV", Some("/tmp/x")), ("LC_X", Some("rm -rf /"))];
+    let event = |(name, value): (&str, Option<&str>)| {
+        Kind::SshEnv(SshEnv { name: name.into(), value: value.map(Into::into), ..Default::default() })
+    };
+    assert_eq!(inspector.events(), stored.map(event));
+}
+
+#[test]
+fn a_script_cannot_be_sent_ahead_of_its_shell() {
+    for start in [request(TARGETS, "exec").string("bash"), terminal(TARGETS)] {
+        let mut inspector = with_channel(ALL);
+        inspector.pass(User, &data(TARGETS, "reboot\n"));
+        assert_eq!(inspector.inspect(User, &start), failed());
+    }
 }
 
 #[test]
@@ -52,7 +83,7 @@ fn closing_early_does_not_stop_the_recording() {
     assert_eq!(inspector.inspect(User, &open("direct-tcpip", USERS)), Err(Violation::AlreadyOpen(USERS)));
     inspector.pass(Target, &data(USERS, b"late\xe2"));
     inspector.pass(Target, &close(USERS));
-    assert_eq!(inspector.recorded('o').concat(), "late\u{fffd}");
+    assert_eq!(inspector.recorded('o').concat(), "late\u{10ffe2}");
     inspector.pass(User, &open("session", USERS));
 }
 

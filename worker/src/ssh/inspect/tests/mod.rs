@@ -4,7 +4,7 @@ mod channels;
 mod features;
 mod sftp;
 
-use limen_schemas::wire::{Sftp, SshExit, SshForward, SshStart};
+use limen_schemas::wire::{Sftp, SftpAttempt, SshEnv, SshExit, SshForward, SshStart};
 use limen_ssh::wire::*;
 use proptest::collection::vec;
 use proptest::prelude::*;
@@ -13,7 +13,7 @@ use proptest::test_runner::RngSeed;
 
 use super::Side::{Target, User};
 use super::*;
-use crate::recording::tests::texts;
+use crate::recording::tests::{recording, texts};
 
 const ALL: Features = Features { port_forward: true, remote_forward: true, agent: true };
 /// The two ends' numbers for the channel that `with_channel` opens.
@@ -21,7 +21,7 @@ const USERS: u32 = 7;
 const TARGETS: u32 = u32::MAX;
 
 fn inspector(allowed: Features) -> Inspector {
-    Inspector::new(allowed, Recording::new(0))
+    Inspector::new(allowed, recording(limen_snapshot::Record::Scripts))
 }
 
 fn with_channel(allowed: Features) -> Inspector {

@@ -1,0 +1,167 @@
+//! Tells the text in a stream from the binary, run by run.
+//!
+//! Text ends where control bytes crowd together. A NUL that ends a string does not count, so `find -print0` is text, and
+//! neither do bytes above 127, so every encoding is. Text resumes with any run of [`MIN_TEXT`] printable bytes, which
+//! random bytes hold once in some megabytes.
+
+use super::Omission;
+use super::lane::Sink;
+
+/// Binary starts with this many control bytes, each within [`CALM`] bytes of the last.
+const CROWD: usize = 8;
+const CALM: usize = 24;
+const MIN_TEXT: usize = 16;
+/// Text that is all that a write holds, or that ends the stream, may be as short as this.
+const MIN_LONE_TEXT: usize = 3;
+/// Within binary, text that is not ASCII is looked for at this interval.
+const STRIDE: usize = 256;
+
+#[derive(Default)]
+pub(super) struct Judge {
+    is_binary: bool,
+    /// In text, how many control bytes have crowded together, and how many bytes have followed the last.
+    crowd: usize,
+    calm: usize,
+    /// In text, whether a NUL would end a string.
+    is_in_string: bool,
+    /// In binary, the printable bytes at the end of the last write. They may be the start of some text.
+    tail: Vec<u8>,
+}
+
+impl Judge {
+    pub(super) fn push(&mut self, mut bytes: &[u8], sink: &mut impl Sink) {
+        if self.is_binary {
+            let printable = printable_after(bytes);
+            if self.tail.len() + printable >= MIN_TEXT || (printable == bytes.len() && printable >= MIN_LONE_TEXT) {
+                sink.keep(&self.tail);
+                *self = Self::default();
+            } else if printable == bytes.len() {
+                return self.tail.extend(bytes);
+            }
+            self.tail.clear();
+        }
+        while !bytes.is_empty() {
+            bytes = if self.is_binary { self.skip_binary(bytes) } else { self.keep_text(bytes, sink) };
+        }
+    }
+
+    pub(super) fn finish(&mut self, sink: &mut impl Sink) {
+        if self.tail.len() >= MIN_LONE_TEXT {
+            sink.keep(&self.tail);
+        }
+        self.tail.clear();
+    }
+
+    /// Keeps the text that `bytes` start with, and returns the rest.
+    fn keep_text<'a>(&mut self, bytes: &'a [u8], sink: &mut impl Sink) -> &'a [u8] {
+        let mut crowd_start = 0;
+        for (number, block) in bytes.chunks(64).enumerate() {
+            if !has_control(block) {
+                self.calm += block.len();
+                self.is_in_string = true;
+                continue;
+            }
+            for (at, &byte) in (64 * number..).zip(block) {
+                let counts = is_control(byte) && !(byte == 0 && self.is_in_string);
+                self.is_in_string = !is_control(byte);
+                if !counts {
+                    self.calm += 1;
+                    continue;
+                }
+                if self.calm >= CALM || self.crowd == 0 {
+                    self.crowd = 0;
+                    crowd_start = at;
+                }
+                self.crowd += 1;
+                self.calm = 0;
+                if self.crowd == CROWD {
+                    sink.keep(&bytes[..crowd_start]);
+                    sink.omit(Omission::Binary);
+                    self.is_binary = true;
+                    return &bytes[crowd_start..];
+                }
+            }
+        }
+        sink.keep(bytes);
+        &[]
+    }
+
+    /// Returns what follows the binary that `bytes` start with. Every byte of a copy passes through this loop.
+    fn skip_binary<'a>(&mut self, bytes: &'a [u8]) -> &'a [u8] {
+        let text_around = |at: usize| {
+            let start = at - printable_before(&bytes[..at]);
+            (printable_after(&bytes[start..]) >= MIN_TEXT).then_some(start)
+        };
+        for (number, block) in bytes.chunks(STRIDE).enumerate() {
+            let words = block.as_chunks().0;
+            let has_ascii = words.iter().fold(false, |found, word| found | looks_like_ascii(*word));
+            let in_ascii = || {
+                let mut candidates = words.iter().enumerate().filter(|(_, word)| looks_like_ascii(**word));
+                candidates.find_map(|(index, _)| text_around(STRIDE * number + 8 * index))
+            };
+            let in_other = || text_around(STRIDE * number);
+            let is_calm = block.first_chunk::<32>().is_some_and(|start| !has_control(start));
+            if let Some(start) = has_ascii.then(in_ascii).flatten().or_else(|| is_calm.then(in_other)?) {
+                *self = Self::default();
+                return &bytes[start..];
+            }
+        }
+        let start = bytes.len() - printable_before(bytes);
+        if printable_after(&bytes[start..]) >= MIN_TEXT {
+            *self = Self::default();
+            return &bytes[start..];
+        }
+        self.tail = bytes[start..].to_vec();
+        &[]
+    }
+}
+
+/// Whether text has no use for this byte. It has one for a bell, a backspace, white space and an escape.
+fn is_control(byte: u8) -> bool {
+    (byte < 0x07) | ((byte > 0x0d) & (byte < 0x20) & (byte != 0x1b))
+}
+
+/// A fold has no early exit, so the compiler tests many bytes at once.
+fn has_control(bytes: &[u8]) -> bool {
+    bytes.iter().fold(false, |found, &byte| found | is_control(byte))
+}
+
+/// Whether all eight bytes are from 9 to 127.
+fn looks_like_ascii(word: [u8; 8]) -> bool {
+    let word = u64::from_le_bytes(word);
+    (word | word.wrapping_sub(0x0909_0909_0909_0909)) & 0x8080_8080_8080_8080 == 0
+}
+
+/// The length of the one printable UTF-8 character that `bytes` hold, if they hold just that.
+fn printable(bytes: &[u8]) -> Option<usize> {
+    let is_printable = match bytes {
+        [byte] => byte.is_ascii() && !is_control(*byte),
+        [0xc2..=0xdf, 0x80..=0xbf] => true,
+        [0xe0..=0xef, 0x80..=0xbf, 0x80..=0xbf] => true,
+        [0xf0..=0xf4, 0x80..=0xbf, 0x80..=0xbf, 0x80..=0xbf] => true,
+        _ => false,
+    };
+    is_printable.then_some(bytes.len())
+}
+
+/// How many printable bytes `bytes` start with. It stops counting once there are enough.
+fn printable_after(bytes: &[u8]) -> usize {
+    let mut length = 0;
+    while length < MIN_TEXT
+        && let Some(more) = (1..=4).find_map(|size| printable(bytes.get(length..length + size)?))
+    {
+        length += more;
+    }
+    length
+}
+
+/// How many printable bytes `bytes` end with, counting the start of a character that goes on past them.
+fn printable_before(bytes: &[u8]) -> usize {
+    let is_continuation = |byte: &&u8| (0x80..0xc0).contains(*byte);
+    let lead = bytes.len().checked_sub(1 + bytes.iter().rev().take(2).take_while(is_continuation).count());
+    let mut start = lead.filter(|&lead| bytes[lead] >= 0xc2).unwrap_or(bytes.len());
+    while let Some(more) = (1..=4).find_map(|size| printable(&bytes[start.checked_sub(size)?..start])) {
+        start -= more;
+    }
+    bytes.len() - start
+}

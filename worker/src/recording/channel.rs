@@ -1,0 +1,290 @@
+//! One program's streams, and what is kept of each.
+
+use std::borrow::Cow;
+
+use limen_schemas::wire::AnsibleModule;
+use limen_schemas::wire::event::Kind;
+use limen_snapshot::Record;
+
+use super::ansible::{Payload, Report};
+use super::binary::Judge;
+use super::command::{Command, Language};
+use super::lane::{Lane, Sink, Writer};
+use super::password::Password;
+use super::transfer::{Fault, Log, Transfer};
+use super::{Notes, Omission, Recording, Size, Stream, Track, lossless, masked, shortened};
+
+/// The longest command that may run, as text. Linux starts no longer one.
+pub(crate) const MAX_COMMAND: usize = 128 << 10;
+/// The most that is kept of a channel's output, and the longest script, unless `record` is `all`.
+const MAX_KEPT: u64 = 64 << 20;
+/// How much of a command goes into the marker at its start.
+const MAX_MARKER: usize = 200;
+
+/// What a channel runs.
+#[derive(Clone, Copy)]
+pub(crate) enum Start<'a> {
+    Shell,
+    Exec(&'a [u8]),
+    Subsystem(&'a [u8]),
+    /// A container's main program, which may be a shell.
+    Attach,
+    /// Nothing yet, though the target sends output.
+    Unrequested,
+}
+
+/// Why some data may not pass.
+#[derive(Debug, PartialEq, Eq, thiserror::Error)]
+pub(crate) enum Refusal {
+    #[error("a script of more than 64 MiB cannot be recorded; copy it to the target and run it there")]
+    LongScript,
+    #[error("the `sftp` subsystem {0}")]
+    Sftp(Fault),
+}
+
+pub(crate) struct Channel {
+    track: Track,
+    lanes: [Lane; 3],
+    script: Option<Script>,
+    /// For the output and the errors, unless all of them is kept.
+    judges: Option<[Judge; 2]>,
+    report: Option<Report>,
+    transfer: Option<Transfer>,
+    status: Option<u32>,
+}
+
+struct Script {
+    length: u64,
+    password: Option<Password>,
+    /// Only Python can be Ansible.
+    payload: Option<Payload>,
+}
+
+/// Stands in for the recording where a script is followed but not kept.
+struct Discard;
+
+impl Channel {
+    pub(crate) fn start(number: u32, start: Start, terminal: Option<Size>, notes: &mut Notes) -> Self {
+        let command = start.command().map_or_else(Command::shell, |line| Command::read(&lossless(line)));
+        let recording = &mut notes.recording;
+        let marker = start.marker(recording);
+        let keeps_all = recording.record == Record::All;
+        let is_filtered = terminal.is_none() && !keeps_all;
+        let track = Track { channel: number, terminal, room: is_filtered.then_some(MAX_KEPT) };
+        recording.mark(&track, &marker);
+        // A shell would run the lines within a transfer's packets, so a channel that reads a script is never a transfer.
+        let transfer = match start {
+            _ if terminal.is_some() || command.script.is_some() => None,
+            Start::Subsystem(b"sftp") => Some(Transfer::sftp_subsystem()),
+            _ => Some(Transfer::possible(command.words)),
+        };
+        let script = command.script.filter(|_| is_filtered).map(|language| Script {
+            length: 0,
+            password: command.password_prompt.map(Password::new),
+            payload: (language == Language::Python).then(Payload::default),
+        });
+        let lanes = [Stream::Input, Stream::Output, Stream::Errors].map(|it| Lane::new(it, recording.key.hash()));
+        let judges = is_filtered.then(Default::default);
+        let mut channel = Self { track, lanes, script, judges, report: None, transfer, status: None };
+        if !matches!(start, Start::Unrequested) {
+            notes.started(number);
+        }
+        if let Some(module) = command.ansible_module {
+            channel.ansible(&module, notes);
+        }
+        channel
+    }
+
+    pub(crate) fn input(&mut self, bytes: &[u8], notes: &mut Notes) -> Result<(), Refusal> {
+        if self.track.terminal.is_some() || bytes.is_empty() {
+            return Ok(());
+        }
+        let Some(bytes) = self.besides_transfer(Stream::Input, bytes, notes)? else { return Ok(()) };
+        let record = notes.recording.record;
+        if let (Some(script), Record::Scripts) = (&mut self.script, record) {
+            script.length += bytes.len() as u64;
+            if script.length > MAX_KEPT {
+                return Err(Refusal::LongScript);
+            }
+        }
+        let lane = &mut self.lanes[Stream::Input as usize];
+        lane.hash.update(&bytes);
+        let mut writer = Writer { lane, track: &mut self.track, recording: &mut notes.recording };
+        let module = match (record, &mut self.script) {
+            (Record::All, _) => {
+                writer.keep(&bytes);
+                None
+            }
+            (Record::Scripts, Some(script)) => script.push(&bytes, &mut writer),
+            (Record::Scripts | Record::Output, script) => {
+                writer.omit(Omission::Input);
+                script.as_mut().and_then(|script| script.push(&bytes, &mut Discard))
+            }
+        };
+        if let Some(module) = module {
+            self.ansible(&module, notes);
+        }
+        Ok(())
+    }
+
+    pub(crate) fn output(&mut self, stream: Stream, bytes: &[u8], notes: &mut Notes) -> Result<(), Refusal> {
+        if bytes.is_empty() {
+            return Ok(());
+        }
+        if let (Stream::Errors, Some(Script { password: Some(password), .. })) = (stream, &mut self.script) {
+            password.errors(bytes);
+        }
+        if let Some(bytes) = self.besides_transfer(stream, bytes, notes)? {
+            self.ordinary_output(stream, &bytes, &mut notes.recording);
+        }
+        Ok(())
+    }
+
+    pub(crate) fn resize(&mut self, size: Size, notes: &mut Notes) {
+        if let Some(old) = &mut self.track.terminal {
+            *old = size;
+            notes.recording.turn_to(&self.track);
+        }
+    }
+
+    pub(crate) fn has_terminal(&self) -> bool {
+        self.track.terminal.is_some()
+    }
+
+    /// Notes that the program has ended, with `status` unless a signal ended it.
+    pub(crate) fn exited(&mut self, status: Option<u32>, notes: &mut Notes) {
+        self.status = status;
+        notes.unfinished.remove(&self.track.channel);
+    }
+
+    pub(crate) fn mark(&self, text: &str, notes: &mut Notes) {
+        notes.recording.mark(&self.track, text);
+    }
+
+    /// Writes out what was being held back, since no more will come.
+    pub(crate) fn finish(&mut self, notes: &mut Notes) {
+        if let Some(transfer) = self.transfer.take() {
+            let unparsed = transfer.finish(self.status, &mut Log { track: &self.track, notes });
+            if self.judges.is_some() && !unparsed.is_empty() {
+                self.ordinary_output(Stream::Output, &unparsed, &mut notes.recording);
+            }
+        }
+        let recording = &mut notes.recording;
+        let first_line = self.script.take().and_then(|script| script.password?.finish());
+        if let (Some(line), Record::Scripts) = (first_line, recording.record) {
+            let mut writer = self.writer(Stream::Input, recording);
+            writer.flush();
+            writer.mark("sudo asked for no password, so this was the script's first line");
+            writer.keep(&line);
+        }
+        for (stream, mut judge) in
+            [Stream::Output, Stream::Errors].into_iter().zip(self.judges.take().into_iter().flatten())
+        {
+            judge.finish(&mut self.writer(stream, recording));
+        }
+        for stream in [Stream::Input, Stream::Output, Stream::Errors] {
+            self.writer(stream, recording).finish();
+        }
+    }
+
+    /// Shows `bytes` to the transfer, if there may be one, and returns those that are to be treated as any others are.
+    fn besides_transfer<'a>(
+        &mut self,
+        stream: Stream,
+        bytes: &'a [u8],
+        notes: &mut Notes,
+    ) -> Result<Option<Cow<'a, [u8]>>, Refusal> {
+        let Some(transfer) = self.transfer.as_mut().filter(|_| stream != Stream::Errors) else {
+            return Ok(Some(bytes.into()));
+        };
+        let ordinary = transfer.push(stream, bytes, &mut Log { track: &self.track, notes }).map_err(Refusal::Sftp)?;
+        Ok(if notes.recording.record == Record::All { Some(bytes.into()) } else { ordinary })
+    }
+
+    fn ordinary_output(&mut self, stream: Stream, bytes: &[u8], recording: &mut Recording) {
+        let lane = &mut self.lanes[stream as usize];
+        lane.hash.update(bytes);
+        let mut writer = Writer { lane, track: &mut self.track, recording };
+        let mut judge = self.judges.as_mut().map(|judges| &mut judges[usize::from(stream == Stream::Errors)]);
+        let mut show = |bytes: &[u8], writer: &mut Writer| match &mut judge {
+            _ if bytes.is_empty() => {}
+            Some(_) if writer.track.room == Some(0) => writer.omit(Omission::OutputLimit),
+            Some(judge) => judge.push(bytes, writer),
+            None => writer.keep(bytes),
+        };
+        let report = self.report.as_mut().filter(|_| stream == Stream::Output);
+        let [before, result, after] = report.map_or([bytes, &[], &[]], |report| report.split(bytes));
+        show(before, &mut writer);
+        if !result.is_empty() {
+            writer.omit(Omission::Ansible);
+        }
+        show(after, &mut writer);
+    }
+
+    fn ansible(&mut self, module: &str, notes: &mut Notes) {
+        let module = shortened(module, MAX_MARKER);
+        notes.events.push(Kind::AnsibleModule(AnsibleModule { channel: self.track.channel, module: module.clone() }));
+        self.mark(&format!("Ansible module {module}"), notes);
+        self.report = (notes.recording.record != Record::All).then(Report::default);
+    }
+
+    fn writer<'a>(&'a mut self, stream: Stream, recording: &'a mut Recording) -> Writer<'a> {
+        Writer { lane: &mut self.lanes[stream as usize], track: &mut self.track, recording }
+    }
+}
+
+impl Refusal {
+    pub(crate) const LONG_COMMAND: &str = "a command of more than 128 KiB cannot be audited; send it as a script";
+}
+
+impl<'a> Start<'a> {
+    pub(crate) fn request(self) -> &'static str {
+        match self {
+            Self::Shell => "shell",
+            Self::Exec(_) => "exec",
+            Self::Subsystem(_) => "subsystem",
+            Self::Attach => "attach",
+            Self::Unrequested => "output before any request",
+        }
+    }
+
+    pub(crate) fn command(self) -> Option<&'a [u8]> {
+        match self {
+            Self::Exec(command) | Self::Subsystem(command) => Some(command),
+            Self::Shell | Self::Attach | Self::Unrequested => None,
+        }
+    }
+
+    /// The text of the channel's first marker.
+    fn marker(self, recording: &mut Recording) -> String {
+        let Some(command) = self.command().map(masked) else { return self.request().to_owned() };
+        recording.omitted.extend(command.has_secret.then_some(Omission::Secret));
+        let note = if command.has_secret { " (a secret is masked)" } else { "" };
+        format!("{} {}{note}", self.request(), shortened(command.text.trim(), MAX_MARKER))
+    }
+}
+
+impl Script {
+    /// Returns the name of the Ansible module that the script turns out to be.
+    fn push(&mut self, mut bytes: &[u8], sink: &mut impl Sink) -> Option<String> {
+        if let Some(password) = &mut self.password {
+            let sorted = password.input(bytes);
+            if sorted.has_withheld {
+                sink.omit(Omission::Password);
+            }
+            sink.keep(&sorted.released);
+            bytes = sorted.script;
+        }
+        let Some(payload) = &mut self.payload else {
+            sink.keep(bytes);
+            return None;
+        };
+        payload.push(bytes, sink)
+    }
+}
+
+impl Sink for Discard {
+    fn keep(&mut self, _: &[u8]) {}
+
+    fn omit(&mut self, _: Omission) {}
+}

@@ -1,0 +1,106 @@
+//! The programs that run other programs, and how each reads its arguments.
+
+/// A shell or an interpreter.
+pub(super) struct Interpreter {
+    names: &'static str,
+    pub(super) language: Language,
+    /// The short options whose value is the program itself.
+    pub(super) inline: &'static str,
+    /// The short options with which it reads standard input, whatever follows.
+    pub(super) from_input: &'static str,
+    /// The short options that take some other value.
+    pub(super) valued: &'static str,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(in crate::recording) enum Language {
+    Shell,
+    Python,
+    Other,
+}
+
+/// A program that runs the command in its arguments.
+pub(super) struct Wrapper {
+    names: &'static str,
+    /// The short options that take a value.
+    pub(super) valued: &'static str,
+    /// How many operands come before the command. With `None`, it may begin at any of them.
+    pub(super) operands: Option<usize>,
+    /// Whether it starts a shell when it is given no command.
+    pub(super) defaults_to_shell: bool,
+}
+
+const INTERPRETERS: [Interpreter; 8] = [
+    interpreter("sh bash rbash dash ash hush ksh mksh zsh yash csh tcsh fish", Language::Shell, "c", "s", "oO"),
+    interpreter("python platform-python pypy ipython", Language::Python, "c", "i", "WX"),
+    interpreter("perl", Language::Other, "eE", "", "IMm"),
+    interpreter("ruby irb", Language::Other, "e", "", "ICr"),
+    interpreter("node nodejs bun deno", Language::Other, "ep", "i", "r"),
+    interpreter("php", Language::Other, "r", "a", "cd"),
+    interpreter("lua luajit julia R Rscript groovy", Language::Other, "e", "i", "l"),
+    interpreter("tclsh expect guile jshell pwsh powershell osascript", Language::Other, "ce", "", ""),
+];
+
+const WRAPPERS: [Wrapper; 13] = [
+    wrapper("sudo doas", "CDRTUghprtu", Some(0), true),
+    wrapper("env", "Cu", Some(0), false),
+    wrapper(
+        "exec command builtin busybox nohup setsid time stdbuf unbuffer fakeroot eatmydata",
+        "aeio",
+        Some(0),
+        false,
+    ),
+    wrapper("nice ionice", "cn", Some(0), false),
+    wrapper("timeout", "ks", Some(1), false),
+    wrapper("flock taskset chrt gosu su-exec setuidgid", "Ew", Some(1), false),
+    wrapper("chroot sg newgrp", "", Some(1), true),
+    wrapper("nsenter unshare pkexec", "GSt", Some(0), true),
+    wrapper("ssh", "BDEFIJLORSWbceilmop", Some(1), true),
+    wrapper("su runuser script", "Ggsuw", None, true),
+    wrapper("docker podman nerdctl crictl kubectl oc lxc incus machinectl docker-compose", "enuw", None, false),
+    wrapper("systemd-run setpriv prlimit strace ltrace ip sshpass chpst find watch tmux screen", "u", None, false),
+    wrapper("uv poetry pipenv conda pyenv rbenv bundle npx direnv nix-shell", "", None, false),
+];
+
+/// The long options of the programs above whose value is the next word.
+pub(super) const VALUED_LONG_OPTIONS: &str =
+    "--user --group --prompt --chdir --unset --signal --target --rcfile --init-file --require --import --input-type";
+
+const fn interpreter(
+    names: &'static str,
+    language: Language,
+    inline: &'static str,
+    from_input: &'static str,
+    valued: &'static str,
+) -> Interpreter {
+    Interpreter { names, language, inline, from_input, valued }
+}
+
+const fn wrapper(names: &'static str, valued: &'static str, operands: Option<usize>, shell: bool) -> Wrapper {
+    Wrapper { names, valued, operands, defaults_to_shell: shell }
+}
+
+impl Interpreter {
+    pub(super) fn named(name: &str) -> Option<&'static Self> {
+        INTERPRETERS.iter().find(|it| is_among(it.names, name))
+    }
+}
+
+impl Wrapper {
+    pub(super) fn named(name: &str) -> Option<&'static Self> {
+        WRAPPERS.iter().find(|it| is_among(it.names, name))
+    }
+}
+
+pub(super) fn is_among(names: &str, name: &str) -> bool {
+    names.split(' ').any(|it| it == name)
+}
+
+/// A program's name without its folder or its version: `python` for `/usr/bin/python3.11`.
+pub(super) fn name(word: &str) -> &str {
+    file_name(word).trim_end_matches(|it: char| it.is_ascii_digit() || ".-:".contains(it))
+}
+
+pub(super) fn file_name(path: &str) -> &str {
+    path.rsplit('/').next().unwrap_or(path)
+}

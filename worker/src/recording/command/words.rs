@@ -1,0 +1,172 @@
+//! Splits a command line into simple commands, roughly as a POSIX shell does. Nothing is expanded.
+
+use std::iter::Peekable;
+use std::mem;
+use std::str::Chars;
+
+#[derive(Debug, Default)]
+pub(super) struct Simple {
+    /// Without their quotes. A substitution stands in its word as `$`.
+    pub(super) words: Vec<String>,
+    /// Whether it reads what the command before it writes.
+    pub(super) is_piped: bool,
+    /// What follows `<` or `<<`.
+    pub(super) input: Option<String>,
+    /// What follows each `>`.
+    pub(super) outputs: Vec<String>,
+}
+
+#[derive(Default)]
+pub(super) struct Line {
+    pub(super) commands: Vec<Simple>,
+    /// The command lines within `$(...)`, `<(...)` and backticks.
+    pub(super) substitutions: Vec<String>,
+}
+
+/// What the word being read is for.
+#[derive(Default)]
+enum Role {
+    #[default]
+    Argument,
+    Input,
+    Output,
+    /// A redirection that leaves standard input as it is.
+    Other,
+}
+
+struct Lexer<'a> {
+    rest: Peekable<Chars<'a>>,
+    line: Line,
+    command: Simple,
+    word: Option<String>,
+    role: Role,
+    open_parentheses: usize,
+}
+
+pub(super) fn split(text: &str) -> Line {
+    let mut lexer = Lexer {
+        rest: text.chars().peekable(),
+        line: Line::default(),
+        command: Simple::default(),
+        word: None,
+        role: Role::Argument,
+        open_parentheses: 0,
+    };
+    while let Some(next) = lexer.rest.next() {
+        lexer.read(next);
+    }
+    lexer.end_command();
+    lexer.line
+}
+
+impl Lexer<'_> {
+    fn read(&mut self, next: char) {
+        match next {
+            // sshd takes a command that ends in a NUL.
+            ' ' | '\t' | '\0' => self.end_word(),
+            '#' if self.word.is_none() => while self.rest.next_if(|it| *it != '\n').is_some() {},
+            '\'' => {
+                let quoted = self.rest.by_ref().take_while(|it| *it != '\'');
+                self.word.get_or_insert_default().extend(quoted);
+            }
+            '"' => self.double_quoted(),
+            '\\' => {
+                if let Some(escaped) = self.rest.next().filter(|it| *it != '\n') {
+                    self.push(escaped);
+                }
+            }
+            '<' | '>' if self.takes('(') => self.parenthesised(),
+            '<' | '>' => self.redirect(next),
+            '|' => {
+                self.end_command();
+                self.command.is_piped = !self.takes('|');
+            }
+            '(' => {
+                self.open_parentheses += 1;
+                self.end_command();
+            }
+            ')' if self.open_parentheses == 0 => {
+                // This ends a pattern of `case`, which is no program.
+                self.word = None;
+                self.end_command();
+            }
+            ')' => {
+                self.open_parentheses -= 1;
+                self.end_command();
+            }
+            ';' | '&' | '\n' => self.end_command(),
+            other => self.expandable(other),
+        }
+    }
+
+    fn double_quoted(&mut self) {
+        self.word.get_or_insert_default();
+        while let Some(next) = self.rest.next().filter(|it| *it != '"') {
+            match next {
+                '\\' => {
+                    let escaped = self.rest.next_if(|it| "\"\\$`".contains(*it));
+                    self.push(escaped.unwrap_or(next));
+                }
+                other => self.expandable(other),
+            }
+        }
+    }
+
+    fn expandable(&mut self, next: char) {
+        match next {
+            '$' if self.takes('(') => self.parenthesised(),
+            '`' => {
+                self.line.substitutions.push(self.rest.by_ref().take_while(|it| *it != '`').collect());
+                self.push('$');
+            }
+            other => self.push(other),
+        }
+    }
+
+    fn parenthesised(&mut self) {
+        let mut depth = 1;
+        let inside = self.rest.by_ref().take_while(|it| {
+            depth += i32::from(*it == '(') - i32::from(*it == ')');
+            depth > 0
+        });
+        self.line.substitutions.push(inside.collect());
+        self.push('$');
+    }
+
+    fn redirect(&mut self, arrow: char) {
+        let descriptor = self.word.take_if(|word| word.parse::<u8>().is_ok());
+        self.end_word();
+        while self.takes(arrow) {}
+        self.role = match (arrow, descriptor.as_deref()) {
+            _ if self.takes('&') => Role::Other,
+            ('<', None | Some("0")) => Role::Input,
+            ('<', _) => Role::Other,
+            _ => Role::Output,
+        };
+    }
+
+    fn takes(&mut self, expected: char) -> bool {
+        self.rest.next_if_eq(&expected).is_some()
+    }
+
+    fn push(&mut self, next: char) {
+        self.word.get_or_insert_default().push(next);
+    }
+
+    fn end_word(&mut self) {
+        let Some(word) = self.word.take() else { return };
+        match mem::take(&mut self.role) {
+            Role::Argument => self.command.words.push(word),
+            Role::Input => self.command.input = Some(word),
+            Role::Output => self.command.outputs.push(word),
+            Role::Other => {}
+        }
+    }
+
+    fn end_command(&mut self) {
+        self.end_word();
+        if !self.command.words.is_empty() || !self.command.outputs.is_empty() {
+            self.line.commands.push(mem::take(&mut self.command));
+        }
+    }
+}

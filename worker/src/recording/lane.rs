@@ -1,0 +1,107 @@
+//! One stream of one channel on its way into the recording: masked, made into text, and marked where it has gaps.
+
+use std::mem;
+
+use limen_secrets::Masker;
+use limen_trail::ContentHash;
+
+use super::text::{end_of_last_character, lossless};
+use super::{Omission, Recording, Stream, Track};
+
+/// What a marker costs of a channel's room, so that a channel cannot fill the recording with markers.
+const MARKER_COST: u64 = 64;
+/// The most bytes that go into one line.
+const MAX_LINE: usize = 64 << 10;
+
+/// Takes a stream as it is sorted into what is kept and what is not.
+pub(super) trait Sink {
+    fn keep(&mut self, bytes: &[u8]);
+    /// Says that what comes between the last bytes kept and the next is left out.
+    fn omit(&mut self, what: Omission);
+}
+
+pub(super) struct Lane {
+    stream: Stream,
+    masker: Masker,
+    /// Masked bytes that are not yet in a line: between calls, the start of a character whose end has not arrived.
+    unwritten: Vec<u8>,
+    /// The hash of all its bytes but those of a transfer, whose files have their own.
+    pub(super) hash: ContentHash,
+    kept: u64,
+    /// What the last marker said is being left out, until more is kept.
+    omitting: Option<Omission>,
+}
+
+/// A lane, with what it needs in order to write.
+pub(super) struct Writer<'a> {
+    pub(super) lane: &'a mut Lane,
+    pub(super) track: &'a mut Track,
+    pub(super) recording: &'a mut Recording,
+}
+
+impl Lane {
+    pub(super) fn new(stream: Stream, hash: ContentHash) -> Self {
+        Self { stream, masker: Masker::default(), unwritten: Vec::new(), hash, kept: 0, omitting: None }
+    }
+}
+
+impl Writer<'_> {
+    /// Writes out what was held back, and the length and hash of a stream that is not all there.
+    pub(super) fn finish(&mut self) {
+        self.flush();
+        let hash = mem::replace(&mut self.lane.hash, self.recording.key.hash());
+        let (stream, length) = (self.lane.stream, hash.length());
+        let omitted = length.saturating_sub(mem::take(&mut self.lane.kept));
+        if omitted > 0 {
+            let hash = hash.finish();
+            self.mark(&format!("left out {omitted} of {length} bytes of {stream}; hash of all: {hash}"));
+        }
+    }
+
+    pub(super) fn mark(&mut self, text: &str) {
+        self.track.spend(MARKER_COST);
+        self.recording.mark(self.track, text);
+    }
+
+    pub(super) fn flush(&mut self) {
+        let secrets = self.lane.masker.flush(&mut self.lane.unwritten);
+        self.write(self.lane.unwritten.len(), secrets);
+    }
+
+    fn write(&mut self, length: usize, secrets: usize) {
+        let unwritten = mem::take(&mut self.lane.unwritten);
+        let (whole, rest) = unwritten.split_at(length);
+        if !whole.is_empty() {
+            self.recording.show(self.track, self.lane.stream, &lossless(whole));
+        }
+        self.lane.unwritten = rest.to_vec();
+        if secrets > 0 {
+            self.recording.omitted.insert(Omission::Secret);
+            self.mark(Omission::Secret.marker());
+        }
+    }
+}
+
+impl Sink for Writer<'_> {
+    fn keep(&mut self, bytes: &[u8]) {
+        let length = bytes.len() as u64;
+        let allowed = if self.lane.stream == Stream::Input { length } else { self.track.spend(length) };
+        for piece in bytes[..allowed as usize].chunks(MAX_LINE) {
+            self.lane.omitting = None;
+            let secrets = self.lane.masker.push(piece, &mut self.lane.unwritten);
+            self.write(end_of_last_character(&self.lane.unwritten), secrets);
+        }
+        self.lane.kept += allowed;
+        if allowed < length {
+            self.omit(Omission::OutputLimit);
+        }
+    }
+
+    fn omit(&mut self, what: Omission) {
+        if self.lane.omitting.replace(what) != Some(what) {
+            self.flush();
+            self.recording.omitted.insert(what);
+            self.mark(what.marker());
+        }
+    }
+}

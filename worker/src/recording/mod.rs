@@ -1,0 +1,200 @@
+//! What a session showed and ran, as asciicast v2. One recording holds all of a session's channels.
+//!
+//! A [`Channel`] decides what is kept of one program's streams, for SSH and Kubernetes alike. Nothing here does I/O or
+//! reads a clock: events and lines gather in [`Notes`] until they are committed to a [`Store`].
+
+mod ansible;
+mod binary;
+mod channel;
+mod command;
+mod lane;
+mod notes;
+mod password;
+#[cfg(test)]
+pub(crate) mod tests;
+mod text;
+mod transfer;
+
+use std::collections::BTreeSet;
+use std::time::Duration;
+use std::{fmt, mem};
+
+use limen_snapshot::Record;
+use limen_trail::ContentKey;
+use serde_json::json;
+
+pub(crate) use self::channel::{Channel, MAX_COMMAND, Refusal, Start};
+pub(crate) use self::notes::{Notes, Store, stops_programs};
+pub(crate) use self::text::{lossless, masked, shortened};
+
+/// The header needs a size, even if the first channel has no terminal.
+const DEFAULT_SIZE: Size = Size { columns: 80, rows: 24 };
+
+pub(crate) struct Recording {
+    record: Record,
+    key: ContentKey,
+    /// In seconds since the Unix epoch.
+    began: u64,
+    elapsed: Duration,
+    lines: Vec<u8>,
+    /// The size that a player has at this point. `None` until the header is written.
+    size: Option<Size>,
+    /// The channel that the last line was about.
+    current: Option<u32>,
+    omitted: BTreeSet<Omission>,
+}
+
+/// One channel's place in a recording.
+struct Track {
+    channel: u32,
+    terminal: Option<Size>,
+    /// How much more output may be kept, if there is a limit.
+    room: Option<u64>,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) struct Size {
+    columns: u16,
+    rows: u16,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Stream {
+    Input,
+    Output,
+    Errors,
+}
+
+/// Why some bytes are not in a recording.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+enum Omission {
+    Input,
+    Binary,
+    OutputLimit,
+    Transfer,
+    Ansible,
+    Password,
+    Secret,
+}
+
+impl Recording {
+    pub(crate) fn new(record: Record, key: ContentKey, began: u64) -> Self {
+        Self {
+            record,
+            key,
+            began,
+            elapsed: Duration::ZERO,
+            lines: Vec::new(),
+            size: None,
+            current: None,
+            omitted: BTreeSet::new(),
+        }
+    }
+
+    /// Sets the time of the lines that follow.
+    pub(crate) fn advance(&mut self, elapsed: Duration) {
+        self.elapsed = elapsed;
+    }
+
+    /// The whole lines written since the last call.
+    pub(crate) fn take(&mut self) -> Vec<u8> {
+        mem::take(&mut self.lines)
+    }
+
+    /// Writes a marker, which also tells a player whose lines follow.
+    fn mark(&mut self, track: &Track, text: &str) {
+        if self.size.is_none() {
+            let Size { columns, rows } = *self.size.insert(track.terminal.unwrap_or(DEFAULT_SIZE));
+            let header = json!({ "version": 2, "width": columns, "height": rows, "timestamp": self.began });
+            self.lines.extend(format!("{header}\n").as_bytes());
+        }
+        self.current = Some(track.channel);
+        self.line('m', &format!("channel {}: {text}", track.channel));
+        self.turn_to(track);
+    }
+
+    fn show(&mut self, track: &Track, stream: Stream, text: &str) {
+        self.turn_to(track);
+        self.line(if stream == Stream::Input { 'i' } else { 'o' }, text);
+    }
+
+    fn turn_to(&mut self, track: &Track) {
+        if self.current.replace(track.channel) != Some(track.channel) {
+            self.line('m', &format!("channel {}", track.channel));
+        }
+        if let Some(size) = track.terminal
+            && self.size.replace(size) != Some(size)
+        {
+            self.line('r', &size.to_string());
+        }
+    }
+
+    fn line(&mut self, code: char, text: &str) {
+        let seconds = self.elapsed.as_micros() as f64 / 1e6;
+        self.lines.reserve(text.len() + text.len() / 8);
+        // Numbers and strings always serialise, and a vector always takes them.
+        let _ = serde_json::to_writer(&mut self.lines, &(seconds, code, text));
+        self.lines.push(b'\n');
+    }
+}
+
+impl Track {
+    /// Takes up to `bytes` of the room, and returns how much it took.
+    fn spend(&mut self, bytes: u64) -> u64 {
+        let Some(room) = &mut self.room else { return bytes };
+        let spent = bytes.min(*room);
+        *room -= spent;
+        spent
+    }
+}
+
+impl Omission {
+    /// Its name in `session.end`.
+    fn name(self) -> &'static str {
+        match self {
+            Self::Input => "input",
+            Self::Binary => "binary",
+            Self::OutputLimit => "output_limit",
+            Self::Transfer => "transfer",
+            Self::Ansible => "ansible",
+            Self::Password => "password",
+            Self::Secret => "secret",
+        }
+    }
+
+    fn marker(self) -> &'static str {
+        match self {
+            Self::Input => "input is left out here",
+            Self::Binary => "binary output is left out here",
+            Self::OutputLimit => "output past 64 MiB is left out",
+            Self::Transfer => "a transfer's contents are left out here",
+            Self::Ansible => "an Ansible module's code, arguments or result is left out here",
+            Self::Password => "a line that sudo may read as a password is left out here",
+            Self::Secret => "a secret is masked here",
+        }
+    }
+}
+
+impl Size {
+    /// A client may claim any size, and a player would try to allocate it. Zero means that the client does not know.
+    pub(crate) fn new(columns: u32, rows: u32) -> Self {
+        let fit = |claimed: u32, default| if claimed == 0 { default } else { claimed.min(1000) as u16 };
+        Self { columns: fit(columns, DEFAULT_SIZE.columns), rows: fit(rows, DEFAULT_SIZE.rows) }
+    }
+}
+
+impl fmt::Display for Size {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}x{}", self.columns, self.rows)
+    }
+}
+
+impl fmt::Display for Stream {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::Input => "input",
+            Self::Output => "output",
+            Self::Errors => "error output",
+        })
+    }
+}

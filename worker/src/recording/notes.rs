@@ -1,0 +1,90 @@
+//! What has to be stored before the messages that caused it are passed on.
+
+use std::collections::BTreeSet;
+
+use limen_schemas::wire::event::Kind;
+use limen_schemas::wire::{Cause, Reason};
+
+use super::Recording;
+use crate::spool::Journal;
+
+/// A write to the store ends with the first line that takes it past this.
+const WRITE_BYTES: usize = 1 << 20;
+/// The most channels that a session's end names.
+const MAX_UNFINISHED: usize = 1024;
+
+pub(crate) struct Notes {
+    pub(crate) events: Vec<Kind>,
+    pub(crate) recording: Recording,
+    /// The channels that have started a program and have not reported its exit.
+    pub(super) unfinished: BTreeSet<u32>,
+}
+
+/// What a relay needs of a [`Journal`].
+pub(crate) trait Store {
+    fn event(&self, kind: Kind) -> Result<(), Reason>;
+    fn record(&self, lines: &[u8]) -> Result<(), Reason>;
+    fn count(&self, bytes_in: u64, bytes_out: u64);
+    fn summarise(&self, omitted: Vec<String>, unfinished_channels: Vec<u32>);
+}
+
+impl Notes {
+    pub(crate) fn new(recording: Recording) -> Self {
+        Self { events: Vec::new(), recording, unfinished: BTreeSet::new() }
+    }
+
+    pub(crate) fn commit(&mut self, store: &impl Store) -> Result<(), Reason> {
+        let lines = self.recording.take();
+        let mut rest = &lines[..];
+        self.events.drain(..).try_for_each(|event| store.event(event))?;
+        while !rest.is_empty() {
+            let beyond = rest.get(WRITE_BYTES..).and_then(|beyond| beyond.iter().position(|&byte| byte == b'\n'));
+            let (write, later) = rest.split_at(beyond.map_or(rest.len(), |beyond| WRITE_BYTES + beyond + 1));
+            store.record(write)?;
+            rest = later;
+        }
+        Ok(())
+    }
+
+    /// Commits what is left, and tells the store what the session's end is to say. A later call replaces that.
+    pub(crate) fn conclude(&mut self, store: &impl Store) {
+        // The session has its reason already, and a failure to store is one.
+        let _ = self.commit(store);
+        let omitted = self.recording.omitted.iter().map(|omission| omission.name().to_owned());
+        store.summarise(omitted.collect(), self.unfinished.iter().copied().collect());
+    }
+
+    /// A session's newest channels are the likeliest to be still running.
+    pub(super) fn started(&mut self, channel: u32) {
+        self.unfinished.insert(channel);
+        if self.unfinished.len() > MAX_UNFINISHED {
+            self.unfinished.pop_first();
+        }
+    }
+}
+
+/// Whether a session that ends for this reason must stop what it was running. A lost connection or a restart takes no
+/// access away, and leaves programs to fare as they would without Limen.
+pub(crate) fn stops_programs(reason: &Reason) -> bool {
+    !matches!(reason.cause(), Cause::Closed | Cause::Interrupted | Cause::Shutdown)
+}
+
+impl Store for Journal {
+    fn event(&self, kind: Kind) -> Result<(), Reason> {
+        Journal::event(self, kind)
+    }
+
+    fn record(&self, lines: &[u8]) -> Result<(), Reason> {
+        Journal::record(self, lines)
+    }
+
+    fn count(&self, bytes_in: u64, bytes_out: u64) {
+        Journal::count(self, bytes_in, bytes_out);
+    }
+
+    fn summarise(&self, omitted: Vec<String>, unfinished_channels: Vec<u32>) {
+        let mut summary = self.summary();
+        summary.omitted = omitted;
+        summary.unfinished_channels = unfinished_channels;
+    }
+}

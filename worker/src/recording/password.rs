@@ -1,0 +1,57 @@
+//! The password that `sudo -S` may read ahead of a script.
+//!
+//! sudo reads one only if it asks, and a client may send it before that. So the first line is withheld: it is dropped
+//! if sudo has asked by the time the channel ends, and is recorded then if not.
+
+/// A first line that is longer is no password.
+const MAX_PASSWORD: usize = 128;
+
+pub(super) struct Password {
+    prompt: String,
+    was_asked: bool,
+    line: Vec<u8>,
+    is_whole: bool,
+}
+
+/// What to do with some input.
+#[derive(Default)]
+pub(super) struct Sorted<'a> {
+    pub(super) has_withheld: bool,
+    /// Earlier input that turned out to be no password.
+    pub(super) released: Vec<u8>,
+    pub(super) script: &'a [u8],
+}
+
+impl Password {
+    pub(super) fn new(prompt: String) -> Self {
+        Self { was_asked: prompt.is_empty(), prompt, line: Vec::new(), is_whole: false }
+    }
+
+    pub(super) fn input<'a>(&mut self, bytes: &'a [u8]) -> Sorted<'a> {
+        if self.is_whole {
+            return Sorted { script: bytes, ..Sorted::default() };
+        }
+        let end = bytes.iter().position(|&byte| byte == b'\n').map(|at| at + 1);
+        let (line, script) = bytes.split_at(end.unwrap_or(bytes.len()));
+        if self.line.len() + line.len() > MAX_PASSWORD {
+            self.is_whole = true;
+            return Sorted { has_withheld: false, released: std::mem::take(&mut self.line), script: bytes };
+        }
+        self.is_whole = end.is_some();
+        self.line.extend(line);
+        Sorted { has_withheld: true, released: Vec::new(), script }
+    }
+
+    pub(super) fn errors(&mut self, bytes: &[u8]) {
+        if !self.was_asked {
+            let text = String::from_utf8_lossy(bytes);
+            // sudo shows PAM's own prompt unless it was given one.
+            self.was_asked = text.contains(&self.prompt) || text.ends_with("assword: ") || text.ends_with("assword:");
+        }
+    }
+
+    /// The line that was withheld, if it was part of the script.
+    pub(super) fn finish(self) -> Option<Vec<u8>> {
+        Some(self.line).filter(|line| !self.was_asked && !line.is_empty())
+    }
+}

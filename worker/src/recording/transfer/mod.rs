@@ -1,0 +1,267 @@
+//! File transfers, known by how their streams begin and not by the name of a program.
+//!
+//! A channel is a transfer only for as long as its protocol parses. From the first byte that does not, its streams are
+//! ordinary again, so a program cannot hide its output by starting as a transfer does.
+
+mod git;
+mod rsync;
+mod scp;
+mod sftp;
+
+use std::borrow::Cow;
+use std::mem;
+
+use limen_schemas::wire::FileTransfer;
+use limen_schemas::wire::event::Kind;
+use limen_trail::ContentHash;
+
+use super::{Notes, Omission, Stream, Track, lossless, masked, shortened};
+
+/// The most input that a client may send before the target's first output shows what the protocol is.
+const MAX_OPENING: usize = 16 << 10;
+/// The longest path, as text. An event holds this much whole, and Linux takes no longer one.
+const MAX_PATH: usize = 16 << 10;
+const MAX_ERROR: usize = 256;
+
+pub(super) struct Transfer {
+    state: State,
+    /// The words of the command.
+    words: Vec<String>,
+    /// Whether data that does not parse is refused. sshd's own server would go on with operations that were not audited.
+    is_strict: bool,
+}
+
+enum State {
+    /// The target has said nothing yet, and this is the input so far.
+    Opening(Vec<u8>),
+    Following(Box<Follower>),
+    Ordinary,
+}
+
+/// Cuts both streams into heads, which a protocol reads whole, and contents, which are never held.
+struct Follower {
+    protocol: Box<dyn Protocol>,
+    /// For the input and the output, the start of a head.
+    heads: [Vec<u8>; 2],
+    contents: Contents,
+    has_begun: bool,
+}
+
+/// For the input and the output, how many bytes of contents come before the next head.
+type Contents = [u64; 2];
+
+trait Protocol: Send + Sync {
+    /// How long the head that starts with `start` is, as far as that shows. The head is whole once it is that long.
+    fn measure(&self, stream: Stream, start: &[u8]) -> Result<usize, Fault>;
+    fn head(&mut self, stream: Stream, head: &[u8], contents: &mut Contents, log: &mut Log) -> Result<(), Fault>;
+    fn contents(&mut self, stream: Stream, bytes: &[u8], log: &mut Log);
+    /// Audits what was still under way. `status` is the program's exit status, if it gave one.
+    fn finish(self: Box<Self>, status: Option<u32>, log: &mut Log);
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, thiserror::Error)]
+pub(crate) enum Fault {
+    #[error("carried something other than its protocol; check that no shell start-up file prints")]
+    Malformed,
+    #[error("named a path of more than 16 KiB, which cannot be audited")]
+    LongPath,
+    #[error("has too many requests or files outstanding to be audited")]
+    Crowded,
+}
+
+pub(super) struct Log<'a> {
+    pub(super) track: &'a Track,
+    pub(super) notes: &'a mut Notes,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq)]
+enum Outcome {
+    Ok,
+    Failed(String),
+    Unknown,
+}
+
+impl Transfer {
+    pub(super) fn possible(words: Vec<String>) -> Self {
+        Self { state: State::Opening(Vec::new()), words, is_strict: false }
+    }
+
+    pub(super) fn sftp_subsystem() -> Self {
+        Self {
+            state: State::Following(Follower::new(Box::<sftp::Sftp>::default())),
+            words: Vec::new(),
+            is_strict: true,
+        }
+    }
+
+    /// Returns the bytes that are no part of a transfer.
+    pub(super) fn push<'a>(
+        &mut self,
+        stream: Stream,
+        bytes: &'a [u8],
+        log: &mut Log,
+    ) -> Result<Option<Cow<'a, [u8]>>, Fault> {
+        self.recognise(stream, bytes, log);
+        let State::Following(follower) = &mut self.state else { return Ok(Some(bytes.into())) };
+        let mut rest = bytes;
+        let Err(fault) = follower.push(stream, &mut rest, log) else { return Ok(None) };
+        if self.is_strict {
+            return Err(fault);
+        }
+        let unparsed = [&mem::take(&mut follower.heads[stream as usize])[..], rest].concat();
+        if follower.has_begun {
+            log.mark("the transfer's protocol ends here");
+        }
+        if let State::Following(follower) = mem::replace(&mut self.state, State::Ordinary) {
+            follower.protocol.finish(None, log);
+        }
+        Ok(Some(unparsed.into()))
+    }
+
+    /// Returns the output that never came to be a whole head.
+    pub(super) fn finish(self, status: Option<u32>, log: &mut Log) -> Vec<u8> {
+        let State::Following(mut follower) = self.state else { return Vec::new() };
+        let unparsed = mem::take(&mut follower.heads[Stream::Output as usize]);
+        follower.protocol.finish(status, log);
+        unparsed
+    }
+
+    fn recognise(&mut self, stream: Stream, bytes: &[u8], log: &mut Log) {
+        let State::Opening(input) = &mut self.state else { return };
+        let protocol: Option<Box<dyn Protocol>> = match stream {
+            // An SFTP client need not wait for the server, so its requests are followed from the first.
+            Stream::Input if sftp::begins(input.iter().chain(bytes)) => Some(Box::<sftp::Sftp>::default()),
+            Stream::Input if input.len() + bytes.len() <= MAX_OPENING => return input.extend(bytes),
+            Stream::Input => None,
+            _ if rsync::begins(bytes) => Some(Box::new(rsync::Rsync::new(&self.words))),
+            _ if let Some(source) = scp::source(input, bytes) => {
+                Some(Box::new(scp::Scp::new(source, base(&self.words))))
+            }
+            _ if git::begins(bytes) => Some(Box::new(git::Git::new(base(&self.words), log))),
+            _ => None,
+        };
+        let input = mem::take(input);
+        let follower = protocol.map(Follower::new);
+        let follower = follower.and_then(|mut it| {
+            (input.is_empty() || it.push(Stream::Input, &mut &input[..], log).is_ok()).then_some(it)
+        });
+        self.state = follower.map_or(State::Ordinary, State::Following);
+    }
+}
+
+impl Follower {
+    fn new(protocol: Box<dyn Protocol>) -> Box<Self> {
+        Box::new(Self { protocol, heads: Default::default(), contents: [0; 2], has_begun: false })
+    }
+
+    /// After a fault, the head that is held and what is left of `bytes` are what did not parse.
+    fn push(&mut self, stream: Stream, bytes: &mut &[u8], log: &mut Log) -> Result<(), Fault> {
+        let (side, head) = (stream as usize, &mut self.heads[stream as usize]);
+        let mut take = |most: u64| bytes.split_off(..most.min(bytes.len() as u64) as usize).unwrap_or_default();
+        loop {
+            let contents = take(self.contents[side]);
+            self.contents[side] -= contents.len() as u64;
+            if !contents.is_empty() {
+                self.protocol.contents(stream, contents, log);
+            }
+            let missing = self.protocol.measure(stream, head)?.saturating_sub(head.len());
+            if missing == 0 {
+                self.protocol.head(stream, head, &mut self.contents, log)?;
+                head.clear();
+                continue;
+            }
+            match take(missing as u64) {
+                [] => break,
+                more => head.extend_from_slice(more),
+            }
+        }
+        if !mem::replace(&mut self.has_begun, true) {
+            log.omit();
+        }
+        Ok(())
+    }
+}
+
+impl Log<'_> {
+    fn mark(&mut self, text: &str) {
+        self.notes.recording.mark(self.track, text);
+    }
+
+    fn omit(&mut self) {
+        if self.track.room.is_some() {
+            self.notes.recording.omitted.insert(Omission::Transfer);
+            self.mark(Omission::Transfer.marker());
+        }
+    }
+
+    fn hash(&self) -> ContentHash {
+        self.notes.recording.key.hash()
+    }
+
+    fn audit(&mut self, transfer: FileTransfer, outcome: &Outcome) {
+        let (channel, error) = (self.track.channel, outcome.error());
+        self.notes.events.push(Kind::FileTransfer(FileTransfer {
+            channel,
+            outcome: outcome.name(),
+            error,
+            ..transfer
+        }));
+    }
+}
+
+/// The event for the contents that `stream` carried, which has yet to be given its names and its outcome.
+fn moved(protocol: &str, stream: Stream, hash: ContentHash) -> FileTransfer {
+    FileTransfer {
+        protocol: protocol.to_owned(),
+        direction: direction(stream).to_owned(),
+        bytes: hash.length(),
+        hash: hash.finish(),
+        ..FileTransfer::default()
+    }
+}
+
+impl Outcome {
+    fn failed(message: &[u8]) -> Self {
+        Self::Failed(shortened(masked(message).text.trim(), MAX_ERROR))
+    }
+
+    fn of_exit(status: Option<u32>) -> Self {
+        match status {
+            Some(0) => Self::Ok,
+            Some(status) => Self::Failed(format!("exit status {status}")),
+            None => Self::Unknown,
+        }
+    }
+
+    fn name(&self) -> String {
+        match self {
+            Self::Ok => "ok",
+            Self::Failed(_) => "failed",
+            Self::Unknown => "unknown",
+        }
+        .to_owned()
+    }
+
+    fn error(&self) -> Option<String> {
+        if let Self::Failed(error) = self { Some(error.clone()) } else { None }
+    }
+}
+
+impl From<limen_ssh::Error> for Fault {
+    fn from(_: limen_ssh::Error) -> Self {
+        Self::Malformed
+    }
+}
+
+fn path(bytes: &[u8]) -> Result<String, Fault> {
+    Some(lossless(bytes).into_owned()).filter(|path| path.len() <= MAX_PATH).ok_or(Fault::LongPath)
+}
+
+/// The file, folder or repository that a command names.
+fn base(words: &[String]) -> Option<String> {
+    words.last().map(|word| shortened(&masked(word.as_bytes()).text, MAX_PATH))
+}
+
+fn direction(stream: Stream) -> &'static str {
+    if stream == Stream::Input { "upload" } else { "download" }
+}

@@ -1,0 +1,293 @@
+//! SFTP. A change is audited with the last byte of its request, before which no server can act, and every operation
+//! with its answer. An answer that nobody asked for is not SFTP.
+
+use std::collections::{HashMap, VecDeque};
+
+use limen_schemas::wire::event::Kind;
+use limen_schemas::wire::{self, FileTransfer, SftpAttempt};
+use limen_ssh::wire::Reader;
+use limen_trail::ContentHash;
+
+use super::{Contents, Fault, Log, Outcome, Protocol, Stream, moved, path};
+
+const INIT: u8 = 1;
+const VERSION: u8 = 2;
+const OPEN: u8 = 3;
+const CLOSE: u8 = 4;
+const READ: u8 = 5;
+const WRITE: u8 = 6;
+const SETSTAT: u8 = 9;
+const FSETSTAT: u8 = 10;
+const OPENDIR: u8 = 11;
+const REMOVE: u8 = 13;
+const MKDIR: u8 = 14;
+const RMDIR: u8 = 15;
+const RENAME: u8 = 18;
+const SYMLINK: u8 = 20;
+const LINK: u8 = 21;
+const STATUS: u8 = 101;
+const HANDLE: u8 = 102;
+const DATA: u8 = 103;
+const NAME: u8 = 104;
+const ATTRS: u8 = 105;
+const EXTENDED: u8 = 200;
+const EXTENDED_REPLY: u8 = 201;
+
+const STATUS_OK: u32 = 0;
+const STATUS_EOF: u32 = 1;
+const OPEN_TO_READ: u32 = 0x01;
+/// Write, append, create or truncate.
+const OPEN_TO_CHANGE: u32 = 0x1e;
+
+/// A length, a type and a request's id.
+const HEADER: usize = 9;
+/// Far above any real packet, and far below what four bytes of text would spell.
+const MAX_PACKET: usize = 4 << 20;
+/// The most that is held of a packet: enough for two of the longest paths.
+const MAX_HELD: usize = 64 << 10;
+const MAX_HANDLE: usize = 256;
+/// The most memory that unanswered requests and open files may take, and roughly what each takes besides its paths.
+const MAX_MEMORY: usize = 8 << 20;
+const REQUEST_MEMORY: usize = 48;
+const FILE_MEMORY: usize = 8 << 10;
+
+#[derive(Default)]
+pub(super) struct Sftp {
+    has_greeted: bool,
+    /// In the order of asking, in which nearly all are answered.
+    unanswered: VecDeque<(u32, Request)>,
+    /// Open files, by our own number, and those numbers by handle.
+    files: HashMap<u64, File>,
+    handles: HashMap<Vec<u8>, u64>,
+    opened: u64,
+    /// For the input and the output, the file whose contents are passing.
+    passing: [Option<u64>; 2],
+    memory: usize,
+}
+
+enum Request {
+    Audited(Box<Operation>),
+    /// A read or a write, of a file that is known to be open or not.
+    Move(Stream, Option<u64>),
+    Close(u64),
+    Other,
+}
+
+struct Operation {
+    name: &'static str,
+    path: String,
+    new_path: Option<String>,
+}
+
+struct File {
+    path: String,
+    /// What has been written and what has been read, in the order in which it passed.
+    hashes: [ContentHash; 2],
+    outcome: Outcome,
+}
+
+/// Whether `input` starts with a client's greeting.
+pub(super) fn begins<'a>(input: impl Iterator<Item = &'a u8>) -> bool {
+    matches!(Vec::from_iter(input.take(HEADER))[..], [0, 0, _, _, &INIT, 0, 0, 0, _])
+}
+
+impl Protocol for Sftp {
+    fn measure(&self, _: Stream, start: &[u8]) -> Result<usize, Fault> {
+        let mut fields = Reader::new(start);
+        let (Ok(length), Ok(kind), Ok(_)) = (fields.u32(), fields.byte(), fields.u32()) else { return Ok(HEADER) };
+        let whole = 4 + length as usize;
+        let head = match (kind, fields.u32()) {
+            (NAME | ATTRS | EXTENDED_REPLY, _) => HEADER,
+            (DATA, _) | (WRITE, Err(_)) => HEADER + 4,
+            // The handle is followed by an offset and the length of the contents.
+            (WRITE, Ok(handle)) => HEADER + 4 + handle as usize + 12,
+            _ => whole,
+        };
+        match whole {
+            _ if whole < head.max(HEADER) || whole > MAX_PACKET => Err(Fault::Malformed),
+            _ if head > MAX_HELD => Err(Fault::LongPath),
+            _ => Ok(head),
+        }
+    }
+
+    fn head(&mut self, stream: Stream, head: &[u8], contents: &mut Contents, log: &mut Log) -> Result<(), Fault> {
+        let mut fields = Reader::new(head);
+        let (length, kind, id) = (fields.u32()?, fields.byte()?, fields.u32()?);
+        self.passing[stream as usize] = None;
+        match (stream, kind) {
+            (Stream::Input, INIT) => {}
+            (Stream::Input, _) => {
+                let request = self.request(kind, fields, log)?;
+                self.reserve(request.memory())?;
+                self.unanswered.push_back((id, request));
+            }
+            (_, VERSION) if !self.has_greeted => self.has_greeted = true,
+            (_, STATUS..=ATTRS | EXTENDED_REPLY) => self.reply(kind, id, fields, log)?,
+            _ => return Err(Fault::Malformed),
+        }
+        contents[stream as usize] = (4 + length as usize - head.len()) as u64;
+        Ok(())
+    }
+
+    fn contents(&mut self, stream: Stream, bytes: &[u8], _: &mut Log) {
+        if let Some(file) = self.passing[stream as usize].and_then(|number| self.files.get_mut(&number)) {
+            file.hashes[stream as usize].update(bytes);
+        }
+    }
+
+    fn finish(self: Box<Self>, _: Option<u32>, log: &mut Log) {
+        for (_, request) in self.unanswered {
+            if let Request::Audited(operation) = request {
+                operation.audit(&Outcome::Unknown, log);
+            }
+        }
+        self.files.into_values().for_each(|file| file.audit(Outcome::Unknown, log));
+    }
+}
+
+impl Sftp {
+    fn request(&mut self, kind: u8, mut fields: Reader, log: &mut Log) -> Result<Request, Fault> {
+        let (name, first, paths) = match kind {
+            READ | WRITE => {
+                let stream = if kind == READ { Stream::Output } else { Stream::Input };
+                let file = self.handles.get(fields.string()?).copied();
+                self.passing[Stream::Input as usize] = file;
+                return Ok(Request::Move(stream, file));
+            }
+            CLOSE => return Ok(self.handles.remove(fields.string()?).map_or(Request::Other, Request::Close)),
+            // Attributes can be changed through a handle, even one that was opened only to read.
+            FSETSTAT => {
+                let file = self.handles.get(fields.string()?).and_then(|number| self.files.get(number));
+                ("setstat", Some(file.map(|file| file.path.clone()).unwrap_or_default()), 1)
+            }
+            OPEN => {
+                let path = path(fields.string()?)?;
+                (purpose(fields.u32()?), Some(path), 1)
+            }
+            OPENDIR => ("list", None, 1),
+            SETSTAT => ("setstat", None, 1),
+            REMOVE => ("remove", None, 1),
+            MKDIR => ("mkdir", None, 1),
+            RMDIR => ("rmdir", None, 1),
+            RENAME => ("rename", None, 2),
+            SYMLINK => ("symlink", None, 2),
+            LINK => ("link", None, 2),
+            EXTENDED => match fields.string()? {
+                b"posix-rename@openssh.com" => ("rename", None, 2),
+                b"hardlink@openssh.com" => ("link", None, 2),
+                b"lsetstat@openssh.com" => ("setstat", None, 1),
+                // These change nothing, or only files whose opening was audited.
+                b"limits@openssh.com" | b"statvfs@openssh.com" | b"fstatvfs@openssh.com" | b"fsync@openssh.com" => {
+                    return Ok(Request::Other);
+                }
+                b"expand-path@openssh.com" | b"users-groups-by-id@openssh.com" | b"home-directory" | b"copy-data" => {
+                    return Ok(Request::Other);
+                }
+                // sftp-server would drop the NUL, and know the name.
+                name if name.contains(&0) => return Err(Fault::Malformed),
+                name => ("extension", Some(path(name)?), 1),
+            },
+            _ => return Ok(Request::Other),
+        };
+        let mut next_path = || path(fields.string()?);
+        let path = first.map_or_else(&mut next_path, Ok)?;
+        let new_path = (paths == 2).then(next_path).transpose()?;
+        if !matches!(name, "read" | "list") {
+            let (channel, operation) = (log.track.channel, name.to_owned());
+            let attempt = SftpAttempt { channel, operation, path: path.clone(), new_path: new_path.clone() };
+            log.notes.events.push(Kind::SftpAttempt(attempt));
+        }
+        Ok(Request::Audited(Box::new(Operation { name, path, new_path })))
+    }
+
+    fn reply(&mut self, kind: u8, id: u32, mut fields: Reader, log: &mut Log) -> Result<(), Fault> {
+        let outcome = match (kind == STATUS).then(|| fields.u32()).transpose()? {
+            None | Some(STATUS_OK | STATUS_EOF) => Outcome::Ok,
+            Some(_) => Outcome::failed(fields.string().unwrap_or_default()),
+        };
+        let index = self.unanswered.iter().position(|(asked, _)| *asked == id);
+        let (_, request) = index.and_then(|index| self.unanswered.remove(index)).ok_or(Fault::Malformed)?;
+        self.memory -= request.memory();
+        match request {
+            Request::Move(Stream::Output, file) if kind == DATA => self.passing[Stream::Output as usize] = file,
+            Request::Audited(operation) => {
+                operation.audit(&outcome, log);
+                if kind == HANDLE {
+                    self.open(fields.string()?, operation.path, log)?;
+                }
+            }
+            Request::Move(_, file) => {
+                if let Some(file) = file.and_then(|number| self.files.get_mut(&number))
+                    && outcome != Outcome::Ok
+                {
+                    file.outcome = outcome;
+                }
+            }
+            Request::Close(number) => {
+                if let Some(file) = self.files.remove(&number) {
+                    self.memory -= FILE_MEMORY + file.path.len();
+                    file.audit(outcome, log);
+                }
+            }
+            Request::Other => {}
+        }
+        Ok(())
+    }
+
+    fn open(&mut self, handle: &[u8], path: String, log: &Log) -> Result<(), Fault> {
+        if handle.len() > MAX_HANDLE {
+            return Err(Fault::Malformed);
+        }
+        self.reserve(FILE_MEMORY + path.len())?;
+        self.opened += 1;
+        self.handles.insert(handle.to_vec(), self.opened);
+        self.files.insert(self.opened, File { path, hashes: [log.hash(), log.hash()], outcome: Outcome::Ok });
+        Ok(())
+    }
+
+    fn reserve(&mut self, bytes: usize) -> Result<(), Fault> {
+        self.memory += bytes;
+        if self.memory > MAX_MEMORY { Err(Fault::Crowded) } else { Ok(()) }
+    }
+}
+
+impl Request {
+    fn memory(&self) -> usize {
+        let Self::Audited(operation) = self else { return REQUEST_MEMORY };
+        2 * REQUEST_MEMORY + operation.path.len() + operation.new_path.as_ref().map_or(0, String::len)
+    }
+}
+
+impl Operation {
+    fn audit(&self, outcome: &Outcome, log: &mut Log) {
+        log.notes.events.push(Kind::Sftp(wire::Sftp {
+            channel: log.track.channel,
+            operation: self.name.to_owned(),
+            path: self.path.clone(),
+            new_path: self.new_path.clone(),
+            truncated: false,
+            outcome: Some(outcome.name()),
+            error: outcome.error(),
+        }));
+    }
+}
+
+impl File {
+    /// A read or a write that failed counts for more than how the file was `closed`.
+    fn audit(self, closed: Outcome, log: &mut Log) {
+        let outcome = if self.outcome == Outcome::Ok { closed } else { self.outcome };
+        for (stream, hash) in [Stream::Input, Stream::Output].into_iter().zip(self.hashes) {
+            if hash.length() > 0 {
+                log.audit(FileTransfer { path: Some(self.path.clone()), ..moved("sftp", stream, hash) }, &outcome);
+            }
+        }
+    }
+}
+
+fn purpose(flags: u32) -> &'static str {
+    match (flags & OPEN_TO_READ != 0, flags & OPEN_TO_CHANGE != 0) {
+        (true, true) => "read-write",
+        (false, true) => "write",
+        (_, false) => "read",
+    }
+}
