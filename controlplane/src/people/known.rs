@@ -18,9 +18,11 @@ pub(super) enum Acquaintance {
 }
 
 pub(super) async fn with(change: &mut Change<'_>, user: &str) -> Result<Acquaintance> {
+    if change.db.one::<(String,)>(sql!("SELECT address FROM people WHERE address = $1", user)).await?.is_some() {
+        return Ok(Acquaintance::Known);
+    }
     let mut known = named_in(change.live.policy());
-    let has_logged_in = change.db.one::<(String,)>(sql!("SELECT address FROM people WHERE address = $1", user));
-    if has_logged_in.await?.is_some() || known.iter().any(|name| name == user) {
+    if known.iter().any(|name| name == user) {
         return Ok(Acquaintance::Known);
     }
     let people = change.db.all::<(String,)>(sql!("SELECT address FROM people")).await?;

@@ -13,7 +13,7 @@ use limen_tunnel::VERSION;
 pub(crate) const ALICE: &str = "alice@example.com";
 pub(crate) const BOB: &str = "bob@example.com";
 pub(crate) const CAROL: &str = "carol@example.com";
-/// The last release locked her, and nobody lifts that.
+/// The last release locked her, and that is lifted only at the very end.
 const DANA: &str = "dana@example.com";
 
 const RECORD_ALL: &str = "record = 'all'\n";
@@ -39,11 +39,14 @@ impl Company {
         });
         assert_ne!(cluster.component("worker").unwrap()["version"], VERSION, "this is not an earlier release");
         let orders = Database::start(&cluster);
-        let pinned = cluster.sshd.resource("pinned", "main").replace("host_keys", "# host_keys");
-        cluster.apply(&[("policy/more.toml", &(orders.resource("orders") + &pinned + &other_kinds(greeter())))]);
+        let web = cluster.sshd.resource("web", "main").replace("host_keys", "# host_keys");
+        cluster.apply(&[
+            ("policy/web.toml", &web),
+            ("policy/more.toml", &(orders.resource("orders") + &other_kinds(greeter()))),
+        ]);
         let [alice, ..] = [ALICE, BOB, CAROL, DANA].map(|name| cluster.person(name, &[]));
 
-        alice.ssh("pinned", "echo recorded by the last release").ok();
+        alice.ssh("web", "echo recorded by the last release").ok();
         let session = cluster.newest_session();
         cluster.end_of(&session);
         let cast = cluster.admin.limen(&["play", &session, "--format", "asciicast"]).ok();
@@ -94,7 +97,6 @@ impl Company {
     pub(crate) fn is_as_it_was(&self) {
         let (cluster, alice) = (&self.cluster, self.old_login(ALICE));
         alice.gets_in("web");
-        alice.ssh("pinned", "true").ok();
         assert_eq!(cluster.events("host_key.pin").len(), 1, "the pin was lost");
         let (greeter, mut greeting) = (alice.forward("greeter"), String::new());
         connect(greeter.port).read_to_string(&mut greeting).unwrap();
@@ -129,6 +131,17 @@ impl Company {
         }
         cluster.admin(&["unlock", BOB]).ok();
         self.is_refused(&bob, "your login was ended by a lock");
+    }
+
+    /// What the last release stored comes under today's rules: its pins follow an address, and its locks void logins.
+    pub(crate) fn treats_the_past_as_it_would_the_present(&self) {
+        let cluster = &self.cluster;
+        cluster.admin(&["unlock", DANA]).ok();
+        self.is_refused(&self.old_login(DANA), "your login was ended by a lock");
+        let renamed = cluster.sshd.resource("renamed", "main").replace("host_keys", "# host_keys");
+        cluster.apply(&[("policy/web.toml", &renamed)]);
+        self.old_login(ALICE).ssh("renamed", "true").ok();
+        assert_eq!(cluster.events("host_key.pin").len(), 1, "the pin was lost");
     }
 
     /// While an old component is connected, today's `limen` applies only what that component can enforce.

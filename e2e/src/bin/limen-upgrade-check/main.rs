@@ -43,6 +43,7 @@ fn upgrade(name: &str, database: Option<&Postgres>) {
 
     company.upgrade_people();
     company.is_as_it_was();
+    company.treats_the_past_as_it_would_the_present();
     println!("{name}: `limen` is upgraded, and every check passed");
 }
 
