@@ -2,6 +2,8 @@
 
 use std::ops::Range;
 
+const MAX_SEARCHED_AGAIN: usize = 64;
+
 /// What the text holds here depends on bytes that have not arrived.
 pub(crate) struct Incomplete;
 
@@ -27,6 +29,11 @@ impl<'a> Cursor<'a> {
     /// Keeps what was held from being searched again.
     pub(crate) fn release(&mut self) {
         self.held = None;
+    }
+
+    /// Without this, a long word that is full of anchors would be read once for each of them.
+    pub(crate) fn release_if_long(&mut self) {
+        self.held = self.held.filter(|held| self.at - held <= MAX_SEARCHED_AGAIN);
     }
 
     pub(crate) fn peek(&self) -> Read<Option<u8>> {

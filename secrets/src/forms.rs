@@ -76,8 +76,6 @@ pub(crate) const FORMS: &[(&str, Form)] = &[
 /// No anchor is longer than this.
 pub(crate) const MAX_ANCHOR: usize = 16;
 
-const MAX_SEARCHED_AGAIN: usize = 64;
-
 #[expect(clippy::expect_used, reason = "the anchors are constant, and every test builds this")]
 static ANCHORS: LazyLock<DFA> = LazyLock::new(|| {
     let anchors = FORMS.iter().map(|(anchor, _)| anchor);
@@ -97,10 +95,7 @@ pub(crate) type Found = Read<Option<Range<usize>>>;
 pub(crate) fn token(cursor: &mut Cursor, fits: impl Fn(&[u8]) -> bool) -> Found {
     cursor.hold();
     let rest = cursor.take(MAX_SECRET, is_name)?;
-    // A long word that is full of anchors would otherwise be read once for each.
-    if rest.len() > MAX_SEARCHED_AGAIN {
-        cursor.release();
-    }
+    cursor.release_if_long();
     Ok(fits(rest).then(|| cursor.span(rest)))
 }
 

@@ -56,19 +56,24 @@ pub(crate) fn read<'a>(cursor: &mut Cursor<'a>, before: &[u8]) -> Read<Option<Na
     // Five bytes allow for `'"'"'`, which is a quote within quotes.
     let is_quoted = !cursor.take(5, is_quote)?.is_empty();
 
+    // A word of its own could be a command, as in `TOKEN= reboot` or `sudo -p password: reboot`.
+    let is_one_word = !space_before && !space_after && (separator == b"=" || is_quoted_name && is_quoted);
+    let mut is_certain = is_one_word && ENDINGS.iter().any(|ending| ends_with(name, ending));
+
     cursor.hold();
-    let mut value = cursor.take(MAX_SECRET, is_inert)?;
-    let has_scheme = ends_with(name, "authorization") && is_scheme(value) && cursor.skip(b' ')?;
-    if has_scheme {
+    // Any other value may be a URL or more assignments, which have their own forms.
+    let mut value = cursor.take(MAX_SECRET, |byte| is_inert(byte) && (is_certain || !b"=:".contains(&byte)))?;
+    if ends_with(name, "authorization") && is_scheme(value) && cursor.skip(b' ')? {
+        is_certain = true;
         value = cursor.take(MAX_SECRET, is_inert)?;
     }
     let start = cursor.span(value).start;
     let is_call = !is_quoted && !value.ends_with(b"$") && cursor.peek()? == Some(b'(');
+    if is_certain {
+        cursor.release_if_long();
+    }
     let value = without_code(value);
 
-    // A word of its own could be a command, as in `TOKEN= reboot` or `sudo -p password: reboot`.
-    let is_one_word = !space_before && !space_after && (separator == b"=" || is_quoted_name && is_quoted);
-    let is_certain = has_scheme || is_one_word && ENDINGS.iter().any(|ending| ends_with(name, ending));
     let is_secret = (is_certain || looks_random(value)) && is_literal(value) && !is_call && !is_path(value);
     let is_variable = is_one_word && !is_quoted_name && preceding != Some(b'$');
     Ok(is_secret.then(|| Named { variable: is_variable.then_some(name), value: start..start + value.len() }))

@@ -16,6 +16,7 @@ const SECRETS: &[&str] = &[
     "kubectl create secret generic s --from-literal=password=<x>",
     "psql 'host=h password=<x> user=u'",
     "psql postgres://app:<p%40ss@word>@db:5432/app",
+    "KEYCLOAK_DB=jdbc:postgresql://Keycloak1:<x>@db",
     "REDIS_URL=redis://:<x>@cache",
     "curl -H 'Authorization: Bearer <abc>' https://example.com/?access_token=<x>&page=2",
     "curl -H \"authorization: Basic <dTpw>\" -H 'X-Api-Key: <Zk3jP0qLmN8vB2xC7dF1>'",
