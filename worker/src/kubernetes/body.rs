@@ -9,13 +9,13 @@ use std::time::Duration;
 use bytes::Bytes;
 use http::Response;
 use http::header::{CONTENT_ENCODING, CONTENT_LENGTH, CONTENT_TYPE};
-use http_body_util::BodyExt;
-use hyper::body::{Body, Frame, Incoming};
+use hyper::body::{Body, Frame};
 use limen_schemas::wire::{Cause, Reason};
 use limen_tunnel::kubernetes::status;
 use serde_json::json;
 use tokio::time::timeout;
 
+use super::peek::Peeked;
 use super::request::Flow;
 use super::user::UserState;
 
@@ -23,8 +23,7 @@ use super::user::UserState;
 const HEAD_START: Duration = Duration::from_millis(5);
 
 pub(super) struct Relayed {
-    first: Option<hyper::Result<Frame<Bytes>>>,
-    body: Incoming,
+    body: Peeked,
     flow: Flow,
     state: Arc<UserState>,
     ended: Pin<Box<dyn Future<Output = Reason> + Send>>,
@@ -41,22 +40,16 @@ enum Stage {
 }
 
 impl Relayed {
-    pub(super) async fn wrap(mut response: Response<Incoming>, flow: Flow, state: Arc<UserState>) -> Response<Self> {
-        let first = if response.headers().contains_key(CONTENT_LENGTH) {
-            timeout(HEAD_START, response.body_mut().frame()).await.ok().flatten()
-        } else {
-            None
-        };
+    pub(super) async fn wrap(mut response: Response<Peeked>, flow: Flow, state: Arc<UserState>) -> Response<Self> {
+        if response.headers().contains_key(CONTENT_LENGTH) {
+            let _ = timeout(HEAD_START, response.body_mut().read_more()).await;
+        }
         let headers = response.headers();
         let is_text = headers.get(CONTENT_TYPE).is_some_and(|it| it == "application/json" || it == "text/plain");
         let takes_more = is_text && !headers.contains_key(CONTENT_ENCODING) && !headers.contains_key(CONTENT_LENGTH);
         let (flow, watched) = (if takes_more { flow } else { Flow::Other }, state.clone());
         let ended = Box::pin(async move { watched.ended().await });
-        response.map(|body| Self { first, body, flow, state, ended, between_lines: true, stage: Stage::Passing })
-    }
-
-    fn poll_next(&mut self, cx: &mut Context) -> Poll<Option<hyper::Result<Frame<Bytes>>>> {
-        self.first.take().map_or_else(|| Pin::new(&mut self.body).poll_frame(cx), |first| Poll::Ready(Some(first)))
+        response.map(|body| Self { body, flow, state, ended, between_lines: true, stage: Stage::Passing })
     }
 
     /// Only a watch has a way to say that it failed. Any other body breaks off, so that it does not pass for whole.
@@ -89,7 +82,7 @@ impl Body for Relayed {
         }
         let reason = match self.ended.as_mut().poll(cx) {
             Poll::Ready(reason) => reason,
-            Poll::Pending => match ready!(self.poll_next(cx)) {
+            Poll::Pending => match ready!(Pin::new(&mut self.body).poll_frame(cx)) {
                 None => return Poll::Ready(None),
                 Some(Ok(frame)) => {
                     if let Some(last) = frame.data_ref().and_then(|data| data.last()) {
@@ -109,6 +102,6 @@ impl Body for Relayed {
     }
 
     fn is_end_stream(&self) -> bool {
-        self.first.is_none() && self.body.is_end_stream()
+        self.body.is_end_stream()
     }
 }

@@ -17,6 +17,8 @@ use tokio::net::TcpStream;
 
 use super::body::Relayed;
 use super::headers::{self, Own};
+use super::peek::Peeked;
+use super::report;
 use super::request::Asked;
 use super::streams::Tap;
 use super::upstream::Upstream;
@@ -80,13 +82,13 @@ impl<'a> Exchange<'a> {
     async fn audited(&mut self, request: Request<Incoming>, target: &str) -> Result<Answer, Reason> {
         let (head, body) = request.into_parts();
         let (journal, target, asked) = self.read(&head, target).await.map_err(|reason| self.unread(&head, reason))?;
-        let request = Request::from_parts(head, body);
-        let mut event = KubernetesRequest { request_number: self.requests, ..asked.event() };
+        let request = Request::from_parts(head, Peeked::new(body));
+        let mut event = report::masked(KubernetesRequest { request_number: self.requests, ..asked.event() });
         let state = self.state.clone();
         let outcome = tokio::select! {
             biased;
             reason = state.ended() => Err(reason),
-            outcome = self.forward(request, target, &asked, &event, journal) => outcome,
+            outcome = self.forward(request, target, &asked, &mut event, journal) => outcome,
         };
         match &outcome {
             Ok(answer) => event.status = Some(answer.status().as_u16().into()),
@@ -105,13 +107,13 @@ impl<'a> Exchange<'a> {
 
     /// Audits a request that was refused before it was understood, as it was sent. Its query can hold a secret.
     fn unread(&self, head: &Parts, reason: Reason) -> Reason {
-        let event = KubernetesRequest {
+        let event = report::masked(KubernetesRequest {
             request_number: self.requests,
             verb: head.method.as_str().to_ascii_lowercase(),
             path: head.uri.path().to_owned(),
             reason: Some(reason.message.clone()),
             ..KubernetesRequest::default()
-        };
+        });
         self.journal.and_then(|journal| journal.event(Kind::KubernetesRequest(event)).err()).unwrap_or(reason)
     }
 
@@ -136,14 +138,15 @@ impl<'a> Exchange<'a> {
 
     async fn forward(
         &mut self,
-        mut request: Request<Incoming>,
+        mut request: Request<Peeked>,
         target: &str,
         asked: &Asked,
-        event: &KubernetesRequest,
+        event: &mut KubernetesRequest,
         journal: &'a Journal,
     ) -> Result<Answer, Reason> {
         let (session, server) = (self.session, self.session.worker().api_server()?);
         let stream = asked.check()?.map(|what| (what, hyper::upgrade::on(&mut request)));
+        report::read_request(event, &mut request).await?;
         let own = Own {
             host: server.host.clone(),
             authorization: server.authorization()?,
@@ -166,7 +169,7 @@ impl<'a> Exchange<'a> {
             journal.event(Kind::KubernetesAttempt(event.clone()))?;
             self.repeatable = false;
         }
-        let mut response = self.upstream.send(session, server, outbound).await?;
+        let mut response = self.upstream.send(session, server, outbound).await?.map(Peeked::new);
         // Passed on, it would have kubectl blame the person's login.
         if response.status() == StatusCode::UNAUTHORIZED && !asked.is_proxied() {
             return Err(Reason::new(Cause::TargetRefused, "the API server refused the worker's own credentials"));
@@ -183,6 +186,7 @@ impl<'a> Exchange<'a> {
                 response.headers_mut().extend(stream.map(|_| (CONNECTION, HeaderValue::from_static("close"))));
             }
         }
+        report::read_answer(event, &mut response).await;
         *response.version_mut() = Version::HTTP_11;
         Ok(Relayed::wrap(response, asked.flow(), self.state.clone()).await.map(Either::Left))
     }

@@ -21,6 +21,10 @@ pub(super) struct Asked {
     container: Option<String>,
     command: Vec<String>,
     tty: bool,
+    dry_run: Option<bool>,
+    label_selector: Option<String>,
+    field_selector: Option<String>,
+    ports: Option<String>,
     /// Whether its method is one that only reads.
     reads: bool,
     upgrade: bool,
@@ -66,6 +70,20 @@ impl Asked {
             (asked.command, asked.tty) = (command, query.is_set("tty"));
             asked.container = query.all("container").next().map(str::to_owned);
         }
+        if matches!(&*asked.verb, "list" | "watch" | "deletecollection") {
+            asked.label_selector = query.first("labelSelector");
+            asked.field_selector = query.first("fieldSelector");
+        }
+        match asked.core() {
+            Some(("pods", "portforward")) => {
+                let ports = query.all("ports").collect::<Vec<_>>();
+                asked.ports = (!ports.is_empty()).then(|| ports.join(","));
+            }
+            // These ignore `dryRun`, and so do all that they are asked.
+            Some((_, "exec" | "attach" | "proxy")) => {}
+            _ if reads || asked.object.is_none() => {}
+            _ => asked.dry_run = is_dry_run(query.all("dryRun")),
+        }
         Ok(asked)
     }
 
@@ -105,7 +123,7 @@ impl Asked {
         }
     }
 
-    /// The rest of the query stays out, as does the body: either can hold a secret.
+    /// The rest of the query stays out, since it can hold a secret.
     pub(super) fn event(&self) -> KubernetesRequest {
         let object = self.object.as_ref();
         KubernetesRequest {
@@ -118,6 +136,10 @@ impl Asked {
             name: object.and_then(|it| it.name.clone()),
             container: self.container.clone(),
             command: (!self.command.is_empty()).then(|| self.command_line()),
+            dry_run: self.dry_run,
+            label_selector: self.label_selector.clone(),
+            field_selector: self.field_selector.clone(),
+            ports: self.ports.clone(),
             ..KubernetesRequest::default()
         }
     }
@@ -188,6 +210,10 @@ impl Query {
         self.0.iter().filter(move |(other, _)| other == key).map(|(_, value)| value.as_str())
     }
 
+    fn first(&self, key: &'static str) -> Option<String> {
+        self.all(key).next().filter(|value| !value.is_empty()).map(str::to_owned)
+    }
+
     /// To Kubernetes, all that is not `0` or `false` is true.
     fn is_set(&self, key: &'static str) -> bool {
         self.all(key).next().is_some_and(|value| value != "0" && !value.eq_ignore_ascii_case("false"))
@@ -200,6 +226,11 @@ impl Query {
         let name = name.strip_prefix('=').unwrap_or(name);
         (!matches!(name, "" | "." | "..") && !name.contains(['/', '%'])).then(|| name.to_owned())
     }
+}
+
+/// Reads the values of `dryRun`, as the event has it: true or absent.
+pub(super) fn is_dry_run<'a>(mut values: impl Iterator<Item = &'a str>) -> Option<bool> {
+    values.any(|value| value == "All").then_some(true)
 }
 
 fn decode(text: &str) -> Option<Cow<'_, str>> {

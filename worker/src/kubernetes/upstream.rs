@@ -15,6 +15,7 @@ use tokio_rustls::TlsConnector;
 use tokio_util::task::AbortOnDropHandle;
 
 use super::ApiServer;
+use super::peek::Peeked;
 use crate::session::Session;
 
 const HANDSHAKE_DEADLINE: Duration = Duration::from_secs(5);
@@ -29,7 +30,7 @@ pub(super) struct Upstream {
 }
 
 struct Open {
-    sender: SendRequest<Incoming>,
+    sender: SendRequest<Peeked>,
     _driver: AbortOnDropHandle<hyper::Result<()>>,
 }
 
@@ -42,7 +43,7 @@ impl Upstream {
         &mut self,
         session: &Session,
         server: &ApiServer,
-        request: Request<Incoming>,
+        request: Request<Peeked>,
     ) -> Result<Response<Incoming>, Reason> {
         let exchange = async {
             let response = self.ready(session, server).await?.send_request(request).await;
@@ -55,7 +56,7 @@ impl Upstream {
         timeout(ANSWER_DEADLINE, exchange).await.map_err(silent)?
     }
 
-    async fn ready(&mut self, session: &Session, server: &ApiServer) -> Result<&mut SendRequest<Incoming>, Reason> {
+    async fn ready(&mut self, session: &Session, server: &ApiServer) -> Result<&mut SendRequest<Peeked>, Reason> {
         if let Some(mut open) = self.open.take()
             && open.sender.ready().await.is_ok()
         {

@@ -216,3 +216,46 @@ fn behind_a_balancer_that_ends_tls_kubectl_goes_through_a_forward_and_a_quiet_wa
     KUBERNETES.kubectl(&["label", "configmap", "quiet-behind-nginx", "late=yes"]).ok();
     watch.logs("late=yes");
 }
+
+#[test]
+fn events_name_what_was_created_mark_dry_runs_and_keep_selectors_but_no_secrets_data() {
+    KUBERNETES.grant("editors", "get,list,create,patch,delete,deletecollection", "configmaps,secrets");
+    let (cluster, alice) = start(&["editors"]);
+    let maps = "/api/v1/namespaces/default/configmaps";
+    let generated = json!({ "apiVersion": "v1", "kind": "ConfigMap", "metadata": { "generateName": "told-" } });
+    kubectl(&alice, "create configmap told").ok();
+    kubectl(&alice, "create secret generic told --from-literal=k=s3cret").ok();
+    let chosen =
+        kubectl(&alice, "create -o jsonpath={.metadata.name} -f -").feed(generated.to_string().as_bytes()).ok();
+    kubectl(&alice, r#"patch configmap told --dry-run=server -p {"data":{"k":"v"}}"#).ok();
+    kubectl(&alice, "delete configmap told --dry-run=server").ok();
+    kubectl(&alice, &format!("delete --raw {maps}?labelSelector=app%3Dnone")).ok();
+    // With a body, the API server ignores the query.
+    kubectl(&alice, &format!("delete --raw {maps}/told?dryRun=All -f -")).feed(b"{}").ok();
+    kubectl(&alice, "get configmap told").fails_with("not found");
+
+    cluster.event("kubernetes.request", |it| it["name"] == "told" && it["status"] == 404);
+    let changes = || {
+        let mut events = cluster.events("kubernetes.request");
+        events.retain(|it| it["verb"] != "get" && it["verb"] != "list");
+        events.sort_by_key(|it| it["time"].to_string());
+        (events.len() == 7).then_some(events)
+    };
+    let describe = |it: &Value| {
+        let fields = ["verb", "api_resource", "name", "generate_name", "dry_run", "label_selector"];
+        Vec::from_iter(fields.iter().filter_map(|key| it.get(key)).map(Value::to_string)).join(" ").replace('"', "")
+    };
+    let expected = [
+        "create configmaps told",
+        "create secrets told",
+        &format!("create configmaps {chosen} told-"),
+        "patch configmaps told true",
+        "delete configmaps told true",
+        "deletecollection configmaps app=none",
+        "delete configmaps told",
+    ];
+    assert_eq!(Vec::from_iter(eventually("every change", changes).iter().map(describe)), expected);
+    cluster.event("kubernetes.attempt", |it| it["api_resource"] == "secrets" && it["name"] == "told");
+    let written = cluster.all_that_is_written();
+    assert!(!written.contains("s3cret") && !written.contains("czNjcmV0"));
+}
