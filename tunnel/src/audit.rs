@@ -1,10 +1,10 @@
 //! What a component says of sessions: each start, end and refusal in its log and metrics, and refusals in the audit
 //! trail too. What happens within a session goes through the worker's spool instead.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::BTreeMap;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex, PoisonError};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use jiff::Timestamp;
 use limen_identity::random_id;
@@ -12,29 +12,34 @@ use limen_schemas::wire::component_client::ComponentClient;
 use limen_schemas::wire::event::Kind;
 use limen_schemas::wire::{AuditRequest, Cause, Event, Reason, SessionDenied};
 use tokio::sync::{mpsc, oneshot};
+use tokio::task::spawn_blocking;
+use tokio::time::timeout;
 use tonic::Code;
 
 use crate::admission::Request;
+use crate::backlog::Backlog;
 use crate::backoff::Backoff;
-use crate::budget::Budget;
+use crate::budget::Budgets;
 use crate::control;
 use crate::member::Member;
 use crate::metrics::Page;
 
-/// Refusals held while the control plane is away. Later ones reach only the log.
+/// Refusals on their way to the control plane or to the disk.
 const QUEUE: usize = 4096;
 const BATCH: usize = 256;
 
-/// How long a refusal waits for its event to be stored, so that whoever is refused normally finds it there.
+/// A refusal that the control plane has not stored within this long goes to the disk.
+const DELIVERY: Duration = Duration::from_millis(400);
+
+/// How long a refusal waits for its event to be safe, so that whoever is refused normally finds it in the trail.
 const PATIENCE: Duration = Duration::from_millis(500);
 
 /// Each user's refusals are audited so many at once, and then one a second: one user cannot crowd out another's.
 const BURST: u32 = 500;
-const MAX_BUDGETS: usize = 10_000;
 
 pub struct Auditor {
     queue: mpsc::Sender<(Event, oneshot::Sender<()>)>,
-    budgets: Mutex<HashMap<String, Budget>>,
+    budgets: Budgets,
     starts: AtomicU64,
     ends: Tally,
     refusals: Tally,
@@ -50,16 +55,12 @@ pub fn event(kind: Kind) -> Event {
 
 impl Auditor {
     pub fn spawn(member: Arc<Member>) -> Self {
-        let (sender, mut queue) = mpsc::channel(QUEUE);
-        tokio::spawn(async move {
-            let mut batch = Vec::new();
-            while queue.recv_many(&mut batch, BATCH).await > 0 {
-                let (events, _waiting): (_, Vec<_>) = batch.drain(..).unzip();
-                deliver(&member, AuditRequest { events }).await;
-            }
-        });
-        let (budgets, starts, ends, refusals) = Default::default();
-        Self { queue: sender, budgets, starts, ends, refusals }
+        let (queue, waiting) = mpsc::channel(QUEUE);
+        let backlog = Arc::new(Backlog::open(member.data_dir().join("refusals")));
+        tokio::spawn(secure(member.clone(), waiting, backlog.clone()));
+        tokio::spawn(catch_up(member, backlog));
+        let budgets = Budgets::new(BURST, Duration::from_secs(1));
+        Self { queue, budgets, starts: AtomicU64::new(0), ends: Tally::default(), refusals: Tally::default() }
     }
 
     pub fn started(&self, request: &Request) {
@@ -94,7 +95,7 @@ impl Auditor {
             session, user = user.to_string(), resource, host, principal, cause = %reason.cause(), rejection_reason,
             reason = reason.message, detail = reason.detail, "rejected session"
         );
-        let Some(skipped) = self.spend(user.to_string()) else { return };
+        let Some(skipped) = self.budgets.spend(user.to_string()) else { return };
         let denied = SessionDenied {
             user: user.to_string(),
             resource: resource.clone(),
@@ -106,18 +107,9 @@ impl Auditor {
         };
         let (waiting, stored) = oneshot::channel();
         if self.queue.try_send((event(Kind::SessionDenied(denied)), waiting)).is_err() {
-            tracing::error!(session, "{QUEUE} refusals already await the control plane; this one is not audited");
+            tracing::error!(session, "{QUEUE} refusals are already waiting; this one is not audited");
         }
-        let _ = tokio::time::timeout(PATIENCE, stored).await;
-    }
-
-    fn spend(&self, user: String) -> Option<u64> {
-        let (mut budgets, now) = (self.budgets.lock().unwrap_or_else(PoisonError::into_inner), Instant::now());
-        if budgets.len() >= MAX_BUDGETS {
-            let mut room = 0..MAX_BUDGETS / 2;
-            budgets.retain(|_, budget| !budget.is_whole(now) && room.next().is_some());
-        }
-        budgets.entry(user).or_insert_with(|| Budget::new(BURST, Duration::from_secs(1), now)).spend(now)
+        let _ = timeout(PATIENCE, stored).await;
     }
 }
 
@@ -130,6 +122,36 @@ impl Tally {
         for (cause, count) in &*self.0.lock().unwrap_or_else(PoisonError::into_inner) {
             page.sample(&[("cause", &cause.to_string())], count);
         }
+    }
+}
+
+/// Gets each refusal to the control plane, or else onto the disk.
+async fn secure(member: Arc<Member>, mut queue: mpsc::Receiver<(Event, oneshot::Sender<()>)>, backlog: Arc<Backlog>) {
+    let mut batch = Vec::new();
+    while queue.recv_many(&mut batch, BATCH).await > 0 {
+        let (events, _waiting): (_, Vec<_>) = batch.drain(..).unzip();
+        let request = AuditRequest { events };
+        if backlog.is_empty() && timeout(DELIVERY, deliver(&member, request.clone())).await.is_ok() {
+            continue;
+        }
+        let (backlog, copy) = (backlog.clone(), request.clone());
+        if let Ok(Err(error)) = spawn_blocking(move || backlog.push(&copy)).await {
+            tracing::error!(error = format!("{error:#}"), "cannot keep refusals on disk; they wait in memory");
+            deliver(&member, request).await;
+        }
+    }
+}
+
+/// Delivers the refusals that are on the disk, oldest first.
+async fn catch_up(member: Arc<Member>, backlog: Arc<Backlog>) {
+    loop {
+        backlog.filled().await;
+        let oldest = backlog.oldest();
+        match &oldest {
+            Ok(request) => deliver(&member, request.clone()).await,
+            Err(error) => tracing::error!(error = format!("{error:#}"), "cannot read refusals that were kept on disk"),
+        }
+        backlog.pop(oldest.is_ok());
     }
 }
 

@@ -1,9 +1,20 @@
 //! A limit on how fast someone who is refused can grow the audit trail.
 
+use std::collections::HashMap;
+use std::sync::{Mutex, PoisonError};
 use std::time::{Duration, Instant};
 
+const MAX_BUDGETS: usize = 10_000;
+
+/// A budget for each caller, so that none can crowd out another's events.
+pub struct Budgets {
+    burst: u32,
+    interval: Duration,
+    callers: Mutex<HashMap<String, Budget>>,
+}
+
 /// Allows `burst` events at once, and then one each `interval`.
-pub struct Budget {
+struct Budget {
     burst: u32,
     interval: Duration,
     /// When all that was spent will have been earned back.
@@ -11,13 +22,31 @@ pub struct Budget {
     skipped: u64,
 }
 
+impl Budgets {
+    /// Each caller is allowed `burst` events at once, and then one each `interval`.
+    pub fn new(burst: u32, interval: Duration) -> Self {
+        Self { burst, interval, callers: Mutex::default() }
+    }
+
+    /// If `caller` has room for an event, this returns how many of theirs found none since the last.
+    pub fn spend(&self, caller: String) -> Option<u64> {
+        let mut callers = self.callers.lock().unwrap_or_else(PoisonError::into_inner);
+        let now = Instant::now();
+        if callers.len() >= MAX_BUDGETS {
+            let mut room = 0..MAX_BUDGETS / 2;
+            callers.retain(|_, budget| !budget.is_whole(now) && room.next().is_some());
+        }
+        callers.entry(caller).or_insert_with(|| Budget::new(self.burst, self.interval, now)).spend(now)
+    }
+}
+
 impl Budget {
-    pub fn new(burst: u32, interval: Duration, now: Instant) -> Self {
+    fn new(burst: u32, interval: Duration, now: Instant) -> Self {
         Self { burst, interval, whole_at: now, skipped: 0 }
     }
 
     /// If there is room for an event, how many found none since the last.
-    pub fn spend(&mut self, now: Instant) -> Option<u64> {
+    fn spend(&mut self, now: Instant) -> Option<u64> {
         let whole_at = self.whole_at.max(now) + self.interval;
         if whole_at > now + self.interval * self.burst {
             self.skipped += 1;
@@ -28,7 +57,7 @@ impl Budget {
     }
 
     /// Whether a new one would do just the same.
-    pub(crate) fn is_whole(&self, now: Instant) -> bool {
+    fn is_whole(&self, now: Instant) -> bool {
         self.skipped == 0 && self.whole_at <= now
     }
 }

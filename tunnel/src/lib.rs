@@ -5,6 +5,7 @@
 
 mod admission;
 mod audit;
+mod backlog;
 mod backoff;
 mod budget;
 pub mod client_address;
@@ -34,7 +35,7 @@ pub use admission::{
 };
 pub use audit::{Auditor, event};
 pub use backoff::Backoff;
-pub use budget::Budget;
+pub use budget::Budgets;
 pub use feed::{FRESH, Feed};
 pub use intake::Intake;
 pub use lobby::Lobby;

@@ -1,15 +1,15 @@
 //! Auditing refusals without letting whoever is refused fill the disk.
 
-use std::sync::{Mutex, PoisonError};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
-use limen_tunnel::Budget;
+use limen_tunnel::Budgets;
 use tonic::Status;
 
 use super::Event;
 use crate::cluster::Cluster;
 
-/// Who was refused. Each has its own budget, so that a flood from strangers hides nothing that insiders try.
+/// Who was refused. All strangers share a budget. Each known caller has their own, so that no flood hides what
+/// somebody else tries.
 #[derive(Clone, Copy)]
 pub(crate) enum Source {
     Stranger,
@@ -23,8 +23,8 @@ pub(crate) struct Refusal {
 }
 
 pub(crate) struct Refusals {
-    strangers: Mutex<Budget>,
-    known: Mutex<Budget>,
+    strangers: Budgets,
+    known: Budgets,
 }
 
 impl From<Status> for Refusal {
@@ -35,8 +35,10 @@ impl From<Status> for Refusal {
 
 impl Default for Refusals {
     fn default() -> Self {
-        let budget = |burst, interval| Mutex::new(Budget::new(burst, interval, Instant::now()));
-        Self { strangers: budget(100, Duration::from_secs(1)), known: budget(1000, Duration::from_millis(100)) }
+        Self {
+            strangers: Budgets::new(100, Duration::from_secs(1)),
+            known: Budgets::new(1000, Duration::from_millis(100)),
+        }
     }
 }
 
@@ -50,11 +52,13 @@ impl Cluster {
 
     /// For a caller that can try again.
     pub(crate) async fn store_refusal(&self, source: Source, event: Event) -> crate::Result<()> {
-        let budget = match source {
-            Source::Stranger => &self.refusals.strangers,
-            Source::Known => &self.refusals.known,
+        let spent = match source {
+            Source::Stranger => self.refusals.strangers.spend(String::new()),
+            Source::Known => {
+                let caller = ["by", "user", "worker_id", "component"].into_iter().find_map(|key| event.text(key));
+                self.refusals.known.spend(caller.unwrap_or_default())
+            }
         };
-        let spent = budget.lock().unwrap_or_else(PoisonError::into_inner).spend(Instant::now());
         let Some(skipped) = spent else { return Ok(()) };
         let [by, name, worker, reason] = ["by", "name", "worker", "reason"].map(|key| event.text(key));
         tracing::warn!(by, name, worker, reason, "{}", event.kind);

@@ -234,6 +234,10 @@ impl Member {
         &self.enroller.wallet
     }
 
+    pub(crate) fn data_dir(&self) -> &std::path::Path {
+        self.keep().dir()
+    }
+
     fn keep(&self) -> &Keep {
         &self.enroller.keep
     }
