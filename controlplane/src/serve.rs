@@ -68,6 +68,7 @@ pub(crate) async fn run(storage: &Storage, args: Serve, stop: CancellationToken)
     let services = Services {
         attestor: Attestor::new(&args.sts_region)?,
         enroller: Enroller::new(settings),
+        reads: Default::default(),
         followers: Followers::spawn(cluster.clone(), unfinished.clone()),
         jobs: args.jobs,
         policy_pages: PolicyPages::spawn(&cluster, repository),

@@ -6,8 +6,10 @@
 
 mod batch;
 mod bucket;
+mod cast;
 mod chain;
 mod content;
+mod gaps;
 mod key;
 mod recording;
 mod sequel;
@@ -15,8 +17,10 @@ mod verify;
 
 pub use batch::{Batch, gzip};
 pub use bucket::{Bucket, BucketUrl};
+pub use cast::{is_omission, legible, legible_script, recorded_bytes};
 pub use chain::{Broken, Chain, Checkpoint, HEARTBEAT, Head, Line, RECOVERY};
 pub use content::{ContentHash, ContentKey};
+pub use gaps::{GAP, Gaps};
 pub use key::{PublicKeys, SigningKey};
 pub use recording::{RecordingDigest, missing_header, segment_key, segments};
 pub use sequel::{Sequel, release_key};

@@ -7,7 +7,7 @@ use jiff::tz::TimeZone;
 use limen_identity::Fingerprint;
 
 use crate::{
-    Batch, Broken, Bucket, Chain, Checkpoint, Head, Line, PublicKeys, RECOVERY, RecordingDigest, batch, recording,
+    Batch, Broken, Bucket, Chain, Checkpoint, Gaps, Head, Line, PublicKeys, RECOVERY, RecordingDigest, batch, recording,
 };
 
 /// An export that is whole from `first` to `last`, the checkpoint with which it ends.
@@ -18,6 +18,7 @@ pub struct Verified {
     pub recordings: u64,
     /// The `seq` of each recovery from a backup.
     pub recoveries: Vec<i64>,
+    pub gaps: Gaps,
 }
 
 struct Walk<'a> {
@@ -34,6 +35,7 @@ struct Walk<'a> {
     unvouched: BTreeMap<String, String>,
     recordings: u64,
     recoveries: Vec<i64>,
+    gaps: Gaps,
 }
 
 /// With `from`, no object that ends before that event is read or missed.
@@ -64,6 +66,7 @@ pub async fn verify(bucket: &Bucket, keys: PublicKeys, from: Option<i64>) -> Res
         unvouched: BTreeMap::new(),
         recordings: 0,
         recoveries: Vec::new(),
+        gaps: Gaps::default(),
     };
     for batch in &batches {
         walk.take(batch).await?;
@@ -82,7 +85,7 @@ pub async fn verify(bucket: &Bucket, keys: PublicKeys, from: Option<i64>) -> Res
     }
     match (walk.chain.signed(), walk.chain.head().seq) {
         (Some(last), seq) if last.seq == seq => {
-            Ok(Verified { first, last, recordings: walk.recordings, recoveries: walk.recoveries })
+            Ok(Verified { first, last, recordings: walk.recordings, recoveries: walk.recoveries, gaps: walk.gaps })
         }
         (signed, seq) => bail!(
             "events {} to {seq} are unsigned: no checkpoint follows them, so anyone could have written them. \
@@ -119,6 +122,7 @@ impl Walk<'_> {
             self.recent.insert(seq, self.chain.head().hash.clone());
             self.begins_there |= line.first_seq == Some(self.first) && line.url == Some(self.bucket.url().to_string());
             self.recoveries.extend((line.r#type == RECOVERY).then_some(seq));
+            self.gaps.note(&line);
             self.check_recording(line).await?;
         }
         let padded = format!("is followed in `{}` by lines that do not belong there", batch.key());

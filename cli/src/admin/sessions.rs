@@ -31,21 +31,30 @@ pub(super) fn list(cluster: &Cluster, ListArgs { active, user, limit, listing }:
         json!({
             "id": it.id, "user": it.user, "resource": it.resource, "as": it.principal, "active": it.ended_ms.is_none(),
             "worker": it.worker, "started": output::time(it.started_ms), "ended": it.ended_ms.map(output::time),
-            "cause": it.end_cause,
+            "cause": it.end_cause, "reason": it.end_reason, "host": it.host, "omitted": it.omitted, "altered": it.altered,
         })
     };
     let to_row = |it: &SessionInfo| {
-        let SessionInfo { id, user, resource, principal, worker, started_ms, end_cause, .. } = it.clone();
+        let SessionInfo { id, user, resource, host, principal, worker, started_ms, end_cause, .. } = it.clone();
         [
             id,
             user,
-            resource,
+            host.map_or(resource.clone(), |host| format!("{host}.{resource}")),
             principal.unwrap_or_default(),
             worker,
             output::time(started_ms),
             end_cause.unwrap_or("active".into()),
+            notes(it),
         ]
     };
-    let headings = ["ID", "USER", "RESOURCE", "AS", "WORKER", "STARTED", "STATUS"];
+    let headings = ["ID", "USER", "RESOURCE", "AS", "WORKER", "STARTED", "STATUS", "NOTES"];
     listing.print(&sessions, to_json, headings, to_row, "No sessions.")
+}
+
+/// What a reader of the list should know before trusting a session's record, and why it was ended.
+fn notes(session: &SessionInfo) -> String {
+    let altered = session.altered.then(|| "its row was altered".to_owned());
+    let reason = session.end_reason.clone().filter(|_| session.end_cause.as_deref() != Some("closed"));
+    let omitted = (!session.omitted.is_empty()).then(|| format!("left out: {}", session.omitted.join(", ")));
+    [altered, reason, omitted].into_iter().flatten().collect::<Vec<_>>().join("; ")
 }

@@ -7,7 +7,7 @@ use anyhow::{Context, ensure};
 use jiff::Timestamp;
 use limen_identity::files;
 use limen_schemas::wire::{VerifyAuditReply, VerifyAuditRequest};
-use limen_trail::{Bucket, BucketUrl, HEARTBEAT, PublicKeys, Verified};
+use limen_trail::{Bucket, BucketUrl, Gaps, HEARTBEAT, PublicKeys, Verified};
 
 use crate::cluster::Cluster;
 use crate::output;
@@ -38,10 +38,11 @@ pub(super) fn run(Args { s3_url, key, from, through }: Args) -> anyhow::Result<(
 fn database(cluster: &Cluster) -> anyhow::Result<()> {
     // It takes as long as the recordings take to read. A connection that dies meanwhile is noticed by its pings.
     let reply = cluster.wait(Duration::MAX, cluster.admin().verify_audit(VerifyAuditRequest {}))?.into_inner();
-    let VerifyAuditReply { events, head, pruned, signed, recordings, exported, recoveries } = reply;
+    let VerifyAuditReply { events, head, pruned, signed, recordings, exported, recoveries, gaps, gap_count } = reply;
     output::line(format_args!("Events {} to {events} are whole, with {}.", pruned + 1, counted(recordings)))?;
     output::line(format_args!("The head of the chain is {head}."))?;
     recovered(&recoveries)?;
+    lost(&Gaps { listed: gaps, count: gap_count })?;
     if pruned > 0 {
         output::line(format_args!("Retention has removed events 1 to {pruned}."))?;
     }
@@ -62,7 +63,7 @@ fn export(url: BucketUrl, key: &Path, from: Option<i64>, through: Option<i64>) -
     })?;
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
     let verifying = async { limen_trail::verify(&Bucket::open(url).await?, keys, from).await };
-    let Verified { first, last, recordings, recoveries } = runtime.block_on(verifying)?;
+    let Verified { first, last, recordings, recoveries, gaps } = runtime.block_on(verifying)?;
     let (seq, time) = (last.seq, last.time);
     ensure!(
         through.is_none_or(|through| through <= seq),
@@ -72,6 +73,7 @@ fn export(url: BucketUrl, key: &Path, from: Option<i64>, through: Option<i64>) -
     output::line(format_args!("Events {first} to {seq} are whole and signed, with {}.", counted(recordings)))?;
     output::line(format_args!("The last checkpoint is from {time:.0}."))?;
     recovered(&recoveries)?;
+    lost(&gaps)?;
     if time < Timestamp::now() - 2 * HEARTBEAT {
         output::line("A cluster signs one every hour, so it has stopped, its export is behind, or the end was cut off.")
     } else if through.is_none() {
@@ -87,6 +89,18 @@ fn recovered(recoveries: &[i64]) -> anyhow::Result<()> {
             "Event {seq} is a recovery from a backup: whatever happened just before it may be missing."
         ))
     })
+}
+
+fn lost(Gaps { listed, count }: &Gaps) -> anyhow::Result<()> {
+    for (seq, session) in listed {
+        output::line(format_args!("Event {seq} marks a gap: part of the record of session {session} was lost."))?;
+    }
+    match count.saturating_sub(listed.len() as u64) {
+        0 => Ok(()),
+        more => {
+            output::line(format_args!("There are {more} earlier gaps; see `limen admin audit --type recording.gap`."))
+        }
+    }
 }
 
 fn counted(recordings: u64) -> String {

@@ -152,12 +152,21 @@ impl admin_server::Admin for Services {
                 .await?
                 .id;
         }
+        let read = audit::Read::new(if filter.follow { "follow" } else { "list" })
+            .only("of_session", filter.session.as_deref())
+            .only("of_user", filter.user.as_deref())
+            .only("of_type", filter.r#type.as_deref())
+            .since(filter.since_ms);
+        self.reads.admit(&call, read).await?;
         Ok(call.stream(|call, replies| async move { audit::stream(&call.cluster, filter, replies).await }))
     }
 
     async fn verify_audit(&self, request: Request<VerifyAuditRequest>) -> Result<Response<VerifyAuditReply>> {
         let (call, _) = Call::open(request)?;
-        audit::verify(&call.cluster, &self.recordings).await.map(Response::new)
+        let verified = audit::verify(&call.cluster, &self.recordings).await;
+        // A broken trail may take no more events, and the auditor must hear how it is broken all the same.
+        let audited = self.reads.admit(&call, audit::Read::new("verify")).await;
+        verified.and_then(|reply| audited.map(|()| Response::new(reply)))
     }
 
     async fn recording(&self, request: Request<RecordingRequest>) -> Result<Response<Stream<RecordingChunk>>> {

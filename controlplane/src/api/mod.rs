@@ -67,6 +67,7 @@ pub(crate) struct Services {
     pub(crate) jobs: crate::jobs::Settings,
     pub(crate) policy_pages: PolicyPages,
     pub(crate) provider: Option<Provider>,
+    pub(crate) reads: crate::audit::Reads,
     pub(crate) recordings: Recordings,
     pub(crate) viewings: Viewings,
     pub(crate) sessions: Writer,

@@ -18,6 +18,10 @@ const MAX_TEXT_BYTES: usize = 16 << 10;
 const NAMES: [&str; 4] = ["user", "resource", "host", "client_address"];
 const MAX_NAME_BYTES: usize = 256;
 
+/// These fields say what ran, so padding must not push any of it out. A worker refuses whatever is longer.
+const COMMANDS: [&str; 3] = ["command", "label_selector", "field_selector"];
+const MAX_COMMAND_BYTES: usize = 256 << 10;
+
 #[derive(Clone)]
 pub(crate) struct Event {
     pub(super) id: String,
@@ -101,7 +105,11 @@ impl Event {
 
     /// Adds a field, unless it has no value. Text that is too long is cut, and the event marked.
     pub(crate) fn with(mut self, key: &str, value: impl Into<Value>) -> Self {
-        let limit = if NAMES.contains(&key) { MAX_NAME_BYTES } else { MAX_TEXT_BYTES };
+        let limit = match key {
+            _ if NAMES.contains(&key) => MAX_NAME_BYTES,
+            _ if COMMANDS.contains(&key) => MAX_COMMAND_BYTES,
+            _ => MAX_TEXT_BYTES,
+        };
         match value.into() {
             Value::Null => self,
             Value::String(text) if text.len() > limit => {
@@ -148,7 +156,16 @@ impl Event {
             .then(|| Some((self.kind.clone(), self.text("session")?)))?
     }
 
-    pub(super) fn text(&self, key: &str) -> Option<String> {
+    /// Whether a secret was masked in it.
+    pub(crate) fn is_masked(&self) -> bool {
+        self.fields.get("masked").is_some_and(|masked| *masked == true)
+    }
+
+    pub(crate) fn words(&self, key: &str) -> impl Iterator<Item = &str> {
+        self.fields.get(key).and_then(Value::as_array).into_iter().flatten().filter_map(Value::as_str)
+    }
+
+    pub(crate) fn text(&self, key: &str) -> Option<String> {
         self.fields.get(key)?.as_str().map(str::to_owned)
     }
 

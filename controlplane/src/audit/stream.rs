@@ -12,7 +12,7 @@ use crate::store::sql;
 
 /// How many events one query looks at, so that a filter that matches few cannot outlast the database's deadline.
 const WINDOW: i64 = 20_000;
-const PAGE: usize = 256;
+const PAGE: u64 = 256;
 
 /// How much of the index of times one query looks at, for the same reason.
 const RECENT: i64 = 500_000;
@@ -27,7 +27,7 @@ pub(crate) async fn stream(cluster: &Cluster, filter: AuditTrailRequest, replies
         while after < last {
             let until = last.min(after + WINDOW);
             let page = page(cluster, &filter, after, until).await?;
-            after = page.get(PAGE - 1).map_or(until, |(seq, _)| *seq);
+            after = page.last().map_or(until, |(seq, _)| *seq);
             for (_, json) in page {
                 replies.send(AuditLine { json }).await?;
             }
@@ -53,11 +53,17 @@ async fn start(cluster: &Cluster, since_ms: Option<i64>) -> Result<i64> {
 
 async fn page(cluster: &Cluster, filter: &AuditTrailRequest, after: i64, until: i64) -> Result<Vec<(i64, String)>> {
     // `+ 0` and `|| ''` keep a planner from the console's indexes, with which each page would sort every match.
-    let select = sql!("SELECT seq, line FROM audit WHERE seq > $1 AND seq <= $2", after, until)
-        .when(" AND time_ms + 0 >= ?", filter.since_ms)
-        .when(" AND (user_name || '' = ? OR by_name || '' = ?)", filter.user.as_deref().map(str::to_ascii_lowercase))
-        .when(" AND type || '' = ?", filter.r#type.as_ref())
-        .when(" AND session = ?", filter.session.as_ref())
-        .when(" ORDER BY seq LIMIT ?", Some(PAGE as u64));
+    let select = super::page("seq, line", PAGE, |select| {
+        select
+            .when("seq > ?", Some(after))
+            .when(" AND seq <= ?", Some(until))
+            .when(" AND time_ms + 0 >= ?", filter.since_ms)
+            .when(
+                " AND (user_name || '' = ? OR by_name || '' = ?)",
+                filter.user.as_deref().map(str::to_ascii_lowercase),
+            )
+            .when(" AND type || '' = ?", filter.r#type.as_ref())
+            .when(" AND session = ?", filter.session.as_ref())
+    });
     cluster.read().await?.all(select).await
 }

@@ -3,7 +3,7 @@
 use std::collections::{HashMap, HashSet};
 
 use limen_schemas::wire::VerifyAuditReply;
-use limen_trail::{Broken, Chain, Head, Line, RECOVERY};
+use limen_trail::{Broken, Chain, Gaps, Head, Line, RECOVERY};
 use tonic::{Code, Status};
 
 use crate::Result;
@@ -25,6 +25,7 @@ pub(crate) async fn verify(cluster: &Cluster, recordings: &Recordings) -> Result
     let mut chain = cluster.chain_after(outbox.pruned.clone());
     let (mut checked, mut grown, mut unended) = (0, HashSet::new(), HashMap::new());
     let mut recoveries = Vec::new();
+    let mut gaps = Gaps::default();
     while chain.head().seq < last.seq {
         let rows = rows(cluster, chain.head().seq, last.seq).await?;
         (_, outbox) = cluster.outbox().await?;
@@ -40,6 +41,7 @@ pub(crate) async fn verify(cluster: &Cluster, recordings: &Recordings) -> Result
         }
         for row in rows {
             let line = row.check(&mut chain)?;
+            gaps.note(&line);
             match (&*line.r#type, &line.session) {
                 ("session.start", Some(session)) => _ = unended.insert(session.clone(), line.seq),
                 ("session.end", Some(session)) => _ = unended.remove(session),
@@ -81,6 +83,8 @@ pub(crate) async fn verify(cluster: &Cluster, recordings: &Recordings) -> Result
         signed: chain.signed().map_or(0, |signed| signed.seq.cast_unsigned()),
         recordings: checked,
         recoveries,
+        gaps: gaps.listed,
+        gap_count: gaps.count,
         exported: outbox.sinks.into_iter().map(|(url, cursor)| (url, cursor.sent.cast_unsigned())).collect(),
     })
 }
@@ -101,9 +105,10 @@ async fn check_running(cluster: &Cluster, starts: HashMap<String, i64>, as_of: i
 
 /// The first of the events after `after` and up to `until`.
 pub(crate) async fn rows(cluster: &Cluster, after: i64, until: i64) -> Result<Vec<Row>> {
-    let select = "SELECT seq, id, time_ms, type, user_name, by_name, session, line, hash FROM audit
-         WHERE seq > $1 AND seq <= $2 ORDER BY seq LIMIT 512";
-    Ok(cluster.read().await?.all(sql!(select, after, until)).await?.into_iter().map(Row).collect())
+    let columns = "seq, id, time_ms, type, user_name, by_name, session, line, hash";
+    let select =
+        super::page(columns, 512, |select| select.when("seq > ?", Some(after)).when(" AND seq <= ?", Some(until)));
+    Ok(cluster.read().await?.all(select).await?.into_iter().map(Row).collect())
 }
 
 impl Cluster {

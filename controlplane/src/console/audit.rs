@@ -6,6 +6,7 @@ use serde_json::{Map, Value, json};
 use super::paging::{Filter, History};
 use super::{Reply, Visit};
 use crate::Result;
+use crate::audit::Read;
 use crate::sessions::Session;
 use crate::store::sql;
 
@@ -20,8 +21,10 @@ const EVENTS: History = History {
 const OF_SESSION: History = History { order: ["seq", "seq"], ..EVENTS };
 
 /// The fields that say most about an event, of which its row shows the first few.
-const TELLING: [&str; 14] = [
+const TELLING: [&str; 16] = [
     "resource",
+    "host",
+    "dry_run",
     "name",
     "token_name",
     "command",
@@ -41,15 +44,25 @@ const SUMMARY_CHARS: usize = 120;
 const FIELD_CHARS: usize = 2000;
 
 pub(super) async fn events(visit: Visit) -> Result<Reply> {
-    let mut db = visit.call.cluster.read().await?;
     let session = match visit.query("session") {
-        Some(prefix) if !is_id(prefix) => {
-            Some(Session::by_prefix(&mut db, &visit.call.cluster.sealer, prefix, None).await?.id)
-        }
+        Some(prefix) if !is_id(prefix) => Some(
+            Session::by_prefix(&mut visit.call.cluster.read().await?, &visit.call.cluster.sealer, prefix, None)
+                .await?
+                .id,
+        ),
         whole => whole.map(str::to_owned),
     };
     let history = if session.is_some() { OF_SESSION } else { EVENTS };
     let lower = |name| visit.query(name).map(str::to_ascii_lowercase);
+    let read = Read::new("console")
+        .only("of_session", session.as_deref())
+        .only("of_by", visit.query("by"))
+        .only("of_user", visit.query("user"))
+        .only("of_type", visit.query("type"))
+        .only("from", visit.query("from"))
+        .only("to", visit.query("to"));
+    visit.services.reads.admit(&visit.call, read).await?;
+    let mut db = visit.call.cluster.read().await?;
     let filters = [
         ("session = ?", session),
         ("by_name = ?", lower("by")),

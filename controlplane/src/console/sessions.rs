@@ -6,12 +6,10 @@ use serde_json::{Value, json};
 use super::paging::{Filter, History};
 use super::{Reply, Visit};
 use crate::Result;
-use crate::store::sql;
+use crate::sessions::{self, Session};
 
 const SESSIONS: History =
     History { table: "sessions", time: "started_ms", order: ["started_ms", "id"], id: |id| Some(id.into()) };
-
-type Row = (String, String, String, Option<String>, String, i64, Option<i64>, Option<String>, Option<String>);
 
 pub(super) async fn mine(visit: Visit) -> Result<Reply> {
     list(&visit, Some(visit.call.by()), true).await
@@ -32,20 +30,19 @@ async fn list(visit: &Visit, user: Option<String>, mine: bool) -> Result<Reply> 
     let (filters, mut db): (Vec<Filter>, _) =
         (filters.into_iter().flatten().collect(), visit.call.cluster.read().await?);
     let (ids, links) = SESSIONS.page(&mut db, visit, &filters).await?;
-    let select = "SELECT s.id, s.user_name, s.resource, s.principal, COALESCE(c.name, s.worker), s.started_ms,
-             s.ended_ms, s.end_cause, s.kill_reason
-         FROM sessions s LEFT JOIN components c ON c.id = s.worker WHERE s.id IN ";
-    let rows: Vec<Row> = match ids.is_empty() {
-        true => Vec::new(),
-        false => db.all(sql!(select).list(ids).then(" ORDER BY s.started_ms DESC, s.id DESC")).await?,
-    };
+    let mut rows = sessions::by_ids(&mut db, &visit.call.cluster.sealer, ids).await?;
+    // An edit can put any session under this person's name.
+    rows.retain(|(session, _)| !mine || session.user == visit.call.by());
     let now = Timestamp::now().as_millisecond();
-    let describe = |(id, user, resource, principal, worker, started, ended, cause, kill_reason): Row| {
+    let describe = |(it, worker): (Session, String)| {
+        let started = it.started.as_millisecond();
         json!({
-            "kind": visit.call.live.policy().resource(&resource).map(|it| it.kind().to_string()),
-            "id": id, "user": user, "resource": resource, "principal": principal, "worker": worker,
-            "started": started, "lasted": ended.unwrap_or(now) - started, "live": ended.is_none(),
-            "cause": cause.map(|cause| cause.replace('_', " ")), "kill_reason": kill_reason,
+            "kind": visit.call.live.policy().resource(&it.resource).map(|it| it.kind().to_string()),
+            "id": it.id, "user": it.user, "resource": it.resource, "host": it.host, "principal": it.principal,
+            "worker": worker, "started": started, "lasted": it.ended_ms.unwrap_or(now).saturating_sub(started),
+            "live": it.ended_ms.is_none(), "cause": it.end_cause.as_ref().map(|cause| cause.replace('_', " ")),
+            "reason": it.end_reason, "kill_reason": it.kill_reason, "omitted": it.omitted.words(),
+            "altered": it.is_altered(),
         })
     };
     let sessions: Vec<Value> = rows.into_iter().map(describe).collect();

@@ -6,6 +6,8 @@ mod credential;
 pub(crate) mod hashes;
 pub(crate) mod hosts;
 mod kills;
+mod list;
+mod omitted;
 mod pins;
 mod recordings;
 pub(crate) mod revive;
@@ -15,11 +17,12 @@ mod start;
 mod writer;
 
 use jiff::Timestamp;
-use limen_schemas::wire::{Cause, ListSessionsRequest, Reason, SessionInfo};
+use limen_schemas::wire::{Cause, Reason};
 use limen_tunnel::is_id;
 use tonic::Status;
 
 pub(crate) use self::kills::{forget_old_kills, kill, kills, put_kills, room_for_kills};
+pub(crate) use self::list::{by_ids, list};
 pub(crate) use self::pins::{forget_pins, pin};
 pub(crate) use self::recordings::Recordings;
 use self::session::SELECT;
@@ -27,7 +30,6 @@ pub(crate) use self::session::Session;
 pub(crate) use self::ship::Shipment;
 pub(crate) use self::start::Start;
 pub(crate) use self::writer::Writer;
-use crate::api::{Call, Replies};
 use crate::audit::Event;
 use crate::cluster::Change;
 use crate::store::{BATCH, Db, Statement, sql};
@@ -75,29 +77,6 @@ async fn end_each(change: &mut Change<'_>, select: Statement, reason: &Reason) -
     }
     Session::update(change, &sessions).await?;
     Ok(!sessions.is_empty())
-}
-
-/// Newest first. A `limit` of zero means all.
-pub(crate) async fn list(call: Call, request: ListSessionsRequest, replies: Replies<SessionInfo>) -> Result<()> {
-    let mut left = if request.limit == 0 { u64::MAX } else { request.limit.into() };
-    let mut before = (i64::MAX, String::new());
-    while left > 0 {
-        let select = "SELECT s.id, s.user_name, s.resource, s.principal, COALESCE(c.name, s.worker), s.started_ms,
-                 s.ended_ms, s.end_cause
-             FROM sessions s LEFT JOIN components c ON c.id = s.worker WHERE (s.started_ms, s.id) < ($1, $2)";
-        let select = sql!(select, before.0, &before.1)
-            .then(if request.active_only { " AND s.ended_ms IS NULL" } else { "" })
-            .when(" AND s.user_name = ?", request.user.as_deref().map(str::to_ascii_lowercase))
-            .when(" ORDER BY s.started_ms DESC, s.id DESC LIMIT ?", Some(left.min(PAGE)));
-        let page = call.cluster.read().await?.all(select).await?;
-        left = if (page.len() as u64) < PAGE { 0 } else { left - PAGE };
-        for (id, user, resource, principal, worker, started_ms, ended_ms, end_cause) in page {
-            let info = SessionInfo { id, user, resource, principal, worker, started_ms, ended_ms, end_cause };
-            before = (info.started_ms, info.id.clone());
-            replies.send(info).await?;
-        }
-    }
-    Ok(())
 }
 
 fn check_id(session: &str) -> Result<()> {

@@ -19,6 +19,7 @@ pub(crate) struct Started {
     session: String,
     user: String,
     resource: String,
+    host: Option<String>,
     r#as: Option<String>,
     features: Vec<String>,
     worker_id: String,
@@ -30,6 +31,10 @@ pub(crate) struct Started {
 #[derive(Deserialize)]
 pub(crate) struct Ended {
     cause: String,
+    #[serde(default)]
+    reason: String,
+    #[serde(default)]
+    omitted: Vec<String>,
     #[serde(flatten)]
     recording: Recording,
 }
@@ -44,19 +49,23 @@ pub(crate) struct Recording {
 }
 
 pub(crate) async fn start(change: &mut Change<'_>, event: &Started, started: Timestamp) -> Result<()> {
-    let Started { session: id, user, resource, r#as, features, worker_id, proxy_id, login } = event;
+    let Started { session: id, user, resource, host, r#as, features, worker_id, proxy_id, login } = event;
     let [id, user, resource, worker] = [id, user, resource, worker_id].map(String::clone);
-    let session = Session { id, user, resource, principal: r#as.clone(), worker, started, ..Session::default() };
+    let [host, principal] = [host, r#as].map(Option::clone);
+    let session = Session { id, user, resource, host, principal, worker, started, ..Session::default() };
     let login = LoginId { number: *login, issued: started };
     let opening =
         Opening { session, login, idp_groups: "[]".into(), features: features.join(" "), proxy: proxy_id.clone() };
     Session::insert(change, &[opening]).await
 }
 
-pub(crate) async fn end(change: &mut Change<'_>, Ended { cause, recording }: &Ended, time: Timestamp) -> Result<()> {
-    let update =
-        sql!("UPDATE sessions SET ended_ms = $2, end_cause = $3 WHERE id = $1", &recording.session, time, cause);
-    change.db.run(update).await?;
+pub(crate) async fn end(change: &mut Change<'_>, ended: &Ended, time: Timestamp) -> Result<()> {
+    let Ended { cause, reason, omitted, recording } = ended;
+    if let Some(mut session) = Session::by_id(&mut change.db, &change.cluster.sealer, &recording.session).await? {
+        session.set_end(time, cause.clone(), reason);
+        omitted.iter().for_each(|word| session.omitted.add(word));
+        Session::update(change, &[session]).await?;
+    }
     change.ledger.kills.remove(&recording.session);
     recording.restore(change).await
 }

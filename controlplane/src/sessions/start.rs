@@ -122,11 +122,12 @@ impl Start {
     }
 
     fn opening(&self, change: &Change<'_>, permit: &Permit, worker: &Component, proxy: &Component) -> Result<Opening> {
-        let Request { session, user, resource, principal, .. } = permit.request();
+        let Request { session, user, resource, host, principal, .. } = permit.request();
         let session = Session {
             id: session.clone(),
             user: user.to_string(),
             resource: resource.clone(),
+            host: host.clone(),
             principal: principal.clone(),
             worker: worker.id.clone(),
             started: change.now,

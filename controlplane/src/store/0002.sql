@@ -2,6 +2,10 @@
 
 -- Which host of a fleet a session is on.
 ALTER TABLE sessions ADD COLUMN host TEXT;
+-- What its user was told at the end, and the words for what its record leaves out. `tag` covers `host`, and
+-- `recording_tag` covers these and the end.
+ALTER TABLE sessions ADD COLUMN end_reason TEXT;
+ALTER TABLE sessions ADD COLUMN omitted TEXT NOT NULL DEFAULT '';
 
 -- The logins of people that have yet to expire. It is for plans and reviews only: no decision reads it.
 CREATE TABLE logins (

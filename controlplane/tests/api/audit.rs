@@ -50,10 +50,12 @@ async fn two_processes_write_one_gapless_chain(plane: Plane) {
         hash = Fingerprint::of(json.as_bytes()).to_string();
     }
     let verified = admin.verify_audit(VerifyAuditRequest {}).await.unwrap().into_inner();
-    assert_eq!((verified.events, verified.head), (4 + 513 + 3 + 1, hash));
+    assert_eq!((verified.events, verified.head), (4 + 513 + 3 + 1 + 2, hash));
 
-    let about =
-        async |user: &str| plane.trail(AuditTrailRequest { user: Some(user.into()), ..Default::default() }).await.len();
+    let about = async |user: &str| {
+        let events = plane.trail(AuditTrailRequest { user: Some(user.into()), ..Default::default() }).await;
+        events.iter().filter(|event| event["type"] != "audit.read").count()
+    };
     assert_eq!((about("Bob@example.com").await, about(OWNER).await), (513 + 1, 3));
     assert_eq!(plane.trail(AuditTrailRequest { since_ms: Some(i64::MAX), ..Default::default() }).await.len(), 0);
 }
@@ -64,9 +66,11 @@ async fn each_edit_to_the_trail_is_caught(plane: Plane) {
         plane.token("blue").await;
     }
     let mut admin = plane.owner().admin();
+    // These two reads are events 6 and 7, which stand for the repeats below.
+    admin.verify_audit(VerifyAuditRequest {}).await.unwrap();
     let lines = collect(admin.audit_trail(AuditTrailRequest::default()).await).await.unwrap();
     let rewrite = |seq: usize| {
-        let line = lines[seq - 1].json.replace("blue", "grey");
+        let line = lines[seq - 1].json.replace("blue", "grey").replace("list", "many");
         format!("UPDATE audit SET line = '{line}', hash = '{}' WHERE seq = {seq}", Fingerprint::of(line.as_bytes()))
     };
     let swap = "UPDATE audit SET seq = 9 WHERE seq = 3; UPDATE audit SET seq = 3 WHERE seq = 4; UPDATE audit SET seq = 4 WHERE seq = 9";
@@ -74,7 +78,7 @@ async fn each_edit_to_the_trail_is_caught(plane: Plane) {
     for (edit, finding) in [
         ("UPDATE audit SET line = replace(line, 'blue', 'grey') WHERE seq = 3", "event 3 was altered"),
         (&rewrite(3), "event 3 was altered, unless the next was"),
-        (&rewrite(5), "event 5 is not the event that was written last"),
+        (&rewrite(7), "event 7 is not the event that was written last"),
         ("DELETE FROM audit WHERE seq = 3", "event 3 is missing"),
         ("DELETE FROM audit WHERE seq > 3", "event 4 is missing: the trail was cut short"),
         (swap, "event 3 is out of order"),
@@ -83,15 +87,15 @@ async fn each_edit_to_the_trail_is_caught(plane: Plane) {
         ("UPDATE audit SET type = 'x' WHERE seq = 4", "event 4 was altered: its columns"),
         ("UPDATE audit SET time_ms = 0 WHERE seq = 5", "event 5 was altered: its columns"),
         ("UPDATE audit SET session = 'x' WHERE seq = 1", "event 1 was altered: its columns"),
-        ("INSERT INTO audit VALUES (6, 'x', 0, 'x', NULL, NULL, NULL, '{}', '')", "event 6 was not written"),
+        ("INSERT INTO audit VALUES (8, 'x', 0, 'x', NULL, NULL, NULL, '{}', '')", "event 8 was not written"),
     ] {
         plane.database.edit(edit).await;
         assert_refused(admin.verify_audit(VerifyAuditRequest {}).await, DataLoss, finding);
         plane.database.edit("DELETE FROM audit; INSERT INTO audit SELECT * FROM pristine").await;
         admin.verify_audit(VerifyAuditRequest {}).await.unwrap();
     }
-    let cover_up = "DELETE FROM audit WHERE seq = 5;
-        UPDATE cluster SET audit_seq = 4, audit_hash = (SELECT hash FROM audit WHERE seq = 4)";
+    let cover_up = "DELETE FROM audit WHERE seq = 7;
+        UPDATE cluster SET audit_seq = 6, audit_hash = (SELECT hash FROM audit WHERE seq = 6)";
     plane.database.edit(cover_up).await;
     assert_refused(admin.verify_audit(VerifyAuditRequest {}).await, DataLoss, "`cluster` table was altered");
 }

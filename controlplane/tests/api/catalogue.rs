@@ -32,7 +32,7 @@ const COMMON: [&str; 11] = [
 ];
 
 /// What the manual's shorthands stand for.
-const SESSION: [&str; 4] = ["session", "user", "resource", "as"];
+const SESSION: [&str; 5] = ["session", "user", "resource", "host", "as"];
 const COMPONENT: [&str; 4] = ["component", "name", "kind", "grant"];
 const JOB: [&str; 5] = ["job", "certificate", "attempt", "worker", "worker_id"];
 
@@ -81,7 +81,7 @@ fn arguments<'a>(code: &'a str, call: &str) -> Vec<(&'a str, &'a str)> {
 
 /// The fields that `code` adds to events.
 fn added(code: &str) -> impl Iterator<Item = &str> {
-    [".with(", ".with_time("].into_iter().flat_map(|call| arguments(code, call)).map(|(field, _)| field)
+    [".with(", ".with_time(", ".only("].into_iter().flat_map(|call| arguments(code, call)).map(|(field, _)| field)
 }
 
 /// The control plane's files that deal in events, without their unit tests.

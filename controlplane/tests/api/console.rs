@@ -109,7 +109,7 @@ async fn a_flood_without_a_login_is_throttled_and_a_login_is_not() {
 const HISTORY: &str = "
     WITH RECURSIVE n (i) AS (SELECT 0 UNION ALL SELECT i + 1 FROM n WHERE i < 8999)
     INSERT INTO sessions (id, user_name, idp_groups, resource, features, worker, proxy, started_ms, lease_ms, ended_ms)
-    SELECT CAST(10000 + i AS TEXT), 'a@example.com', '[]', 'r' || (i % 100), '', 'n' || i, '',
+    SELECT '000000000000000000000000000' || (10000 + i), 'a@example.com', '[]', 'r' || (i % 100), '', 'n' || i, '',
         1577836800000 + CAST(i / 3 AS BIGINT) * 86400, 9000000000000, CASE WHEN i % 8000 <> 7 THEN 1 END FROM n;
     UPDATE sessions SET end_cause = 'closed' WHERE ended_ms IS NOT NULL;
     WITH RECURSIVE n (i) AS (SELECT 0 UNION ALL SELECT i + 1 FROM n WHERE i < 8999)

@@ -33,6 +33,7 @@ mod jobs;
 mod joining;
 mod permissions;
 mod plane;
+mod records;
 mod releases;
 mod replicas;
 mod sessions;

@@ -101,7 +101,7 @@ fn new_key() -> String {
 
 pub(crate) fn segment(session: &str, index: u64, events: Vec<Event>, text: &str) -> Segment {
     let recording = if text.is_empty() { Vec::new() } else { zstd::encode_all(text.as_bytes(), 0).unwrap() };
-    Segment { session: session.into(), index, events, recording: recording.into() }
+    Segment { session: session.into(), index, events, recording: recording.into(), ..Segment::default() }
 }
 
 pub(crate) fn exec(command: &str) -> Event {

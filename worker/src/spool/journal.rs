@@ -1,5 +1,6 @@
 //! One session's folder in the spool: the writer's side and the shipper's.
 
+use std::collections::BTreeMap;
 use std::fs::{self, DirBuilder, File};
 use std::io;
 use std::os::unix::fs::{DirBuilderExt, FileExt, OpenOptionsExt};
@@ -9,13 +10,18 @@ use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
 
 use limen_schemas::wire::event::Kind;
 use limen_schemas::wire::{Cause, Event, PostgresQueries, PostgresQuery, Reason, SessionEnd};
+use rustix::io::Errno;
 use tokio::sync::Notify;
 
-use super::{Quota, segment, subtract, unwritable};
+use super::sync::{Round, Syncer};
+use super::{Quota, segment, subtract, unrecorded, unwritable};
 
 /// A segment is closed once it has this much. It is stored in one transaction, which a lock may have to wait for.
 const SEGMENT_BYTES: u64 = 512 * 1024;
 const SEGMENT_EVENTS: u32 = 256;
+
+/// With a full segment before it, this is still less than the control plane takes in one call or plays at once.
+const MAX_RECORD_BYTES: usize = 6 << 20;
 
 /// Where a session writes what happens in it. An error means that the session must end, for that reason.
 pub(crate) struct Journal {
@@ -29,8 +35,7 @@ pub(crate) struct Journal {
 pub(super) struct Segments {
     dir: PathBuf,
     quota: Arc<Quota>,
-    /// The lowest index on disk when this was opened.
-    pub(super) first: u64,
+    syncer: Arc<Syncer>,
     last: Mutex<Last>,
     /// Bytes written and not yet shipped.
     held: AtomicU64,
@@ -44,6 +49,8 @@ pub(super) struct Segments {
 struct Last {
     index: u64,
     state: Tail,
+    /// The size of each segment that is closed and not yet shipped, as it was written.
+    closed: BTreeMap<u64, u64>,
 }
 
 enum Tail {
@@ -51,6 +58,8 @@ enum Tail {
         file: File,
         bytes: u64,
         events: u32,
+        /// The round of syncing for which it was last noted.
+        noted: Option<Round>,
     },
     /// The end is held here too, since a full disk is one reason for it.
     Ended(Box<Event>),
@@ -113,34 +122,43 @@ impl Drop for Journal {
 
 impl Segments {
     /// Fails if the folder exists, so that a session id serves once.
-    pub(super) fn create(dir: PathBuf, quota: Arc<Quota>) -> io::Result<Arc<Self>> {
+    pub(super) fn create(dir: PathBuf, quota: Arc<Quota>, syncer: Arc<Syncer>) -> io::Result<Arc<Self>> {
         DirBuilder::new().mode(0o700).create(&dir)?;
-        let last = Last { index: 0, state: open(&dir, 0)? };
-        Ok(Self::new(dir, quota, 0, last))
+        let last = Last { index: 0, state: open(&dir, 0)?, closed: BTreeMap::new() };
+        syncer.note(dir.clone());
+        Ok(Self::new(dir, quota, syncer, last))
     }
 
     /// What an earlier run left. Unless its last segment holds an end, the session ends as interrupted.
-    pub(super) fn recover(dir: PathBuf, quota: Arc<Quota>) -> io::Result<Arc<Self>> {
-        let mut indexes = Vec::new();
+    pub(super) fn recover(dir: PathBuf, quota: Arc<Quota>, syncer: Arc<Syncer>) -> io::Result<Arc<Self>> {
+        let mut closed = BTreeMap::new();
         for entry in dir.read_dir()? {
             let entry = entry?;
             if let Ok(index) = entry.file_name().to_string_lossy().parse::<u64>() {
-                quota.overdraw(entry.metadata()?.len());
-                indexes.push(index);
+                closed.insert(index, entry.metadata()?.len());
+                // If that run was killed, its last records may be only in the kernel.
+                syncer.note(entry.path());
             }
         }
-        let (first, index) = (indexes.iter().copied().min().unwrap_or(0), indexes.iter().copied().max().unwrap_or(0));
-        if indexes.is_empty() {
-            open(&dir, 0)?;
-        }
+        syncer.note(dir.clone());
+        quota.overdraw(closed.values().sum());
+        let index = closed.keys().copied().max().unwrap_or(0);
+        closed.entry(index).or_default();
         let end = limen_tunnel::event(Kind::SessionEnd(interrupted("the worker stopped during the session")));
-        let last = Last { index, state: Tail::Ended(end.into()) };
-        Ok(Self::new(dir, quota, first, last))
+        Ok(Self::new(dir, quota, syncer, Last { index, state: Tail::Ended(end.into()), closed }))
     }
 
-    fn new(dir: PathBuf, quota: Arc<Quota>, first: u64, last: Last) -> Arc<Self> {
-        let (held, stranded, closed) = Default::default();
-        Arc::new(Self { dir, quota, first, last: Mutex::new(last), held, stranded, closed })
+    fn new(dir: PathBuf, quota: Arc<Quota>, syncer: Arc<Syncer>, last: Last) -> Arc<Self> {
+        let last = Mutex::new(last);
+        Arc::new(Self {
+            dir,
+            quota,
+            syncer,
+            last,
+            held: AtomicU64::new(0),
+            stranded: OnceLock::new(),
+            closed: Notify::new(),
+        })
     }
 
     pub(super) fn strand(&self, reason: Reason) {
@@ -148,18 +166,25 @@ impl Segments {
     }
 
     fn check(&self) -> Result<(), Reason> {
+        self.syncer.check()?;
         self.stranded.get().cloned().map_or(Ok(()), Err)
     }
 
     fn append(&self, record: &[u8], events: u32) -> Result<(), Reason> {
         self.check()?;
+        if record.len() > MAX_RECORD_BYTES {
+            return Err(unrecorded(&format!(
+                "it did something that takes over {} MiB to tell",
+                MAX_RECORD_BYTES >> 20
+            )));
+        }
         let (mut last, bytes) = (self.last(), record.len() as u64);
         if matches!(last.state, Tail::Open { bytes, events, .. } if bytes >= SEGMENT_BYTES || events >= SEGMENT_EVENTS)
         {
             self.turn(&mut last).map_err(unwritable)?;
         }
         self.quota.take(bytes, self.held.load(Ordering::Relaxed))?;
-        last.write(record, events).map_err(unwritable).inspect_err(|_| self.quota.give_back(bytes))?;
+        self.write(&mut last, record, events).map_err(unwritable).inspect_err(|_| self.quota.give_back(bytes))?;
         self.held.fetch_add(bytes, Ordering::Relaxed);
         Ok(())
     }
@@ -169,11 +194,10 @@ impl Segments {
         if let Tail::Open { .. } = last.state {
             let end = limen_tunnel::event(Kind::SessionEnd(end));
             let record = segment::event(&end);
-            if last.write(&record, 1).is_ok() {
+            if self.write(&mut last, &record, 1).is_ok() {
                 self.quota.overdraw(record.len() as u64);
             }
-            last.state = Tail::Ended(end.into());
-            self.closed.notify_one();
+            self.close(&mut last, Tail::Ended(end.into()));
         }
     }
 
@@ -186,37 +210,70 @@ impl Segments {
         }
     }
 
-    pub(super) fn is_closed(&self, index: u64) -> bool {
-        index < self.last().index || self.ending(index).is_some()
+    /// The index and the size of the next segment to ship.
+    pub(super) fn oldest_closed(&self) -> Option<(u64, u64)> {
+        self.last().closed.first_key_value().map(|(&index, &bytes)| (index, bytes))
     }
 
     /// The session's end, if `index` is its final segment.
     pub(super) fn ending(&self, index: u64) -> Option<Event> {
         match &*self.last() {
-            Last { index: last, state: Tail::Ended(end) } if *last == index => Some(Event::clone(end)),
+            Last { index: last, state: Tail::Ended(end), .. } if *last == index => Some(Event::clone(end)),
             _ => None,
         }
     }
 
+    /// A segment that is missing, or that the disk cannot give back, is read as empty.
     pub(super) fn read(&self, index: u64) -> io::Result<Vec<u8>> {
-        fs::read(path(&self.dir, index))
-    }
-
-    pub(super) fn size(&self, index: u64) -> io::Result<u64> {
-        Ok(path(&self.dir, index).metadata()?.len())
+        fs::read(path(&self.dir, index)).or_else(|error| match Errno::from_io_error(&error) {
+            Some(Errno::NOENT | Errno::IO | Errno::BADMSG) => Ok(Vec::new()),
+            _ => Err(error),
+        })
     }
 
     pub(super) fn remove(&self, index: u64) -> io::Result<()> {
-        let bytes = self.size(index)?;
-        fs::remove_file(path(&self.dir, index))?;
+        let bytes = self.last().closed.remove(&index).unwrap_or(0);
         self.quota.give_back(bytes);
         subtract(&self.held, bytes);
-        if self.ending(index).is_some() { fs::remove_dir_all(&self.dir) } else { Ok(()) }
+        if self.ending(index).is_some() {
+            fs::remove_dir_all(&self.dir)
+        } else {
+            fs::remove_file(path(&self.dir, index))
+        }
     }
 
+    /// Seals the last segment and starts the next.
     fn turn(&self, last: &mut Last) -> io::Result<()> {
-        *last = Last { index: last.index + 1, state: open(&self.dir, last.index + 1)? };
-        self.closed.notify_one();
+        let (seal, next) = (segment::seal(), last.index + 1);
+        let opened = open(&self.dir, next)?;
+        self.write(last, &seal, 0).inspect_err(|_| drop(fs::remove_file(path(&self.dir, next))))?;
+        self.quota.overdraw(seal.len() as u64);
+        self.held.fetch_add(seal.len() as u64, Ordering::Relaxed);
+        self.syncer.note(self.dir.clone());
+        self.close(last, opened);
+        last.index = next;
+        Ok(())
+    }
+
+    /// Hands the last segment to the shipper.
+    fn close(&self, last: &mut Last, then: Tail) {
+        if let Tail::Open { bytes, .. } = std::mem::replace(&mut last.state, then) {
+            last.closed.insert(last.index, bytes);
+            self.closed.notify_one();
+        }
+    }
+
+    fn write(&self, last: &mut Last, record: &[u8], more_events: u32) -> io::Result<()> {
+        let Tail::Open { file, bytes, events, noted } = &mut last.state else {
+            return Err(io::Error::other("the session has ended"));
+        };
+        // Half a record would be taken for a gap.
+        file.write_all_at(record, *bytes).inspect_err(|_| drop(file.set_len(*bytes)))?;
+        *bytes += record.len() as u64;
+        *events += more_events;
+        if *noted != Some(self.syncer.next_round()) {
+            *noted = Some(self.syncer.note(path(&self.dir, last.index)));
+        }
         Ok(())
     }
 
@@ -225,22 +282,9 @@ impl Segments {
     }
 }
 
-impl Last {
-    fn write(&mut self, record: &[u8], more_events: u32) -> io::Result<()> {
-        let Tail::Open { file, bytes, events } = &mut self.state else {
-            return Err(io::Error::other("the session has ended"));
-        };
-        // Half a record would hide every record after it.
-        file.write_all_at(record, *bytes).inspect_err(|_| drop(file.set_len(*bytes)))?;
-        *bytes += record.len() as u64;
-        *events += more_events;
-        Ok(())
-    }
-}
-
 fn open(dir: &Path, index: u64) -> io::Result<Tail> {
     let file = File::options().write(true).create_new(true).mode(0o600).open(path(dir, index))?;
-    Ok(Tail::Open { file, bytes: 0, events: 0 })
+    Ok(Tail::Open { file, bytes: 0, events: 0, noted: None })
 }
 
 fn path(dir: &Path, index: u64) -> PathBuf {
@@ -257,7 +301,8 @@ mod tests {
 
     fn journal(root: &Path, limit: u64) -> (Journal, Arc<Segments>) {
         let segments =
-            Segments::create(root.join("session"), Arc::new(Quota { used: AtomicU64::new(0), limit })).unwrap();
+            Segments::create(root.join("session"), Arc::new(Quota { used: AtomicU64::new(0), limit }), Arc::default())
+                .unwrap();
         (Journal::new(segments.clone()), segments)
     }
 
@@ -273,7 +318,7 @@ mod tests {
         journal.record(b"fits\n").unwrap();
         let refusal = journal.record(b"does not fit\n").unwrap_err();
         journal.end(refusal);
-        let (events, recording) = segment::read(&segments.read(0).unwrap());
+        let segment::Contents { events, recording, .. } = segment::read(&segments.read(0).unwrap(), true);
         assert_eq!((events.iter().map(cause).collect(), recording), (vec![Cause::NotRecorded], b"fits\n".to_vec()));
         segments.remove(0).unwrap();
         assert_eq!((segments.quota.used.load(Ordering::Relaxed), root.path().read_dir().unwrap().count()), (0, 0));
@@ -283,7 +328,8 @@ mod tests {
     fn a_session_that_floods_the_spool_leaves_room_for_a_quiet_one() {
         let root = tempfile::tempdir().unwrap();
         let (flood, segments) = journal(root.path(), 64_000);
-        let quiet = Journal::new(Segments::create(root.path().join("quiet"), segments.quota.clone()).unwrap());
+        let quiet =
+            Journal::new(Segments::create(root.path().join("quiet"), segments.quota.clone(), Arc::default()).unwrap());
         while flood.record(b"y\n").is_ok() {}
         assert_eq!(quiet.record(&[b'.'; 500]), Ok(()));
     }
@@ -305,7 +351,10 @@ mod tests {
         segments.flush();
         segments.remove(0).unwrap();
         std::mem::forget(journal);
-        let recovered = Segments::recover(root.path().join("session"), segments.quota.clone()).unwrap();
-        assert_eq!((recovered.first, cause(&recovered.ending(1).unwrap())), (1, Cause::Interrupted));
+        let recovered = Segments::recover(root.path().join("session"), segments.quota.clone(), Arc::default()).unwrap();
+        assert_eq!(
+            (recovered.oldest_closed(), cause(&recovered.ending(1).unwrap())),
+            (Some((1, 0)), Cause::Interrupted)
+        );
     }
 }

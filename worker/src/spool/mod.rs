@@ -1,11 +1,14 @@
 //! The spool: sessions' events and recordings, on this host's disk until the control plane has stored them.
 //!
 //! Each session has a folder of numbered segments. The last is being written, and the others are being shipped. Each
-//! record reaches the kernel before the action that it tells of, so killing the worker loses none.
+//! record reaches the kernel before the action that it tells of, so killing the worker loses none. It reaches the disk
+//! within a second, and whatever the disk loses all the same is marked as a gap.
 
+mod gaps;
 mod journal;
 mod segment;
 mod ship;
+mod sync;
 
 use std::collections::HashSet;
 use std::path::PathBuf;
@@ -21,6 +24,7 @@ use tokio_util::task::TaskTracker;
 
 pub(crate) use self::journal::Journal;
 use self::journal::Segments;
+use self::sync::Syncer;
 
 /// Sessions that are running or not yet shipped: twice as many as may run.
 const MAX_SESSIONS: usize = 20_000;
@@ -28,6 +32,7 @@ const MAX_SESSIONS: usize = 20_000;
 pub(crate) struct Spool {
     dir: PathBuf,
     quota: Arc<Quota>,
+    syncer: Arc<Syncer>,
     member: Arc<Member>,
     /// Sessions that are running or not yet shipped.
     sessions: Mutex<HashSet<String>>,
@@ -45,8 +50,12 @@ impl Spool {
     /// Opens the spool, and starts shipping what an earlier run left in it.
     pub(crate) fn open(dir: PathBuf, limit: u64, member: Arc<Member>) -> Result<Arc<Self>, FileError> {
         files::create_dir(&dir)?;
+        let syncer = Syncer::spawn(&dir).map_err(FileError::at("sync", &dir))?;
+        // The spool's own folder may be new.
+        syncer.note(dir.join(".."));
         let spool = Arc::new(Self {
             dir,
+            syncer,
             quota: Arc::new(Quota { used: AtomicU64::new(0), limit }),
             member,
             sessions: Mutex::default(),
@@ -57,7 +66,7 @@ impl Spool {
             let entry = entry.map_err(FileError::at("read", &spool.dir))?;
             let session = entry.file_name().to_string_lossy().into_owned();
             if limen_tunnel::is_id(&session) {
-                let left = Segments::recover(entry.path(), spool.quota.clone());
+                let left = Segments::recover(entry.path(), spool.quota.clone(), spool.syncer.clone());
                 spool.ship(session, left.map_err(FileError::at("read", &entry.path()))?);
             }
         }
@@ -66,6 +75,7 @@ impl Spool {
 
     /// Refuses a new session when the spool is nearly full, which leaves the rest for those that are running.
     pub(crate) fn check_room(&self) -> Result<(), Reason> {
+        self.syncer.check()?;
         let Quota { used, limit } = &*self.quota;
         let has_room = used.load(Ordering::Relaxed) < limit - limit / 8 && self.listed().len() < MAX_SESSIONS;
         if has_room { Ok(()) } else { Err(full()) }
@@ -78,7 +88,9 @@ impl Spool {
     }
 
     pub(crate) fn begin(self: &Arc<Self>, session: &str) -> Result<Journal, Reason> {
-        let segments = Segments::create(self.dir.join(session), self.quota.clone()).map_err(unwritable)?;
+        let segments =
+            Segments::create(self.dir.join(session), self.quota.clone(), self.syncer.clone()).map_err(unwritable)?;
+        self.syncer.note(self.dir.clone());
         self.ship(session.to_owned(), segments.clone());
         Ok(Journal::new(segments))
     }

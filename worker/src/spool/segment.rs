@@ -1,4 +1,6 @@
-//! A segment on disk: records of a kind byte, a four-byte length and a body.
+//! A segment on disk: records of a kind byte, a four-byte length, a CRC-32 of the body, and the body.
+//!
+//! Version 0.1 wrote other kind bytes, no CRC and no seal. Its segments are read too.
 
 use bytes::{Buf, BufMut};
 use limen_schemas::wire::event::Kind;
@@ -8,10 +10,28 @@ use prost::Message;
 const EVENT: u8 = 1;
 const RECORDING: u8 = 2;
 const QUERIES: u8 = 3;
+/// This empty record is the last of each segment but a session's final one.
+const SEAL: u8 = 4;
+
+/// These bits are set in the kind of a record that has a CRC. No UTF-8 has such a byte, so a reader that looks for the
+/// next record after some damage never takes a user's text for one.
+const CHECKED: u8 = 0xf8;
 
 /// Queries that follow each other become one event, of so much at most.
 const STRETCH_QUERIES: usize = 256;
 const STRETCH_BYTES: usize = 32 * 1024;
+
+/// What could be read of a segment.
+#[derive(Default)]
+pub(super) struct Contents {
+    pub(super) events: Vec<Event>,
+    pub(super) recording: Vec<u8>,
+    /// The offsets in `recording` at which something is missing, in order.
+    pub(super) gaps: Vec<usize>,
+    is_sealed: bool,
+    /// How many bytes of queries the last event can still take.
+    room: usize,
+}
 
 pub(super) fn event(event: &Event) -> Vec<u8> {
     record(EVENT, &event.encode_to_vec())
@@ -25,30 +45,89 @@ pub(super) fn queries(queries: &PostgresQueries) -> Vec<u8> {
     record(QUERIES, &queries.encode_to_vec())
 }
 
+pub(super) fn seal() -> Vec<u8> {
+    record(SEAL, &[])
+}
+
 fn record(kind: u8, body: &[u8]) -> Vec<u8> {
-    let mut record = Vec::with_capacity(5 + body.len());
-    record.put_u8(kind);
+    let mut record = Vec::with_capacity(9 + body.len());
+    record.put_u8(CHECKED | kind);
     record.put_u32(body.len() as u32);
+    record.put_u32(crc(kind, body));
     record.put_slice(body);
     record
 }
 
-/// The events and the recording in a segment, up to any record that a crash left unfinished.
-pub(super) fn read(mut bytes: &[u8]) -> (Vec<Event>, Vec<u8>) {
-    let (mut events, mut recording, mut room) = (Vec::new(), Vec::with_capacity(bytes.len()), 0);
-    while let (Ok(kind), Ok(length)) = (bytes.try_get_u8(), bytes.try_get_u32())
-        && let Some(body) = bytes.split_off(..length as usize)
-    {
+fn crc(kind: u8, body: &[u8]) -> u32 {
+    let mut crc = flate2::Crc::new();
+    crc.update(&[kind]);
+    crc.update(body);
+    crc.sum()
+}
+
+/// Reads each record that is whole. `is_final` says that the spool has no later segment of this session.
+pub(super) fn read(mut bytes: &[u8], is_final: bool) -> Contents {
+    let mut contents = Contents { recording: Vec::with_capacity(bytes.len()), ..Contents::default() };
+    let is_checked = !matches!(bytes.first(), Some(&(EVENT | RECORDING | QUERIES)));
+    while !bytes.is_empty() {
+        let mut rest = bytes;
+        if next(&mut rest, is_checked).is_some_and(|(kind, body)| contents.take(kind, body)) {
+            bytes = rest;
+            continue;
+        }
+        contents.note_gap();
+        let resume = bytes.iter().skip(1).position(|byte| is_checked && *byte > CHECKED);
+        bytes = resume.map_or(&[], |skipped| &bytes[skipped + 1..]);
+    }
+    // Either the end of this segment is missing, or the next segment is.
+    if is_checked && contents.is_sealed == is_final {
+        contents.note_gap();
+    }
+    contents
+}
+
+/// Takes a record's kind and body off the front of `bytes`.
+fn next<'a>(bytes: &mut &'a [u8], is_checked: bool) -> Option<(u8, &'a [u8])> {
+    let kind = bytes.try_get_u8().ok()?;
+    let length = bytes.try_get_u32().ok()? as usize;
+    if !is_checked {
+        // A power cut can leave NULs in place of what was written, and asciicast has none.
+        return Some((kind, bytes.split_off(..length)?)).filter(|(_, body)| kind != RECORDING || !body.contains(&0));
+    }
+    let expected = bytes.try_get_u32().ok()?;
+    Some((kind ^ CHECKED, bytes.split_off(..length)?)).filter(|&(kind, body)| crc(kind, body) == expected)
+}
+
+impl Contents {
+    pub(super) fn is_empty(&self) -> bool {
+        self.events.is_empty() && self.recording.is_empty()
+    }
+
+    /// Says whether the record made sense.
+    fn take(&mut self, kind: u8, body: &[u8]) -> bool {
         match kind {
-            RECORDING => recording.extend_from_slice(body),
-            EVENT if let Ok(event) = Event::decode(body) => events.push(event),
-            QUERIES if let Ok(read) = PostgresQueries::decode(body) => {
-                read.queries.into_iter().for_each(|query| gather(&mut events, &mut room, query));
+            RECORDING => self.recording.extend_from_slice(body),
+            // The control plane would refuse the rest of the session for an event that damage has left without these.
+            EVENT
+                if let Ok(event @ Event { kind: Some(_), .. }) = Event::decode(body)
+                    && limen_tunnel::is_id(&event.id) =>
+            {
+                self.events.push(event);
             }
-            _ => break,
+            QUERIES if let Ok(read) = PostgresQueries::decode(body) => {
+                read.queries.into_iter().for_each(|query| gather(&mut self.events, &mut self.room, query));
+            }
+            SEAL => self.is_sealed = true,
+            _ => return false,
+        }
+        true
+    }
+
+    fn note_gap(&mut self) {
+        if self.gaps.last() != Some(&self.recording.len()) {
+            self.gaps.push(self.recording.len());
         }
     }
-    (events, recording)
 }
 
 /// `room` is the bytes that the last event can still take. Ids may be new at each reading, since the control plane
@@ -81,7 +160,7 @@ mod tests {
         };
         let written: Vec<_> = (0..5000).map(query).collect();
         let records = written.chunks(3).flat_map(|batch| queries(&PostgresQueries { queries: batch.to_vec() }));
-        let (events, mut found) = (read(&records.collect::<Vec<_>>()).0, Vec::new());
+        let (events, mut found) = (read(&records.collect::<Vec<_>>(), true).events, Vec::new());
         assert!(events.len() < 50);
         for event in events {
             let Some(Kind::PostgresQueries(PostgresQueries { queries })) = event.kind else { panic!("{event:?}") };
@@ -92,16 +171,45 @@ mod tests {
         assert!(found == written);
     }
 
+    fn exit() -> Event {
+        limen_tunnel::event(Kind::SshExit(Default::default()))
+    }
+
     #[test]
-    fn a_segment_cut_at_any_byte_gives_the_whole_records_before_the_cut() {
-        let exec = Event { id: "1".into(), ..Event::default() };
-        let records = [recording(b"one\n"), event(&exec), recording(b"two\n")];
+    fn a_segment_cut_at_any_byte_gives_the_whole_records_before_the_cut_and_a_gap() {
+        let exit = exit();
+        let records = [recording(b"one\n"), event(&exit), recording(b"two\n"), seal()];
         let whole = records.concat();
         for cut in 0..=whole.len() {
             let kept = (1..=3).filter(|&count| records[..count].concat().len() <= cut).count();
-            let (events, recording) = read(&whole[..cut]);
-            assert_eq!(events, if kept >= 2 { vec![exec.clone()] } else { vec![] }, "cut at {cut}");
+            let Contents { events, recording, gaps, .. } = read(&whole[..cut], false);
+            assert_eq!(events, if kept >= 2 { vec![exit.clone()] } else { vec![] }, "cut at {cut}");
             assert_eq!(recording, [&b""[..], b"one\n", b"one\n", b"one\ntwo\n"][kept], "cut at {cut}");
+            assert_eq!(gaps, if cut < whole.len() { vec![recording.len()] } else { vec![] }, "cut at {cut}");
+        }
+        assert_eq!(read(&whole, true).gaps, [8]);
+    }
+
+    #[test]
+    fn a_changed_byte_costs_only_its_own_record() {
+        let damaged = recording(b"two\n");
+        for (at, flip) in (0..damaged.len()).flat_map(|at| (1..=255).map(move |flip| (at, flip))) {
+            let mut damaged = damaged.clone();
+            damaged[at] ^= flip;
+            let read = read(&[recording(b"one\n"), damaged, recording(b"three\n"), seal()].concat(), false);
+            assert_eq!((&read.recording[..], &read.gaps[..]), (&b"one\nthree\n"[..], &[4][..]), "{at} {flip}");
+        }
+    }
+
+    #[test]
+    fn a_segment_of_version_0_1_is_whole_without_a_seal_unless_it_has_nuls() {
+        let plain = |kind: u8, body: &[u8]| [&[kind][..], &(body.len() as u32).to_be_bytes(), body].concat();
+        let whole = [plain(RECORDING, b"one\n"), plain(EVENT, &exit().encode_to_vec())].concat();
+        let contents = read(&whole, false);
+        assert_eq!((contents.events.len(), &contents.recording[..], contents.gaps), (1, &b"one\n"[..], vec![]));
+        for tail in [vec![0; 64], plain(RECORDING, b"tw\0\0"), plain(EVENT, b"")] {
+            let contents = read(&[&whole[..], &tail].concat(), false);
+            assert_eq!((contents.events.len(), &contents.recording[..], contents.gaps), (1, &b"one\n"[..], vec![4]));
         }
     }
 }

@@ -11,7 +11,7 @@ use tokio::time::timeout;
 use tonic::{Code, Status};
 
 use super::journal::Segments;
-use super::{Spool, segment};
+use super::{Spool, gaps, segment};
 
 /// A running session's record is never further behind than this, while the control plane is up.
 const FLUSH: Duration = Duration::from_secs(1);
@@ -27,61 +27,76 @@ const TURN_BYTES: u64 = 64 * 1024;
 
 /// Returns when the session's end has been shipped, or with the control plane's refusal to take any more.
 pub(super) async fn session(spool: &Spool, session: &str, segments: &Arc<Segments>) -> Result<(), Status> {
-    for index in segments.first.. {
-        while !segments.is_closed(index) {
+    let mut clock = 0.0;
+    loop {
+        let (index, bytes) = loop {
+            if let Some(closed) = segments.oldest_closed() {
+                break closed;
+            }
             if timeout(FLUSH, segments.closed.notified()).await.is_err() {
                 segments.flush();
             }
-        }
-        let mut backoff = Backoff::up_to(Duration::from_secs(5));
-        let turns = segments.size(index).map_or(FULL_TURNS, turns_for);
-        let in_turn = || async move {
-            let _turns = spool.shipping.acquire_many(turns).await;
-            // Boxed, so that the thousands of sessions that may be waiting for a turn are small.
-            Box::pin(send(spool, session, segments, index, turns == 1)).await
         };
-        while let Err(status) = in_turn().await {
-            match status.code() {
-                Code::NotFound | Code::PermissionDenied | Code::InvalidArgument | Code::FailedPrecondition => {
-                    return Err(status);
-                }
-                _ => backoff.wait().await,
-            }
-        }
+        let parcel = Parcel { session: session.to_owned(), segments: segments.clone(), index, after_gap: false, clock };
+        clock = deliver(spool, parcel, turns_for(bytes)).await?;
         if let Err(error) = segments.remove(index) {
             tracing::error!(session, %error, "cannot remove a shipped segment");
         }
         if segments.ending(index).is_some() {
-            break;
+            return Ok(());
         }
     }
-    Ok(())
+}
+
+/// A segment on its way to the control plane.
+#[derive(Clone)]
+struct Parcel {
+    session: String,
+    segments: Arc<Segments>,
+    index: u64,
+    /// The control plane lacks earlier segments, and so does the spool.
+    after_gap: bool,
+    /// The time of the recording's last line before this segment, in seconds.
+    clock: f64,
+}
+
+/// Tries until the control plane has taken the segment or refused it. Returns the recording's clock after it.
+async fn deliver(spool: &Spool, mut parcel: Parcel, turns: u32) -> Result<f64, Status> {
+    let mut backoff = Backoff::up_to(Duration::from_secs(5));
+    loop {
+        let permit = spool.shipping.acquire_many(turns).await;
+        // Boxed, so that the thousands of sessions that may be waiting for a turn are small.
+        let sent = Box::pin(send(spool, parcel.clone(), turns == 1)).await;
+        drop(permit);
+        match sent.as_ref().map_err(Status::code) {
+            // Only the control plane knows whether what the spool lacks had been shipped, and this is how it says no.
+            Err(Code::FailedPrecondition) if !parcel.after_gap => parcel.after_gap = true,
+            Ok(_) | Err(Code::NotFound | Code::PermissionDenied | Code::InvalidArgument | Code::FailedPrecondition) => {
+                return sent;
+            }
+            Err(_) => backoff.wait().await,
+        }
+    }
 }
 
 fn turns_for(bytes: u64) -> u32 {
     bytes.div_ceil(TURN_BYTES).clamp(1, FULL_TURNS.into()) as u32
 }
 
-async fn send(
-    spool: &Spool,
-    session: &str,
-    segments: &Arc<Segments>,
-    index: u64,
-    is_small: bool,
-) -> Result<(), Status> {
-    let (id, segments) = (session.to_owned(), segments.clone());
-    let packing = move || pack(id, &segments, index);
+async fn send(spool: &Spool, parcel: Parcel, is_small: bool) -> Result<f64, Status> {
+    let (session, index) = (parcel.session.clone(), parcel.index);
     // A thread for each small segment would cost more than packing it.
-    let packed = if is_small { Ok(packing()) } else { tokio::task::spawn_blocking(packing).await };
-    let segment = packed.unwrap_or_else(|panic| Err(panic.into())).map_err(|error| {
+    let packed = if is_small { Ok(parcel.pack()) } else { tokio::task::spawn_blocking(|| parcel.pack()).await };
+    let (segment, clock) = packed.unwrap_or_else(|panic| Err(panic.into())).map_err(|error| {
         tracing::error!(session, index, %error, "cannot read the spool; retrying");
         Status::unavailable(error.to_string())
     })?;
+    let Some(segment) = segment else { return Ok(clock) };
     let nothing_happened = index == 0 && segment.recording.is_empty() && segment.events.iter().all(is_end);
     match control::within(DEADLINE, SessionsClient::new(spool.member.control()).ship(segment)).await {
         // It never started.
-        Err(status) if status.code() == Code::NotFound && nothing_happened => Ok(()),
-        shipped => shipped.map(drop),
+        Err(status) if status.code() == Code::NotFound && nothing_happened => Ok(clock),
+        shipped => shipped.map(|_| clock),
     }
 }
 
@@ -89,11 +104,27 @@ fn is_end(event: &Event) -> bool {
     matches!(event.kind, Some(Kind::SessionEnd(_)))
 }
 
-fn pack(session: String, segments: &Segments, index: u64) -> std::io::Result<Segment> {
-    let (mut events, lines) = segment::read(&segments.read(index)?);
-    if !events.iter().any(is_end) {
-        events.extend(segments.ending(index));
+impl Parcel {
+    /// Returns the segment, unless nothing of it is left, and the recording's clock after it.
+    fn pack(self) -> std::io::Result<(Option<Segment>, f64)> {
+        let Self { session, segments, index, after_gap, mut clock } = self;
+        let end = segments.ending(index);
+        let mut contents = segment::read(&segments.read(index)?, end.is_some());
+        let damaged = !contents.gaps.is_empty();
+        if damaged || after_gap {
+            tracing::error!(session, index, "the spool has lost part of a session's record; the gap is marked");
+        }
+        if contents.is_empty() && end.is_none() {
+            return Ok((None, clock));
+        }
+        if !contents.events.iter().any(is_end) {
+            contents.events.extend(end);
+        }
+        if after_gap && contents.gaps.first() != Some(&0) {
+            contents.gaps.insert(0, 0);
+        }
+        let lines = gaps::mark(contents.recording, &contents.gaps, &mut clock);
+        let recording = if lines.is_empty() { lines } else { zstd::bulk::compress(&lines, 1)? }.into();
+        Ok((Some(Segment { session, index, events: contents.events, recording, after_gap, damaged }), clock))
     }
-    let recording = if lines.is_empty() { lines } else { zstd::bulk::compress(&lines, 1)? };
-    Ok(Segment { session, index, events, recording: recording.into() })
 }

@@ -1,15 +1,16 @@
-//! `limen play`: a recording, replayed in the terminal or written out as asciicast v2.
+//! `limen play`: a recording, replayed in the terminal, or written out as asciicast v2 or as its bytes.
 
 mod screen;
 
 use std::io::{self, BufRead, BufReader, IsTerminal, Read, Write};
 use std::time::Duration;
 
-use anyhow::Context;
+use anyhow::ensure;
 use limen_schemas::wire::{RecordingChunk, RecordingRequest};
 
 use self::screen::Screen;
 use crate::cluster::{Cluster, LONG_DEADLINE};
+use crate::output;
 
 /// The worker writes no line near this long.
 const MAX_LINE_BYTES: u64 = 16 << 20;
@@ -34,10 +35,18 @@ enum Format {
     /// Replayed on a terminal; plain text anywhere else
     #[default]
     Human,
+    /// Asciicast v2
     Asciicast,
+    /// The output's own bytes, with nothing added; not for a terminal
+    Raw,
 }
 
 pub(super) fn run(args: Args) -> anyhow::Result<()> {
+    let is_terminal = io::stdout().is_terminal();
+    ensure!(
+        !(is_terminal && args.format == Format::Raw),
+        "raw output could take over your terminal; send it to a file or a pipe"
+    );
     let cluster = Cluster::connect()?;
     let mut admin = cluster.admin();
     let chunks = cluster.stream(LONG_DEADLINE, admin.recording(RecordingRequest { session: args.session }))?;
@@ -48,6 +57,10 @@ pub(super) fn run(args: Args) -> anyhow::Result<()> {
     let mut cast = BufReader::new(zstd::Decoder::with_buffer(compressed)?);
     let mut cast = limen_trail::missing_header(cast.fill_buf()?).chain(cast);
     match args.format {
+        Format::Asciicast if is_terminal => {
+            lines(cast).try_for_each(|line| output::line(String::from_utf8_lossy(line?.trim_ascii_end())))
+        }
+        Format::Raw => write_raw(cast),
         Format::Asciicast => Ok(io::copy(&mut cast, &mut io::stdout().lock()).map(drop)?),
         Format::Human => replay(cast, args.speed, args.idle_limit.as_secs_f64()),
     }
@@ -57,27 +70,56 @@ fn speed(text: &str) -> Result<f64, &'static str> {
     text.parse().ok().filter(|speed| (0.01..=1000.0).contains(speed)).ok_or("give a number from 0.01 to 1000")
 }
 
-fn replay(mut cast: impl BufRead, speed: f64, idle_limit: f64) -> anyhow::Result<()> {
+fn replay(cast: impl BufRead, speed: f64, idle_limit: f64) -> anyhow::Result<()> {
     let mut out = io::stdout().lock();
     let live = out.is_terminal();
-    let (mut screen, mut clock, mut line) = (Screen::new(live), 0.0, Vec::new());
-    cast.skip_until(b'\n')?;
-    while cast.by_ref().take(MAX_LINE_BYTES).read_until(b'\n', &mut line)? > 0 {
-        let (at, kind, data): (f64, char, String) =
-            serde_json::from_slice(&line).context("the recording is damaged")?;
-        line.clear();
+    let mut screen = Screen::new(live);
+    let mut clock = 0.0;
+    for event in events(cast) {
+        let (at, kind, data) = event?;
         if live {
             out.flush()?;
             std::thread::sleep(Duration::from_secs_f64((at - clock).clamp(0.0, idle_limit) / speed));
-            clock = at;
+            clock = at.max(clock);
         }
         match kind {
             'o' => out.write_all(screen.output(&data).as_bytes())?,
+            'i' => out.write_all(screen.script(&data).as_bytes())?,
             'm' => out.write_all(screen.marker(&data).as_bytes())?,
             _ => {}
         }
     }
     Ok(out.write_all(screen.finish().as_bytes())?)
+}
+
+/// The marks go to standard error, so that the bytes never pass for whole when they are not.
+fn write_raw(cast: impl BufRead) -> anyhow::Result<()> {
+    let mut out = io::stdout().lock();
+    for event in events(cast) {
+        match event? {
+            (_, 'o', data) => out.write_all(&limen_trail::recorded_bytes(&data))?,
+            (_, 'm', mark) if limen_trail::is_omission(&mark) => writeln!(io::stderr(), "{}", output::safe(&mark))?,
+            _ => {}
+        }
+    }
+    Ok(out.flush()?)
+}
+
+/// Each event's time, kind and text. A line that cannot be read becomes a marker, so that the rest still plays.
+fn events(cast: impl BufRead) -> impl Iterator<Item = anyhow::Result<(f64, char, String)>> {
+    let unreadable = |_| (0.0, 'm', "a line of the recording is unreadable, and was left out here".to_owned());
+    let is_header = |line: &anyhow::Result<Vec<u8>>| line.as_ref().is_ok_and(|line| line.starts_with(b"{"));
+    lines(cast)
+        .filter(move |line| !is_header(line))
+        .map(move |line| Ok(serde_json::from_slice(&line?).unwrap_or_else(unreadable)))
+}
+
+fn lines(mut cast: impl BufRead) -> impl Iterator<Item = anyhow::Result<Vec<u8>>> {
+    std::iter::from_fn(move || {
+        let mut line = Vec::new();
+        let read = cast.by_ref().take(MAX_LINE_BYTES).read_until(b'\n', &mut line);
+        read.map(|bytes| (bytes > 0).then_some(line)).map_err(anyhow::Error::from).transpose()
+    })
 }
 
 /// A stream of chunks, read as one.

@@ -6,6 +6,7 @@
 use std::fmt::Write;
 
 use anstyle_parse::{Params, Parser, Perform};
+use limen_trail::{legible, legible_script};
 
 use crate::output;
 
@@ -14,10 +15,13 @@ const DRAWING: &[u8] = b"@ABCDEFGHJKLMPSTXZ`bdfmrsu";
 
 /// Private modes that only draw: wrapping, the cursor and the alternate screen.
 const DRAWING_MODES: [u16; 5] = [7, 25, 47, 1047, 1049];
+const ALTERNATE_SCREENS: [u16; 3] = [47, 1047, 1049];
 
 pub(super) struct Screen {
     parser: Parser,
     shown: Shown,
+    /// Whether the last thing shown was part of a script.
+    in_script: bool,
 }
 
 struct Shown {
@@ -25,22 +29,48 @@ struct Shown {
     /// Whether the viewer has a terminal. If not, only text and line breaks pass.
     draws: bool,
     mid_line: bool,
+    is_full_screen: bool,
 }
 
 impl Screen {
     pub(super) fn new(draws: bool) -> Self {
-        Self { parser: Parser::default(), shown: Shown { text: String::new(), draws, mid_line: false } }
+        let shown = Shown { text: String::new(), draws, mid_line: false, is_full_screen: false };
+        Self { parser: Parser::default(), shown, in_script: false }
     }
 
     pub(super) fn output(&mut self, recorded: &str) -> String {
-        recorded.bytes().for_each(|byte| self.parser.advance(&mut self.shown, byte));
-        std::mem::take(&mut self.shown.text)
+        self.turn_to(false, "output") + &self.filter(&legible(recorded))
+    }
+
+    pub(super) fn script(&mut self, recorded: &str) -> String {
+        self.turn_to(true, "input") + &self.filter(&legible_script(recorded))
     }
 
     pub(super) fn marker(&mut self, text: &str) -> String {
         // An unfinished sequence must not swallow the next channel's output.
         self.parser = Parser::default();
-        format!("{}--- {} ---\n", self.end_line(), output::safe(text))
+        let text = output::safe(&legible(text));
+        match (self.shown.draws, self.shown.is_full_screen) {
+            (false, _) => format!("{}--- {text} ---\n", self.end_line()),
+            // The output may have chosen invisible ink.
+            (true, false) => format!("{}\x1b[0m\x1b(B--- {text} ---\n", self.end_line()),
+            // A full-screen program is going to draw where it expects its rows to be.
+            (true, true) => format!("\x1b7\x1b[H\x1b[0;7m--- {text} ---\x1b8"),
+        }
+    }
+
+    /// Returns a heading if a script follows output, or output follows a script.
+    fn turn_to(&mut self, is_script: bool, heading: &str) -> String {
+        if std::mem::replace(&mut self.in_script, is_script) == is_script {
+            String::new()
+        } else {
+            self.marker(heading)
+        }
+    }
+
+    fn filter(&mut self, text: &str) -> String {
+        text.bytes().for_each(|byte| self.parser.advance(&mut self.shown, byte));
+        std::mem::take(&mut self.shown.text)
     }
 
     /// Leaves the terminal usable, wherever the recording stopped.
@@ -76,6 +106,9 @@ impl Perform for Shown {
             _ => return,
         };
         if self.draws && !overflowed {
+            if prefix == "?" && params.iter().flatten().any(|mode| ALTERNATE_SCREENS.contains(mode)) {
+                self.is_full_screen = action == b'h';
+            }
             let param = |parts: &[u16]| parts.iter().map(u16::to_string).collect::<Vec<_>>().join(":");
             let params = params.iter().map(param).collect::<Vec<_>>().join(";");
             let _ = write!(self.text, "\x1b[{prefix}{params}{}", char::from(action));
@@ -101,6 +134,13 @@ mod tests {
     #[test]
     fn drawing_passes_and_the_clipboard_and_questions_do_not() {
         assert_eq!(Screen::new(true).output(RECORDED), "\x1b[1;31mé\x1b[0m\x1b[?25l\r\n");
+    }
+
+    #[test]
+    fn a_script_is_set_apart_and_neither_it_nor_the_output_can_hide_it() {
+        let mut screen = Screen::new(false);
+        let shown = [screen.output("a\x1b]0;"), screen.script("reboot #\r\x1b[K\n"), screen.output("\u{10ffb0}")];
+        assert_eq!(shown.concat(), "a\n--- input ---\nreboot #\\x0d\\x1b[K\n--- output ---\n\\xb0");
     }
 
     #[test]

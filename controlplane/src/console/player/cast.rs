@@ -2,6 +2,7 @@
 //!
 //! Whoever was recorded chose the output, and a breached worker chose every byte.
 
+use limen_trail::{is_omission, legible, legible_script};
 use serde::Deserialize;
 
 /// Several times what a worker puts in one.
@@ -21,6 +22,10 @@ pub(super) struct Step {
 
 pub(super) enum Action {
     Output(String),
+    /// Part of a script, with no control characters but line breaks and tabs.
+    Script(String),
+    /// What the recording lacks here, with no control characters.
+    Omission(String),
     Resize(Size),
     /// Another channel's turn.
     Marker,
@@ -64,13 +69,19 @@ fn read_line(line: &[u8], steps: &mut Vec<Step>) -> Option<()> {
     let (seconds, code, data): (f64, char, String) = serde_json::from_slice(line).ok()?;
     let at = ((seconds * 1000.0).round() as Millis).min(LATEST);
     match code {
-        'o' => steps.extend(pieces(&data).map(|piece| Step { at, action: Action::Output(piece.to_owned()) })),
+        'o' => steps.extend(pieces(&legible(&data)).map(|piece| Step { at, action: Action::Output(piece.to_owned()) })),
+        'i' => steps
+            .extend(pieces(&legible_script(&data)).map(|piece| Step { at, action: Action::Script(piece.to_owned()) })),
         'r' => {
             let (width, height) = data.split_once('x')?;
             steps.push(Step {
                 at,
                 action: Action::Resize(Size { width: width.parse().ok()?, height: height.parse().ok()? }),
             });
+        }
+        'm' if is_omission(&data) => {
+            let text = pieces(&legible_script(&data)).next()?.replace(['\n', '\t'], " ");
+            steps.push(Step { at, action: Action::Omission(text) });
         }
         'm' => steps.push(Step { at, action: Action::Marker }),
         _ => return None,

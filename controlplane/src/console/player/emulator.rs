@@ -12,6 +12,11 @@ use crate::{Result, internal};
 pub(super) const COLUMNS: RangeInclusive<u64> = 16..=512;
 pub(super) const ROWS: RangeInclusive<u64> = 2..=200;
 
+/// A script is cyan, and a mark is inverse yellow.
+const SCRIPT_PEN: &str = "\x1b[0;36m";
+const MARK_PEN: &str = "\x1b[0;7;33m";
+const PLAIN_PEN: &str = "\x1b[0m";
+
 /// A recording, shown up to some step.
 pub(super) struct Emulator {
     pub(super) terminal: Terminal,
@@ -65,18 +70,37 @@ impl Emulator {
         self.place.step += 1;
         self.clock = self.clock.max(step.at);
         match &step.action {
-            Action::Output(text) => {
-                // One at a time, since rows that scroll away are only freed between calls.
-                for function in self.parser.feed(text) {
-                    let function = tamed(function, &self.terminal);
-                    watch(&self.terminal, &function);
-                    self.terminal.execute(function);
-                }
+            Action::Output(text) => self.feed(text, &mut watch),
+            Action::Script(text) => self.interject(&format!("{SCRIPT_PEN}{text}{PLAIN_PEN}"), &mut watch),
+            Action::Omission(text) => {
+                let mark = format!("{MARK_PEN}[{text}]{PLAIN_PEN}");
+                let placed = match (self.terminal.active_screen_kind(), self.terminal.cursor_position().col) {
+                    (ScreenKind::Primary, 0) => format!("{mark}\r\n"),
+                    (ScreenKind::Primary, _) => format!("\r\n{mark}\r\n"),
+                    // A full-screen program is going to draw where it expects its rows to be.
+                    _ => format!("\x1b7\x1b[H{mark}\x1b8"),
+                };
+                self.interject(&placed, &mut watch);
             }
             Action::Resize(Size { width, height }) => self.terminal.resize(fit(*width, COLUMNS), fit(*height, ROWS)),
             // An unfinished sequence must not swallow the next channel's output.
             Action::Marker => self.parser = Parser::new(),
             Action::Damage => self.damaged = true,
+        }
+    }
+
+    /// Shows text that is not output. No unfinished sequence of the output's may swallow it.
+    fn interject(&mut self, text: &str, watch: &mut impl FnMut(&Terminal, &Function<'_>)) {
+        self.parser = Parser::new();
+        self.feed(text, watch);
+    }
+
+    fn feed(&mut self, text: &str, watch: &mut impl FnMut(&Terminal, &Function<'_>)) {
+        // One at a time, since rows that scroll away are only freed between calls.
+        for function in self.parser.feed(text) {
+            let function = tamed(function, &self.terminal);
+            watch(&self.terminal, &function);
+            self.terminal.execute(function);
         }
     }
 }

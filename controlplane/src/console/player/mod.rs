@@ -32,6 +32,7 @@ use self::tape::Tape;
 use self::viewings::State;
 pub(crate) use self::viewings::Viewings;
 use super::{Reply, Visit};
+use crate::audit::Read;
 use crate::sessions::{Recordings, Session};
 use crate::store::{Db, sql};
 use crate::{Result, quoted};
@@ -50,6 +51,7 @@ struct Standing {
 
 pub(super) async fn page(mut visit: Visit) -> Result<Reply> {
     let (session, standing) = find(&mut visit).await?;
+    visit.services.reads.admit(&visit.call, Read::new("console").only("of_session", Some(&session.id))).await?;
     let mut db = visit.call.cluster.read().await?;
     let start = event(&mut db, &session, "type = 'session.start' ORDER BY seq").await?;
     let end = match standing.running {
@@ -62,6 +64,7 @@ pub(super) async fn page(mut visit: Visit) -> Result<Reply> {
     let rule_url = place.ok().and_then(|(commit, file, line)| repository.line(&commit, &file, line));
     let context = json!({
         "id": session.id, "user": session.user, "resource": session.resource, "principal": session.principal,
+        "host": session.host, "omitted": session.omitted.words(), "altered": session.is_altered(),
         "started": session.started.as_millisecond(), "standing": standing, "start": start, "end": end,
         "playable": session.recorded.bytes > 0 || (standing.running && start["kind"] == "ssh"),
         "rule_url": rule_url, "timeline": timeline, "longest_search": MAX_WANTED_CHARS,

@@ -216,3 +216,16 @@ fn text_is_found_as_it_appeared() {
     let narrow = Recording::of([line(0, 'r', "1x1"), line(5, 'o', &format!("needle{}", ".".repeat(5000)))]);
     assert_eq!(narrow.search("needle").len(), 1);
 }
+
+#[test]
+fn scripts_and_omissions_are_shown_where_they_happened_and_can_be_found() {
+    let recording = Recording::of([
+        line(1000, 'm', "channel 0: exec sh") + &line(1000, 'o', "one\ntwo\x1b]0;"),
+        line(2000, 'm', "channel 0: binary output is left out here"),
+        line(3000, 'i', "reboot #\r\x1b[K\n") + &line(3000, 'o', "\u{10ffb0}"),
+    ]);
+    let end = recording.end();
+    let shown = "one\ntwo\n[channel 0: binary output is left out here]\nreboot #\\x0d\\x1b[K\n\\xb0";
+    assert_eq!((&*text(&end.frames[0]), end.damaged), (shown, false));
+    assert_eq!(["left out", "reboot"].map(|wanted| recording.search(wanted)[0].0), [2000, 3000]);
+}

@@ -5,13 +5,19 @@ use serde::Serialize;
 use serde_json::Value;
 
 use super::cast::Millis;
-use crate::Result;
 use crate::sessions::Session;
-use crate::store::{Db, sql};
+use crate::store::{Db, Statement, sql};
+use crate::{Result, audit};
 
 /// A page ends with the event that takes it to this many entries, or this much text.
 const PAGE: usize = 100;
 const PAGE_BYTES: usize = 1 << 20;
+
+/// The fields that say what a Kubernetes request asked for.
+const REQUEST: &[&str] = &["verb", "path", "label_selector", "field_selector", "command"];
+
+/// What an entry adds to its outcome, for each field that is true.
+const REMARKS: [(&str, &str); 2] = [("dry_run", "(dry run)"), ("masked", "(a secret is masked)")];
 
 #[derive(Serialize)]
 pub(super) struct Timeline {
@@ -34,12 +40,11 @@ struct Entry {
 }
 
 pub(super) async fn page(db: &mut Db, session: &Session, after: i64) -> Result<Timeline> {
-    let select = "SELECT seq, line FROM audit WHERE session = $1 AND seq > $2 AND type <> 'recording.read'
-         ORDER BY seq LIMIT $3";
+    let select = audit::page("seq, line", PAGE as u64, |select| events_after(select, session, after));
     let (mut entries, mut last) = (Vec::<Entry>::new(), after);
-    for (seq, line) in db.all::<(i64, String)>(sql!(select, &session.id, after, PAGE as u64 + 1)).await? {
+    for (seq, line) in db.all::<(i64, String)>(select).await? {
         if entries.len() >= PAGE || entries.iter().map(|entry| entry.text.len()).sum::<usize>() >= PAGE_BYTES {
-            return Ok(Timeline { entries, next: Some(last) });
+            break;
         }
         let event: Value = serde_json::from_str(&line).unwrap_or_default();
         match event["queries"].as_array().filter(|queries| !queries.is_empty()) {
@@ -50,7 +55,12 @@ pub(super) async fn page(db: &mut Db, session: &Session, after: i64) -> Result<T
         }
         last = seq;
     }
-    Ok(Timeline { entries, next: None })
+    let later = events_after(sql!("SELECT seq FROM audit WHERE "), session, last).then(" LIMIT 1");
+    Ok(Timeline { entries, next: db.one::<(i64,)>(later).await?.map(|_| last) })
+}
+
+fn events_after(select: Statement, session: &Session, after: i64) -> Statement {
+    select.when("session = ?", Some(&session.id)).when(" AND seq > ? AND type <> 'recording.read'", Some(after))
 }
 
 /// Only the fields named here are shown: the session's own user reads this too, and is not told a `detail`.
@@ -65,31 +75,38 @@ fn entry(kind: &str, event: &Value, started: Timestamp) -> Entry {
         "ssh.exit" | "kubernetes.exit" => ("Exit", &[], &["status", "signal", "error"]),
         "ssh.forward" => ("Forward", &["address"], &["feature"]),
         "ssh.refused" => ("Refused", &["request", "address"], &[]),
-        "sftp" => ("File", &["operation", "path", "new_path"], &[]),
+        "ssh.env" => ("Variable", &["name", "value"], &[]),
+        "sftp.attempt" => ("Attempt", &["operation", "path", "new_path"], &[]),
+        "sftp" => ("File", &["operation", "path", "new_path"], &["outcome", "error"]),
+        "file.transfer" => ("Transfer", &["protocol", "direction", "base", "path"], &["outcome", "error"]),
+        "ansible.module" => ("Ansible", &["module"], &[]),
         "postgres.query" => ("Query", &["text"], &["action", "name"]),
         "postgres.roles" => ("Roles", &["roles"], &["error"]),
         "postgres.stop" if event["stopped"] == true => ("Stopped", &[], &[]),
         "postgres.stop" => ("Not stopped", &[], &["error"]),
-        "kubernetes.attempt" => ("Attempt", &["verb", "path", "command"], &[]),
-        "kubernetes.request" => ("Request", &["verb", "path", "command"], &["status", "reason"]),
+        "kubernetes.attempt" => ("Attempt", REQUEST, &[]),
+        "kubernetes.request" => ("Request", REQUEST, &["status", "reason"]),
         "kubernetes.forward" => ("Forward", &["port"], &[]),
+        limen_trail::GAP => ("Gap", &[], &[]),
         _ => ("Event", &["type"], &[]),
     };
     let time = event["time"].as_str().unwrap_or_default();
     let at = time.parse().map_or(0, |time| since(started, time));
     let goes_on = event["truncated"] == true || event["part"] != event["parts"];
-    let cut = if goes_on { "…" } else { "" };
-    let alarming = matches!(kind, "session.kill" | "ssh.refused")
+    let text = words(event, text) + if goes_on { "…" } else { "" };
+    let alarming = matches!(kind, "session.kill" | "ssh.refused" | limen_trail::GAP)
         || (kind == "session.end" && event["cause"] != "closed")
         || event["stopped"] == false;
-    let masked = if event["masked"] == true { " (a secret is masked)" } else { "" };
-    let (text, outcome) = (words(event, text) + cut, words(event, outcome) + masked);
+    let remarks = REMARKS.iter().filter(|(key, _)| event[key] == true).map(|(_, remark)| format!(" {remark}"));
+    let outcome = words(event, outcome) + &remarks.collect::<String>();
     Entry { at, clock: clock(at), time: time.to_owned(), label, text, outcome, alarming }
 }
 
 fn words(event: &Value, keys: &[&str]) -> String {
     let values = keys.iter().filter_map(|key| event.get(key));
-    let word = |value: &Value| value.as_str().map_or_else(|| value.to_string(), str::to_owned);
+    let word = |value: &Value| {
+        value.as_str().map_or_else(|| value.to_string(), |text| limen_trail::legible(text).into_owned())
+    };
     values.map(word).collect::<Vec<_>>().join(" ")
 }
 

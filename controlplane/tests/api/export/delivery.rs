@@ -109,10 +109,10 @@ async fn one_sinks_trouble_loses_nothing_and_holds_up_nothing_else() {
     export.scene.ship(segment(&session, 8, mixed.collect(), "")).await.unwrap();
     export.caught_up(&["s3", "datadog"]).await;
     let cut = export.datadog.events().into_iter().filter(|event| event["truncated"] == true);
-    assert_eq!(Vec::from_iter(cut.map(|event| event["command"].as_str().map(str::len))), [Some(16 << 10), None]);
+    assert_eq!(Vec::from_iter(cut.map(|event| event["command"].as_str().map(str::len))), [Some(256 << 10), None]);
 
     // A day old, so it is filed under yesterday, where its key sorts first.
-    let (mut stored, (path, lines)) = (export.scene.plane.trail(Default::default()).await, export.objects().remove(0));
+    let (mut stored, (path, lines)) = (export.in_database().await, export.objects().remove(0));
     let yesterday = (jiff::Timestamp::now() - jiff::SignedDuration::from_hours(24)).strftime("%F").to_string();
     assert!(path.contains(&format!("/events/dt={yesterday}/")) && lines.len() == 1, "{path}");
     stored.sort_by_key(|event| event["id"].to_string());

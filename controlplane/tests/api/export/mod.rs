@@ -109,6 +109,13 @@ impl Export {
             .collect()
     }
 
+    /// Reading the trail as an auditor would add to it.
+    async fn in_database(&self) -> Vec<Value> {
+        let lines = sqlx::query_scalar::<_, String>("SELECT line FROM audit ORDER BY seq");
+        let lines = lines.fetch_all(&mut self.scene.plane.database.connect().await).await.unwrap();
+        lines.iter().map(|line| serde_json::from_str(line).unwrap()).collect()
+    }
+
     fn in_s3(&self) -> Vec<Value> {
         self.objects().iter().flat_map(|(_, lines)| lines).map(|line| serde_json::from_str(line).unwrap()).collect()
     }
@@ -117,7 +124,7 @@ impl Export {
     async fn has_lost_nothing(&self) {
         self.caught_up(&["s3", "datadog"]).await;
         let ids = |events: Vec<Value>| Vec::from_iter(events.iter().map(|event| event["id"].to_string()));
-        let stored = ids(self.scene.plane.trail(AuditTrailRequest::default()).await);
+        let stored = ids(self.in_database().await);
         let (mut logged, mut seen) = (ids(self.datadog.events()), HashSet::new());
         logged.retain(|id| seen.insert(id.clone()));
         assert!(ids(self.in_s3()) == stored, "S3 differs from the database");

@@ -59,6 +59,12 @@ fn a_host_is_reached_by_address_or_by_name_and_the_trail_says_which() {
         assert!(reached.ends_with(&format!(" {address} {}\n", hosts.port)), "{reached}");
         let start = cluster.event("session.start", |start| start["host"] == host && start["resource"] == fleet);
         assert_eq!(start["target_address"], format!("{address}:{}", hosts.port));
+        for kind in ["ssh.exec", "session.end"] {
+            assert_eq!(cluster.event(kind, |event| event["session"] == start["session"])["host"], host);
+        }
+        assert_eq!(cluster.sessions()[0]["host"], host);
+        assert!(cluster.admin(&["sessions"]).ok().contains(&format!("{host}.{fleet}")));
+        limen_e2e::Web::enter(alice).get("/console/my-sessions").says(200, &format!(">{host}<"));
     }
     let reached = alice.limen(&["ssh", &format!("{}@127.0.0.2.near", login()), "echo $SSH_CONNECTION"]).ok();
     assert!(reached.contains(" 127.0.0.2 "), "{reached}");

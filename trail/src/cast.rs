@@ -1,0 +1,66 @@
+//! What a recording's lines mean to whoever shows them.
+
+use std::borrow::Cow;
+use std::fmt::Write;
+
+/// A byte that is not UTF-8 is recorded as the character this far above it.
+const BYTES: u32 = 0x10_ff00;
+
+/// Says whether a marker tells of something that the recording lacks, and not only of a channel's turn.
+pub fn is_omission(marker: &str) -> bool {
+    ["left out", "masked", "lost", "not recorded"].iter().any(|words| marker.contains(words))
+}
+
+/// Returns the bytes that were recorded as `text`.
+pub fn recorded_bytes(text: &str) -> Vec<u8> {
+    let mut bytes = Vec::with_capacity(text.len());
+    for c in text.chars() {
+        match byte_of(c) {
+            Some(byte) => bytes.push(byte),
+            None => bytes.extend_from_slice(c.encode_utf8(&mut [0; 4]).as_bytes()),
+        }
+    }
+    bytes
+}
+
+/// Spells each byte that was not UTF-8 as `\xNN`.
+pub fn legible(text: &str) -> Cow<'_, str> {
+    spell(text, byte_of)
+}
+
+/// Does the same to control characters too, with which a script could draw over its own commands.
+pub fn legible_script(text: &str) -> Cow<'_, str> {
+    let control = |c: char| u8::try_from(c).ok().filter(|_| c.is_control() && c != '\n' && c != '\t');
+    spell(text, |c| byte_of(c).or_else(|| control(c)))
+}
+
+fn spell(text: &str, byte_of: impl Fn(char) -> Option<u8>) -> Cow<'_, str> {
+    if !text.contains(|c| byte_of(c).is_some()) {
+        return text.into();
+    }
+    let mut spelled = String::with_capacity(text.len());
+    for c in text.chars() {
+        match byte_of(c) {
+            Some(byte) => _ = write!(spelled, "\\x{byte:02x}"),
+            None => spelled.push(c),
+        }
+    }
+    spelled.into()
+}
+
+fn byte_of(c: char) -> Option<u8> {
+    u8::try_from(u32::from(c).checked_sub(BYTES)?).ok().filter(|byte| !byte.is_ascii())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn bytes_come_back_and_a_script_cannot_draw() {
+        let text = "é\u{10ffb0}\u{10ffa1}\r\x1b[K\n";
+        assert_eq!(recorded_bytes(text), b"\xc3\xa9\xb0\xa1\r\x1b[K\n");
+        assert_eq!(legible(text), "é\\xb0\\xa1\r\x1b[K\n");
+        assert_eq!(legible_script(text), "é\\xb0\\xa1\\x0d\\x1b[K\n");
+    }
+}
