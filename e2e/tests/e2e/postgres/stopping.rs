@@ -26,7 +26,7 @@ impl Distant {
         let link = Link::delaying(scene.database.port, Duration::from_millis(1));
         let resource =
             scene.database.resource("db").replace(&format!(":{}", scene.database.port), &format!(":{}", link.port));
-        scene.cluster.apply(&[("policy/db.toml", &(resource + RULE))]);
+        scene.cluster.apply(&[("policy/db.toml", &format!("{resource}databases = 'shop'\n{RULE}"))]);
         scene.ask("app@db", "create table t (n int)");
         Self { forward: scene.alice.forward("app@db"), scene, _link: link }
     }
