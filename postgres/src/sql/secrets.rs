@@ -54,7 +54,9 @@ struct Edited<'a> {
 
 /// `sql` without its secrets, if it has any.
 pub(crate) fn mask(sql: &[u8]) -> Option<Vec<u8>> {
-    mask_sql(sql, Scope::Top, MAX_DEPTH)
+    // Most statements that are sent in bulk have no string or comment, and need no reading.
+    let may_have_one = |pair: &[u8]| matches!(pair, [b'\'', _] | b"--" | b"/*" | [b'$', b'$' | b'A'..]);
+    sql.windows(2).any(may_have_one).then(|| mask_sql(sql, Scope::Top, MAX_DEPTH))?
 }
 
 /// The same for the value of a setting in the startup packet.
