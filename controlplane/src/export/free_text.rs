@@ -9,8 +9,8 @@ type Fields = Map<String, Value>;
 
 /// The texts that are kept of what a worker reports from within a session. A new one is left out until it is listed.
 const KEPT_OF_A_SESSION: &str = "id time type prev session user resource host as reporter reporter_id cause \
-    rejection_reason recording_digest signal feature request address operation outcome protocol stream verb api_group \
-    api_resource subresource namespace name container ports roles";
+    rejection_reason recording_digest omitted unfinished_channels signal feature request address operation outcome \
+    protocol direction module verb api_group api_resource subresource namespace name container ports roles";
 
 /// The texts that are left out of any other event. Even Limen's own reasons may quote a person's.
 const FREE_TEXT: &str = "reason detail error text command";
@@ -18,7 +18,6 @@ const FREE_TEXT: &str = "reason detail error text command";
 /// Whatever is left out or shortened is named in the field `withheld`.
 pub(super) fn withhold(event: &mut Fields) {
     let is_of_a_session = event.contains_key("session") && event.contains_key("reporter");
-    let is_continued = is_later_part(event);
     let mut withheld = Vec::new();
     event.retain(|key, value| {
         let is_kept = match (&**key, &mut *value) {
@@ -28,7 +27,7 @@ pub(super) fn withhold(event: &mut Fields) {
                 withheld.push(key.clone());
                 return true;
             }
-            ("command", Value::String(command)) if !is_continued && let Some(name) = program(command) => {
+            ("command", Value::String(command)) if let Some(name) = program(command) => {
                 if name != command {
                     withheld.push(key.clone());
                     *command = name.to_owned();
@@ -48,7 +47,8 @@ pub(super) fn withhold(event: &mut Fields) {
 
 fn shorten_query(query: &mut Fields) {
     // A later part may begin within a string, and a setting's text is its value.
-    let is_sql = !is_later_part(query) && query.get("action").is_some_and(|action| action != "set");
+    let is_later_part = query.get("part").and_then(Value::as_u64) > Some(1);
+    let is_sql = !is_later_part && query.get("action").is_some_and(|action| action != "set");
     query.retain(|key, value| match (&**key, value) {
         ("text", Value::String(text)) if is_sql => {
             *text = without_literals(text);
@@ -56,10 +56,6 @@ fn shorten_query(query: &mut Fields) {
         }
         (key, value) => !value.is_string() || lists("time action name", key),
     });
-}
-
-fn is_later_part(fields: &Fields) -> bool {
-    fields.get("part").and_then(Value::as_u64).is_some_and(|part| part > 1)
 }
 
 /// The program that a command line starts, if it is named plainly, after nothing but plain `NAME=VALUE` words.
