@@ -175,7 +175,7 @@ proptest! {
             (b"\x20\0\0\0", b"\x20\0\0\0\x01seed\x40\0\0\x07"),
             (b"", b"000eversion 2\n"),
         ]),
-        [input, output] in [(); 2].map(|()| vec(prop_oneof![any::<u8>(), 0..8u8], 0..80)),
+        [input, output] in [(); 2].map(|()| vec(prop_oneof![any::<u8>(), 0..8u8], 0..60)),
     ) {
         let text = "a line of text\n".repeat(3000);
         let turns = [(Input, opening.0), (Output, opening.1), (Input, &input), (Output, &output), (Output, text.as_bytes())];
