@@ -207,8 +207,8 @@ fn a_commit_compiles_to_the_same_bytes_from_any_clone_and_working_tree() {
     let desk = Desk::new();
     desk.ok("limen compile -C acme --first --out a && git clone -q -c core.autocrlf=true acme clone");
     desk.write("clone/policy/bob.toml", RULE);
-    let ran = desk.run("TZ=Asia/Tokyo limen compile -C clone --first --out b && cmp a b");
-    assert!(ran.code == 0 && ran.err.contains("uncommitted changes"), "{}", ran.err);
+    let ran = desk.run("TZ=Asia/Tokyo limen compile -C clone --rev HEAD --first --out b && cmp a b");
+    assert_eq!(ran.code, 0, "{}", ran.err);
     desk.fails("limen compile -C acme --out c", "`--first`");
     desk.fails("rm -rf clone/.git && limen compile -C clone --first --out c", "is not in a git repository");
 }
@@ -312,13 +312,30 @@ fn a_commit_of_endless_empty_folders_is_refused() {
 }
 
 #[test]
-fn compiling_warns_of_policy_that_git_ignores() {
+fn a_policy_with_any_sort_of_uncommitted_change_is_released_only_with_rev() {
     let desk = Desk::new();
-    desk.ok("cd acme && printf 'local*\\n*.swp\\n' >.gitignore && commit && touch policy/.access.toml.swp");
-    let warns = || desk.run("limen compile -C acme --first --out first").err.contains("uncommitted changes");
-    assert!(!warns());
-    desk.write("acme/policy/local.toml", RULE);
-    assert!(warns());
+    desk.ok("cd acme && echo 'local*' >.gitignore && commit && touch policy/.access.toml.swp policy/NOTES.md");
+    desk.ok("limen compile -C acme --first --out first");
+    let edit = "echo '# later' >>policy/access.toml";
+    for (change, path) in [
+        (edit, "policy/access.toml"),
+        ("echo '# later' >>limen.toml", "limen.toml"),
+        ("rm policy/guardrails.toml", "policy/guardrails.toml"),
+        ("mkdir policy/team && touch policy/team/new.toml", "policy/team/new.toml"),
+        ("touch policy/local.toml", "policy/local.toml"),
+        ("touch policy/local.TOML", "policy/local.TOML"),
+        ("ln -s access.toml policy/link.toml", "policy/link.toml"),
+        (&format!("git update-index --assume-unchanged policy/access.toml && {edit}"), "policy/access.toml"),
+        (&format!("git update-index --skip-worktree policy/access.toml && {edit}"), "policy/access.toml"),
+        (&format!("{edit} && git add -u && git restore --source HEAD policy"), "policy/access.toml"),
+    ] {
+        desk.ok(&format!("rm -rf clone && git clone -q acme clone && cd clone && {change}"));
+        for command in ["compile --first --out dirty", "apply --yes --wait"] {
+            desk.fails(&format!("limen {command} -C clone"), &format!("uncommitted changes ({path})"));
+        }
+        assert!(!desk.path("dirty").exists());
+        desk.ok("limen compile -C clone --rev HEAD --first --out again && cmp first again");
+    }
 }
 
 #[test]
@@ -329,14 +346,13 @@ fn a_short_rsa_key_cannot_be_a_signer() {
 }
 
 #[test]
-fn a_signer_is_told_when_the_commit_is_not_the_one_checked_out() {
+fn a_commit_that_is_not_checked_out_is_signed_only_when_it_is_named() {
     let desk = Desk::new();
     desk.write("acme/policy/bob.toml", RULE);
-    desk.ok("cd acme && commit && limen compile --first --out ../first");
-    let warns = || desk.run("limen sign first -C acme --key ann").err.contains("is not the one checked out");
-    assert!(!warns());
-    desk.ok("git -C acme checkout -q HEAD~");
-    assert!(warns());
+    desk.ok("cd acme && commit && limen compile --first --out ../first && git checkout -q HEAD~");
+    desk.fails("limen sign first -C acme --key ann", "is not the one checked out");
+    desk.fails("limen sign first -C acme --key ann --rev HEAD", "is not the one that `--rev` names");
+    assert!(desk.ok("limen sign first -C acme --key ann --rev main").contains("It has 1 signature"));
 }
 
 #[test]
@@ -357,7 +373,7 @@ fn a_plan_names_everyone_who_gains_a_role() {
 }
 
 #[test]
-fn compiling_warns_of_changes_in_a_folder_whose_name_reads_as_a_pattern() {
+fn compiling_sees_changes_in_a_folder_whose_name_reads_as_a_pattern() {
     let desk = Desk::new();
     desk.ok("cd acme && mkdir '[eu]' && mv limen.toml policy '[eu]' && commit && touch unrelated.toml");
     let warns = || desk.run("limen compile -C 'acme/[eu]' --first --out first").err.contains("uncommitted changes");

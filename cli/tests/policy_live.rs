@@ -65,7 +65,8 @@ fn a_commit_goes_live_once_and_an_older_one_only_on_purpose() {
     stack.expect("limen plan --detailed-exitcode", 0, "No changes.");
     stack.expect("allow bob && limen plan --detailed-exitcode", 2, "bob@example.com gains");
     stack.expect("limen apply", 1, "pass `--yes`");
-    stack.expect("echo no | script -qec '\"$LIMEN\" apply' /dev/null", 1, "[y/N]");
+    let asked = "so it matches nobody in deny.prod-to-contractors\r\nApply this to `dev` as release 2 anyway? [y/N]";
+    stack.expect("echo no | script -qec '\"$LIMEN\" apply' /dev/null", 1, asked);
     stack.expect("ssh-keygen -q -t ed25519 -N '' -f ../other && limen apply -y --key ../other", 1, "not one of the");
     stack.expect("limen apply --yes --wait", 0, "enforced by 2 connected components");
     stack.expect("limen apply --yes", 0, "already live, as release 2");
@@ -79,13 +80,19 @@ fn a_commit_goes_live_once_and_an_older_one_only_on_purpose() {
     );
 
     stack.expect(
-        "limen compile --out ../a && allow carol && limen compile --out ../b && limen sign ../a",
+        "limen compile --out ../a && allow carol && limen compile --out ../b && limen sign ../a --rev HEAD~",
         0,
         "release 4",
     );
     stack.expect("unset LIMEN_SIGNING_KEY && limen apply ../b --yes", 1, "not signed");
     stack.expect("limen apply ../b --yes", 0, "Release 4 is live");
     stack.expect("limen apply ../a --yes", 1, "the release is stale");
+
+    stack.expect("rm policy/bob.toml && limen apply --yes --wait", 1, "uncommitted changes (policy/bob.toml)");
+    stack.expect("limen apply --yes --wait --rev HEAD", 0, "already live");
+    let nobody =
+        r#"sed -i 's/"deployer", //; s/"deployer@limen", //' policy/people.toml && commit && limen apply --yes"#;
+    stack.expect(nobody, 1, "no release could follow this one");
 }
 
 #[test]

@@ -12,6 +12,12 @@ pub(crate) const TOKEN: &str = "may-write-comments";
 pub(crate) const BOB: &str = "[allow.bob]\nwho = 'bob@example.com'\nkind = 'ssh'\non.env = 'prod'\nas = 'deploy'\n";
 const BOT: u64 = 41;
 
+pub(crate) fn hosts(count: usize) -> String {
+    (0..count)
+        .map(|n| format!("resource.h{n} = {{ kind = 'tcp', address = 'host-{n}.internal:1', via = '*' }}\n"))
+        .collect()
+}
+
 pub(crate) struct Forge {
     pub(crate) home: Home,
     pub(crate) api: String,
@@ -35,7 +41,8 @@ impl Forge {
         home.write("acme/policy/carol.toml", &BOB.replace("bob", "carol"));
         home.ok("cd acme && git add -A && git commit -qm Carol");
         home.write("download", &format!("#!/bin/sh\nexec '{LIMEN}' \"$@\"\n"));
-        let limen_url = format!("file://{}", home.path("download").display());
+        let digest = home.ok("sha256sum download | cut -d' ' -f1");
+        let limen_url = format!("file://{}#sha256={digest}", home.path("download").display());
 
         let forged =
             |id| json!({ "id": id, "user": { "login": "eve" }, "author": { "id": 9 }, "body": "<!-- limen-plan -->" });

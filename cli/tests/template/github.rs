@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use serde_json::{Value, json};
 
-use crate::forge::{BOB, Forge, TOKEN};
+use crate::forge::{BOB, Forge, TOKEN, hosts};
 use crate::stack::Stack;
 use crate::{Home, Ran};
 
@@ -155,14 +155,27 @@ fn a_forks_pull_request_gets_one_comment_that_follows_its_commits() {
 }
 
 #[test]
-fn limen_comes_from_one_variable_which_can_pin_it() {
+fn limen_comes_from_one_variable_which_must_pin_it() {
     let forge = Forge::new();
-    let (head, url) = (forge.push(&[("policy/bob.toml", BOB)]), &forge.limen_url);
+    let head = forge.push(&[("policy/bob.toml", BOB)]);
+    let (url, digest) = forge.limen_url.split_once("#sha256=").unwrap();
     workflow(&forge, &head, "").failed_saying("LIMEN_URL is not set");
-    workflow(&forge, &head, &forge.api).failed_saying("\"http\"");
+    for unpinned in [url, &format!("{url}#"), &format!("{url}#sha256=")] {
+        workflow(&forge, &head, unpinned).failed_saying("must end in #sha256=DIGEST");
+    }
+    workflow(&forge, &head, &format!("{}#sha256={digest}", forge.api)).failed_saying("\"http\"");
     workflow(&forge, &head, &format!("{url}#sha256={}", "0".repeat(64))).failed_saying("does not match");
-    let digest = forge.home.ok("sha256sum download | cut -d' ' -f1");
-    assert!(workflow(&forge, &head, &format!("{url}#sha256={digest}")).ok);
+    assert!(workflow(&forge, &head, &format!("{url}#sha256={}", digest.to_uppercase())).ok);
+}
+
+#[test]
+fn the_check_fails_when_the_comment_cannot_hold_every_new_address() {
+    let forge = Forge::new();
+    let run = |count| workflow(&forge, &forge.push(&[("policy/hosts.toml", &hosts(count))]), &forge.limen_url);
+    run(6).passed_saying("");
+    assert_eq!(forge.comment().matches(".internal:1").count(), 6);
+    run(2000).failed_saying("do not all fit");
+    assert!(forge.comment().contains("hides sensitive changes, so the check fails"), "{}", forge.comment());
 }
 
 #[test]
@@ -185,6 +198,12 @@ fn a_change_is_planned_live_applied_on_merge_and_watched_and_no_pull_request_can
     let (review, drift) = (run("pull_request_target"), || run("schedule").job("drift.yml", "drift"));
     let head = forge.push(&[("policy/bob.toml", BOB)]);
 
+    review
+        .clone()
+        .with(IS_OURS, "true")
+        .with("github.event.repository.visibility", "public")
+        .review(&head)
+        .passed_saying("");
     review.clone().with(IS_OURS, "false").review(&head).passed_saying("");
     assert!(forge.comment().contains("bob@example.com") && stack.logins(&forge).is_empty());
     review.clone().with(IS_OURS, "true").review(&head).passed_saying("");

@@ -2,7 +2,7 @@
 
 use serde_json::json;
 
-use crate::forge::{BOB, Forge, TOKEN};
+use crate::forge::{BOB, Forge, TOKEN, hosts};
 use crate::stack::Stack;
 use crate::{Home, Ran};
 
@@ -64,6 +64,8 @@ fn a_merge_requests_own_pipeline_validates_and_plans_without_a_token() {
     let ran = validate(&forge.limen_url);
     assert!(ran.ok && ran.out.contains("bob@example.com"), "{}", ran.log());
     validate("").failed_saying("LIMEN_URL is not set");
+    forge.push(&[("policy/hosts.toml", &hosts(2000))]);
+    validate(&forge.limen_url).failed_saying("do not all fit");
     forge.push(&[("policy/bob.toml", &BOB.replace("prod", "prd"))]);
     validate(&forge.limen_url).failed_saying("did you mean `prod`?");
 }
@@ -114,9 +116,9 @@ fn a_change_is_planned_live_applied_on_merge_and_watched_and_no_merge_request_ca
     };
 
     let head = forge.push(&[("policy/bob.toml", BOB)]);
-    for (project, logins) in [(6, ""), (5, "bot:ci-planner")] {
+    for (project, visibility, logins) in [(6, "private", ""), (5, "public", ""), (5, "private", "bot:ci-planner")] {
         let jwt = token("plan", "trigger", "main");
-        let variables = [&cluster[..], &[("LIMEN_JWT", &jwt)]].concat();
+        let variables = [&cluster[..], &[("LIMEN_JWT", &jwt), ("CI_PROJECT_VISIBILITY", visibility)]].concat();
         webhook_from(&forge, project, &head, "opened", TOKEN, &variables).passed_saying("");
         assert!(forge.comment().contains("bob@example.com") && !forge.comment().contains("no live plan"));
         assert_eq!(stack.logins(&forge), logins);

@@ -7,7 +7,7 @@
 use std::borrow::Cow;
 use std::collections::BTreeMap;
 
-use limen_snapshot::{Identity, Policy, Subject};
+use limen_snapshot::{Identity, OWN_LOGIN, Policy, Subject};
 
 use super::inventory::{Inventory, position};
 use super::{Both, Concern};
@@ -50,6 +50,13 @@ impl<'a> Blame<'a> {
 
     pub(super) fn on_resource(&self, position: u32) -> Vec<Concern> {
         self.matching(|suspects| suspects.resources.contains(position))
+    }
+
+    /// Whether less is recorded under a rule that depends on what `{user}` stands for.
+    pub(super) fn records_less_of_own_logins(&self, policies: Both<&Policy>) -> bool {
+        let names = self.0.get(&Concern::RecordsLess).into_iter().flat_map(|suspects| &suspects.rules);
+        let mut rules = names.flat_map(|name| policies.map(|policy| policy.rule(name))).flatten();
+        rules.any(|rule| rule.principals.as_ref().is_some_and(|principals| principals.contains(OWN_LOGIN)))
     }
 
     /// A group is to blame if a suspect rule depends on it, and one of the people joined it or left it.

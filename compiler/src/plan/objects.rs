@@ -41,7 +41,11 @@ pub(super) fn compare(old: Side<'_>, new: Side<'_>, inventory: &Inventory, blame
     let mut objects = Objects(Vec::new());
     for (name, fields, why) in [
         ("signing", fields::compare([Some(&old), Some(&new)]), vec![Concern::Signers]),
-        ("sessions", fields::compare(sessions.map(Some)), of_sessions(sessions)),
+        (
+            "sessions",
+            fields::compare(sessions.map(Some)),
+            of_sessions(sessions, blame.records_less_of_own_logins(policies)),
+        ),
     ] {
         if !fields.is_empty() {
             objects.push(Edit::Edit, name.to_owned(), why, fields);
@@ -111,11 +115,16 @@ fn holding(concerns: impl IntoIterator<Item = (bool, Concern)>) -> Vec<Concern> 
     concerns.into_iter().filter_map(|(holds, concern)| holds.then_some(concern)).collect()
 }
 
-fn of_sessions([old, new]: Both<&Sessions>) -> Vec<Concern> {
+fn of_sessions([old, new]: Both<&Sessions>, records_less: bool) -> Vec<Concern> {
     let Sessions { login_ttl, max_duration, offline_grace, reserved, user_domain } = new;
     let longer = *login_ttl > old.login_ttl || *max_duration > old.max_duration || *offline_grace > old.offline_grace;
     let more_logins = user_domain.is_some() && (*user_domain != old.user_domain || !old.reserved.is_subset(reserved));
-    holding([(longer, Concern::LongerSessions), (more_logins, Concern::OwnLogins)])
+    let other_logins = *user_domain != old.user_domain || *reserved != old.reserved;
+    holding([
+        (longer, Concern::LongerSessions),
+        (more_logins, Concern::OwnLogins),
+        (other_logins && records_less, Concern::RecordsLess),
+    ])
 }
 
 fn of_grant([old, new]: Both<Option<&Grant>>) -> Vec<Concern> {

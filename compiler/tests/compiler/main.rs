@@ -6,12 +6,15 @@ mod decisions;
 mod errors;
 mod explanations;
 mod language;
+mod logins;
 mod model;
 mod optional;
 mod plans;
 mod proofs;
 mod proposals;
 mod releases;
+mod reserved;
+mod sensitive;
 mod sides;
 mod slips;
 
@@ -64,4 +67,10 @@ fn source(text: &str) -> Source {
 /// Compiles `text` beside `BASE`. `KEY` stands for some public key.
 fn with_base(text: &str) -> Result<Compiled, Diagnostics> {
     compile(&source(text))
+}
+
+/// The same, with these keys of `[sessions]`.
+fn with_sessions(sessions: &str, rules: &str) -> Result<Compiled, Diagnostics> {
+    let settings = format!("{}[sessions]\n{sessions}", settings("acme", 1, &[1, 2]));
+    compile(&Source::from_files([("limen.toml", &*settings), ("policy/base.toml", BASE), ("policy/new.toml", rules)]))
 }

@@ -13,7 +13,7 @@ const SESSIONS: &str = "
 login_ttl = '1h'
 max_duration = '2h'
 offline_grace = '0s'
-reserved = 'oracle'
+reserved = 'shop'
 user_domain = 'example.com'";
 
 const MORE: &str = "

@@ -87,7 +87,7 @@ proptest! {
     }
 }
 
-fn plan(old: &str, new: &str) -> Plan {
+pub(crate) fn plan(old: &str, new: &str) -> Plan {
     Plan::new(&with_base(old).unwrap(), &with_base(new).unwrap(), year(2030))
 }
 
@@ -151,7 +151,7 @@ fn sensitive_edits_are_marked() {
         ("via = '*'", "via.pool = 'main'", "resource.h", true),
         ("'dev'", "'prod'", "resource.h", false),
         ("'auditor'", "'admin'", "allow.roles", true),
-        (", features = 'agent'", "", "allow.r", true),
+        (", features = 'agent'", "", "allow.r", false),
         (", max_duration = '1h'", "", "allow.r", true),
         ("z@a.com", "w@a.com", "allow.r", false),
         ("www@h", "root@h", "test.t", false),

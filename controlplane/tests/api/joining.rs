@@ -6,7 +6,7 @@ use limen_schemas::wire::ComponentKind::{Proxy, Worker};
 use limen_schemas::wire::*;
 use limen_tunnel::INVALID_TOKEN;
 use tokio::task::JoinSet;
-use tonic::Code::{FailedPrecondition, InvalidArgument, PermissionDenied, Unauthenticated, Unavailable};
+use tonic::Code::{AlreadyExists, FailedPrecondition, InvalidArgument, PermissionDenied, Unauthenticated, Unavailable};
 
 use crate::client::{collect, race};
 use crate::plane::{POLICY, Plane, assert_fails, assert_refused, eventually};
@@ -18,6 +18,7 @@ on_both_databases!(
     a_proxy_gets_only_the_names_that_it_is_allowed,
     a_static_token_needs_a_static_grant_of_its_kind,
     a_known_key_stays_the_same_component,
+    a_name_means_one_worker_however_it_joins,
     an_expired_certificate_renews_only_within_its_grace,
     a_token_is_minted_only_as_its_grant_allows,
 );
@@ -98,7 +99,7 @@ async fn a_proxy_gets_only_the_names_that_it_is_allowed(plane: Plane) {
     plane.start(&["--proxy-dns-name", "Flag.example.com"]).await.unwrap();
     let flagged = plane.joiner(Proxy, "p").join(&nameless).await.unwrap();
     assert_eq!(names(&flagged.certificate.der), [false, false, true]);
-    let mut joiner = plane.joiner(Proxy, "p");
+    let mut joiner = plane.joiner(Proxy, "q");
     joiner.request.dns_names = vec!["other.example.com".into()];
     assert_refused(
         joiner.join(&token).await,
@@ -154,7 +155,7 @@ async fn a_known_key_stays_the_same_component(plane: Plane) {
         "another grant, `blue`; remove `identity`",
     );
 
-    let twin = plane.enroll("blue", "before").await;
+    let twin = plane.enroll("blue", "twin").await;
     // Renewals are counted by component, apart from the calls of its address.
     let mut client = first.client.enrollment();
     let mut flood = JoinSet::new();
@@ -168,14 +169,41 @@ async fn a_known_key_stays_the_same_component(plane: Plane) {
     let revoke = async |component: &str| {
         plane.owner().admin().revoke(RevokeRequest { component: component.into(), ..Default::default() }).await
     };
-    assert_refused(revoke("before").await, FailedPrecondition, &twin.id);
+    plane.enroll("edge", "before").await;
+    assert_refused(revoke("before").await, FailedPrecondition, &first.id);
     revoke(&first.id).await.unwrap();
     assert_refused(joiner.join(&plane.token("blue").await).await, PermissionDenied, "was revoked; remove `identity`");
     let counted = |status: &tonic::Status| status.code() != tonic::Code::ResourceExhausted;
     let refusal = eventually(async || client.renew(RenewRequest {}).await.err().filter(counted)).await;
     assert_refused(Err::<(), _>(refusal), PermissionDenied, "was revoked");
     let standing = collect(plane.owner().admin().components(ComponentsRequest::default()).await).await.unwrap();
-    assert_eq!(standing.iter().map(|component| &component.id).collect::<Vec<_>>(), [&twin.id]);
+    assert_eq!(
+        standing.iter().filter(|it| it.kind() == Worker).map(|component| &component.id).collect::<Vec<_>>(),
+        [&twin.id]
+    );
+}
+
+async fn a_name_means_one_worker_however_it_joins(plane: Plane) {
+    let plane = plane.serving(&["--static-join-token", "worker:given-as-a-flag-value"]).await;
+    let first = plane.enroll("blue", "host").await;
+    let green = plane.token("green").await;
+    for token in [&*green, "given-as-a-flag-value"] {
+        assert_refused(
+            plane.joiner(Worker, "host").attempt(token).await,
+            PermissionDenied,
+            "a worker of another grant",
+        );
+    }
+
+    let (successor, blue) = (plane.joiner(Worker, "host"), plane.token("blue").await);
+    assert_refused(successor.attempt(&blue).await, AlreadyExists, "or was moments ago");
+    plane.database.edit("UPDATE components SET seen_ms = seen_ms - 60000").await;
+    successor.join(&blue).await.unwrap();
+    assert_eq!(plane.audited("component.replace", "component").await, [&*first.id]);
+
+    // The refusal spent nothing, and a revoked worker's name is free.
+    plane.owner().admin().revoke(RevokeRequest { component: "host".into(), ..Default::default() }).await.unwrap();
+    plane.joiner(Worker, "host").join(&green).await.unwrap();
 }
 
 async fn an_expired_certificate_renews_only_within_its_grace(plane: Plane) {

@@ -65,3 +65,18 @@ fn a_live_plan_names_exactly_the_sessions_and_workers_that_the_apply_cuts_off() 
     fs::remove_file(cluster.path("repo/policy/many.toml")).unwrap();
     assert_eq!(cluster.in_repo(&["plan", "--detailed-exitcode"]).ok(), "No changes.\n");
 }
+
+#[test]
+fn a_live_plan_names_a_denied_group_that_no_login_carries() {
+    let cluster = Cluster::start(Options::default());
+    cluster.person("carol@example.com", &["--idp-group", "/Contractors"]);
+    let warnings = |group: &str| {
+        cluster.commit(&[("policy/test.toml", &format!("deny.out = {{ who = 'idp:{group}', on.env = 'test' }}"))]);
+        cluster.in_repo(&["plan", "--format", "json"]).json()["warnings"].clone()
+    };
+    let warning =
+        "no login carries `idp:Contractors`, so it matches nobody in deny.out; did you mean `idp:/Contractors`?";
+    assert_eq!(warnings("Contractors"), json!([warning]));
+    assert!(cluster.in_repo(&["apply", "--yes"]).ok().contains(warning));
+    assert_eq!(warnings("/Contractors"), json!([]));
+}

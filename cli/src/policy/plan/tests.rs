@@ -86,7 +86,28 @@ fn five_thousand_relabelled_hosts_read_in_five_lines() {
 
 #[test]
 fn new_hosts_are_one_sensitive_entry() {
-    insta::assert_snapshot!(terminal(&report(&company(COMPANY), &company(&hosts(40, "staging")), None)));
+    insta::assert_snapshot!(terminal(&report(&company(COMPANY), &company(&hosts(6, "staging")), None)));
+}
+
+#[test]
+fn every_new_address_key_and_via_is_shown_or_the_comment_says_that_it_hides_some() {
+    for (count, fits) in [(6, true), (400, true), (3000, false)] {
+        let odd = format!(
+            "'203.0.113.9', host_keys = '{}', labels = {{ env = 'staging', team = 'payments' }}, via.pool = 'lab'",
+            key(4)
+        );
+        let last = format!("resource.zed = {{ kind = 'ssh', address = {odd} }}");
+        let report = report(&company(COMPANY), &company(&(hosts(count - 1, "staging") + &last)), None);
+        let shows_all = |view: &str| {
+            let zed = view.lines().find(|line| line.contains("203.0.113.9:22"));
+            zed.is_some_and(|line| line.contains("host_keys SHA256:") && line.contains("via.pool lab"))
+                && view.matches(".internal:22").count() == count - 1
+        };
+        let comment = render::markdown(&outline::of(&report));
+        assert!(shows_all(&terminal(&report)), "{count}");
+        assert_eq!([shows_all(&comment.text), !comment.hides_essentials], [fits; 2], "{count}");
+        assert!(comment.text.len() < 64_000 && comment.text.contains("so the check fails") != fits);
+    }
 }
 
 #[test]
@@ -224,11 +245,15 @@ fn weakening_a_guardrail_or_touching_a_certificate_is_sensitive() {
         (
             "except = 'group:sre'",
             "except = 'group:payments'",
-            "~ never.root\n      except  group:sre -> group:payments",
+            "~ never.root\n      why     may weaken a guardrail\n      except  group:sre -> group:payments",
         ),
-        ("never.root", "# never.root", "- never.root\n      who "),
-        ("'sam@example.com'", "'eve@example.com'", "~ group.sre\n      members  sam@example.com -> eve@example.com"),
-        ("/tls/key", "/tmp/key", "~ certificate.db\n      key_path  /tls/key -> /tmp/key"),
+        ("never.root", "# never.root", "- never.root\n      why "),
+        (
+            "'sam@example.com'",
+            "'eve@example.com'",
+            "~ group.sre\n      why      may weaken a guardrail\n      members  sam@example.com -> eve@example.com",
+        ),
+        ("/tls/key", "/tmp/key", "~ certificate.db\n      why       changes the certificates"),
     ] {
         let view = terminal(&report(&company(&old), &company(&old.replace(from, to)), None));
         assert!(view.starts_with(&format!("Sensitive changes\n  {shown}")), "{view}");

@@ -1,19 +1,14 @@
 //! What authors are told, the corners that random policies seldom reach, and the limits.
 
 use limen_compiler::prove::widens;
-use limen_compiler::{Compiled, Diagnostics, Source, compile};
+use limen_compiler::{Compiled, Diagnostics};
 use serde_json::json;
 
 use crate::model::year;
-use crate::{BASE, settings, source, with_base};
+use crate::{source, with_base, with_sessions};
 
 fn codes(result: Result<Compiled, Diagnostics>) -> Vec<&'static str> {
     result.map_or_else(|errors| errors, |compiled| compiled.warnings).iter().map(|it| it.code).collect()
-}
-
-fn with_sessions(sessions: &str, rules: &str) -> Result<Compiled, Diagnostics> {
-    let settings = format!("{}[sessions]\n{sessions}", settings("acme", 1, &[1, 2]));
-    compile(&Source::from_files([("limen.toml", &*settings), ("policy/base.toml", BASE), ("policy/new.toml", rules)]))
 }
 
 #[test]
@@ -78,13 +73,13 @@ never.interns = { who = 'group:interns', on = '*' }";
 #[test]
 fn an_address_can_spell_a_forbidden_login_unless_it_is_reserved() {
     let rules = "allow.own = { who = '*', kind = 'ssh', on = '*', as = '{user}' }
-        never.shared = { who = '*', on = '*', as = ['root', 'deploy'] }";
+        never.shared = { who = '*', on = '*', as = ['root', 'shop'] }";
     let errors = with_sessions("user_domain = 'example.com'", rules).unwrap_err();
-    assert_eq!(json!(errors)["diagnostics"][0]["witness"]["user"], "deploy@example.com");
+    assert_eq!(json!(errors)["diagnostics"][0]["witness"]["user"], "shop@example.com");
 
     let reserving = |names| with_sessions(&format!("user_domain = 'example.com'\nreserved = {names}"), rules).unwrap();
-    let witness = widens(&reserving("['deploy', 'git']").policy, &reserving("['deploy']").policy, year(2030));
-    let story = "`git@example.com` would reach a new ssh resource without labels as `git`, through `allow.own`";
+    let witness = widens(&reserving("['shop', 'wiki']").policy, &reserving("['shop']").policy, year(2030));
+    let story = "`wiki@example.com` would reach a new ssh resource without labels as `wiki`, through `allow.own`";
     assert_eq!(witness.unwrap().unwrap().story(), story);
 }
 

@@ -9,9 +9,10 @@ use std::time::Duration;
 
 use fastrand::Rng;
 use jiff::Timestamp;
-use limen_compiler::plan::Plan;
+use limen_compiler::Compiled;
+use limen_compiler::plan::{Concern, Object, Plan};
 use limen_compiler::prove::widens;
-use limen_snapshot::{Effect, Identity, Kind, Policy, Resource, Rule, Rulebook};
+use limen_snapshot::{Effect, Identity, Kind, Policy, Record, Resource, Rule, Rulebook};
 use serde_json::Value;
 
 use self::brute::{allows, as_it_was, outcomes, rules};
@@ -114,45 +115,60 @@ fn a_change_widens_exactly_when_some_request_becomes_allowed() {
     });
 }
 
-/// The features and the time that a session gets from these rules, if it is allowed.
-fn session<'a>(mut matching: impl Iterator<Item = &'a Rule>) -> Option<(BTreeSet<&'static str>, Duration)> {
+/// A session's features, its time, and the most that its rules write of what is recorded.
+type Terms = (BTreeSet<&'static str>, Duration, Option<Record>);
+
+/// The terms that a session gets from these rules, if it is allowed.
+fn session<'a>(mut matching: impl Iterator<Item = &'a Rule>) -> Option<Terms> {
     let cap = Duration::from_hours(3);
-    let given = matching.try_fold((BTreeSet::new(), Duration::ZERO), |(mut all, longest), rule| {
-        let Effect::Allow { features, max_duration, .. } = rule.effect else { return None };
+    let given = matching.try_fold(Terms::default(), |(mut all, longest, most), rule| {
+        let Effect::Allow { features, max_duration, record } = rule.effect else { return None };
         all.extend(features.names());
-        Some((all, longest.max(max_duration.unwrap_or(cap).min(cap))))
+        Some((all, longest.max(max_duration.unwrap_or(cap).min(cap)), most.max(record)))
     });
-    given.filter(|(_, longest)| !longest.is_zero())
+    given.filter(|(_, longest, _)| !longest.is_zero())
+}
+
+/// Checks that a plan is sensitive whenever some session's terms `worsen`, and gives `concern` as a reason only then.
+fn is_sensitive_whenever(concern: Concern, worsen: fn(&Terms, &Terms) -> bool) {
+    for_each_seed(&[("for that", 5), ("harmless", 50)], |seed, rng| {
+        let before = Draft::new(rng);
+        let mut after = before.clone();
+        (0..rng.u8(1..3)).for_each(|_| after.edit(rng));
+        let [first, second] = [&before, &after].map(|draft| draft.compile("").unwrap());
+        let from = year(rng.u32(2029..2034));
+
+        let check = |(old, new): (&Compiled, &Compiled)| {
+            let objects = Plan::new(old, new, from).objects;
+            let (old, new) = (&old.policy, &new.policy);
+            let worse = outcomes([new, old], from).into_iter().any(|(_, matched)| {
+                let terms = session(rules(old, matched[1])).zip(session(rules(new, matched[0])));
+                terms.is_some_and(|(was, is)| worsen(&was, &is))
+            });
+            let sensitive = objects.iter().any(|it| it.sensitive);
+            // A rule that comes to say `record = "output"` is sensitive even if all that it allows is new.
+            let says_output =
+                |it: &Object| it.fields.iter().any(|field| field.name == "record" && field.new == ["output"]);
+            let blamed = objects.iter().any(|it| it.why.contains(&concern) && !says_output(it));
+            assert!(if worse { sensitive } else { !blamed }, "seed {seed}: from {from}, {before:#?} and {after:#?}");
+            match (blamed, sensitive) {
+                (true, _) => "for that",
+                (false, true) => "for something else",
+                (false, false) => "harmless",
+            }
+        };
+        [(&first, &second), (&second, &first)].map(check).to_vec()
+    });
 }
 
 #[test]
 fn a_change_is_sensitive_whenever_some_session_may_do_more_or_last_longer() {
-    for_each_seed(&[("only for that", 5), ("harmless", 50)], |seed, rng| {
-        let before = Draft::new(rng);
-        let mut after = before.clone();
-        after.edit(rng);
-        let [first, second] = [&before, &after].map(|draft| draft.compile("").unwrap());
-        let from = year(rng.u32(2029..2034));
+    is_sensitive_whenever(Concern::MoreForAllowed, |was, is| is.1 > was.1 || !is.0.is_subset(&was.0));
+}
 
-        let sides = [(&first, &second), (&second, &first)];
-        let sensitive = sides.map(|(old, new)| Plan::new(old, new, from).objects.iter().any(|it| it.sensitive));
-        let check = |way: usize| {
-            let (old, new) = (&sides[way].0.policy, &sides[way].1.policy);
-            let rises = outcomes([new, old], from).into_iter().any(|(_, matched)| {
-                let terms = session(rules(new, matched[0])).zip(session(rules(old, matched[1])));
-                terms.is_some_and(|(is, was)| is.1 > was.1 || !is.0.is_subset(&was.0))
-            });
-            // Every other reason for an edit to be sensitive holds for undoing it too.
-            let ending = match (sensitive[way], sensitive[1 - way]) {
-                (false, _) => "harmless",
-                (true, false) => "only for that",
-                (true, true) => return "both ways",
-            };
-            assert_eq!(rises, sensitive[way], "seed {seed}: from {from}, way {way} of {before:#?} and {after:#?}");
-            ending
-        };
-        [0, 1].map(check).to_vec()
-    });
+#[test]
+fn a_change_is_sensitive_whenever_less_is_recorded_of_some_session() {
+    is_sensitive_whenever(Concern::RecordsLess, |was, is| is.2.unwrap_or_default() < was.2.unwrap_or_default());
 }
 
 #[test]

@@ -101,6 +101,9 @@ pub(super) fn scope(rng: &mut Rng, section: &str) -> String {
     if allow && rng.u8(..3) == 0 {
         keys.push(format!("max_duration = '{}h'", rng.u8(1..5)));
     }
+    if allow && matches!(kind, Some("ssh" | "kubernetes")) && rng.u8(..3) == 0 {
+        keys.push(format!("record = '{}'", pick(rng, &["output", "scripts", "all"])));
+    }
     keys.join(", ")
 }
 
@@ -142,7 +145,10 @@ impl Draft {
 
     pub(super) fn compile(&self, more: &str) -> Result<Compiled, Diagnostics> {
         let Self { domain, reserved, labels: [env, team], .. } = self;
-        let sessions = format!("[sessions]\nuser_domain = '{domain}'\nreserved = {reserved:?}\nmax_duration = '3h'");
+        let unreserved = Vec::from_iter(Some("deploy").filter(|name| !reserved.contains(name)));
+        let sessions = format!(
+            "[sessions]\nuser_domain = '{domain}'\nreserved = {reserved:?}\nunreserved = {unreserved:?}\nmax_duration = '3h'"
+        );
         let mut lines = vec![more.to_owned(), format!("label = {{ env = {env}, team = {team}, pool = {{}} }}")];
         for bot in ["ci"].into_iter().chain(self.second_bot.then_some("cd")) {
             lines.push(format!("grant.{bot} = {{ kind='bot', join='aws-iam', account='123456789012', roles='r' }}"));

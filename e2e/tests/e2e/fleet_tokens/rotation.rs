@@ -63,10 +63,11 @@ fn a_rotation_reaches_each_worker_wherever_it_keeps_its_token() {
     let table = cluster.admin(&["token", "list"]).ok();
     assert!(table.contains("EXPIRES") && table.contains(listed["expires"].as_str().unwrap()), "{table}");
 
-    let short = rotate(&cluster, &["--duration", "2h", "--format", "json"]).json();
+    rotate(&cluster, &[]).fails_with("still hold it: env, flag, secret; ");
+    let short = rotate(&cluster, &["--force", "--duration", "2h", "--format", "json"]).json();
     assert_eq!(hours_until(&short["expires"]), 2);
     assert_eq!([&short["members"][3]["name"], &short["members"][3]["status"]], ["plain", "rotated"]);
-    let last = rotate(&cluster, &["--format", "json"]).json();
+    let last = rotate(&cluster, &["--force", "--format", "json"]).json();
     assert_eq!(last["old_token_valid_until"], short["expires"], "its own expiry comes before the overlap ends");
     rotate(&cluster, &["--duration", "31d"]).fails_with("within the `max_ttl` of grant `fleet`");
 
@@ -104,6 +105,33 @@ fn a_second_rotation_names_those_left_behind_and_needs_force() {
 
     let _gone = start_with(&cluster, "gone", &reveal(&cluster));
     assert_eq!(id(&cluster, "gone"), gone_id);
+}
+
+#[test]
+fn a_member_that_holds_the_token_only_in_memory_is_behind_until_it_is_started_with_it() {
+    let cluster = Cluster::start(options(""));
+    let start = |token: &str| {
+        let worker = cluster.spawn("flag", cluster.worker("flag").args(["--join-token", token]));
+        cluster.awaits_worker("flag");
+        worker
+    };
+    let worker = start(&create(&cluster, &[]));
+    rotate(&cluster, &[]).ok();
+    rotate(&cluster, &[]).fails_with("still hold it: flag; ");
+    kill(&cluster, "flag", worker);
+    rotate(&cluster, &[]).fails_with("still hold it: flag; ");
+
+    let _worker = start(&reveal(&cluster));
+    rotate(&cluster, &[]).ok();
+}
+
+#[test]
+fn a_duration_bounds_the_old_token_too_and_is_not_inherited() {
+    let cluster = Cluster::start(options(""));
+    create(&cluster, &["--ttl", "10d"]);
+    let short = rotate(&cluster, &["--duration", "5s", "--format", "json"]).json();
+    assert_eq!(short["old_token_valid_until"], short["expires"]);
+    assert_eq!(hours_until(&rotate(&cluster, &["--format", "json"]).json()["expires"]), 240);
 }
 
 #[test]

@@ -2,4 +2,5 @@
 
 mod at_components;
 mod at_the_control_plane;
+mod hardware_keys;
 mod signing;

@@ -5,6 +5,7 @@ mod bots;
 mod floods;
 mod jwts;
 mod kubernetes;
+mod narrowing;
 
 use std::fs;
 use std::process::Command;
