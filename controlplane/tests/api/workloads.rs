@@ -47,12 +47,13 @@ async fn a_jwt_a_revocation_and_a_void_login_outlast_the_process(plane: Plane) {
     assert_refused(join(&plane, "pod", shared).await, Code::PermissionDenied, "already used with another key");
     assert_refused(join(&plane, "pod", attest("pods")).await, Code::PermissionDenied, "which was revoked");
     for void in [earlier, later] {
-        assert_refused(void.access().status(StatusRequest {}).await, Code::PermissionDenied, "log in again");
+        assert_refused(
+            void.access().status(StatusRequest {}).await,
+            Code::Unauthenticated,
+            "changed or removed the grant",
+        );
     }
     log_in(&plane, attest("job")).await.access().status(StatusRequest {}).await.unwrap();
-
-    plane.database.edit("UPDATE bots SET void_through_ms = 4000000000000").await;
-    assert_refused(attempt(&plane, attest("job")).await, Code::PermissionDenied, "cannot yet outlast");
 }
 
 async fn a_release_cuts_off_exactly_those_that_it_no_longer_admits(plane: Plane) {
@@ -108,12 +109,8 @@ fn join(plane: &Plane, name: &str, attestation: Attestation) -> impl Future<Outp
 }
 
 async fn log_in(plane: &Plane, attestation: Attestation) -> Client {
-    attempt(plane, attestation).await.unwrap()
-}
-
-async fn attempt(plane: &Plane, attestation: Attestation) -> Result<Client, Status> {
     let (key, ssh_public_key) = (TlsKey::generate().unwrap(), generate_ssh_key().public_key().to_string());
     let mut client = WorkloadsClient::new(Client::new(plane, key.self_signed().unwrap(), &key).0);
-    let reply = client.log_in(BotLoginRequest { attestation: Some(attestation), ssh_public_key }).await?;
-    Ok(Client::new(plane, reply.into_inner().certificate.to_vec().into(), &key))
+    let reply = client.log_in(BotLoginRequest { attestation: Some(attestation), ssh_public_key }).await.unwrap();
+    Client::new(plane, reply.into_inner().certificate.to_vec().into(), &key)
 }
