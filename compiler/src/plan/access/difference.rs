@@ -45,13 +45,15 @@ impl<'a, 'p> Difference<'a, 'p> {
             (None, _) => Decision::NoRule,
         };
 
+        // A resource that changes kind is another resource, whose sessions have nothing to be compared with.
+        let same_kind = resource[0].map(Resource::kind) == resource[1].map(Resource::kind);
         let mut difference = Self::default();
         let only_new = offers[1].keys().filter(|principal| !offers[0].contains_key(*principal));
         for &principal in offers[0].keys().chain(only_new) {
             let decisions = [0, 1].map(|side| decide(side, principal));
             let direction = match decisions {
                 [Decision::Allow(old), Decision::Allow(new)] => {
-                    difference.concerns.extend(concerns(old, new));
+                    difference.concerns.extend(concerns(old, new).filter(|_| same_kind));
                     continue;
                 }
                 [Decision::Allow(_), _] => Direction::Lose,

@@ -156,7 +156,7 @@ fn a_rule_for_each_of_many_resources_stays_within_the_budget() {
 #[test]
 fn no_own_login_spells_a_capitalised_principal() {
     let policy = "allow.u = { who = '*', kind = 'ssh', on = '*', as = '{user}' }
-                  never.u = { who = '*', on = '*', as = 'Administrator' }";
+                  never.u = { who = '*', on = '*', as = 'Shopkeeper' }";
     let settings = crate::settings("acme", 1, &[1]) + "[sessions]\nuser_domain = 'example.com'";
     let compile = |policy: &str| {
         let files = [("limen.toml", &*settings), ("policy/all.toml", policy)];
