@@ -4,7 +4,7 @@ use std::borrow::Cow;
 use std::cmp::Reverse;
 use std::fmt;
 
-use limen_snapshot::{Identity, Kind, Rule, Subject};
+use limen_snapshot::{Identity, Kind, Resource, Rule, Subject, Target};
 
 use super::blame::{Blame, Suspects};
 use super::inventory::{Inventory, position};
@@ -53,11 +53,12 @@ struct Gain<'a> {
 pub(super) struct Gains<'a> {
     inventory: &'a Inventory,
     production: Positions,
+    fleets: Positions,
     by_rule: HashMap<&'a str, Gain<'a>>,
 }
 
 impl Breadth {
-    /// One person who gains one resource is never a broad gain, whatever the resource and the login.
+    /// One person who gains one resource is never a broad gain, whatever the login. A fleet is many resources.
     pub(super) fn is_broad(self) -> bool {
         let Self { production, many_people, many_resources, superuser } = self;
         (many_people && many_resources) || ((many_people || many_resources) && (production || superuser))
@@ -66,10 +67,13 @@ impl Breadth {
 
 impl<'a> Gains<'a> {
     pub(super) fn new(inventory: &'a Inventory) -> Self {
-        let resources = inventory.policies[1].resources();
-        let production = resources.filter(|resource| resource.labels.iter().any(|(_, value)| is_production(value)));
-        let production = production.filter_map(|resource| position(&inventory.names, &resource.name)).collect();
-        Self { inventory, production, by_rule: HashMap::default() }
+        let positions_of = |is_wanted: fn(&Resource) -> bool| -> Positions {
+            let wanted = inventory.policies[1].resources().filter(|resource| is_wanted(resource));
+            wanted.filter_map(|resource| position(&inventory.names, &resource.name)).collect()
+        };
+        let production = positions_of(|resource| resource.labels.iter().any(|(_, value)| is_production(value)));
+        let fleets = positions_of(|resource| matches!(resource.target, Target::SshFleet { .. }));
+        Self { inventory, production, fleets, by_rule: HashMap::default() }
     }
 
     pub(super) fn add_block(&mut self, block: &'a Access, people: &'a People) {
@@ -108,7 +112,7 @@ impl<'a> Gains<'a> {
             // Limen's own roles are sensitive however few gain them.
             let Some(new) = new.filter(|rule| rule.kind != Some(Kind::Limen)) else { continue };
             breadth.many_people |= opens_to_a_group(old, new);
-            breadth.many_resources = suspects.resources.len() > 1;
+            breadth.many_resources = suspects.resources.len() > 1 || !suspects.resources.is_disjoint(&self.fleets);
             breadth.production |= !suspects.resources.is_disjoint(&self.production);
             if breadth.is_broad() {
                 blame.of(Concern::BroadGain(Reverse(breadth))).absorb(suspects);

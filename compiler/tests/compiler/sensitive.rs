@@ -48,6 +48,17 @@ fn a_team_that_gains_production_is_sensitive_and_one_person_on_one_host_is_not()
 }
 
 #[test]
+fn a_fleet_is_many_resources() {
+    let old = COMPANY.to_owned()
+        + "resource.f = { kind = 'ssh', hosts = '*.prod.internal', host_ca = 'KEY', labels.env = 'prod', via = '*' }\n";
+    let new = old.clone() + &allow("new", "who = 'bob@a.com', on.name = 'f', as = 'ubuntu'");
+    assert_eq!(
+        reasons(&plan(&old, &new)),
+        ["allow.new opens several resources, production included, to one person or bot, as a superuser"]
+    );
+}
+
+#[test]
 fn a_broad_gain_is_sensitive_whichever_table_leads_to_it_and_whenever_it_starts() {
     let later = allow("new", "who = 'group:web', on.env = 'prod', as = 'www', from = 2030-01-01T00:01:00Z");
     assert_eq!(adding(&later), [format!("allow.new {ALL_OF_PRODUCTION}")]);
