@@ -3,7 +3,7 @@
 use std::sync::{Arc, Mutex, PoisonError};
 use std::time::{Duration, Instant};
 
-use anyhow::{bail, ensure};
+use anyhow::{Context, bail};
 use limen_identity::Login;
 use limen_schemas::wire::{Open, Reachable};
 use limen_snapshot::Kind;
@@ -32,16 +32,9 @@ impl Destination {
     pub(super) fn find(target: &str, only: Option<Kind>) -> anyhow::Result<Self> {
         let (principal, resource) = target.rsplit_once('@').map_or((None, target), |(role, name)| (Some(role), name));
         let login = login::usable()?;
-        Self::look_up(&login, resource, principal, only).inspect_err(|_| {
-            let kind = only.unwrap_or(if principal.is_some() { Kind::Postgres } else { Kind::Tcp });
-            connection::have_refusal_audited(&login, &request(kind, resource, principal));
-        })
-    }
-
-    fn look_up(login: &Login, resource: &str, principal: Option<&str>, only: Option<Kind>) -> anyhow::Result<Self> {
-        let Some(Reachable { kind, principals, databases, .. }) = Cluster::with(login)?.reachable(resource)? else {
-            bail!("policy does not let you reach `{resource}`; `limen ls` lists what it does")
-        };
+        let likely_kind = only.unwrap_or(if principal.is_some() { Kind::Postgres } else { Kind::Tcp });
+        let attempt = request(likely_kind, resource, principal);
+        let Reachable { kind, principals, databases, .. } = reachable(&login, &attempt)?;
         let kind = match (kind.as_str(), principal) {
             ("ssh", _) => bail!("`{resource}` is of kind `ssh`; use `limen ssh LOGIN@{resource}`"),
             _ if only.is_some_and(|only| only.to_string() != kind) => {
@@ -53,10 +46,12 @@ impl Destination {
             }
             ("tcp", None) => Kind::Tcp,
             ("kubernetes", None) => Kind::Kubernetes,
+            ("postgres", Some(role)) if principals.iter().any(|allowed| allowed == role) => Kind::Postgres,
             ("postgres", role) => {
-                let allowed = principals.iter().any(|allowed| Some(allowed.as_str()) == role);
-                ensure!(allowed, "write ROLE@{resource}, with a role that policy gives you: {}", principals.join(", "));
-                Kind::Postgres
+                if role.is_some() {
+                    connection::have_refusal_audited(&login, &attempt);
+                }
+                bail!("write ROLE@{resource}, with a role that policy gives you: {}", principals.join(", "))
             }
             _ => bail!("`{resource}` is of kind `{kind}`, which cannot be forwarded"),
         };
@@ -82,6 +77,16 @@ impl Destination {
     pub(super) fn login(&self) -> anyhow::Result<Login> {
         login::load(&login::home()?, Some(&self.cluster))
     }
+}
+
+/// The resource that `attempt` names. If the caller cannot reach it, the attempt is audited.
+pub(super) fn reachable(login: &Login, attempt: &Open) -> anyhow::Result<Reachable> {
+    let resource = &attempt.resource;
+    let look_up = || -> anyhow::Result<Reachable> {
+        let found = Cluster::with(login)?.reachable(resource)?;
+        found.with_context(|| format!("policy does not let you reach `{resource}`; `limen ls` lists what it does"))
+    };
+    look_up().inspect_err(|_| connection::have_refusal_audited(login, attempt))
 }
 
 pub(super) fn request(kind: Kind, resource: &str, principal: Option<&str>) -> Open {

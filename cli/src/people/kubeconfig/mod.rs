@@ -18,8 +18,7 @@ use limen_snapshot::Kind;
 use limen_tunnel::kubernetes::PATH_PREFIX;
 use serde_json::{Value, json};
 
-use super::{connection, destination};
-use crate::cluster::Cluster;
+use super::destination;
 use crate::{login, output};
 
 const PLUGIN_API: &str = "client.authentication.k8s.io/v1";
@@ -49,8 +48,7 @@ pub(super) fn run(Args { resource, print, port }: &Args) -> anyhow::Result<()> {
     ensure!(is_name(resource), "`{resource}` is not a resource's name; `limen ls` lists those you can reach");
     let login = if *print { login::current() } else { login::usable() }?;
     if !print {
-        let request = destination::request(Kind::Kubernetes, resource, None);
-        check_reachable(&login, resource).inspect_err(|_| connection::have_refusal_audited(&login, &request))?;
+        check_reachable(&login, resource)?;
     }
     let name = format!("{resource}.{}.limen", login.certificate.cluster);
     let server = match (port, login::address(&login)?) {
@@ -74,9 +72,8 @@ pub(super) fn run(Args { resource, print, port }: &Args) -> anyhow::Result<()> {
 
 /// A mistake must not take the place of the context that kubectl uses.
 fn check_reachable(login: &Login, resource: &str) -> anyhow::Result<()> {
-    let Some(Reachable { kind, .. }) = Cluster::with(login)?.reachable(resource)? else {
-        bail!("policy does not let you reach `{resource}`; `limen ls` lists what it does")
-    };
+    let attempt = destination::request(Kind::Kubernetes, resource, None);
+    let Reachable { kind, .. } = destination::reachable(login, &attempt)?;
     let is_cluster = kind == Kind::Kubernetes.to_string();
     ensure!(is_cluster, "`{resource}` is of kind `{kind}`, not `kubernetes`; `limen ls` lists each resource's kind");
     Ok(())

@@ -114,6 +114,12 @@ fn what_limen_refuses_before_it_listens_is_audited_like_any_refusal() {
     {
         is_audited(command, target, "not_allowed");
     }
+    // Policy allows these resources, so a slip in the command is no refusal.
+    let before = it.cluster.events("session.denied").len();
+    for slip in [["forward", "web"], ["forward", "db"], ["forward", "root@cache"], ["kubeconfig", "cache"]] {
+        assert!(!it.alice.limen(&slip).run().status.success());
+    }
+    assert_eq!(it.cluster.events("session.denied").len(), before);
     it.cluster.admin(&["lock", "alice@example.com", "--reason", "left"]).ok();
     limen_e2e::eventually("the lock", || it.alice.ssh("web", "true").run().stderr.contains("is locked").then_some(()));
     is_audited("psql", "app@db", "locked");
