@@ -80,7 +80,7 @@ impl Attempt<'_, '_> {
     ) -> Result<(), Stop> {
         // The server has been reloaded, so which files stay is for it to show, even if the attempt has been given up.
         let recorded = self.reloaded(reload).await;
-        let verified = probe.expect(deployed).await;
+        let verified = probe.expect(deployed, reload.is_some()).await;
         let addresses = match verified {
             Err(error) if swapped.replaced_a_pair() => return Err(self.roll_back(swapped, error.into(), reload).await),
             // A first pair stays either way: there is none to go back to, and its server cannot start without it.

@@ -22,7 +22,10 @@ use tokio_rustls::TlsConnector;
 use crate::local::is_own;
 
 /// How long a reload may take to show.
-const PATIENCE: Duration = Duration::from_secs(10);
+const RELOAD_PATIENCE: Duration = Duration::from_secs(10);
+/// How long a server may take to notice its files by itself. By default an attempt may be silent for twice as long.
+const POLL_PATIENCE: Duration = Duration::from_mins(5);
+/// The shortest pause between tries. It grows with the wait.
 const PAUSE: Duration = Duration::from_millis(250);
 const HANDSHAKE_DEADLINE: Duration = Duration::from_secs(3);
 
@@ -60,11 +63,12 @@ impl Probe {
     }
 
     /// Waits until every address that takes connections serves `deployed`, and returns those.
-    pub(super) async fn expect(&self, deployed: Fingerprint) -> Result<Vec<SocketAddr>> {
+    pub(super) async fn expect(&self, deployed: Fingerprint, was_reloaded: bool) -> Result<Vec<SocketAddr>> {
+        let patience = if was_reloaded { RELOAD_PATIENCE } else { POLL_PATIENCE };
         let started = Instant::now();
         loop {
             match self.try_each(deployed).await {
-                Err(_) if started.elapsed() < PATIENCE => sleep(PAUSE).await,
+                Err(_) if started.elapsed() < patience => sleep(PAUSE.max(started.elapsed() / 20)).await,
                 verdict => return verdict,
             }
         }
@@ -151,8 +155,8 @@ mod tests {
 
     use super::*;
 
-    /// A server with a certificate of its own.
-    async fn server() -> (SocketAddr, Fingerprint) {
+    /// A server with a certificate of its own, which it shows only after `delay`.
+    async fn server(delay: Duration) -> (SocketAddr, Fingerprint) {
         let made = rcgen::generate_simple_self_signed(["web.pay.internal".into()]).unwrap();
         let key = PrivateKeyDer::Pkcs8(made.signing_key.serialize_der().into());
         let config = ServerConfig::builder_with_provider(aws_lc_rs::default_provider().into());
@@ -162,6 +166,7 @@ mod tests {
         let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
         let address = listener.local_addr().unwrap();
         tokio::spawn(async move {
+            sleep(delay).await;
             while let Ok((tcp, _)) = listener.accept().await {
                 let _ = acceptor.accept(tcp).await;
             }
@@ -169,17 +174,25 @@ mod tests {
         (address, Fingerprint::of(made.cert.der()))
     }
 
+    fn probe(addresses: &[SocketAddr]) -> Result<Probe> {
+        let address = limen_snapshot::Address { host: "web.pay.internal".into(), port: 443 };
+        Probe::new(&Verify { address, starttls: None }, &["web.pay.internal".into()], addresses.to_vec())
+    }
+
+    #[tokio::test]
+    async fn a_server_that_is_not_reloaded_may_take_longer_than_one_that_is() {
+        let (slow, deployed) = server(RELOAD_PATIENCE + HANDSHAKE_DEADLINE + 4 * PAUSE).await;
+        assert_eq!(probe(&[slow]).unwrap().expect(deployed, false).await.unwrap(), [slow]);
+    }
+
     #[tokio::test]
     async fn every_address_that_takes_connections_must_serve_the_certificate() {
-        let ((new, deployed), (old, _)) = (server().await, server().await);
+        let ((new, deployed), (old, _)) = (server(Duration::ZERO).await, server(Duration::ZERO).await);
         let unbound = tokio::net::TcpSocket::new_v4().unwrap();
         unbound.bind("127.0.0.1:0".parse().unwrap()).unwrap();
         let closed = unbound.local_addr().unwrap();
-        let verify =
-            Verify { address: limen_snapshot::Address { host: "web.pay.internal".into(), port: 443 }, starttls: None };
         let verdict = async |addresses: &[SocketAddr]| {
-            let probe = Probe::new(&verify, &["web.pay.internal".into()], addresses.to_vec());
-            async { probe?.try_each(deployed).await }.await.map_err(|error| format!("{error:#}"))
+            async { probe(addresses)?.try_each(deployed).await }.await.map_err(|error| format!("{error:#}"))
         };
         assert_eq!(verdict(&[closed, new]).await, Ok(vec![new]));
         for (addresses, why) in [

@@ -116,8 +116,8 @@ fn a_server_that_was_never_reloaded_is_a_mismatch_that_shows_both_fingerprints_a
     let cluster = Cluster::start(Options { control_plane: patient, ..Options::default() });
     let (nginx, tls) = (Nginx::start(&cluster), cluster.path("tls"));
     let (served, working) = (fingerprint(&tls.join("cert.pem")), tree(&tls));
-    cluster.set_local_policy(&(allowing(&tls) + &nginx.permission()));
-    cluster.apply(&[("policy/tls.toml", &(table("web", &tls) + &nginx.keys().replace("reload =", "# reload =")))]);
+    cluster.set_local_policy(&(allowing(&tls) + &nginx.permission() + "nothing = ['/bin/true']\n"));
+    cluster.apply(&[("policy/tls.toml", &(table("web", &tls) + &nginx.keys().replace("reload-nginx", "nothing")))]);
     let failed = job(&cluster, "web", "retrying");
     let issued = failed["timeline"].as_array().unwrap().iter().find(|entry| entry["step"] == "issued").unwrap();
     let deployed = issued["detail"].as_str().unwrap().strip_prefix("SHA-256 ").unwrap();
