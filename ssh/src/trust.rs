@@ -99,6 +99,11 @@ impl HostKey {
     pub fn key(&self) -> &KeyData {
         &self.key
     }
+
+    /// The names in its certificate, which only [`HostTrust::check`] vouches for.
+    pub fn principals(&self) -> &[String] {
+        self.certificate.as_ref().map(Certificate::valid_principals).unwrap_or_default()
+    }
 }
 
 /// Everything about a certificate but whom it names.

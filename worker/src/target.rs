@@ -4,7 +4,8 @@ use std::net::{IpAddr, SocketAddr};
 use std::time::Duration;
 
 use limen_schemas::wire::{Cause, Reason};
-use limen_snapshot::{Address, HostPattern, Policy, Resource, Target};
+use limen_snapshot::{Address, HostPattern, HostTrust, Policy, Resource, Target};
+use limen_ssh::HostKey;
 use limen_tunnel::Permit;
 use tokio::net::{TcpStream, lookup_host};
 use tokio::time::timeout;
@@ -94,6 +95,23 @@ fn check_fleet<'a>(
         );
     }
     Ok(())
+}
+
+/// Refuses a fleet's host that is also a resource of its own. Only its key and its names show that, if policy gives that
+/// resource a DNS name. A wildcard in a certificate does not count, since every host of the fleet may have it.
+pub(crate) fn check_fleet_host(policy: &Policy, host: &str, port: u16, shown: &HostKey) -> Result<(), Reason> {
+    let is_this_host = |other: &&Resource| match &other.target {
+        Target::Ssh { address, host_trust } if address.port == port => {
+            let is_its_name = |name: &str| name.eq_ignore_ascii_case(&address.host);
+            let has_its_key =
+                matches!(host_trust, HostTrust::Keys(keys) if keys.iter().any(|key| key.key_data() == shown.key()));
+            has_its_key || is_its_name(host) || shown.principals().iter().any(|name| is_its_name(name))
+        }
+        _ => false,
+    };
+    let Some(other) = policy.resources().find(is_this_host) else { return Ok(()) };
+    let message = format!("`{host}` is the host of another resource, so it cannot be reached through a fleet");
+    Err(Reason::new(Cause::NotAllowed, message).with_detail(format_args!("it has the key or name of `{}`", other.name)))
 }
 
 /// Whether an SSH resource has `at` as its address or in a range, with no name to resolve.

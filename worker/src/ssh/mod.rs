@@ -21,6 +21,7 @@ use self::inspect::{Inspector, Side};
 use self::leg::{Fault, Leg};
 use self::stop::Means;
 use crate::session::{Session, SshStart, malformed, unsupported};
+use crate::target::check_fleet_host;
 
 /// For the target to exchange keys, and again for it to answer the login.
 const TARGET_DEADLINE: Duration = Duration::from_secs(10);
@@ -118,6 +119,10 @@ async fn meet(session: &Session, target: TcpStream) -> Result<(Leg, TrustedHost)
             format!("the host key of `{}` is not trusted: {why}; {hint}", resource.name),
         )
     })?;
+    if let Target::SshFleet { port, .. } = &resource.target {
+        let snapshot = session.worker().member.feed().fresh()?;
+        check_fleet_host(snapshot.policy(), name, *port, &shown)?;
+    }
     Ok((target, host))
 }
 

@@ -138,3 +138,25 @@ fn a_suffix_takes_in_the_names_below_it_but_not_another_resources_address() {
     }
     assert_eq!(hosts.logins(), 1);
 }
+
+#[test]
+fn a_host_with_the_key_or_the_name_of_another_resource_is_not_reached_through_a_fleet() {
+    let Fleets { hosts, cluster, alice } = &Fleets::start();
+    let public = |name: &str| fs::read_to_string(cluster.path(name)).unwrap().trim().to_owned();
+    let apply = |host: &str, port: u16, trust: &str| {
+        let table =
+            format!("[resource.strict]\nkind = 'ssh'\naddress = '{host}:{port}'\n{trust}\nvia = {{ pool = 'main' }}\n");
+        cluster.apply(&[("policy/strict.toml", &table)]);
+    };
+    let by_key = format!("host_keys = '{}'", public("fleet-key.pub"));
+    let by_name = format!("host_ca = '{}'", public("ca.pub"));
+    for (host, trust) in [("strict.test", &by_key), ("127.0.0.17", &by_name)] {
+        apply(host, hosts.port, trust);
+        let told = alice.ssh("127.0.0.2.near", "true").fails_with("is the host of another resource");
+        assert!(!told.contains("`strict`"), "{told}");
+    }
+    assert_eq!(hosts.logins(), 0);
+
+    apply("strict.test", free_port(), &by_key);
+    alice.ssh("127.0.0.2.near", "true").ok();
+}
