@@ -49,7 +49,8 @@ pub(crate) struct Storage {
     /// Holds the sealing key and, by default, the database [required]
     #[arg(long, env = "LIMEN_DATA_DIR", value_name = "DIR", global = true)]
     data_dir: Option<PathBuf>,
-    /// postgres://USER:PASSWORD@HOST/DATABASE, or sqlite:PATH [default: SQLite, in DIR/limen.db]
+    /// postgres://USER:PASSWORD@HOST/DATABASE, or sqlite:PATH. Other users can see arguments, so give a password
+    /// by --database-url-file or the variable [default: SQLite, in DIR/limen.db]
     #[arg(long, env = "LIMEN_DATABASE_URL", hide_env_values = true, value_name = "URL", global = true)]
     database_url: Option<String>,
     /// A file that holds that URL
@@ -71,7 +72,8 @@ pub(crate) struct Serve {
     /// A name or address that any proxy may have in its certificate
     #[arg(long, env = "LIMEN_PROXY_DNS_NAME", value_name = "NAME", value_delimiter = ',')]
     proxy_dns_name: Vec<String>,
-    /// A reusable token for the `static` grant of KIND, which is `worker` or `proxy`
+    /// A reusable token for the `static` grant of KIND, which is `worker` or `proxy`. Other users can see arguments, so
+    /// prefer --static-join-token-file or the variable
     // Plain text to clap, which would repeat a value that it could not parse.
     #[arg(long, env = "LIMEN_STATIC_JOIN_TOKEN", hide_env_values = true, value_name = "KIND:TOKEN")]
     #[arg(value_delimiter = ',', allow_hyphen_values = true)]

@@ -130,3 +130,17 @@ fn a_daemon_that_cannot_join_is_alive_but_not_ready_and_its_fatal_error_is_json_
     assert_eq!((&last["level"], &last["message"]), (&"ERROR".into(), &"stopped".into()));
     assert!(last["error"].as_str().unwrap().contains("token"), "{last}");
 }
+
+#[test]
+fn help_names_the_file_to_use_in_place_of_a_secret_argument() {
+    for (daemon, advice) in [
+        ("limen-control-plane", "give a password by --database-url-file"),
+        ("limen-control-plane", "prefer --static-join-token-file"),
+        ("limen-proxy", "prefer --token-file"),
+        ("limen-worker", "prefer --token-file"),
+    ] {
+        let help = limen_e2e::binary(daemon).arg("--help").ok();
+        let help = Vec::from_iter(help.split_whitespace()).join(" ");
+        assert!(help.contains(&format!("Other users can see arguments, so {advice}")), "{help}");
+    }
+}

@@ -35,7 +35,8 @@ pub struct MemberArgs {
     /// The name to join under [default: the host's name]
     #[arg(long, env = "LIMEN_NAME")]
     name: Option<String>,
-    /// A join token; needed only the first time, unless it is a fleet's
+    /// A join token; needed only the first time, unless it is a fleet's. Other users can see arguments, so prefer
+    /// --token-file or the variable
     #[arg(long, env = "LIMEN_JOIN_TOKEN", hide_env_values = true, value_name = "TOKEN", conflicts_with = "token_file")]
     join_token: Option<String>,
     /// A file that holds the join token. A fleet's is rewritten at each rotation
