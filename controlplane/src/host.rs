@@ -8,14 +8,23 @@ use limen_schemas::wire::CreateTokenRequest;
 
 use crate::args::{Command, Login, Storage};
 use crate::audit::HOST;
-use crate::cluster::Cluster;
+use crate::cluster::{Cluster, IfOlder};
+use crate::store::Store;
 use crate::{components, export, people, recovery, sessions};
 
 pub(crate) async fn run(storage: &Storage, command: Command) -> anyhow::Result<()> {
     let dir = storage.dir()?;
     anyhow::ensure!(dir.is_dir(), "there is no folder `{}`; pass the control plane's --data-dir", dir.display());
-    let cluster = Cluster::open(storage, None).await?;
-    if !matches!(command, Command::Recover(_)) {
+    if let Command::Backup { file } = &command
+        && let Some(store) = Store::open(dir, storage.database_url()?.as_deref(), false).await?
+        && store.is_outdated().await?
+    {
+        // This is the copy to take before an upgrade. Nothing can be audited in it until it is migrated.
+        return recovery::copy(store.read().await?, file, async { Ok(()) }).await;
+    }
+    let is_recovery = matches!(command, Command::Recover(_));
+    let cluster = Cluster::open(storage, None, if is_recovery { IfOlder::Migrate } else { IfOlder::Refuse }).await?;
+    if !is_recovery {
         recovery::refuse_restored(&cluster, dir).await?;
     }
     match command {

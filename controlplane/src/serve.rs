@@ -20,7 +20,7 @@ use tokio_util::task::TaskTracker;
 
 use crate::api::{Gate, PartCache, Peer, Services};
 use crate::args::{Serve, Storage};
-use crate::cluster::{CA_FILE, Cluster};
+use crate::cluster::{CA_FILE, Cluster, IfOlder};
 use crate::components::{Enroller, Followers};
 use crate::console::{PolicyPages, Repository, Viewings};
 use crate::login::Provider;
@@ -58,7 +58,7 @@ pub(crate) async fn run(storage: &Storage, args: Serve, stop: CancellationToken)
     let pipeline = args.export.open().await?;
     let listener = daemon::listen(args.listen, "--listen")?;
     let monitor = args.metrics.serve()?;
-    let cluster = Cluster::open(storage, args.first_release.as_deref()).await?;
+    let cluster = Cluster::open(storage, args.first_release.as_deref(), IfOlder::Migrate).await?;
     recovery::refuse_restored(&cluster, dir).await?;
     tokio::spawn(recovery::note_served(cluster.clone(), dir.to_owned()));
     let unfinished = TaskTracker::new();

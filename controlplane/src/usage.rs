@@ -3,6 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use jiff::Timestamp;
+use limen_identity::Fingerprint;
 use limen_schemas::wire::{EarlierLogin, Person, RecentUse, RecentUsesRequest, RunningSession};
 use limen_snapshot::Identity;
 use limen_tunnel::Request;
@@ -19,21 +20,49 @@ const MAX_USES: u32 = 50_000;
 #[derive(Default)]
 pub(crate) struct Uses(BTreeSet<[String; 3]>);
 
-/// Notes a person's login, to the command line or to the console, which lasts until `expires`.
+pub(crate) struct NewLogin {
+    pub(crate) number: u64,
+    pub(crate) expires: Timestamp,
+    /// The fingerprint of its TLS key. A browser has none.
+    pub(crate) key: Option<Fingerprint>,
+}
+
+/// Notes a person's login, to the command line or to the console.
 pub(crate) async fn note_login(
     change: &mut Change<'_>,
     address: &str,
     idp_groups: &[String],
-    number: u64,
-    expires: Timestamp,
+    login: NewLogin,
 ) -> Result<()> {
+    let NewLogin { number, expires, key } = login;
     let idp_groups = groups_column(idp_groups)?;
     let upsert = "INSERT INTO people VALUES ($1, $2, $3) ON CONFLICT (address) DO UPDATE
          SET idp_groups = excluded.idp_groups, last_login_ms = excluded.last_login_ms";
     change.db.run(sql!(upsert, address, &idp_groups, change.now)).await?;
     change.db.run(sql!("DELETE FROM logins WHERE expires_ms <= $1", change.now)).await?;
-    let insert = "INSERT INTO logins (address, idp_groups, number, issued_ms, expires_ms) VALUES ($1, $2, $3, $4, $5)";
-    change.db.run(sql!(insert, address, idp_groups, number, change.now, expires)).await.map(drop)
+    let insert = "INSERT INTO logins (address, idp_groups, number, key_hash, issued_ms, expires_ms)
+         VALUES ($1, $2, $3, $4, $5, $6)";
+    let key = key.map(|key| key.to_string());
+    change.db.run(sql!(insert, address, idp_groups, number, key, change.now, expires)).await.map(drop)
+}
+
+/// The numbers of a person's valid logins that have the same key as the login `number`.
+pub(crate) async fn logins_with_the_key_of(
+    change: &mut Change<'_>,
+    address: &str,
+    number: u64,
+) -> Result<BTreeSet<u64>> {
+    let select = "SELECT number FROM logins WHERE address = $1 AND expires_ms > $3
+         AND key_hash IN (SELECT key_hash FROM logins WHERE address = $1 AND number = $2)";
+    let rows: Vec<(i64,)> = change.db.all(sql!(select, address, number, change.now)).await?;
+    Ok(rows.into_iter().map(|(number,)| number.unsigned_abs()).collect())
+}
+
+/// Whether a person has a valid login, or a bot one that has yet to expire.
+pub(crate) async fn has_login(change: &mut Change<'_>, user: &str) -> Result<bool> {
+    let select = "SELECT address FROM logins WHERE address = $1 AND expires_ms > $2
+         UNION ALL SELECT grant_name FROM bots WHERE 'bot:' || grant_name = $1 AND logins_expire_ms > $2 LIMIT 1";
+    Ok(change.db.one::<(String,)>(sql!(select, user, change.now)).await?.is_some())
 }
 
 /// Notes that each of the logins `first` to `last`, of one person or of everyone, ends `lasts_ms` after it was issued.

@@ -35,9 +35,13 @@ impl TlsKey {
 
     pub fn load_or_create(path: &Path) -> Result<Self, KeyError> {
         if !path.exists() {
-            files::write_once(path, Zeroizing::new(Self::generate()?.0.serialize_pem()).as_bytes())?;
+            files::write_once(path, Self::generate()?.pem().as_bytes())?;
         }
         Self::load(path)
+    }
+
+    pub(crate) fn pem(&self) -> Zeroizing<String> {
+        Zeroizing::new(self.0.serialize_pem())
     }
 
     /// The DER SubjectPublicKeyInfo.

@@ -155,6 +155,14 @@ impl Home {
         Ok(files::write(&dir.join(PROFILE), toml::to_string(profile).map_err(damaged(dir.join(PROFILE)))?)?)
     }
 
+    /// Gives the next login keys of its own. The certificates stay, and say whose login has ended.
+    pub fn replace_keys(&self, cluster: &str) -> Result<(), LoginError> {
+        let (dir, _turn) = self.take_turn(cluster)?;
+        let ssh = generate_ssh_key().to_openssh(LineEnding::LF).map_err(damaged(dir.join(SSH_KEY)))?;
+        files::write(&dir.join(SSH_KEY), ssh.as_bytes())?;
+        Ok(files::write(&dir.join(TLS_KEY), TlsKey::generate()?.pem().as_bytes())?)
+    }
+
     /// Destroys the keys too, since a certificate is no secret and could be put back.
     pub fn log_out(&self, cluster: &str) -> Result<(), LoginError> {
         let (dir, _turn) = self.take_turn(cluster)?;

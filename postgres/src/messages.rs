@@ -37,7 +37,9 @@ impl Messages {
     pub fn from_client() -> Self {
         Self::new(|tag| match tag {
             b'Q' | b'P' | b'B' | b'F' | b'd' => Some(LONG),
-            b'E' | b'D' | b'C' | b'H' | b'S' | b'X' | b'c' | b'f' => Some(SHORT),
+            b'E' | b'D' | b'C' | b'f' => Some(SHORT),
+            // A server takes a body in one of these for an error, and then skips what the audit would think had run.
+            b'H' | b'S' | b'X' | b'c' => Some(4),
             _ if tag == crate::CANCEL[0] => Some(4),
             _ => None,
         })
@@ -125,7 +127,8 @@ mod tests {
     fn a_bad_header_is_refused_before_its_body_comes() {
         for (header, why) in [
             (b"Q\x40\0\0\0", "4 to 1073741822 bytes, not 1073741824"),
-            (b"S\0\0\x27\x11", "4 to 10000 bytes, not 10001"),
+            (b"E\0\0\x27\x11", "4 to 10000 bytes, not 10001"),
+            (b"H\0\0\0\x05", "not 5"),
             (b"Q\0\0\0\x03", "not 3"),
             (b"\x1b\0\0\0\x04", r"its type `\x1b` is unknown"),
         ] {

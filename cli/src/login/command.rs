@@ -2,16 +2,15 @@
 
 use anyhow::{Context, ensure};
 use limen_identity::{Home, Login, Profile};
-use limen_schemas::wire::{LogOutRequest, StatusRequest};
+use limen_schemas::wire::LogOutRequest;
 use serde_json::json;
-use tonic::{Code, Status};
 
 use super::bot::{self, BotArgs};
 use super::contact::Contact;
 use super::person::{self, PersonArgs};
 use super::place::PlaceArgs;
 use super::renewal::Prompt;
-use super::{chosen, has_expired};
+use super::{chosen, has_expired, has_its_key, is_void};
 use crate::admin::respond::ended;
 use crate::cluster::{Cluster, DEADLINE, explain};
 use crate::output::Listing;
@@ -76,26 +75,21 @@ pub(crate) fn run(command: Command) -> anyhow::Result<()> {
 
 fn log_in(home: &Home, args: &Args) -> anyhow::Result<()> {
     let workload = args.bot.workload(&args.place)?;
-    let make_contact = || Contact::make(home, &args.place, args.cluster.as_deref());
-    let mut contact = make_contact()?;
-    // The keys of a void login may have been stolen, and a new certificate for them would be no secret.
-    if workload.is_none() && home.login(Some(&contact.cluster)).is_ok_and(|login| was_voided(&login)) {
-        home.log_out(&contact.cluster)?;
-        contact = make_contact()?;
-    }
+    let contact = Contact::make(home, &args.place, args.cluster.as_deref())?;
     // Other commands wait for this login. It waits for none, since theirs may have been abandoned.
-    let prompt = Prompt::open(home, &contact.cluster)?;
+    let cluster = contact.cluster.clone();
+    let prompt = Prompt::open(home, &cluster)?;
     prompt.claim()?;
     match workload {
         Some(workload) => bot::log_in(&contact, &workload)?,
-        None => person::log_in(&contact, &args.person)?,
+        None => person::log_in(&contact.with_keys_for_a_person()?, &args.person)?,
     }
-    Ok(home.choose(&contact.cluster)?)
+    Ok(home.choose(&cluster)?)
 }
 
 /// The keys go whatever the control plane says, but unless it has voided the login the command fails.
 fn log_out(home: &Home, cluster: &str, forget: bool) -> anyhow::Result<()> {
-    let login = home.login(Some(cluster)).ok().filter(|login| !has_expired(login));
+    let login = home.login(Some(cluster)).ok().filter(|login| !has_expired(login) && has_its_key(login));
     let voided = login.as_ref().map(void).transpose();
     if forget { home.forget(cluster) } else { home.log_out(cluster) }?;
     let sessions = voided.with_context(|| {
@@ -119,16 +113,6 @@ fn void(login: &Login) -> anyhow::Result<u64> {
         Err(refusal) if is_void(&refusal) => Ok(0),
         Err(failure) => Err(explain(failure)),
     }
-}
-
-/// Whether the control plane has ended a login that has yet to expire. A lock does that too.
-fn was_voided(login: &Login) -> bool {
-    let ask = |cluster: Cluster| cluster.attempt(DEADLINE, cluster.access().status(StatusRequest {}));
-    !has_expired(login) && Cluster::with(login).is_ok_and(|cluster| ask(cluster).is_err_and(|it| is_void(&it)))
-}
-
-fn is_void(refusal: &Status) -> bool {
-    matches!(refusal.code(), Code::Unauthenticated | Code::PermissionDenied)
 }
 
 fn known<'a>(home: &Home, cluster: &'a str) -> anyhow::Result<&'a str> {

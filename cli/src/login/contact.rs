@@ -4,11 +4,12 @@ use std::io::{self, IsTerminal};
 
 use anyhow::{Context, ensure};
 use limen_identity::tls::Roots;
-use limen_identity::{Certificate, Fingerprint, Home, LoginKeys, Profile, TlsKey};
-use limen_schemas::wire::Credentials;
+use limen_identity::{Certificate, Fingerprint, Home, Login, LoginKeys, Profile, TlsKey};
+use limen_schemas::wire::{Credentials, StatusRequest};
 
 use super::place::{self, Place, PlaceArgs};
-use crate::cluster::Cluster;
+use super::{has_expired, has_its_key, is_void};
+use crate::cluster::{Cluster, DEADLINE};
 
 /// A control plane that has proved itself, and the keys for it to certify.
 pub(super) struct Contact<'a> {
@@ -47,6 +48,18 @@ impl<'a> Contact<'a> {
         Ok(Self { keys: home.keys(&cluster)?, key: home.tls_key(&cluster)?, cluster, home, place, roots })
     }
 
+    /// The keys of a login that is over may have been stolen, and a new certificate for them would be no secret. Those of
+    /// one that still works are kept, since other commands are using them.
+    pub(super) fn with_keys_for_a_person(self) -> anyhow::Result<Self> {
+        let Self { home, cluster, .. } = &self;
+        if !home.login(Some(cluster)).is_ok_and(|login| has_its_key(&login) && is_over(&login)) {
+            return Ok(self);
+        }
+        home.replace_keys(cluster)?;
+        let (keys, key) = (home.keys(cluster)?, home.tls_key(cluster)?);
+        Ok(Self { keys, key, ..self })
+    }
+
     /// A connection that proves the TLS key. Make one for each call: a stranger's is not kept for long.
     pub(super) fn link(&self) -> anyhow::Result<Cluster> {
         self.place.link(&self.roots, &self.key)
@@ -62,6 +75,11 @@ impl<'a> Contact<'a> {
         eprintln!("Logged in to {cluster} as {} until {}.", crate::output::safe(&tls.name.to_string()), tls.expires);
         Ok(())
     }
+}
+
+fn is_over(login: &Login) -> bool {
+    let ask = |cluster: Cluster| cluster.attempt(DEADLINE, cluster.access().status(StatusRequest {}));
+    has_expired(login) || Cluster::with(login).is_ok_and(|cluster| ask(cluster).is_err_and(|refusal| is_void(&refusal)))
 }
 
 /// A proxy, or a balancer before it, could name a CA of its own, and would then be the cluster for good.

@@ -18,6 +18,7 @@ use limen_identity::{Home, Login, LoginError, Name, User};
 use limen_tunnel::dial::{Address, Route};
 use rustls::ClientConfig;
 use rustls::crypto::CryptoProvider;
+use tonic::{Code, Status};
 
 pub(crate) use self::browser::{Browser, Site};
 pub(crate) use self::command::{Command, run};
@@ -79,6 +80,16 @@ fn has_expired(login: &Login) -> bool {
     login.certificate.expires <= Timestamp::now()
 }
 
+/// It does not once its keys have been replaced for the next login.
+fn has_its_key(login: &Login) -> bool {
+    login.certificate.certifies(&login.key.public())
+}
+
+/// Whether the control plane refused a call because it has ended the login. A lock does that too.
+fn is_void(refusal: &Status) -> bool {
+    matches!(refusal.code(), Code::Unauthenticated | Code::PermissionDenied)
+}
+
 fn check_unexpired(login: &Login) -> anyhow::Result<()> {
     let (expires, cluster) = (login.certificate.expires, &login.certificate.cluster);
     let how = match &login.certificate.name {
@@ -104,6 +115,7 @@ pub(crate) fn dialler(
     protocol: Protocol,
 ) -> anyhow::Result<(Route, Arc<ClientConfig>)> {
     check_unexpired(login)?;
+    ensure!(has_its_key(login), "your login was ended, and the next was not finished; run `limen login`");
     let roots = Roots::Certificates(login.cluster_cas.clone());
     Ok((route(login)?, tls::client_on(provider, protocol, roots, login.certificate.der.clone(), &login.key)?))
 }

@@ -32,7 +32,7 @@ pub(crate) fn renewed(home: &Home, login: Login) -> anyhow::Result<Login> {
     } else if has_expired(&load(home, Some(cluster))?) {
         eprintln!("Your login to {cluster} has expired.");
         let remembered = PlaceArgs::default();
-        let contact = Contact::make(home, &remembered, Some(cluster));
+        let contact = Contact::make(home, &remembered, Some(cluster)).and_then(Contact::with_keys_for_a_person);
         let logging_in = contact.and_then(|contact| person::log_in(&contact, &PersonArgs::in_another_command()));
         logging_in.with_context(|| format!("your login expired at {expired}, and a new one failed"))?;
     }

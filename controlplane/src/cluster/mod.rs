@@ -50,11 +50,22 @@ const NO_CLUSTER: &str = "the database holds no cluster yet. In the policy repos
     `limen compile --first --out first.release` and `limen sign first.release --key KEY`, \
     then start limen-control-plane with `--first-release first.release`";
 
+const NOT_MIGRATED: &str = "the database is from an earlier version of Limen, whose control plane may still be using it; \
+    restart the control plane first, which migrates it";
+
 const GONE_BACK: &str =
     "the database has gone back in time; if it was restored, stop this and run `limen-control-plane recover`";
 
 /// In the data folder, from the first time that its cluster is served.
 pub(crate) const CA_FILE: &str = "cluster-ca.pem";
+
+/// What to do with a database from an earlier version. Installing a package restarts nothing, so a command that migrated
+/// it would stop the control planes that are still running.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum IfOlder {
+    Migrate,
+    Refuse,
+}
 
 pub(crate) struct Cluster {
     pub(crate) name: String,
@@ -77,7 +88,11 @@ pub(crate) struct Cluster {
 
 impl Cluster {
     /// An empty database becomes the cluster of `first_release`.
-    pub(crate) async fn open(storage: &Storage, first_release: Option<&Path>) -> anyhow::Result<Arc<Self>> {
+    pub(crate) async fn open(
+        storage: &Storage,
+        first_release: Option<&Path>,
+        older: IfOlder,
+    ) -> anyhow::Result<Arc<Self>> {
         let (dir, offered) = (storage.dir()?, first_release.map(FirstRelease::read).transpose()?);
         limen_identity::files::check_format(dir)?;
         // Otherwise forgetting a flag would quietly make a second cluster, which no component trusts.
@@ -93,6 +108,8 @@ impl Cluster {
         };
         let store = Store::open(dir, storage.database_url()?.as_deref(), founding.is_some()).await?;
         let store = store.ok_or_else(no_cluster)?;
+        ensure!(older == IfOlder::Migrate || !store.is_outdated().await?, NOT_MIGRATED);
+        store.migrate().await?;
         let key = SealingKey::new(dir, storage.kms_key.as_ref());
         let identify = async || {
             let select = sql!("SELECT name, first_release FROM cluster");

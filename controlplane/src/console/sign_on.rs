@@ -53,7 +53,8 @@ async fn log_in(call: &Call, account: &Account, next: &str) -> Result<Reply> {
     account.admit(&mut change)?;
     let expires = change.now.checked_add(change.live.policy().sessions().login_ttl).map_err(internal)?;
     let number = change.next_login(change.now);
-    usage::note_login(&mut change, &account.address, &account.groups, number, expires).await?;
+    usage::note_login(&mut change, &account.address, &account.groups, usage::NewLogin { number, expires, key: None })
+        .await?;
     let id = LoginId { number, issued: change.now };
     let login = Login { address: account.address.clone(), idp_groups: account.groups.clone(), expires, id, number };
     admit(call, change, &login, Some(account), next).await

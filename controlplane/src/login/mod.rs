@@ -59,7 +59,7 @@ async fn log_in(call: &Call, account: &Account, keys: &LoginKeys) -> Result<Cred
     let user = User::Person { address: address.clone(), idp_groups: groups.clone() };
     let ttl = change.live.policy().sessions().login_ttl;
     let issued = people::certify(&mut change, user, keys, ttl).await?;
-    usage::note_login(&mut change, address, groups, issued.number, issued.tls.expires).await?;
+    usage::note_login(&mut change, address, groups, issued.summary()).await?;
     let event = Event::new("user.login").with("user", &**address).with("issuer", &**issuer).with("subject", &**subject);
     let event = issued.describe(event.with("idp_groups", groups.clone()));
     change.audit(call.peer.note(event));

@@ -39,12 +39,14 @@ fn named_in(policy: &Policy) -> Vec<String> {
     people.chain(bots).collect()
 }
 
-/// The same name at another domain is near too, however much the domains differ.
+/// The same name at another domain is near too, and so is `bob.smith@` to `bob@`.
 fn nearest(user: &str, known: Vec<String>) -> Option<String> {
-    let local = |address: &str| address.split_once('@').map(|(local, _)| local.to_owned());
+    let extends =
+        |long: &str, short: &str| long.strip_prefix(short).is_some_and(|rest| rest.starts_with(['@', '.', '+']));
+    let has_the_same_name = |a: &str, b: &str| a.split_once('@').is_some_and(|(name, _)| extends(b, name));
     let distance = |name: &String| match name.len().abs_diff(user.len()) {
         ..=NEAR if strsim::osa_distance(user, name) <= NEAR => Some(strsim::osa_distance(user, name)),
-        _ => (local(user)? == local(name)?).then_some(NEAR + 1),
+        _ => (has_the_same_name(user, name) || has_the_same_name(name, user)).then_some(NEAR + 1),
     };
     known.into_iter().filter_map(|name| Some((distance(&name)?, name))).min().map(|(_, name)| name)
 }
@@ -59,6 +61,7 @@ mod tests {
         let near = |user| nearest(user, known.to_vec());
         assert_eq!(near("bbo@example.com").unwrap(), "bob@example.com");
         assert_eq!(near("alice@corp.example.org").unwrap(), "alice@example.com");
+        assert_eq!(near("bob.smith@example.com").unwrap(), "bob@example.com");
         assert_eq!(near("bot:deplyo").unwrap(), "bot:deploy");
         assert_eq!(near("carol@example.com"), None);
     }

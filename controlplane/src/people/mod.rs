@@ -7,7 +7,7 @@ pub(crate) mod voids;
 use std::time::Duration;
 
 use jiff::Timestamp;
-use limen_identity::{Certificate, LoginKeys, User};
+use limen_identity::{Certificate, Fingerprint, LoginKeys, User};
 use limen_schemas::wire::Credentials;
 use limen_snapshot::Identity;
 use tonic::{Code, Status};
@@ -32,7 +32,8 @@ pub(crate) enum LoginTtl {
 pub(crate) struct Issued {
     pub(crate) tls: Certificate,
     ssh: ssh_key::Certificate,
-    pub(crate) number: u64,
+    number: u64,
+    key: Fingerprint,
 }
 
 /// Certifies `keys` as a person's, on the word of whoever runs this on the control plane's host.
@@ -68,7 +69,7 @@ pub(crate) async fn log_in(
         }
         issued => issued?,
     };
-    usage::note_login(&mut change, &address, &idp_groups, issued.number, issued.tls.expires).await?;
+    usage::note_login(&mut change, &address, &idp_groups, issued.summary()).await?;
     let event = Event::new("user.login").with("user", address).with("by", HOST).with("idp_groups", idp_groups);
     change.audit(issued.describe(event));
     change.commit().await?;
@@ -87,7 +88,7 @@ pub(crate) async fn certify(change: &mut Change<'_>, user: User, keys: &LoginKey
     let ssh = cas.ssh_people.signer.issue_user(cluster, &user, number, &keys.ssh, now, ttl).map_err(unfit)?;
     let tls = cas.people.signer.issue_user(cluster, &user, number, &keys.tls, now, ttl).map_err(unfit)?;
     note_expiry(&mut change.db, tls.expires).await?;
-    Ok(Issued { tls, ssh, number })
+    Ok(Issued { tls, ssh, number, key: Fingerprint::of(&keys.tls) })
 }
 
 /// Keeps a lock in the state for as long as a login that lasts until `expires` could be used.
@@ -108,6 +109,10 @@ async fn horizon_ms(change: &mut Change<'_>) -> Result<i64> {
 }
 
 impl Issued {
+    pub(crate) fn summary(&self) -> usage::NewLogin {
+        usage::NewLogin { number: self.number, expires: self.tls.expires, key: Some(self.key) }
+    }
+
     pub(crate) fn describe(&self, event: Event) -> Event {
         event.with("login", self.number).with_time("expires", self.tls.expires)
     }

@@ -57,13 +57,21 @@ pub(crate) fn is_signed_out(ledger: &Ledger, user: &str, number: u64) -> bool {
     ledger.login_voids.all_of(BROWSERS).chain(ledger.login_voids.all_of(&theirs)).any(|void| covers(void, number))
 }
 
-/// What `limen logout` asks for. Returns how many sessions it ends.
+/// What `limen logout` asks for. It ends the folder's earlier logins too, which have the same key, since a copy of the
+/// folder may hold one of those. Returns how many sessions it ends.
 pub(crate) async fn log_out(mut change: Change<'_>, user: &str, login: u64) -> Result<u64> {
-    void_one(&mut change, user, login).await?;
-    let sessions = kill_sessions_of(&mut change, user).await?;
-    let event = Event::new("login.void").with("user", user).with("by", user);
-    change.audit(event.with("login", login).with("sessions", sessions));
-    change.commit().await.map(|()| sessions)
+    let mut logins = usage::logins_with_the_key_of(&mut change, user, login).await?;
+    logins.insert(login);
+    let mut ended = 0;
+    for login in logins {
+        change.db.prolong();
+        void_one(&mut change, user, login).await?;
+        let sessions = kill_sessions_of(&mut change, user).await?;
+        let event = Event::new("login.void").with("user", user).with("by", user);
+        change.audit(event.with("login", login).with("sessions", sessions));
+        ended += sessions;
+    }
+    change.commit().await.map(|()| ended)
 }
 
 /// What `limen admin logout` asks for. Returns how many sessions it ends.
@@ -71,6 +79,7 @@ pub(crate) async fn log_out_user(mut change: Change<'_>, request: &LogOutUserReq
     let user = identity(&request.user, Vec::new())?.to_string();
     let reason = reason(&request.reason)?;
     let acquaintance = known::with(&mut change, &user).await?;
+    let had_a_login = usage::has_login(&mut change, &user).await?;
     let colon = if reason.is_empty() { "" } else { ": " };
     let sessions = end_all(&mut change, &user, &format!("a responder ended your login{colon}{reason}")).await?;
     let event = Event::new("login.void").with("user", &*user).with("by", by);
@@ -78,7 +87,10 @@ pub(crate) async fn log_out_user(mut change: Change<'_>, request: &LogOutUserReq
     change.commit().await?;
     let nobody = format!("no login was ended: nobody named {user} has logged in, or is in the policy");
     match acquaintance {
-        Acquaintance::Known => Ok(sessions),
+        Acquaintance::Known if had_a_login || sessions > 0 => Ok(sessions),
+        Acquaintance::Known => {
+            Err(Status::not_found(format!("no login was ended: {user} has none that is still valid")))
+        }
         Acquaintance::Near(other) => Err(Status::not_found(format!("{nobody}. Did you mean {other}?"))),
         Acquaintance::Unknown => Err(Status::not_found(nobody)),
     }
@@ -155,10 +167,9 @@ pub(crate) async fn sign_browsers_out(change: &mut Change<'_>) -> Result<()> {
 
 /// Kills the sessions of logins that have become void, and forgets the voids of logins that expired before `horizon`.
 pub(crate) async fn sweep(change: &mut Change<'_>, horizon: Timestamp) -> Result<()> {
-    let unfinished = change.ledger.login_voids.iter().filter(|void| void.has_sessions != 0).cloned().collect();
-    kill_sessions(change, unfinished).await?;
     change.ledger.login_voids.remove_where(|void| void.logins_expire_ms < horizon.as_millisecond());
-    Ok(())
+    let unfinished = change.ledger.login_voids.iter().filter(|void| void.has_sessions != 0).cloned().collect();
+    kill_sessions(change, unfinished).await.map(drop)
 }
 
 /// Returns how many sessions it killed.

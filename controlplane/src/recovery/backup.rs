@@ -10,6 +10,7 @@ use limen_identity::random_id;
 
 use crate::audit::{Event, HOST};
 use crate::cluster::Cluster;
+use crate::store::Db;
 
 /// In the data folder: the newest `(epoch, seq)` that was served from there. It gives away a database that was rolled
 /// back block for block, which the database itself cannot know.
@@ -18,17 +19,23 @@ const SERVED: &str = "served";
 const RESTORED: &str = "so it may lack locks, revocations and releases; run `limen-control-plane recover` first";
 
 pub(crate) async fn backup(cluster: &Cluster, file: &Path) -> Result<()> {
-    let mut db = cluster.read().await?;
+    let audit = async {
+        let mut change = cluster.begin().await?;
+        change.audit(Event::new("cluster.backup").with("by", HOST));
+        change.commit().await
+    };
+    copy(cluster.read().await?, file, audit).await
+}
+
+/// Copies the database into a new `file`, once `announce` has succeeded.
+pub(crate) async fn copy(mut db: Db, file: &Path, announce: impl Future<Output = crate::Result<()>>) -> Result<()> {
     ensure!(db.is_sqlite(), "this command copies SQLite; back PostgreSQL up with `pg_dump --format=custom`");
     ensure!(!file.exists(), "`{}` exists; name a new file", file.display());
     // No file of the right name is ever half written.
     let draft = file.with_added_extension(format!("{}.partial", random_id::<4>()));
     files::write_once(&draft, [])?;
     let copy = async {
-        let mut change = cluster.begin().await?;
-        change.audit(Event::new("cluster.backup").with("by", HOST));
-        change.commit().await?;
-        db.prolong();
+        announce.await?;
         db.copy_into(&draft).await?;
         File::open(&draft).and_then(|draft| draft.sync_all()).map_err(FileError::at("write", &draft))?;
         anyhow::Ok(fs::rename(&draft, file).map_err(FileError::at("write", file))?)

@@ -19,7 +19,7 @@ use limen_snapshot::Join;
 use limen_trail::{Broken, Bucket, BucketUrl};
 use tokio::time::sleep;
 
-pub(crate) use self::backup::{backup, note_served, refuse_restored};
+pub(crate) use self::backup::{backup, copy, note_served, refuse_restored};
 use self::release_files::ReleaseFiles;
 pub(crate) use self::repin::repin;
 use crate::audit::{Cursor, Event, HOST};

@@ -7,11 +7,12 @@ ALTER TABLE sessions ADD COLUMN host TEXT;
 ALTER TABLE sessions ADD COLUMN end_reason TEXT;
 ALTER TABLE sessions ADD COLUMN omitted TEXT NOT NULL DEFAULT '';
 
--- The logins of people that have yet to expire. It is for plans and reviews only: no decision reads it.
+-- The logins of people that have yet to expire. It is for plans, reviews and logging out: no call is decided by it.
 CREATE TABLE logins (
     address TEXT NOT NULL,
     idp_groups TEXT NOT NULL,
     number BIGINT NOT NULL DEFAULT 0,
+    key_hash TEXT,
     issued_ms BIGINT NOT NULL,
     expires_ms BIGINT NOT NULL
 );
@@ -56,7 +57,7 @@ INSERT INTO login_voids
 INSERT INTO login_voids
     SELECT 'bot:' || grant_name, 'grant', 0, 0, 0, 'a new release changed or removed your grant; log in again', 1,
         void_through_ms
-    FROM bots WHERE void_through_ms > 0;
+    FROM bots, (SELECT MAX(time_ms) AS now_ms FROM audit) AS trail WHERE void_through_ms > now_ms;
 ALTER TABLE bots DROP COLUMN void_through_ms;
 -- A browser's login had no number, by which it could be voided.
 DELETE FROM console_logins;

@@ -29,6 +29,9 @@ use crate::Result;
 /// For getting a connection, and again for all that is then done with it.
 const DEADLINE: Duration = Duration::from_millis(2500);
 
+/// For copying or migrating a database of any size.
+const LONG_DEADLINE: Duration = Duration::from_hours(12);
+
 const READERS: u32 = 8;
 
 /// How many rows one statement writes or names.
@@ -105,9 +108,7 @@ impl Store {
         };
         let shared = is_shared.then(|| PgConnectOptions::try_from(&options));
         let shared = shared.transpose().map_err(malformed)?.map(ConnectOptions::disable_statement_logging);
-        let store = Self { readers: pool(READERS), writer: pool(1), shared };
-        schema::migrate(&store).await?;
-        Ok(Some(store))
+        Ok(Some(Self { readers: pool(READERS), writer: pool(1), shared }))
     }
 
     pub(crate) async fn read(&self) -> Result<Db> {
@@ -201,6 +202,10 @@ impl Db {
     /// Starts the deadline again, for each step of work whose size has no small bound.
     pub(crate) fn prolong(&mut self) {
         self.deadline = Instant::now() + DEADLINE;
+    }
+
+    fn prolong_for_all_rows(&mut self) {
+        self.deadline = Instant::now() + LONG_DEADLINE;
     }
 
     async fn script(&mut self, script: impl SqlSafeStr) -> Result<()> {

@@ -4,15 +4,9 @@
 //! which a restore from a dump makes anew, while a standby or `pg_upgrade` keeps them. A backup of SQLite lacks the row.
 
 use std::path::Path;
-use std::time::Duration;
-
-use tokio::time::Instant;
 
 use super::{Db, sql};
 use crate::Result;
-
-/// For copying a database of any size.
-const COPYING: Duration = Duration::from_hours(12);
 
 impl Db {
     pub(crate) fn is_sqlite(&self) -> bool {
@@ -38,7 +32,7 @@ impl Db {
     /// Fills the empty file at `path` with SQLite's database as of one moment. Writers go on meanwhile.
     pub(crate) async fn copy_into(&mut self, path: &Path) -> Result<()> {
         let path = path.to_string_lossy();
-        self.deadline = Instant::now() + COPYING;
+        self.prolong_for_all_rows();
         self.run(sql!("VACUUM INTO $1", &*path)).await?;
         self.run(sql!("ATTACH $1 AS copy", &*path)).await?;
         self.run(sql!("DELETE FROM copy.origin")).await?;

@@ -40,20 +40,30 @@ pub(crate) fn check_schema(found: i64, newest: &str) -> Result<()> {
     Err(Status::unavailable(message))
 }
 
-pub(super) async fn migrate(store: &Store) -> Result<()> {
-    // On PostgreSQL, `IF NOT EXISTS` does not keep two who create a table at once from colliding.
-    let turn = if store.is_shared() { "SELECT pg_advisory_xact_lock(hashtextextended('schema', 0));" } else { "" };
-    store.read().await?.script(sqlx::AssertSqlSafe(format!("{turn}{VERSION_TABLE}"))).await?;
-    let mut db = store.begin().await?;
-    let (found, newest) = db.one::<(i64, String)>(sql!(LOCK_SCHEMA)).await?.unwrap_or_default();
-    check_schema(found, &newest)?;
-    if is_ahead(VERSION, &newest) {
-        db.run(sql!("UPDATE schema_version SET newest = $1", VERSION)).await?;
+impl Store {
+    /// Whether the database lacks a migration that this version has.
+    pub(crate) async fn is_outdated(&self) -> Result<bool> {
+        let (found,) =
+            self.read().await?.one::<(i64,)>(sql!("SELECT version FROM schema_version")).await?.unwrap_or_default();
+        Ok(usize::try_from(found).is_ok_and(|found| found < MIGRATIONS.len()))
     }
-    for &migration in MIGRATIONS.iter().skip(found.try_into().unwrap_or(usize::MAX)) {
-        db.prolong();
-        db.script(migration).await?;
-        db.run(sql!("UPDATE schema_version SET version = version + 1")).await?;
+
+    /// After a migration, every older control plane on this database stops serving.
+    pub(crate) async fn migrate(&self) -> Result<()> {
+        // On PostgreSQL, `IF NOT EXISTS` does not keep two who create a table at once from colliding.
+        let turn = if self.is_shared() { "SELECT pg_advisory_xact_lock(hashtextextended('schema', 0));" } else { "" };
+        self.read().await?.script(sqlx::AssertSqlSafe(format!("{turn}{VERSION_TABLE}"))).await?;
+        let mut db = self.begin().await?;
+        let (found, newest) = db.one::<(i64, String)>(sql!(LOCK_SCHEMA)).await?.unwrap_or_default();
+        check_schema(found, &newest)?;
+        if is_ahead(VERSION, &newest) {
+            db.run(sql!("UPDATE schema_version SET newest = $1", VERSION)).await?;
+        }
+        for &migration in MIGRATIONS.iter().skip(found.try_into().unwrap_or(usize::MAX)) {
+            db.prolong_for_all_rows();
+            db.script(migration).await?;
+            db.run(sql!("UPDATE schema_version SET version = version + 1")).await?;
+        }
+        db.commit().await
     }
-    db.commit().await
 }

@@ -73,8 +73,10 @@ fn a_lock_that_is_lifted_before_the_components_hear_of_it_still_ends_the_session
 #[test]
 fn logging_out_ends_that_login_its_copies_and_its_sessions_and_no_other() {
     let (mut cluster, first) = Cluster::with_alice(Options::default());
-    let laptop = first.copy_to(cluster.path("laptop"));
     let thief = first.copy_to(cluster.path("thief"));
+    // The thief's copy is of an earlier login than the one that is logged out.
+    let laptop = cluster.person(ALICE, &[]).copy_to(cluster.path("laptop"));
+    fs::remove_dir_all(&first.home).unwrap();
     let desktop = cluster.person(ALICE, &[]);
     let (mut stolen, mut other) = (thief.shell("web"), desktop.shell("web"));
 
@@ -108,6 +110,7 @@ fn a_responder_voids_all_of_someones_logins_without_locking_them() {
     is_void(&earlier, why);
     is_void(&later, why);
     bystander.answers();
+    cluster.admin(&["logout", ALICE]).fails_with("has none that is still valid");
     cluster.person(ALICE, &[]).ssh("web", "true").ok();
 }
 

@@ -20,6 +20,32 @@ const COMMANDS: [&str; 17] = [
     "call", "execute", "perform", "begin", "declare",
 ];
 
+/// Words with which the other statements begin. They are too common in a passphrase to count anywhere else in it.
+const FIRST_WORDS: [&str; 22] = [
+    "analyze",
+    "cluster",
+    "comment",
+    "deallocate",
+    "discard",
+    "do",
+    "explain",
+    "import",
+    "listen",
+    "load",
+    "lock",
+    "notify",
+    "prepare",
+    "reassign",
+    "refresh",
+    "reindex",
+    "reset",
+    "security",
+    "set",
+    "table",
+    "vacuum",
+    "with",
+];
+
 /// A connection string has one of these keys besides its password.
 const CONNECTION_KEYS: [&str; 6] = ["host", "hostaddr", "port", "dbname", "user", "service"];
 
@@ -68,13 +94,21 @@ fn mask_sql(sql: &[u8], scope: Scope, depth: u8) -> Option<Vec<u8>> {
     let mut lexer = Lexer::new(sql);
     let mut statement = Statement::default();
     let mut edited = Edited::new(sql);
+    let mut follows_a_string = false;
     while let Some(token) = lexer.next() {
         let scope = if token.is_certain { scope } else { Scope::Unknown };
         let purpose = if token.is_gap() { Purpose::Other } else { statement.follow(&token) };
         let proof = Proof::of(purpose, scope);
+        // The pieces of a string that goes on in the next line could spell a statement together.
+        let is_piece = purpose == Purpose::Assigned
+            && token.is_string()
+            && (follows_a_string || lexer.ahead().next().is_some_and(|next| next.is_string()));
+        if !token.is_gap() {
+            follows_a_string = token.is_string();
+        }
         let masked = match (token.kind, purpose) {
             (Kind::Comment, _) => mask_data(token.body(), Proof::Nothing),
-            _ if !token.is_string() => None,
+            _ if !token.is_string() || is_piece => None,
             (_, Purpose::Credential | Purpose::Assigned) if proof.allows(token.body()) => {
                 edited.replace(token.start..token.start + token.text.len(), format!("'{MASK}'").as_bytes());
                 None
@@ -154,13 +188,26 @@ impl Proof {
     fn allows(self, secret: &[u8]) -> bool {
         let has = |marks: &[&str]| marks.iter().any(|mark| find(secret, 0, mark.as_bytes()).is_some());
         let has_space = secret.iter().any(|&byte| is_space(byte)) || has(&["/*", "*/"]);
-        let is_command = |word: &[u8]| COMMANDS.iter().any(|command| word.eq_ignore_ascii_case(command.as_bytes()));
         match self {
             Self::Credential => true,
-            Self::Data => !((has_space || has(&["\"", "(", "\\"])) && secret.split(|&it| !is_word(it)).any(is_command)),
+            Self::Data => !((has_space || has(&["\"", "(", "\\"])) && may_be_sql(secret)),
             Self::Nothing => !has_space && !has(&[";", ",", "(", ")", "'", "\"", "\\", "--", "||"]),
         }
     }
+}
+
+/// Whether `text` has the words of a statement, or escapes by number that could spell them.
+fn may_be_sql(text: &[u8]) -> bool {
+    let is_among = |list: &[&str], word: &[u8]| list.iter().any(|known| word.eq_ignore_ascii_case(known.as_bytes()));
+    let begins_as_one = |statement: &[u8]| words(statement).next().is_some_and(|word| is_among(&FIRST_WORDS, word));
+    let spells_a_letter = |pair: &[u8]| matches!(pair, [b'\\', b'x' | b'u' | b'U' | b'+' | b'0'..=b'9']);
+    words(text).any(|word| is_among(&COMMANDS, word))
+        || text.split(|&byte| byte == b';').any(begins_as_one)
+        || replace(text, br"\\", b"").windows(2).any(spells_a_letter)
+}
+
+fn words(text: &[u8]) -> impl Iterator<Item = &[u8]> {
+    text.split(|&byte| !is_word(byte)).filter(|word| !word.is_empty())
 }
 
 impl<'a> Edited<'a> {
@@ -262,6 +309,9 @@ mod tests {
             "select 1e5$a$; alter role a password '$a$; drop table t; --'",
             "select password, 'x', password 'y' from t where password = 'z'",
             "set password_encryption = 'md5'",
+            "set app.secret = 'del'\n'ete from t'",
+            r"set app.secret = E'\x64elete from t'",
+            "set app.secret = 'table t'",
         ] {
             assert_eq!(masked(sql), None, "{sql}");
         }

@@ -42,8 +42,16 @@ const CHECK_CONNECTION: &str = "set client_connection_check_interval = 250";
 const CHECK_CONNECTION_SINCE: u32 = 14;
 
 /// A role can give itself defaults for these that would spoil the second login.
-const OWN_SETTINGS: [(&str, &str); 4] =
-    [("application_name", "limen"), ("role", "none"), ("search_path", "pg_catalog"), ("statement_timeout", "0")];
+/// Each has the first major version that knows it.
+const OWN_SETTINGS: [(&str, &str, u32); 7] = [
+    ("application_name", "limen", 0),
+    ("local_preload_libraries", "", 0),
+    ("role", "none", 0),
+    ("search_path", "pg_catalog", 0),
+    ("statement_timeout", "0", 0),
+    ("idle_session_timeout", "0", 14),
+    ("transaction_timeout", "0", 17),
+];
 
 pub(super) struct Backend<'a> {
     pub(super) account: Account<'a>,
@@ -113,7 +121,9 @@ impl<'a> Backend<'a> {
         let failed = |why: &str| Reason::new(Cause::TargetRefused, why);
         let Process { id, server_start } =
             self.process.as_ref().ok_or_else(|| failed("the server did not name the session's process"))?;
-        let mut second = self.account.log_in(session.redial().await?, &Startup::with_settings(&OWN_SETTINGS)).await?;
+        let known = OWN_SETTINGS.iter().filter(|(.., since)| self.connection.version >= *since);
+        let settings: Vec<_> = known.map(|&(name, value, _)| (name, value)).collect();
+        let mut second = self.account.log_in(session.redial().await?, &Startup::with_settings(&settings)).await?;
         second.ask(&[&format!("select pg_terminate_backend({id}) where {} = '{server_start}'", server_start!())]).await;
         let rows = second.rows().await?;
         second.send(&message(b'X', b"")).await;

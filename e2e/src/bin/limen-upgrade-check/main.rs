@@ -53,8 +53,14 @@ fn upgrade_control_planes(company: &mut Company, replica_port: Option<u16>) {
         [ALICE, BOB, CAROL].map(|name| company.old_login(name).shell("web"));
     let cluster = &mut company.cluster;
     let replica = replica_port.map(|port| (cluster.start_replica("replica", port), port));
-    cluster.control_plane.stop(Signal::TERM);
     cluster.programs = Programs::default();
+    // Until the restart, the new version's commands leave the database as the running one needs it.
+    cluster.control_plane().args(["token", "--grant", "workers"]).fails_with("restart the control plane first");
+    if replica.is_none() {
+        cluster.control_plane().arg("backup").arg(cluster.path("before.db")).ok();
+    }
+    cluster.admin(&["audit", "verify"]).ok();
+    cluster.control_plane.stop(Signal::TERM);
     cluster.control_plane = cluster.start_serving(&mut cluster.serve());
     let _replica = replica.map(|(mut old, port)| {
         old.logs("the database is from a newer version of Limen");

@@ -77,6 +77,18 @@ fn leaving_stops_a_statement_that_catches_the_cancel() {
 }
 
 #[test]
+fn a_role_cannot_spoil_the_workers_second_login_with_its_own_defaults() {
+    let distant = Distant::new();
+    let _client = distant.pipeline(STUBBORN);
+    distant.scene.sleeps(&[STUBBORN]);
+    let spoil = "alter role app set local_preload_libraries = 'nope'; alter role app set idle_session_timeout = 1";
+    distant.scene.ask("app@db", spoil);
+    distant.lock();
+    assert_eq!(distant.stops(), [true]);
+    distant.nothing_more_ran();
+}
+
+#[test]
 fn a_lock_stops_a_statement_that_has_outlived_the_sessions_first_certificate() {
     let distant = Distant::new();
     let _client = distant.pipeline(STUBBORN);
