@@ -63,10 +63,36 @@ impl Notes {
     }
 }
 
-/// Whether a session that ends for this reason must stop what it was running. A lost connection or a restart takes no
-/// access away, and leaves programs to fare as they would without Limen.
+/// Whether a session that ends for this reason must stop what it was running. It must only if access was taken away or
+/// ran out. An outage or a fault leaves programs to fare as they would after any lost connection.
 pub(crate) fn stops_programs(reason: &Reason) -> bool {
-    !matches!(reason.cause(), Cause::Closed | Cause::Interrupted | Cause::Shutdown)
+    match reason.cause() {
+        Cause::NotAllowed
+        | Cause::Locked
+        | Cause::Killed
+        | Cause::LoginExpired
+        | Cause::LoginVoid
+        | Cause::BadCredential
+        | Cause::MaxDuration
+        | Cause::Expired
+        | Cause::ComponentRevoked
+        | Cause::LocalPolicy
+        | Cause::PolicyChanged => true,
+        Cause::Unspecified
+        | Cause::Closed
+        | Cause::Stale
+        | Cause::Unavailable
+        | Cause::NoWorker
+        | Cause::TargetUnreachable
+        | Cause::TargetUntrusted
+        | Cause::TargetRefused
+        | Cause::NotRecorded
+        | Cause::Interrupted
+        | Cause::Shutdown
+        | Cause::ProtocolError
+        | Cause::Busy
+        | Cause::Unsupported => false,
+    }
 }
 
 impl Store for Journal {

@@ -234,6 +234,20 @@ fn a_revocation_signals_a_program_and_names_it_until_it_exits() {
 }
 
 #[test]
+fn an_outage_or_a_fault_hangs_up_and_signals_nothing() {
+    for cause in [Cause::Stale, Cause::NotRecorded, Cause::ProtocolError] {
+        with_bench(false, |mut bench| {
+            bench.send(USER, &exec());
+            bench.settle();
+            bench.revoke.take().unwrap().send(Reason::new(cause, "ended")).unwrap();
+            bench.settle();
+            assert_eq!(bench.ends[TARGET].received, [exec()]);
+            assert_eq!(bench.stored.lock().unwrap().unfinished, [0]);
+        });
+    }
+}
+
+#[test]
 fn a_targets_last_bytes_are_recorded_and_delivered() {
     with_bench(false, |mut bench| {
         bench.send(USER, &exec());
