@@ -1,7 +1,8 @@
 //! The password that `sudo -S` may read ahead of a script.
 //!
 //! sudo reads one only if it asks, and a client may send it before that. So the first line is withheld: it is dropped
-//! if sudo has asked by the time the channel ends, and is recorded then if not.
+//! if sudo has asked by the time the channel ends, and is recorded then if not. With an empty prompt nothing shows
+//! whether sudo asked, so the line is dropped unless it could be a command with arguments.
 
 /// A first line that is longer is no password.
 const MAX_PASSWORD: usize = 128;
@@ -24,7 +25,7 @@ pub(super) struct Sorted<'a> {
 
 impl Password {
     pub(super) fn new(prompt: String) -> Self {
-        Self { was_asked: prompt.is_empty(), prompt, line: Vec::new(), is_whole: false }
+        Self { was_asked: false, prompt, line: Vec::new(), is_whole: false }
     }
 
     pub(super) fn input<'a>(&mut self, bytes: &'a [u8]) -> Sorted<'a> {
@@ -45,13 +46,20 @@ impl Password {
     pub(super) fn errors(&mut self, bytes: &[u8]) {
         if !self.was_asked {
             let text = String::from_utf8_lossy(bytes);
+            let has_prompt = !self.prompt.is_empty() && text.contains(&self.prompt);
             // sudo shows PAM's own prompt unless it was given one.
-            self.was_asked = text.contains(&self.prompt) || text.ends_with("assword: ") || text.ends_with("assword:");
+            self.was_asked = has_prompt || text.ends_with("assword: ") || text.ends_with("assword:");
         }
     }
 
     /// The line that was withheld, if it was part of the script.
     pub(super) fn finish(self) -> Option<Vec<u8>> {
-        Some(self.line).filter(|line| !self.was_asked && !line.is_empty())
+        let is_password = self.was_asked || (self.prompt.is_empty() && is_one_word(&self.line));
+        Some(self.line).filter(|line| !is_password && !line.is_empty())
     }
+}
+
+/// Whether a shell would find neither an operator nor a second word in `line`.
+fn is_one_word(line: &[u8]) -> bool {
+    !line.iter().any(|byte| b" \t;&|<>(){`".contains(byte)) && !line.windows(4).any(|part| part == b"$IFS")
 }

@@ -149,6 +149,20 @@ fn a_transfer_lasts_only_while_its_protocol_parses() {
     assert_eq!(by_default("bash", &[(Input, hidden)]).input.as_bytes(), hidden);
 }
 
+#[test]
+fn an_empty_prompt_hides_a_password_but_no_command_with_arguments() {
+    for command in ["sudo -S -p '' bash", "sudo -S --prompt= bash", "sudo --stdin --prompt '' bash"] {
+        let kept = |first: &str| {
+            let input = format!("{first}\nid\n");
+            by_default(command, &[(Input, input.as_bytes()), (Errors, b"a warning\n")]).input
+        };
+        assert_eq!(kept("hunter2!"), "id\n");
+        for first in ["touch x", "id>x", "touch${IFS}x"] {
+            assert_eq!(kept(first), format!("id\n{first}\n"));
+        }
+    }
+}
+
 proptest! {
     #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Default::default() })]
 

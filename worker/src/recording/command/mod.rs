@@ -44,7 +44,7 @@ pub(super) struct Command {
 /// One option or operand.
 enum Argument<'a> {
     Short(char, Option<&'a str>),
-    Long(&'a str),
+    Long(&'a str, Option<&'a str>),
     /// An operand, and all the words after it.
     Operand(&'a [String]),
 }
@@ -133,10 +133,10 @@ impl Command {
                 Argument::Short('m', Some(module)) if language == Language::Python => {
                     return self.reads_if(is_among("code pdb asyncio IPython", module), Language::Other);
                 }
-                Argument::Long("--version") => return,
+                Argument::Long("--version", _) => return,
                 Argument::Operand([code, ..]) if is_inline => return self.line(code),
                 Argument::Operand(operands) => return self.script_file(operands.first(), language),
-                Argument::Short(..) | Argument::Long(_) => {}
+                Argument::Short(..) | Argument::Long(..) => {}
             }
         }
         self.reads(language);
@@ -183,8 +183,11 @@ impl Command {
 
     fn sudo(&mut self, arguments: &[Argument]) {
         let options = || arguments.iter().take_while(|it| !matches!(it, Argument::Operand(_)));
-        if options().any(|it| matches!(it, Argument::Short('S', _) | Argument::Long("--stdin"))) {
-            let custom = options().find_map(|it| if let Argument::Short('p', prompt) = it { *prompt } else { None });
+        if options().any(|it| matches!(it, Argument::Short('S', _) | Argument::Long("--stdin", _))) {
+            let custom = options().find_map(|it| match it {
+                Argument::Short('p', prompt) | Argument::Long("--prompt", prompt) => *prompt,
+                _ => None,
+            });
             let prompt = custom.unwrap_or("[sudo").split('%').next();
             self.password_prompt = prompt.map(str::to_owned);
         }
@@ -215,10 +218,13 @@ fn arguments<'a>(mut words: &'a [String], valued: &str) -> Vec<Argument<'a>> {
     while let all @ [word, rest @ ..] = words {
         words = rest;
         if word.starts_with("--") {
-            if is_among(VALUED_LONG_OPTIONS, word) {
-                words.split_off_first();
-            }
-            arguments.push(Argument::Long(word));
+            arguments.push(match word.split_once('=') {
+                Some((option, value)) => Argument::Long(option, Some(value)),
+                None if is_among(VALUED_LONG_OPTIONS, word) => {
+                    Argument::Long(word, words.split_off_first().map(String::as_str))
+                }
+                None => Argument::Long(word, None),
+            });
         } else if let Some(cluster) = word.strip_prefix(['-', '+']).filter(|cluster| !cluster.is_empty()) {
             let (flags, last) = cluster.split_at(cluster.find(|it| valued.contains(it)).unwrap_or(cluster.len()));
             arguments.extend(flags.chars().map(|flag| Argument::Short(flag, None)));
