@@ -72,11 +72,11 @@ impl Channel {
         let is_filtered = terminal.is_none() && !keeps_all;
         let track = Track { channel: number, terminal, room: is_filtered.then_some(MAX_KEPT) };
         recording.mark(&track, &marker);
-        // A shell would run the lines within a transfer's packets, so a channel that reads a script is never a transfer.
+        // A shell would run the lines within a transfer's packets, so a channel known to read a script is no transfer.
         let transfer = match start {
-            _ if terminal.is_some() || command.script.is_some() => None,
+            _ if terminal.is_some() || command.is_certain => None,
             Start::Subsystem(b"sftp") => Some(Transfer::sftp_subsystem()),
-            _ => Some(Transfer::possible(command.words)),
+            _ => Some(Transfer::possible(command.words, command.script.is_some())),
         };
         let script = command.script.filter(|_| is_filtered).map(|language| Script {
             length: 0,
@@ -100,6 +100,10 @@ impl Channel {
             return Ok(());
         }
         let Some(bytes) = self.besides_transfer(Stream::Input, bytes, notes)? else { return Ok(()) };
+        self.ordinary_input(&bytes, notes)
+    }
+
+    fn ordinary_input(&mut self, bytes: &[u8], notes: &mut Notes) -> Result<(), Refusal> {
         let record = notes.recording.record;
         if let (Some(script), Record::Scripts) = (&mut self.script, record) {
             script.length += bytes.len() as u64;
@@ -108,17 +112,17 @@ impl Channel {
             }
         }
         let lane = &mut self.lanes[Stream::Input as usize];
-        lane.hash.update(&bytes);
+        lane.hash.update(bytes);
         let mut writer = Writer { lane, track: &mut self.track, recording: &mut notes.recording };
         let module = match (record, &mut self.script) {
             (Record::All, _) => {
-                writer.keep(&bytes);
+                writer.keep(bytes);
                 None
             }
-            (Record::Scripts, Some(script)) => script.push(&bytes, &mut writer),
+            (Record::Scripts, Some(script)) => script.push(bytes, &mut writer),
             (Record::Scripts | Record::Output, script) => {
                 writer.omit(Omission::Input);
-                script.as_mut().and_then(|script| script.push(&bytes, &mut Discard))
+                script.as_mut().and_then(|script| script.push(bytes, &mut Discard))
             }
         };
         if let Some(module) = module {
@@ -164,10 +168,12 @@ impl Channel {
     /// Writes out what was being held back, since no more will come.
     pub(crate) fn finish(&mut self, notes: &mut Notes) {
         if let Some(transfer) = self.transfer.take() {
-            let unparsed = transfer.finish(self.status, &mut Log { track: &self.track, notes });
-            if self.judges.is_some() && !unparsed.is_empty() {
-                self.ordinary_output(Stream::Output, &unparsed, &mut notes.recording);
+            let [input, output] = transfer.finish(self.status, &mut Log { track: &self.track, notes });
+            // These bytes have passed already, so it is too late to refuse them.
+            if self.script.is_some() {
+                let _ = self.give_back(Stream::Input, &input, notes);
             }
+            let _ = self.give_back(Stream::Output, &output, notes);
         }
         let recording = &mut notes.recording;
         let first_line = self.script.take().and_then(|script| script.password?.finish());
@@ -198,7 +204,19 @@ impl Channel {
             return Ok(Some(bytes.into()));
         };
         let ordinary = transfer.push(stream, bytes, &mut Log { track: &self.track, notes }).map_err(Refusal::Sftp)?;
+        let stranded = transfer.take_stranded();
+        self.give_back(stream.opposite(), &stranded, notes)?;
         Ok(if notes.recording.record == Record::All { Some(bytes.into()) } else { ordinary })
+    }
+
+    /// Treats bytes that a transfer held, and never parsed, as any others are.
+    fn give_back(&mut self, stream: Stream, bytes: &[u8], notes: &mut Notes) -> Result<(), Refusal> {
+        match stream {
+            _ if bytes.is_empty() || notes.recording.record == Record::All => {}
+            Stream::Input => self.ordinary_input(bytes, notes)?,
+            Stream::Output | Stream::Errors => self.ordinary_output(stream, bytes, &mut notes.recording),
+        }
+        Ok(())
     }
 
     fn ordinary_output(&mut self, stream: Stream, bytes: &[u8], recording: &mut Recording) {

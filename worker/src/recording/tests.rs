@@ -7,6 +7,9 @@ use super::Stream::{Errors, Input, Output};
 pub(crate) use super::text::original;
 use super::*;
 
+const SFTP_INIT: &[u8] = b"\0\0\0\x05\x01\0\0\0\x03";
+const SFTP_VERSION: &[u8] = b"\0\0\0\x05\x02\0\0\0\x03";
+
 /// The text of each line with this code.
 pub(crate) fn texts(lines: &[u8], code: char) -> Vec<String> {
     let events = str::from_utf8(lines).unwrap().lines().filter(|line| line.starts_with('['));
@@ -136,12 +139,11 @@ Q = '{"ANSIBLE_MODULE_ARGS": three'
 #[test]
 fn a_transfer_lasts_only_while_its_protocol_parses() {
     let text = b"1000 secrets\nof the shell's own\n";
-    let sftp: [(Stream, &[u8]); 2] = [(Input, b"\0\0\0\x05\x01\0\0\0\x03"), (Output, b"\0\0\0\x05\x02\0\0\0\x03")];
-    let unasked: [(Stream, &[u8]); 3] = [sftp[0], sftp[1], (Output, b"\0\x01\0\0\x67\0\0\0\x01\0\0\0\0")];
+    let unanswered_sftp = [(Input, SFTP_INIT)];
     let scp: [(Stream, &[u8]); 3] = [(Input, b"\0"), (Output, b"C0644 3 a\n"), (Output, b"abc\0")];
     let rsync: [(Stream, &[u8]); 1] = [(Output, b"\x20\0\0\0")];
     let git: [(Stream, &[u8]); 1] = [(Output, b"000eversion 2\n0000")];
-    for opening in [&sftp[..], &unasked, &scp, &rsync, &git] {
+    for opening in [&unanswered_sftp[..], &scp, &rsync, &git] {
         let kept = by_default("serve", &[opening, &[(Output, text)]].concat());
         assert!(kept.output.as_bytes().ends_with(text) && !kept.output.contains("abc"), "{}", kept.output);
     }
@@ -161,6 +163,43 @@ fn an_empty_prompt_hides_a_password_but_no_command_with_arguments() {
             assert_eq!(kept(first), format!("id\n{first}\n"));
         }
     }
+}
+
+#[test]
+fn output_that_resembles_git_is_kept_when_input_follows() {
+    let checksum = format!("{}  /etc/hostname\nVISIBLE\n", "f".repeat(64));
+    let kept = by_default("check", &[(Output, checksum.as_bytes()), (Input, b"yes please\n")]);
+    assert!(kept.output == checksum && !kept.marks.contains("transfer"), "{}", kept.marks);
+    let unfinished = "ffffversion 2\nVISIBLE\n";
+    assert_eq!(by_default("check", &[(Output, unfinished.as_bytes()), (Input, b"yes please\n")]).output, unfinished);
+}
+
+#[test]
+fn what_an_sftp_server_would_act_on_unaudited_is_refused() {
+    let long_open = b"\0\x02\0\0\x03\0\0\0\x01";
+    for is_answered in [true, false] {
+        let mut notes = Notes::new(recording(Record::Scripts));
+        let mut channel = Channel::start(0, Start::Exec(b"sftp-server"), None, &mut notes);
+        channel.input(SFTP_INIT, &mut notes).unwrap();
+        let refusal = if is_answered {
+            channel.output(Output, SFTP_VERSION, &mut notes).unwrap();
+            channel.input(long_open, &mut notes)
+        } else {
+            channel.input(long_open, &mut notes).unwrap();
+            channel.output(Output, SFTP_VERSION, &mut notes)
+        };
+        assert_eq!(refusal, Err(Refusal::Sftp(transfer::Fault::LongPath)));
+    }
+}
+
+#[test]
+fn an_unknown_program_is_a_transfer_only_if_the_target_greets_as_one() {
+    let scp: [(Stream, &[u8]); 5] =
+        [(Output, b"\0"), (Input, b"C0644 3 a\n"), (Output, b"\0"), (Input, b"abc\0"), (Output, b"\0")];
+    let kept = by_default("$(which scp) -t .", &scp);
+    assert!(kept.input.is_empty() && matches!(kept.events[..], [Kind::FileTransfer(_)]), "{}", kept.input);
+    let hidden = [SFTP_INIT, b"\0\0\0\x0d\x63\0\0\0\x01\nreboot\n"].concat();
+    assert!(by_default("$x", &[(Input, &hidden)]).input.ends_with("reboot\n"));
 }
 
 proptest! {
@@ -183,7 +222,7 @@ proptest! {
     #[test]
     fn no_bytes_after_a_transfers_opening_keep_later_text_out(
         opening in prop::sample::select(vec![
-            (&b"\0\0\0\x05\x01\0\0\0\x03"[..], &b"\0\0\0\x05\x02\0\0\0\x03"[..]),
+            (SFTP_INIT, &b""[..]),
             (b"\0", b"C0644 3 a\n"),
             (b"", b"\0"),
             (b"\x20\0\0\0", b"\x20\0\0\0\x01seed\x40\0\0\x07"),

@@ -30,6 +30,10 @@ const EVALUATORS: [&str; 6] = ["exec", "eval", "system", "spawn", "popen", "subp
 pub(super) struct Command {
     /// The language of the program that it reads from its input, if it reads one.
     pub(super) script: Option<Language>,
+    /// Whether it is known to read one. If not, `script` is a guess about a program that cannot be known beforehand.
+    pub(super) is_certain: bool,
+    /// The words that stand for such programs, as `$x` does.
+    pub(super) unknown_programs: Vec<String>,
     /// The start of the prompt with which `sudo -S` may ask for a password on the input.
     pub(super) password_prompt: Option<String>,
     /// The Ansible module that it runs from a file.
@@ -51,7 +55,7 @@ enum Argument<'a> {
 
 impl Command {
     pub(super) fn shell() -> Self {
-        Self { script: Some(Language::Shell), ..Self::default() }
+        Self { script: Some(Language::Shell), is_certain: true, ..Self::default() }
     }
 
     pub(super) fn read(line: &str) -> Self {
@@ -102,6 +106,10 @@ impl Command {
         let start = words.iter().position(|word| !is_among(KEYWORDS, word) && !is_assignment(word));
         let Some((program, arguments)) = start.and_then(|start| words[start..].split_first()) else { return };
         match name(program) {
+            _ if is_expanded(program) => {
+                self.unknown_programs.push(program.clone());
+                self.may_read(Language::Other);
+            }
             _ if self.may_hold_input(program) && program != "-" => self.reads(Language::Other),
             "" if program == "." => self.script_file(arguments.first(), Language::Shell),
             "source" => self.script_file(arguments.first(), Language::Shell),
@@ -198,7 +206,7 @@ impl Command {
         let file = file_name(path);
         let is_descriptor = file == "stdin" || (path.contains("fd/") && file.parse::<u8>().is_ok());
         let is_pattern = file.contains(['*', '?']) || (file.len() > 2 && file.contains(['[', '{']));
-        path == "-" || is_descriptor || is_pattern || file.contains('$') || self.written.contains(file)
+        path == "-" || is_descriptor || is_pattern || is_expanded(path) || self.written.contains(file)
     }
 
     fn reads_if(&mut self, condition: bool, language: Language) {
@@ -208,6 +216,11 @@ impl Command {
     }
 
     fn reads(&mut self, language: Language) {
+        self.is_certain = true;
+        self.may_read(language);
+    }
+
+    fn may_read(&mut self, language: Language) {
         self.script = Some(if self.script.is_none_or(|it| it == language) { language } else { Language::Other });
     }
 }
@@ -248,6 +261,12 @@ fn is_known(word: &str) -> bool {
 /// Whether a wrapper's argument is a command line of its own, as in `su -c 'cd x && bash'`.
 fn is_line(word: &str) -> bool {
     word.contains([' ', ';', '|', '&', '\n'])
+}
+
+/// Whether the name of this file comes from a variable or a substitution, as in `$x` or `${SHELL:-/bin/sh}`.
+fn is_expanded(path: &str) -> bool {
+    let file = file_name(path);
+    file.contains('$') || (file.contains('}') && path.contains("${"))
 }
 
 fn is_source(simple: &Simple) -> bool {

@@ -30,6 +30,7 @@ nsenter -t 1 -m
 ssh -p 22 other
 ssh other 'sudo bash'
 busybox sh
+${SHELL:-/bin/sh}
 . /dev/stdin
 source /proc/self/fd/0
 eval "$(cat)"
@@ -64,6 +65,7 @@ python3 -m json.tool
 python3 -c 'import json, sys; json.load(sys.stdin)'
 perl -pe s/a/b/
 grep bash
+${APP:-/srv/app}/bin/deploy
 command -v bash && chpasswd
 docker exec -i db psql
 su app -c chpasswd

@@ -9,6 +9,8 @@ use super::{Contents, Fault, Log, Outcome, Protocol, Stream, moved, path};
 
 const LENGTH: usize = 4;
 const PACK: &[u8] = b"PACK";
+/// What may follow the first object id that a server sends.
+const FIRST_REFS: [&str; 4] = [" HEAD", " refs/", " capabilities^{}", " .have"];
 /// The first byte of a packet that carries a pack, or a push's report. Progress and errors follow it in number.
 const DATA_BAND: u8 = 1;
 const ERROR_BAND: u8 = 3;
@@ -28,7 +30,9 @@ pub(super) struct Git {
 /// Whether `output` starts with a server's greeting, or with its first ref.
 pub(super) fn begins(output: &[u8]) -> bool {
     let Some((length, line)) = output.split_at_checked(LENGTH) else { return false };
-    is_hex(length) && (line.starts_with(b"version ") || line.get(..40).is_some_and(is_hex))
+    let (id, rest) = line.split_at(line.iter().take_while(|byte| byte.is_ascii_hexdigit()).count());
+    let is_ref = matches!(id.len(), 40 | 64) && FIRST_REFS.iter().any(|name| rest.starts_with(name.as_bytes()));
+    is_hex(length) && (is_ref || line.starts_with(b"version 1") || line.starts_with(b"version 2"))
 }
 
 impl Git {

@@ -1,7 +1,8 @@
 //! File transfers, known by how their streams begin and not by the name of a program.
 //!
 //! A channel is a transfer only for as long as its protocol parses. From the first byte that does not, its streams are
-//! ordinary again, so a program cannot hide its output by starting as a transfer does.
+//! ordinary again, so a program cannot hide its output by starting as a transfer does. Only SFTP is refused then, once
+//! its server has answered, since the server would go on with operations that were not audited.
 
 mod git;
 mod rsync;
@@ -27,8 +28,14 @@ pub(super) struct Transfer {
     state: State,
     /// The words of the command.
     words: Vec<String>,
-    /// Whether data that does not parse is refused. sshd's own server would go on with operations that were not audited.
+    /// Whether data that does not parse is refused from the first byte, as it is for the `sftp` subsystem.
     is_strict: bool,
+    /// Whether only the target's greeting can begin it, because its input may be a script.
+    awaits_greeting: bool,
+    /// The fault that the input had, until the next output shows whether an SFTP server was reading it.
+    input_fault: Option<Fault>,
+    /// What was held of one stream when the other ceased to parse.
+    stranded: Vec<u8>,
 }
 
 enum State {
@@ -51,6 +58,10 @@ struct Follower {
 type Contents = [u64; 2];
 
 trait Protocol: Send + Sync {
+    /// Whether data that does not parse is refused from here on.
+    fn is_strict(&self) -> bool {
+        false
+    }
     /// How long the head that starts with `start` is, as far as that shows. The head is whole once it is that long.
     fn measure(&self, stream: Stream, start: &[u8]) -> Result<usize, Fault>;
     fn head(&mut self, stream: Stream, head: &[u8], contents: &mut Contents, log: &mut Log) -> Result<(), Fault>;
@@ -82,16 +93,14 @@ enum Outcome {
 }
 
 impl Transfer {
-    pub(super) fn possible(words: Vec<String>) -> Self {
-        Self { state: State::Opening(Vec::new()), words, is_strict: false }
+    pub(super) fn possible(words: Vec<String>, awaits_greeting: bool) -> Self {
+        let state = State::Opening(Vec::new());
+        Self { state, words, is_strict: false, awaits_greeting, input_fault: None, stranded: Vec::new() }
     }
 
     pub(super) fn sftp_subsystem() -> Self {
-        Self {
-            state: State::Following(Follower::new(Box::<sftp::Sftp>::default())),
-            words: Vec::new(),
-            is_strict: true,
-        }
+        let state = State::Following(Follower::new(Box::<sftp::Sftp>::default()));
+        Self { state, is_strict: true, ..Self::possible(Vec::new(), false) }
     }
 
     /// Returns the bytes that are no part of a transfer.
@@ -101,13 +110,20 @@ impl Transfer {
         bytes: &'a [u8],
         log: &mut Log,
     ) -> Result<Option<Cow<'a, [u8]>>, Fault> {
+        if let Some(fault) = self.input_fault.take_if(|_| stream == Stream::Output)
+            && sftp::greets(bytes)
+        {
+            return Err(fault);
+        }
         self.recognise(stream, bytes, log);
         let State::Following(follower) = &mut self.state else { return Ok(Some(bytes.into())) };
         let mut rest = bytes;
         let Err(fault) = follower.push(stream, &mut rest, log) else { return Ok(None) };
-        if self.is_strict {
+        if self.is_strict || follower.protocol.is_strict() {
             return Err(fault);
         }
+        self.input_fault = (stream == Stream::Input).then_some(fault);
+        self.stranded = mem::take(&mut follower.heads[stream.opposite() as usize]);
         let unparsed = [&mem::take(&mut follower.heads[stream as usize])[..], rest].concat();
         if follower.has_begun {
             log.mark("the transfer's protocol ends here");
@@ -118,10 +134,15 @@ impl Transfer {
         Ok(Some(unparsed.into()))
     }
 
-    /// Returns the output that never came to be a whole head.
-    pub(super) fn finish(self, status: Option<u32>, log: &mut Log) -> Vec<u8> {
-        let State::Following(mut follower) = self.state else { return Vec::new() };
-        let unparsed = mem::take(&mut follower.heads[Stream::Output as usize]);
+    /// Returns what was held of the other stream, if the last push ended the transfer.
+    pub(super) fn take_stranded(&mut self) -> Vec<u8> {
+        mem::take(&mut self.stranded)
+    }
+
+    /// Returns the input and the output that never came to be a whole head.
+    pub(super) fn finish(self, status: Option<u32>, log: &mut Log) -> [Vec<u8>; 2] {
+        let State::Following(mut follower) = self.state else { return Default::default() };
+        let unparsed = mem::take(&mut follower.heads);
         follower.protocol.finish(status, log);
         unparsed
     }
@@ -130,9 +151,12 @@ impl Transfer {
         let State::Opening(input) = &mut self.state else { return };
         let protocol: Option<Box<dyn Protocol>> = match stream {
             // An SFTP client need not wait for the server, so its requests are followed from the first.
-            Stream::Input if sftp::begins(input.iter().chain(bytes)) => Some(Box::<sftp::Sftp>::default()),
+            Stream::Input if !self.awaits_greeting && sftp::begins(input.iter().chain(bytes)) => {
+                Some(Box::<sftp::Sftp>::default())
+            }
             Stream::Input if input.len() + bytes.len() <= MAX_OPENING => return input.extend(bytes),
             Stream::Input => None,
+            _ if sftp::greets(bytes) && sftp::begins(input.iter()) => Some(Box::<sftp::Sftp>::default()),
             _ if rsync::begins(bytes) => Some(Box::new(rsync::Rsync::new(&self.words))),
             _ if let Some(source) = scp::source(input, bytes) => {
                 Some(Box::new(scp::Scp::new(source, base(&self.words))))
@@ -146,6 +170,13 @@ impl Transfer {
             (input.is_empty() || it.push(Stream::Input, &mut &input[..], log).is_ok()).then_some(it)
         });
         self.state = follower.map_or(State::Ordinary, State::Following);
+    }
+}
+
+impl Stream {
+    /// The stream that runs the other way.
+    pub(super) fn opposite(self) -> Self {
+        if self == Self::Input { Self::Output } else { Self::Input }
     }
 }
 

@@ -91,7 +91,16 @@ pub(super) fn begins<'a>(input: impl Iterator<Item = &'a u8>) -> bool {
     matches!(Vec::from_iter(input.take(HEADER))[..], [0, 0, _, _, &INIT, 0, 0, 0, _])
 }
 
+/// Whether `output` starts with a server's greeting.
+pub(super) fn greets(output: &[u8]) -> bool {
+    matches!(output, [0, 0, _, _, VERSION, 0, 0, 0, _, ..])
+}
+
 impl Protocol for Sftp {
+    fn is_strict(&self) -> bool {
+        self.has_greeted
+    }
+
     fn measure(&self, _: Stream, start: &[u8]) -> Result<usize, Fault> {
         let mut fields = Reader::new(start);
         let (Ok(length), Ok(kind), Ok(_)) = (fields.u32(), fields.byte(), fields.u32()) else { return Ok(HEADER) };
