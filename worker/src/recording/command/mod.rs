@@ -11,7 +11,7 @@ mod words;
 use std::collections::HashSet;
 
 pub(super) use self::programs::Language;
-use self::programs::{Interpreter, VALUED_LONG_OPTIONS, Wrapper, file_name, is_among, name};
+use self::programs::{Interpreter, VALUED_LONG_OPTIONS, Wrapper, file_name, is_among, may_run_input, name};
 use self::words::Simple;
 
 /// Past this many commands within commands, the input counts as a script.
@@ -20,11 +20,11 @@ const KEYWORDS: &str = "if then else elif while until do ! { }";
 /// These make something of each line that they read, or have it run later.
 const RUN_THEIR_INPUT: &str = "at batch parallel ed ex gdb";
 /// These pass none of their input on.
-const SOURCES: &str = "curl wget echo printf";
+const SOURCES: &str = "curl wget echo printf cd";
 /// Where a command may begin at any word, one of these shows that it has begun.
 const SINKS: &str = "cat tee dd cp tar install login chpasswd passwd";
-/// With one of these in it, a program given as an argument may run what it reads.
-const EVALUATORS: [&str; 6] = ["exec", "eval", "system", "spawn", "popen", "subprocess"];
+/// How many of a wrapper's operands are tried as its command. Each try can nest, so the cost multiplies.
+const MAX_CANDIDATES: usize = 3;
 
 #[derive(Debug, Default)]
 pub(super) struct Command {
@@ -70,10 +70,13 @@ impl Command {
             line.substitutions.iter().for_each(|inner| this.line(inner));
             // This says whether the output of the pipeline so far may hold the channel's input.
             let mut carries_input = true;
-            for simple in &line.commands {
+            let mut last_carrier = None;
+            for (index, simple) in line.commands.iter().enumerate() {
+                carries_input |= simple.after_group.is_some_and(|first| last_carrier >= Some(first));
                 let has_input = (carries_input || !simple.is_piped) && this.leaves_input(simple);
                 this.simple(simple, has_input);
                 carries_input = has_input && !is_source(simple);
+                last_carrier = carries_input.then_some(index).or(last_carrier);
             }
         });
     }
@@ -151,7 +154,9 @@ impl Command {
     }
 
     fn inline(&mut self, code: &str) {
-        self.reads_if(code == "$" || EVALUATORS.iter().any(|it| code.contains(it)), Language::Other);
+        if code == "$" || may_run_input(code) {
+            self.may_read(Language::Other);
+        }
     }
 
     fn script_file(&mut self, path: Option<&String>, language: Language) {
@@ -174,7 +179,16 @@ impl Command {
         });
         let command = match wrapper.operands {
             Some(before) => operands.nth(before),
-            None => operands.find(|rest| is_known(&rest[0]) || is_among(SINKS, name(&rest[0])) || is_line(&rest[0])),
+            None => {
+                let begins = |word: &str| is_known(word) || is_among(SINKS, name(word)) || is_line(word);
+                let candidates = Vec::from_iter(operands.filter(|rest| begins(&rest[0])).take(MAX_CANDIDATES));
+                // A container, an image or an account may have an interpreter's name, so the next one is tried too.
+                let ambiguous =
+                    candidates.iter().take_while(|rest| Interpreter::named(name(&rest[0])).is_some()).count();
+                let last = ambiguous.min(candidates.len().saturating_sub(1));
+                candidates[..last].iter().for_each(|command| self.wrapped(command));
+                candidates.get(last).copied()
+            }
         };
         let has_option = |letters: &str| {
             arguments.iter().any(|it| matches!(it, Argument::Short(letter, _) if letters.contains(*letter)))
@@ -182,10 +196,16 @@ impl Command {
         match command {
             // `command -v bash` only looks it up.
             Some(_) if program == "command" && words.first().is_some_and(|word| word == "-v") => {}
-            Some(command @ [first, ..]) if is_line(first) => self.line(&command.join(" ")),
-            Some(command) => self.run(command),
+            Some(command) => self.wrapped(command),
             None if program == "sudo" => self.reads_if(!has_option("Kklv"), Language::Shell),
             None => self.reads_if(wrapper.defaults_to_shell && !has_option("c"), Language::Shell),
+        }
+    }
+
+    fn wrapped(&mut self, command: &[String]) {
+        match command {
+            [first, ..] if is_line(first) => self.line(&command.join(" ")),
+            _ => self.run(command),
         }
     }
 

@@ -66,6 +66,10 @@ const WRAPPERS: [Wrapper; 13] = [
 pub(super) const VALUED_LONG_OPTIONS: &str =
     "--user --group --prompt --chdir --unset --signal --target --rcfile --init-file --require --import --input-type";
 
+/// These print settings for a shell to `eval`, and read no input unless they are told to run something.
+const PRINT_SETTINGS: &str = "rbenv pyenv nodenv goenv jenv plenv direnv ssh-agent keychain brew conda mamba micromamba \
+                              mise fnm opam dircolors minikube docker-machine";
+
 const fn interpreter(
     names: &'static str,
     language: Language,
@@ -90,6 +94,30 @@ impl Wrapper {
     pub(super) fn named(name: &str) -> Option<&'static Self> {
         WRAPPERS.iter().find(|it| is_among(it.names, name))
     }
+}
+
+/// Whether a command line only prints settings, as `rbenv init -` does.
+pub(super) fn prints_settings(line: &str) -> bool {
+    let is_simple = line.chars().all(|it| it.is_ascii_alphanumeric() || " -_./=~$".contains(it));
+    let mut words = line.split_whitespace();
+    let is_known = words.next().is_some_and(|program| is_among(PRINT_SETTINGS, name(program)));
+    is_simple && is_known && !words.any(|word| is_among("exec x run ssh cat", word))
+}
+
+/// Whether a program that is given as an argument may run what it reads: it evaluates text, starts a shell, or hands
+/// the system a command that it does not spell out.
+pub(super) fn may_run_input(code: &str) -> bool {
+    let words = || code.split(|it: char| !it.is_ascii_alphanumeric());
+    let launches =
+        |word: &str| ["exec", "spawn", "popen", "subprocess", "system"].iter().any(|it| word.starts_with(*it));
+    let is_shell = |word: &str| {
+        word.eq_ignore_ascii_case("shell") || Interpreter::named(word).is_some_and(|it| it.language == Language::Shell)
+    };
+    let is_computed =
+        |rest: &str| rest.starts_with(['(', ' ']) && !rest.trim_start_matches(['(', ' ']).starts_with(['"', '\'']);
+    words().any(|word| is_among("exec eval execSync", word))
+        || (words().any(launches) && words().any(is_shell))
+        || ["system", "popen"].iter().any(|call| code.split(*call).skip(1).any(is_computed))
 }
 
 pub(super) fn is_among(names: &str, name: &str) -> bool {

@@ -30,6 +30,13 @@ nsenter -t 1 -m
 ssh -p 22 other
 ssh other 'sudo bash'
 busybox sh
+docker exec -i php sh
+docker run -i python:3 bash
+(cat; echo exit) | bash
+{ cat; echo exit; } | bash
+eval "$(rbenv exec cat)"
+python3 -c 'import subprocess; subprocess.run("/bin/sh")'
+perl -ne 'system $_'
 ${SHELL:-/bin/sh}
 . /dev/stdin
 source /proc/self/fd/0
@@ -65,6 +72,11 @@ python3 -m json.tool
 python3 -c 'import json, sys; json.load(sys.stdin)'
 perl -pe s/a/b/
 grep bash
+docker exec -i php tee /opt/node
+(cd /tmp; curl -s https://example.com) | sh; cat > token
+eval "$(rbenv init - bash)"; cat > .env
+eval `ssh-agent -s`; ssh-add -
+python3 -c 'import subprocess, sys; save(sys.stdin.read()); subprocess.run(["systemctl", "reload", "app"])'
 ${APP:-/srv/app}/bin/deploy
 command -v bash && chpasswd
 docker exec -i db psql

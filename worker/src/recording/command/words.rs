@@ -4,12 +4,16 @@ use std::iter::Peekable;
 use std::mem;
 use std::str::Chars;
 
+use super::programs::prints_settings;
+
 #[derive(Debug, Default)]
 pub(super) struct Simple {
     /// Without their quotes. A substitution stands in its word as `$`.
     pub(super) words: Vec<String>,
     /// Whether it reads what the command before it writes.
     pub(super) is_piped: bool,
+    /// If it comes straight after a group in parentheses, the index of that group's first command.
+    pub(super) after_group: Option<usize>,
     /// What follows `<` or `<<`.
     pub(super) input: Option<String>,
     /// What follows each `>`.
@@ -40,7 +44,8 @@ struct Lexer<'a> {
     command: Simple,
     word: Option<String>,
     role: Role,
-    open_parentheses: usize,
+    /// For each open parenthesis, the index of the first command within it.
+    groups: Vec<usize>,
 }
 
 pub(super) fn split(text: &str) -> Line {
@@ -50,7 +55,7 @@ pub(super) fn split(text: &str) -> Line {
         command: Simple::default(),
         word: None,
         role: Role::Argument,
-        open_parentheses: 0,
+        groups: Vec::new(),
     };
     while let Some(next) = lexer.rest.next() {
         lexer.read(next);
@@ -82,17 +87,17 @@ impl Lexer<'_> {
                 self.command.is_piped = !self.takes('|');
             }
             '(' => {
-                self.open_parentheses += 1;
                 self.end_command();
+                self.groups.push(self.line.commands.len());
             }
-            ')' if self.open_parentheses == 0 => {
+            ')' if self.groups.is_empty() => {
                 // This ends a pattern of `case`, which is no program.
                 self.word = None;
                 self.end_command();
             }
             ')' => {
-                self.open_parentheses -= 1;
                 self.end_command();
+                self.command.after_group = self.groups.pop();
             }
             ';' | '&' | '\n' => self.end_command(),
             other => self.expandable(other),
@@ -116,8 +121,8 @@ impl Lexer<'_> {
         match next {
             '$' if self.takes('(') => self.parenthesised(),
             '`' => {
-                self.line.substitutions.push(self.rest.by_ref().take_while(|it| *it != '`').collect());
-                self.push('$');
+                let inside = self.rest.by_ref().take_while(|it| *it != '`').collect();
+                self.substitute(inside);
             }
             other => self.push(other),
         }
@@ -129,8 +134,17 @@ impl Lexer<'_> {
             depth += i32::from(*it == '(') - i32::from(*it == ')');
             depth > 0
         });
-        self.line.substitutions.push(inside.collect());
-        self.push('$');
+        let inside = inside.collect();
+        self.substitute(inside);
+    }
+
+    /// Settings for `eval` are left out, since they neither hold the input nor read it.
+    fn substitute(&mut self, inside: String) {
+        let is_evaluated = self.command.words.last().is_some_and(|word| word == "eval");
+        if !(is_evaluated && prints_settings(&inside)) {
+            self.line.substitutions.push(inside);
+            self.push('$');
+        }
     }
 
     fn redirect(&mut self, arrow: char) {
