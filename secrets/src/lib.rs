@@ -2,7 +2,7 @@
 //!
 //! Whoever writes the text may want to hide a command in it. So what is masked never has a space, a quote, a bracket
 //! or an operator of the shell. It is either the end of a word whose start stays visible, or too random to be the name
-//! of a program. If a masked variable is later run as a command, its value is noted there.
+//! of a program. If a masked variable is later run as a command, that is noted there.
 
 mod cursor;
 mod forms;

@@ -41,8 +41,8 @@ struct Key {
 enum Finding {
     Nothing,
     Secret(Range<usize>),
-    /// A masked variable with this value is run as a command.
-    Command(Vec<u8>),
+    /// A masked variable may be run as a command, and this note says so.
+    Command(String),
 }
 
 impl Masker {
@@ -90,9 +90,9 @@ impl Masker {
                     self.passed = secret.end;
                     secret.end
                 }
-                Ok(Finding::Command(value)) => {
+                Ok(Finding::Command(note)) => {
                     self.pass(&window[..cursor.at], out);
-                    out.extend_from_slice(&[b"[limen: this is ", &value[..], b"]"].concat());
+                    out.extend_from_slice(note.as_bytes());
                     cursor.at
                 }
             };
@@ -131,8 +131,8 @@ impl Masker {
                 None
             }
             Form::Expansion => {
-                let value = self.variables.run(cursor, &text[context..anchor.start()])?;
-                return Ok(value.map_or(Finding::Nothing, |value| Finding::Command(value.to_vec())));
+                let note = self.variables.run(cursor, &text[context..anchor.start()])?;
+                return Ok(note.map_or(Finding::Nothing, Finding::Command));
             }
         };
         Ok(secret.map_or(Finding::Nothing, Finding::Secret))

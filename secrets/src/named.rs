@@ -58,7 +58,9 @@ pub(crate) fn read<'a>(cursor: &mut Cursor<'a>, before: &[u8]) -> Read<Option<Na
 
     // A word of its own could be a command, as in `TOKEN= reboot` or `sudo -p password: reboot`.
     let is_one_word = !space_before && !space_after && (separator == b"=" || is_quoted_name && is_quoted);
-    let mut is_certain = is_one_word && ENDINGS.iter().any(|ending| ends_with(name, ending));
+    let is_pair = is_quoted_name && is_quoted && separator == b":";
+    let is_member = is_pair && starts_member(&before[..before.len() - passed]);
+    let mut is_certain = (is_one_word || is_member) && ENDINGS.iter().any(|ending| ends_with(name, ending));
 
     cursor.hold();
     // Any other value may be a URL or more assignments, which have their own forms.
@@ -82,6 +84,12 @@ pub(crate) fn read<'a>(cursor: &mut Cursor<'a>, before: &[u8]) -> Read<Option<Na
 /// Says whether `value` is the secret itself, and not a variable, a comparison or a mask.
 pub(crate) fn is_literal(value: &[u8]) -> bool {
     !value.starts_with(b"$") && !value.starts_with(b"=") && value.iter().any(|byte| *byte != b'*')
+}
+
+/// Says whether a quoted name after `before` stands where a member of a JSON object does, and not among arguments.
+fn starts_member(before: &[u8]) -> bool {
+    let last = before.iter().rfind(|byte| !is_quote(**byte) && !is_blank(**byte));
+    last.is_none_or(|byte| b"{,\n".contains(byte))
 }
 
 /// Leaves out what may start a substitution in a shell, or a comment in SQL.

@@ -21,6 +21,8 @@ const SECRETS: &[&str] = &[
     "curl -H 'Authorization: Bearer <abc>' https://example.com/?access_token=<x>&page=2",
     "curl -H \"authorization: Basic <dTpw>\" -H 'X-Api-Key: <Zk3jP0qLmN8vB2xC7dF1>'",
     r#"{"user":"u","password":"<x>"} {\"secret\":\"<y>\"}"#,
+    r#"{"password": "<hunter2>", 'api_key': '<y>', "user": "u"}"#,
+    "{\n  \"password\": \"<hunter2>\"\n}",
     "aws_secret_access_key = <wJalrXUtnFEMI/K7MDENG/bPxRfiCYEXAMPLEKEY>\n",
     "AWS_SECRET_ACCESS_KEY=</JalrXUtnFEMI/K7MDENG/bPxRfiCYEXAMPLEKEY> id AKIA<IOSFODNN7EXAMPLE>",
     "STRIPE_KEY=<4eC39HqLyjWDarjtT1zdp7dc>",
@@ -95,6 +97,12 @@ fn a_masked_variable_that_is_run_shows_its_value() {
     for script in [format!("X_TOKEN=reboot\n{padding}$X_TOKEN"), format!("{padding}X_TOKEN=reboot\n$X_TOKEN")] {
         assert!(mask(&script).unwrap().contains("reboot"));
     }
+}
+
+#[test]
+fn a_masked_value_that_is_no_command_is_never_shown() {
+    let masked = mask("DB_PASSWORD=hunter2\nlogin <<END\n$DB_PASSWORD\nEND").unwrap();
+    assert_eq!(masked, "DB_PASSWORD=***\nlogin <<END\n$DB_PASSWORD[limen: a masked value may run here]\nEND");
 }
 
 #[test]

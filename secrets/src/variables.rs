@@ -1,4 +1,4 @@
-//! The variables whose values were masked, so that `X_TOKEN=reboot; $X_TOKEN` hides nothing.
+//! The variables whose values were masked, so that `X_TOKEN=reboot; $X_TOKEN` does not pass unnoted.
 
 use std::collections::BTreeMap;
 
@@ -7,7 +7,42 @@ use crate::named::MAX_NAME;
 use crate::words::{is_quote, looks_random};
 
 const MAX_VARIABLES: usize = 512;
-const MAX_VALUE: usize = 128;
+
+/// A masked value is shown only if it is one of these or of [`RUNNERS`]. What looks like a command may be a line of a
+/// here-document, so any other value could be a real secret.
+const COMMANDS: &[&str] = &[
+    "cat",
+    "chmod",
+    "chown",
+    "cp",
+    "curl",
+    "dd",
+    "docker",
+    "halt",
+    "id",
+    "kill",
+    "kubectl",
+    "mkfs",
+    "mv",
+    "nc",
+    "perl",
+    "pkill",
+    "poweroff",
+    "python",
+    "python3",
+    "reboot",
+    "rm",
+    "scp",
+    "shred",
+    "shutdown",
+    "ssh",
+    "su",
+    "systemctl",
+    "tar",
+    "tee",
+    "touch",
+    "wget",
+];
 
 /// The word after one of these is a command too.
 const RUNNERS: &[&str] = &[
@@ -16,8 +51,9 @@ const RUNNERS: &[&str] = &[
     "while", "xargs", "zsh",
 ];
 
+/// Each name, with the command that its value is, if it plainly is one.
 #[derive(Default)]
-pub(crate) struct Variables(BTreeMap<Vec<u8>, Vec<u8>>);
+pub(crate) struct Variables(BTreeMap<Vec<u8>, Option<&'static str>>);
 
 impl Variables {
     /// Says whether the value may be masked. One that could be a command may not be, unless it can be remembered.
@@ -28,13 +64,14 @@ impl Variables {
         }
         let has_room = self.0.len() < MAX_VARIABLES;
         if has_room {
-            self.0.insert(name.to_vec(), value[..value.len().min(MAX_VALUE)].to_vec());
+            let command = COMMANDS.iter().chain(RUNNERS).copied().find(|command| command.as_bytes() == value);
+            self.0.insert(name.to_vec(), command);
         }
         has_room
     }
 
-    /// Reads the name after a `$`, and returns its masked value if it is run as a command. `before` ends at the `$`.
-    pub(crate) fn run(&self, cursor: &mut Cursor, before: &[u8]) -> Read<Option<&[u8]>> {
+    /// Reads the name after a `$`, and returns a note if a masked value may run there. `before` ends at the `$`.
+    pub(crate) fn run(&self, cursor: &mut Cursor, before: &[u8]) -> Read<Option<String>> {
         if self.0.is_empty() {
             return Ok(None);
         }
@@ -45,7 +82,10 @@ impl Variables {
         if has_braces && value.is_some() {
             cursor.skip(b'}')?;
         }
-        Ok(value.map(Vec::as_slice))
+        Ok(value.map(|command| match command {
+            Some(command) => format!("[limen: this is {command}]"),
+            None => "[limen: a masked value may run here]".to_owned(),
+        }))
     }
 }
 
