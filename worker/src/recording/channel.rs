@@ -51,6 +51,7 @@ pub(crate) struct Channel {
     report: Option<Report>,
     transfer: Option<Transfer>,
     status: Option<u32>,
+    has_exited: bool,
 }
 
 struct Script {
@@ -85,7 +86,8 @@ impl Channel {
         });
         let lanes = [Stream::Input, Stream::Output, Stream::Errors].map(|it| Lane::new(it, recording.key.hash()));
         let judges = is_filtered.then(Default::default);
-        let mut channel = Self { track, lanes, script, judges, report: None, transfer, status: None };
+        let mut channel =
+            Self { track, lanes, script, judges, report: None, transfer, status: None, has_exited: false };
         if !matches!(start, Start::Unrequested) {
             notes.started(number);
         }
@@ -156,9 +158,16 @@ impl Channel {
     }
 
     /// Notes that the program has ended, with `status` unless a signal ended it.
-    pub(crate) fn exited(&mut self, status: Option<u32>, notes: &mut Notes) {
+    pub(crate) fn exited(&mut self, status: Option<u32>) {
         self.status = status;
-        notes.unfinished.remove(&self.track.channel);
+        self.has_exited = true;
+    }
+
+    /// Notes that the target has closed the streams. Until then, a background job may hold them after an exit.
+    pub(crate) fn closed(&self, notes: &mut Notes) {
+        if self.has_exited {
+            notes.unfinished.remove(&self.track.channel);
+        }
     }
 
     pub(crate) fn mark(&self, text: &str, notes: &mut Notes) {

@@ -16,7 +16,7 @@ const MAX_UNFINISHED: usize = 1024;
 pub(crate) struct Notes {
     pub(crate) events: Vec<Kind>,
     pub(crate) recording: Recording,
-    /// The channels that have started a program and have not reported its exit.
+    /// The channels that have started a program and have not both reported its exit and been closed by the target.
     pub(super) unfinished: BTreeSet<u32>,
 }
 

@@ -47,12 +47,9 @@ impl Means {
     }
 }
 
-/// Returns when every program has reported its exit, or the time is up. Nothing more reaches the user.
+/// Returns when every program has exited and had its channel closed, or the time is up. Nothing more reaches the user.
 pub(super) async fn programs(target: &mut Leg, inspector: &mut Inspector, means: Means) {
-    inspector.mark_running(match means {
-        Means::Signal => "the worker signals the program",
-        Means::KillCommand => "the worker runs a command of its own to kill the program",
-    });
+    inspector.mark_running("the worker signals the program");
     let stop = async {
         let own_channel = (means == Means::KillCommand && inspector.has_running()).then(|| inspector.unused_id());
         if let Some(id) = own_channel {
@@ -68,7 +65,7 @@ pub(super) async fn programs(target: &mut Leg, inspector: &mut Inspector, means:
         }
         await_exits(target, inspector, own_channel).await
     };
-    // Whatever fails here, the session's end names the channels that gave no exit.
+    // Whatever fails here, the session's end names the channels that were not seen to end.
     let _ = timeout(EXIT_DEADLINE, stop).await;
 }
 
@@ -86,7 +83,14 @@ async fn await_exits(target: &mut Leg, inspector: &mut Inspector, own_channel: O
         match fields.byte()? {
             wire::CHANNEL_OPEN_CONFIRMATION if Some(fields.u32()?) == own_channel => {
                 let exec = Writer::message(wire::CHANNEL_REQUEST).u32(fields.u32()?).string("exec").bool(false);
+                inspector.mark_running(&format!("the worker runs this as root to kill the program: {KILL_COMMAND}"));
                 target.transport.send(&exec.string(KILL_COMMAND))?;
+            }
+            // Closing a channel would not make room: sshd counts a session until its program exits.
+            wire::CHANNEL_OPEN_FAILURE if Some(fields.u32()?) == own_channel => {
+                inspector.mark_running(
+                    "the target gave the worker no session in which to kill the program; check `MaxSessions`",
+                );
             }
             // Only exits matter now. Output is shown to nobody, and may be the rest of a transfer's contents.
             wire::CHANNEL_REQUEST | wire::CHANNEL_CLOSE => drop(inspector.inspect(Side::Target, &message)),

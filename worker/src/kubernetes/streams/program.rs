@@ -70,7 +70,8 @@ impl Program {
             (Side::User, _) => {}
             (Side::Cluster, Some(STATUS)) if let Some(exit) = self.exit(data) => {
                 self.has_ended = true;
-                self.channel.exited(exit.status, notes);
+                self.channel.exited(exit.status);
+                self.channel.closed(notes);
                 notes.events.push(Kind::KubernetesExit(exit));
             }
             (Side::Cluster, Some(STDERR | STATUS)) => self.channel.output(Stream::Errors, data, notes)?,

@@ -84,11 +84,11 @@ impl Channels {
         sessions.filter(is_open).filter_map(|channel| channel.ids[Side::User as usize])
     }
 
-    /// The programs that have not reported an exit, each with whether the user's side of its channel is still open.
+    /// The programs whose channels the target has not closed, each with whether the user's side of its channel is still open.
     pub(super) fn unfinished(&self) -> impl Iterator<Item = (&Program, bool)> {
         let open = self.channels.values().filter(|channel| !channel.closed[Side::Target as usize]);
         let programs = open.filter_map(|it| Some((it.program.as_deref()?, !it.closed[Side::User as usize])));
-        programs.filter(|(program, _)| program.is_running())
+        programs.filter(|(program, _)| program.has_started())
     }
 
     /// A number that the user has given to no channel.

@@ -103,7 +103,7 @@ impl Inspector {
         self.channels.running().filter(|_| !self.is_single_use).collect()
     }
 
-    /// Whether any program has yet to report its exit.
+    /// Whether the target has yet to close any program's channel.
     pub(super) fn has_running(&self) -> bool {
         self.channels.unfinished().next().is_some()
     }
@@ -114,7 +114,7 @@ impl Inspector {
         open.map(|(program, _)| (program.id(Side::Target), program.has_terminal()))
     }
 
-    /// Adds a marker for each program that has yet to report its exit.
+    /// Adds a marker for each program whose channel the target has yet to close.
     pub(super) fn mark_running(&mut self, text: &str) {
         self.channels.unfinished().for_each(|(program, _)| program.mark(text, &mut self.notes));
     }
@@ -186,7 +186,7 @@ impl Inspector {
         match (number, program) {
             (wire::CHANNEL_CLOSE, program) => {
                 if let (Side::Target, Some(program)) = (from, program) {
-                    program.finish(notes);
+                    program.closed(notes);
                 }
                 self.channels.close(from, id);
             }

@@ -90,8 +90,9 @@ impl Program {
         self.terminal.is_some()
     }
 
-    pub(super) fn is_running(&self) -> bool {
-        self.state == State::Running
+    /// After an exit, its background jobs may still run.
+    pub(super) fn has_started(&self) -> bool {
+        matches!(self.state, State::Running | State::Exited)
     }
 
     pub(super) fn was_ended(&self) -> bool {
@@ -146,7 +147,7 @@ impl Program {
         };
         notes.events.push(Kind::SshExit(SshExit { channel: self.number, status, signal }));
         if let Some(channel) = &mut self.channel {
-            channel.exited(status, notes);
+            channel.exited(status);
         }
         if self.was_ended() {
             // A script that was cut short must not seem to have succeeded.
@@ -186,6 +187,14 @@ impl Program {
     pub(super) fn finish(&mut self, notes: &mut Notes) {
         if let Some(channel) = &mut self.channel {
             channel.finish(notes);
+        }
+    }
+
+    /// Notes that the target has closed the channel.
+    pub(super) fn closed(&mut self, notes: &mut Notes) {
+        self.finish(notes);
+        if let Some(channel) = &self.channel {
+            channel.closed(notes);
         }
     }
 

@@ -81,13 +81,12 @@ fn connect() -> (Leg, Leg) {
 
 impl Bench {
     /// With session channel 0 open.
-    fn new(is_master: bool) -> Self {
+    fn new(is_master: bool, means: Means) -> Self {
         let ((user, to_user), (to_target, target)) = (connect(), connect());
         let (stored, (revoke, revoked)) = (Arc::<Mutex<Stored>>::default(), oneshot::channel());
         let (store, inspector) = (stored.clone(), Inspector::new(Features::default(), recording(Record::Scripts)));
         let relay = async move {
-            let ending =
-                Ending { revoked: async { revoked.await.unwrap() }, explain: |seen| seen, means: Means::Signal };
+            let ending = Ending { revoked: async { revoked.await.unwrap() }, explain: |seen| seen, means };
             run(to_user, to_target, inspector, &*store, ending).await;
         };
         let ends = [user, target].map(|leg| End { leg, is_reading: true, received: vec![], fault: None });
@@ -137,9 +136,13 @@ impl Bench {
 
 /// Runs a test with timers at hand, but outside any task, whose budget would run out.
 fn with_bench(is_master: bool, test: impl FnOnce(Bench)) {
+    with_means(is_master, Means::Signal, test);
+}
+
+fn with_means(is_master: bool, means: Means, test: impl FnOnce(Bench)) {
     let runtime = tokio::runtime::Builder::new_current_thread().enable_time().build().unwrap();
     let _timers = runtime.enter();
-    test(Bench::new(is_master));
+    test(Bench::new(is_master, means));
 }
 
 fn data(bytes: impl AsRef<[u8]>) -> Vec<u8> {
@@ -219,7 +222,7 @@ fn a_revocation_beats_waiting_input_and_is_explained() {
 }
 
 #[test]
-fn a_revocation_signals_a_program_and_names_it_until_it_exits() {
+fn a_revocation_signals_a_program_and_names_it_until_its_channel_closes() {
     with_bench(false, |mut bench| {
         bench.send(USER, &exec());
         bench.settle();
@@ -229,8 +232,32 @@ fn a_revocation_signals_a_program_and_names_it_until_it_exits() {
         assert_eq!(bench.stored.lock().unwrap().unfinished, [0]);
         bench.send(TARGET, &Writer::message(CHANNEL_REQUEST).u32(0).string("exit-signal").bool(false).string("KILL"));
         bench.settle();
+        // A background job may hold the channel open.
+        assert_eq!(bench.stored.lock().unwrap().unfinished, [0]);
+        bench.send(TARGET, &Writer::message(CHANNEL_CLOSE).u32(0));
+        bench.settle();
         assert!(bench.stored.lock().unwrap().unfinished.is_empty() && bench.ends[TARGET].fault.is_some());
     });
+}
+
+#[test]
+fn the_kill_command_is_on_record_and_so_is_its_refusal() {
+    let confirmation = Writer::message(CHANNEL_OPEN_CONFIRMATION).u32(1).u32(1).u32(0).u32(32_768);
+    let refusal = Writer::message(CHANNEL_OPEN_FAILURE).u32(1).u32(2);
+    for (answer, marker) in [(confirmation, "kill -s KILL"), (refusal, "`MaxSessions`")] {
+        with_means(false, Means::KillCommand, |mut bench| {
+            bench.send(USER, &exec());
+            bench.settle();
+            bench.revoke.take().unwrap().send(Reason::new(Cause::Locked, "locked")).unwrap();
+            bench.settle();
+            bench.send(TARGET, &answer);
+            bench.ends[TARGET].leg.transport.disconnect("rebooting").unwrap();
+            bench.settle();
+            let stored = bench.stored.lock().unwrap();
+            assert!(texts(&stored.lines, 'm').concat().contains(marker));
+            assert_eq!(stored.unfinished, [0]);
+        });
+    }
 }
 
 #[test]
