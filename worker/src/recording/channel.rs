@@ -1,6 +1,7 @@
 //! One program's streams, and what is kept of each.
 
 use std::borrow::Cow;
+use std::collections::HashSet;
 
 use limen_schemas::wire::AnsibleModule;
 use limen_schemas::wire::event::Kind;
@@ -280,6 +281,14 @@ impl<'a> Start<'a> {
             Self::Exec(command) | Self::Subsystem(command) => Some(command),
             Self::Shell | Self::Attach | Self::Unrequested => None,
         }
+    }
+
+    /// The names of the variables that the command uses as programs.
+    pub(crate) fn variables_run(self) -> HashSet<String> {
+        let programs = self.command().map(|line| Command::read(&lossless(line)).unknown_programs).unwrap_or_default();
+        let is_name = |it: &char| it.is_ascii_alphanumeric() || *it == '_';
+        let expansions = programs.iter().flat_map(|program| program.split('$').skip(1));
+        expansions.map(|rest| rest.trim_start_matches('{').chars().take_while(is_name).collect::<String>()).collect()
     }
 
     /// The text of the channel's first marker.

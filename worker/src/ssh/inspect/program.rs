@@ -9,23 +9,12 @@ use crate::recording::{Channel, MAX_COMMAND, Notes, Refusal, Size, Start, Stream
 
 /// The longest `NAME=VALUE` that may be set, as text. An event holds this much whole.
 const MAX_VARIABLE: usize = 16 << 10;
-/// Parts of the names of variables from which a shell, an interpreter or the loader takes code to run.
-const LOADERS: [&str; 14] = [
-    "ENV",
-    "BASH_FUNC",
-    "PROMPT_COMMAND",
-    "PS4",
-    "SHELL",
-    "ZDOTDIR",
-    "PATH",
-    "LD_",
-    "PYTHON",
-    "PERL",
-    "RUBY",
-    "NODE_",
-    "EDITOR",
-    "PAGER",
-];
+/// The most that is held of a channel's variables until its command shows whether it runs one.
+const MAX_WITHHELD: usize = 128 << 10;
+/// The variables from which a shell, an interpreter or the loader takes code to run, besides bash's functions.
+const LOADERS: &str = "ENV BASH_ENV PROMPT_COMMAND PS0 PS1 PS4 SHELL ZDOTDIR PATH EDITOR VISUAL PAGER GIT_SSH_COMMAND \
+                       LD_PRELOAD LD_AUDIT LD_LIBRARY_PATH PYTHONPATH PYTHONHOME PYTHONSTARTUP PYTHONINSPECT PERL5OPT \
+                       PERL5LIB PERL5DB PERLLIB RUBYOPT RUBYLIB NODE_OPTIONS NODE_PATH";
 
 pub(super) struct Program {
     /// What events and the recording call this channel.
@@ -39,6 +28,9 @@ pub(super) struct Program {
     window: u64,
     max_packet: u64,
     channel: Option<Channel>,
+    /// The variables whose values are not stored so far, and the memory that they take.
+    withheld: Vec<SshEnv>,
+    withheld_bytes: usize,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -70,6 +62,8 @@ impl Program {
             window: 0,
             max_packet: 0,
             channel: None,
+            withheld: Vec::new(),
+            withheld_bytes: 0,
         }
     }
 
@@ -198,7 +192,7 @@ impl Program {
         }
     }
 
-    /// A value is often a secret, so it is stored only if it could be a program or name one.
+    /// A value is often a secret, so it is stored at once only if programs are loaded through its name.
     fn variable(&mut self, name: &[u8], value: &[u8], notes: &mut Notes) -> Decision {
         let setting = masked(&[name, b"=", value].concat());
         if setting.text.len() > MAX_VARIABLE {
@@ -208,12 +202,31 @@ impl Program {
         let (name, stored) = setting.text.split_once('=').unwrap_or_default();
         let is_word = value.iter().all(|byte| byte.is_ascii_alphanumeric() || b"._-=@:+/,".contains(byte));
         let is_locale = matches!(name, "LANG" | "LANGUAGE" | "TERM" | "COLORTERM") || name.starts_with("LC_");
+        let bare = SshEnv { channel: self.number, name: name.to_owned(), value: None, masked: None };
+        let whole =
+            SshEnv { value: Some(stored.to_owned()), masked: setting.has_secret.then_some(true), ..bare.clone() };
+        if name.starts_with("BASH_FUNC_") || LOADERS.split(' ').any(|loader| loader == name) {
+            notes.events.push(Kind::SshEnv(whole));
+            return Decision::Pass;
+        }
+        self.withheld_bytes = self.withheld_bytes.saturating_add(size_of::<SshEnv>() + setting.text.len());
+        if self.withheld_bytes > MAX_WITHHELD {
+            return Decision::Refuse;
+        }
+        self.withheld.push(whole);
         if !(is_word && is_locale) {
-            let value = (!is_word || LOADERS.iter().any(|part| name.contains(part))).then(|| stored.to_owned());
-            let masked = (value.is_some() && setting.has_secret).then_some(true);
-            notes.events.push(Kind::SshEnv(SshEnv { channel: self.number, name: name.to_owned(), value, masked }));
+            notes.events.push(Kind::SshEnv(bare));
         }
         Decision::Pass
+    }
+
+    /// Stores the value of each variable that the command uses as a program, as in `eval "$LC_X"`.
+    fn reveal(&mut self, start: Start, notes: &mut Notes) {
+        let withheld = std::mem::take(&mut self.withheld);
+        if !withheld.is_empty() {
+            let run = start.variables_run();
+            notes.events.extend(withheld.into_iter().filter(|it| run.contains(&it.name)).map(Kind::SshEnv));
+        }
     }
 
     fn start(&mut self, event: fn(SshStart) -> Kind, start: Start, notes: &mut Notes) -> Decision {
@@ -223,6 +236,7 @@ impl Program {
             return self.end(Refusal::LONG_COMMAND.to_owned(), notes);
         }
         self.finish(notes);
+        self.reveal(start, notes);
         notes.events.push(event(SshStart {
             channel: self.number,
             masked: command.as_ref().is_some_and(|command| command.has_secret).then_some(true),

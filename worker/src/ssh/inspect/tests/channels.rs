@@ -37,14 +37,23 @@ fn a_command_is_stored_whole_or_ends_its_channel() {
 #[test]
 fn a_variables_value_is_stored_only_if_it_could_carry_a_program() {
     let mut inspector = with_channel(ALL);
-    for (name, value) in [("LANG", "C.UTF-8"), ("PIN", "1234"), ("BASH_ENV", "/tmp/x"), ("LC_X", "rm -rf /")] {
+    for (name, value) in [
+        ("LANG", "C.UTF-8"),
+        ("DB_PW", "hunter2!"),
+        ("BUILD_KEY", "hunter3"),
+        ("BASH_ENV", "/tmp/x"),
+        ("LC_X", "rm -rf /"),
+    ] {
         inspector.pass(User, &request(TARGETS, "env").string(name).string(value));
     }
-    let stored = [("PIN", None), ("BASH_ENV", Some("/tmp/x")), ("LC_X", Some("rm -rf /"))];
+    let stored = [("DB_PW", None), ("BUILD_KEY", None), ("BASH_ENV", Some("/tmp/x")), ("LC_X", None)];
     let event = |(name, value): (&str, Option<&str>)| {
         Kind::SshEnv(SshEnv { name: name.into(), value: value.map(Into::into), ..Default::default() })
     };
     assert_eq!(inspector.events(), stored.map(event));
+    inspector.pass(User, &request(TARGETS, "exec").string("connect $DB_PW; eval \"$LC_X\""));
+    let events = inspector.events();
+    assert!(matches!(&events[..], [run, Kind::SshExec(_)] if *run == event(("LC_X", Some("rm -rf /")))), "{events:?}");
 }
 
 #[test]
