@@ -6,25 +6,35 @@ use std::task::{Context, Poll};
 use bytes::{Bytes, BytesMut};
 use http_body_util::BodyExt;
 use hyper::body::{Body, Frame, Incoming, SizeHint};
+use tokio::sync::{Semaphore, SemaphorePermit};
 
 /// The API server refuses a longer request.
 const MAX_READ: usize = 3 << 20;
+/// So much of a body is read without waiting for a turn, which is all of nearly every one.
+const SMALL: usize = 64 << 10;
+
+/// The worker holds this many longer bodies at once, and the others wait.
+static LARGE: Semaphore = Semaphore::const_new(32);
 
 pub(super) struct Peeked {
     start: BytesMut,
     /// The trailers or the error at which reading stopped.
     next: Option<hyper::Result<Frame<Bytes>>>,
     rest: Incoming,
+    turn: Option<SemaphorePermit<'static>>,
 }
 
 impl Peeked {
     pub(super) fn new(rest: Incoming) -> Self {
-        Self { start: BytesMut::new(), next: None, rest }
+        Self { start: BytesMut::new(), next: None, rest, turn: None }
     }
 
     /// Returns the whole body, unless it is too long or breaks off. Nothing is lost if this is cancelled.
     pub(super) async fn whole(&mut self) -> Option<&[u8]> {
         while self.next.is_none() && self.start.len() <= MAX_READ {
+            if self.start.len() > SMALL && self.turn.is_none() {
+                self.turn = LARGE.acquire().await.ok();
+            }
             if !self.read_more().await {
                 return Some(&self.start);
             }

@@ -107,7 +107,7 @@ pub(super) fn prints_settings(line: &str) -> bool {
 /// Whether a program that is given as an argument may run what it reads: it evaluates text, starts a shell, or hands
 /// the system a command that it does not spell out.
 pub(super) fn may_run_input(code: &str) -> bool {
-    let words = || code.split(|it: char| !it.is_ascii_alphanumeric());
+    let words = || code.split(|it: char| !it.is_ascii_alphanumeric() && it != '_');
     let launches =
         |word: &str| ["exec", "spawn", "popen", "subprocess", "system"].iter().any(|it| word.starts_with(*it));
     let is_shell = |word: &str| {
