@@ -135,6 +135,7 @@ pub(crate) enum Command {
     Hash {
         /// The session's whole id
         session: String,
+        /// The file to hash
         file: PathBuf,
     },
     /// Make a database that was restored from a backup fit to serve; stop every control plane first

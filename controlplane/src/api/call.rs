@@ -45,7 +45,10 @@ enum Caller {
     User(Identity, LoginId),
     /// A person at the console. The certificate on the connection is their proxy's.
     Visitor(Identity, LoginId),
-    Component(Component),
+    Component {
+        component: Component,
+        revoked_at: Option<Timestamp>,
+    },
 }
 
 impl Call {
@@ -57,7 +60,9 @@ impl Call {
         let can_wait = match (&identified.0, need) {
             (_, Need::Proxy) => true,
             // For `confirm`. Only a refusal must not rest on what may be out of date.
-            (Caller::Component(component), Need::Starter | Need::Shipper) => known.check_component(component).is_ok(),
+            (Caller::Component { component, .. }, Need::Starter | Need::Shipper) => {
+                known.check_component(component).is_ok()
+            }
             _ => false,
         };
         if can_wait {
@@ -68,9 +73,9 @@ impl Call {
         if live.state.trust_id() != known.state.trust_id() {
             identified = identify(&live, &peer, need)?;
         }
-        let (caller, expires) = identified;
-        if let Caller::Component(component) = &caller {
-            components::standing::check_known(&cluster, component).await?;
+        let (mut caller, expires) = identified;
+        if let Caller::Component { component, revoked_at } = &mut caller {
+            *revoked_at = components::standing::revoked_at(&cluster, component).await?;
         }
         Ok(Self { cluster, live, peer, need, caller, expires, passed_by: None })
     }
@@ -123,16 +128,18 @@ impl Call {
         }
         match (&self.caller, self.need) {
             (Caller::Stranger, _) => Ok(()),
-            (Caller::Component(component), Need::Worker | Need::Starter | Need::Shipper)
+            (Caller::Component { component, .. }, Need::Worker | Need::Starter | Need::Shipper)
                 if component.role != Role::Worker =>
             {
                 Err(Status::permission_denied(format!("only a worker may do this, and {component} is not one")))
             }
-            (Caller::Component(component), Need::Proxy) if component.role != Role::Proxy => {
+            (Caller::Component { component, .. }, Need::Proxy) if component.role != Role::Proxy => {
                 Err(Status::permission_denied(format!("only a proxy may do this, and {component} is not one")))
             }
-            (Caller::Component(component), need) => {
-                let revoked_ms = self.cluster.ledger().revocations.get(&component.id).map(|it| it.revoked_ms);
+            (Caller::Component { component, revoked_at }, need) => {
+                // Its row could have been edited, and so counts only against it.
+                let in_ledger = self.cluster.ledger().revocations.get(&component.id).map(|it| it.revoked_ms);
+                let revoked_ms = in_ledger.into_iter().chain(revoked_at.map(Timestamp::as_millisecond)).min();
                 if need == Need::Shipper && revoked_ms.is_none_or(|ms| (now - LAST_WORDS).as_millisecond() < ms) {
                     return Ok(());
                 }
@@ -154,9 +161,9 @@ impl Call {
     }
 
     /// Checks a component's call against its row, as read by the transaction that found `live`.
-    pub(crate) fn confirm(&self, live: &Live, row: Option<&Record>) -> Result<()> {
-        if let (Caller::Component(component), None) = (&self.caller, row) {
-            return Err(components::unknown(component));
+    pub(crate) fn confirm(&mut self, live: &Live, row: Option<&Record>) -> Result<()> {
+        if let Caller::Component { component, revoked_at } = &mut self.caller {
+            *revoked_at = row.ok_or_else(|| components::unknown(component))?.revoked_at;
         }
         self.check(live)
     }
@@ -197,7 +204,7 @@ impl Call {
 
     pub(crate) fn component(&self) -> Result<&Component> {
         match &self.caller {
-            Caller::Component(component) => Ok(component),
+            Caller::Component { component, .. } => Ok(component),
             _ => Err(internal("the method is not one for components")),
         }
     }
@@ -263,7 +270,7 @@ fn identify(live: &Live, peer: &Peer, need: Need) -> Result<(Caller, Timestamp)>
         }
         _ => {
             let verified = peer.component(live, now).map_err(|error| Status::unauthenticated(error.to_string()))?;
-            Ok((Caller::Component((*verified).clone()), verified.expires()))
+            Ok((Caller::Component { component: (*verified).clone(), revoked_at: None }, verified.expires()))
         }
     }
 }

@@ -1,9 +1,10 @@
-//! Whether the database knows the components that are calling. Each call asks, and a crowd's questions cost one query:
+//! Whether the components that are calling are still members. Each call asks, and a crowd's questions cost one query:
 //! after a release a whole fleet calls at once, and would otherwise take every connection to the database.
 
-use std::collections::{HashSet, VecDeque};
+use std::collections::{HashMap, VecDeque};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
+use jiff::Timestamp;
 use limen_identity::Component;
 use tokio::sync::oneshot;
 
@@ -11,33 +12,34 @@ use crate::cluster::Cluster;
 use crate::store::{BATCH, sql};
 use crate::{Result, internal};
 
-/// The ids of the components that the database knows, among those that were asked about.
-type Known = HashSet<String>;
-type Question = (String, oneshot::Sender<Result<Arc<Known>>>);
+/// When each known component was revoked, if it was.
+type Standings = HashMap<String, Option<i64>>;
+type Question = (String, oneshot::Sender<Result<Arc<Standings>>>);
 
 /// One question for each open call. None while nobody is answering.
 #[derive(Default)]
 pub(crate) struct Inquiries(Mutex<Option<VecDeque<Question>>>);
 
 /// As the database has it at some moment after this call.
-pub(crate) async fn check_known(cluster: &Arc<Cluster>, component: &Component) -> Result<()> {
+pub(crate) async fn revoked_at(cluster: &Arc<Cluster>, component: &Component) -> Result<Option<Timestamp>> {
     let (sender, answer) = oneshot::channel();
     let begin_answering = || {
         tokio::spawn(answer_all(cluster.clone()));
         VecDeque::new()
     };
     cluster.inquiries.questions().get_or_insert_with(begin_answering).push_back((component.id.clone(), sender));
-    let known = answer.await.map_err(internal)??;
-    if known.contains(&component.id) { Ok(()) } else { Err(super::unknown(component)) }
+    let standings = answer.await.map_err(internal)??;
+    let revoked_ms = standings.get(&component.id).ok_or_else(|| super::unknown(component))?;
+    Ok(revoked_ms.map(|ms| Timestamp::from_millisecond(ms).unwrap_or_default()))
 }
 
 async fn answer_all(cluster: Arc<Cluster>) {
     while let Some(batch) = cluster.inquiries.take() {
-        let select = sql!("SELECT id FROM components WHERE id IN ").list(batch.iter().map(|(id, _)| id));
-        let rows = async { cluster.read().await?.all::<(String,)>(select).await }.await;
-        let known = rows.map(|rows| Arc::new(rows.into_iter().map(|(id,)| id).collect::<Known>()));
+        let select = sql!("SELECT id, revoked_ms FROM components WHERE id IN ").list(batch.iter().map(|(id, _)| id));
+        let rows = async { cluster.read().await?.all(select).await }.await;
+        let standings = rows.map(|rows| Arc::new(Standings::from_iter(rows)));
         for (_, sender) in batch {
-            let _ = sender.send(known.clone());
+            let _ = sender.send(standings.clone());
         }
     }
 }

@@ -241,7 +241,7 @@ mod tests {
 
     /// Their beginnings and ends. They take nothing away, or only what every recovery voids anyway.
     const PASSED_OVER: &str = ".denied .refused ssh. sftp file. ansible. postgres. kubernetes. job. .prune .repin audit.sink_ \
-        recording.gap recording.read token.reveal cluster.backup cluster.reseal console.logout database.repair";
+        recording.gap .read token.reveal cluster.backup cluster.reseal console.logout database.repair";
 
     #[test]
     fn each_type_of_event_is_replayed_or_is_passed_over_on_purpose() {

@@ -93,7 +93,7 @@ fn code(path: &Path) -> String {
     let code = text
         .split("#[cfg(test)]")
         .next()
-        .filter(|code| ["Event", ".event(", ".audit("].iter().any(|it| code.contains(it)));
+        .filter(|code| ["Event", ".event(", ".audit(", "Read::new("].iter().any(|it| code.contains(it)));
     code.unwrap_or_default().to_owned()
 }
 

@@ -302,7 +302,7 @@ async fn segments_are_stored_once_and_in_order(plane: Plane) {
         json!([exec["user"], exec["resource"], exec["as"], exec["truncated"]]),
         json!([ALICE, "web", "deploy", true])
     );
-    assert_eq!(exec["command"].as_str().unwrap().len(), 16 << 10);
+    assert_eq!(exec["command"].as_str().unwrap().len(), 256 << 10);
     assert_eq!(play(scene.plane.owner(), &id).await.unwrap(), "one two");
     scene.plane.database.edit("DELETE FROM frames WHERE number = 0").await;
     assert_refused(play(scene.plane.owner(), &id).await, DataLoss, "the recording is damaged");

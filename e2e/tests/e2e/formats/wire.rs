@@ -29,7 +29,11 @@ fn promises(descriptors: &[u8]) -> BTreeSet<String> {
     for method in pool.services().flat_map(|service| Vec::from_iter(service.methods())) {
         let (input, output) = (method.input(), method.output());
         let streams = (method.is_client_streaming(), method.is_server_streaming());
-        lines.insert(format!("{}: {} to {}, {streams:?}", method.full_name(), input.full_name(), output.full_name()));
+        lines.insert(format!("{} takes {}, {streams:?}", method.full_name(), input.full_name()));
+        // On the wire, a reply without fields that becomes another message has only gained fields.
+        if output.fields().len() > 0 {
+            lines.insert(format!("{} gives {}", method.full_name(), output.full_name()));
+        }
     }
     lines
 }
@@ -41,7 +45,8 @@ fn no_field_enum_value_or_method_is_removed_renumbered_or_retyped() {
         let earlier = promises(&fs::read(&file).unwrap());
         assert!(earlier.contains("limen.v1.Open.resource = 1: Optional String  in None"), "{earlier:#?}");
         assert!(earlier.contains("limen.v1.Cause CAUSE_CLOSED = 1"));
-        assert!(earlier.contains("limen.v1.Component.Follow: limen.v1.Report to limen.v1.Update, (true, true)"));
+        assert!(earlier.contains("limen.v1.Component.Follow takes limen.v1.Report, (true, true)"));
+        assert!(earlier.contains("limen.v1.Component.Follow gives limen.v1.Update"));
         let broken = Vec::from_iter(earlier.difference(&today));
         assert!(broken.is_empty(), "`{}` has what the protocol no longer does: {broken:#?}", file.display());
     }
