@@ -145,8 +145,9 @@ pub(crate) async fn identities(db: &mut Db) -> Result<Vec<Identity>> {
 }
 
 pub(crate) async fn running(call: Call, replies: Replies<RunningSession>) -> Result<()> {
-    type Row = (String, String, String, String, Option<String>, String, String, String, i64);
-    let select = "SELECT id, user_name, idp_groups, resource, principal, features, worker, proxy, started_ms
+    type Row = (String, String, String, String, Option<String>, String, String, String, i64, i64);
+    let select = "SELECT id, user_name, idp_groups, resource, principal, features, worker, proxy, login_issued_ms,
+             started_ms
          FROM sessions WHERE ended_ms IS NULL AND kill_reason IS NULL AND (started_ms, id) > ($1, $2)
          ORDER BY started_ms, id LIMIT $3";
     let mut after = (i64::MIN, String::new());
@@ -154,12 +155,22 @@ pub(crate) async fn running(call: Call, replies: Replies<RunningSession>) -> Res
         let page: Vec<Row> = call.cluster.read().await?.all(sql!(select, after.0, after.1, PAGE)).await?;
         let Some((id, .., started_ms)) = page.last() else { return Ok(()) };
         after = (*started_ms, id.clone());
-        for (id, user, idp_groups, resource, principal, features, worker, proxy, started_ms) in page {
+        for (id, user, idp_groups, resource, principal, features, worker, proxy, issued_ms, started_ms) in page {
             let (idp_groups, carriers) = (groups(&idp_groups)?, vec![worker, proxy]);
             let features = features.split_whitespace().map(str::to_owned).collect();
-            replies
-                .send(RunningSession { id, user, idp_groups, resource, principal, features, carriers, started_ms })
-                .await?;
+            let login_issued_ms = Some(issued_ms);
+            let session = RunningSession {
+                id,
+                user,
+                idp_groups,
+                resource,
+                principal,
+                features,
+                carriers,
+                started_ms,
+                login_issued_ms,
+            };
+            replies.send(session).await?;
         }
     }
 }

@@ -434,7 +434,9 @@ async fn a_planner_learns_of_last_logins_running_sessions_and_distinct_uses(plan
         features: vec!["agent".into()],
         carriers: vec![scene.worker.id.clone(), scene.proxy.id.clone()],
         started_ms: session.started_ms,
+        login_issued_ms: session.login_issued_ms,
     };
+    assert!((1..=session.started_ms).contains(&session.login_issued_ms()));
     assert_eq!(*session, expected);
 
     let people = collect(planner.people(PeopleRequest {}).await).await.unwrap();

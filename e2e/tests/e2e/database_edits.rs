@@ -4,6 +4,7 @@ use limen_e2e::{Cluster, Options, Person, Postgres, Run, Signal, allow, eventual
 
 use crate::sign_on::mock::Mock;
 use crate::sign_on::{first_contact, login};
+use crate::void_logins::unheard;
 
 const ALICE: &str = "alice@example.com";
 
@@ -89,20 +90,11 @@ fn no_edit_lifts_a_kill_that_the_components_have_yet_to_hear_of() {
     let (mut cluster, alice) = Cluster::with_alice(Options::default());
     let mut shell = alice.shell("web");
     let session = cluster.newest_session();
-    let port = free_port();
-    let mut other =
-        cluster.spawn("other", cluster.proxy("other", port).args(["--join-token", &cluster.token("proxies")]));
-    other.logs("listening");
-    let responder = cluster.person(limen_e2e::ADMIN, &["--proxy", &format!("localhost:{port}")]);
-    cluster.proxy.signal(Signal::STOP);
-    cluster.worker.signal(Signal::STOP);
-    cluster.control_plane.stop(Signal::KILL);
-    cluster.control_plane = cluster.start_control_plane();
-    eventually("the kill", || responder.limen(&["admin", "kill", &session]).run().status.success().then_some(()));
-    cluster.edit_database("UPDATE sessions SET kill_reason = NULL, ended_ms = 1");
-    responder.limen(&["admin", "lock", "someone@else.example"]).ok();
-    cluster.proxy.signal(Signal::CONT);
-    cluster.worker.signal(Signal::CONT);
+    unheard(&mut cluster, |cluster, responder| {
+        responder.limen(&["admin", "kill", &session]).ok();
+        cluster.edit_database("UPDATE sessions SET kill_reason = NULL, ended_ms = 1");
+        responder.limen(&["admin", "lock", "someone@else.example"]).ok();
+    });
     shell.ends_with("the session was killed");
 }
 

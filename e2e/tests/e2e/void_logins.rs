@@ -2,7 +2,7 @@
 
 use std::fs;
 
-use limen_e2e::{Cluster, Database, Options, Person, Run, Signal, allow, eventually};
+use limen_e2e::{ADMIN, Cluster, Database, Options, Person, Run, Signal, allow, eventually, free_port};
 use limen_identity::Home;
 
 use crate::sign_on::mock::Mock;
@@ -20,6 +20,26 @@ fn is_void(person: &Person, why: &str) {
         assert!(!ran.status.success(), "{ran}");
         ran.stderr.contains(why).then_some(())
     });
+}
+
+/// Has a responder `act`, through a second proxy, while the first proxy and the worker hear nothing. Afterwards they get
+/// only the newest state.
+pub(crate) fn unheard(cluster: &mut Cluster, act: impl FnOnce(&Cluster, &Person)) {
+    let port = free_port();
+    let mut other =
+        cluster.spawn("other", cluster.proxy("other", port).args(["--join-token", &cluster.token("proxies")]));
+    other.logs("listening");
+    let responder = cluster.person(ADMIN, &["--proxy", &format!("localhost:{port}")]);
+    cluster.proxy.signal(Signal::STOP);
+    cluster.worker.signal(Signal::STOP);
+    cluster.control_plane.stop(Signal::KILL);
+    cluster.control_plane = cluster.start_control_plane();
+    eventually("the second proxy's return", || {
+        responder.limen(&["admin", "locks"]).run().status.success().then_some(())
+    });
+    act(cluster, &responder);
+    cluster.proxy.signal(Signal::CONT);
+    cluster.worker.signal(Signal::CONT);
 }
 
 #[test]
@@ -52,20 +72,10 @@ fn a_lock_that_is_lifted_before_the_components_hear_of_it_still_ends_the_session
     let (mut cluster, alice) = Cluster::with_alice(Options::default());
     let mut shell = alice.shell("web");
     let session = cluster.newest_session();
-    // Only a second proxy hears, since it carries the commands.
-    let port = limen_e2e::free_port();
-    let mut other =
-        cluster.spawn("other", cluster.proxy("other", port).args(["--join-token", &cluster.token("proxies")]));
-    other.logs("listening");
-    let responder = cluster.person(limen_e2e::ADMIN, &["--proxy", &format!("localhost:{port}")]);
-    cluster.proxy.signal(Signal::STOP);
-    cluster.worker.signal(Signal::STOP);
-    cluster.control_plane.stop(Signal::KILL);
-    cluster.control_plane = cluster.start_control_plane();
-    eventually("the lock", || responder.limen(&["admin", "lock", ALICE]).run().status.success().then_some(()));
-    responder.limen(&["admin", "unlock", ALICE]).ok();
-    cluster.proxy.signal(Signal::CONT);
-    cluster.worker.signal(Signal::CONT);
+    unheard(&mut cluster, |_, responder| {
+        responder.limen(&["admin", "lock", ALICE]).ok();
+        responder.limen(&["admin", "unlock", ALICE]).ok();
+    });
     shell.ends_with(BY_A_LOCK);
     assert_eq!(cluster.end_of(&session)["cause"], "login_void");
 }
@@ -123,16 +133,19 @@ fn a_shorter_login_ttl_caps_the_logins_so_far_and_a_longer_one_brings_none_back(
         cluster.commit(&[("limen.toml", &settings.replace("12h", ttl))]);
         // The admin's own login is capped too.
         eventually("a release", || {
-            cluster.person(limen_e2e::ADMIN, &[]);
+            cluster.person(ADMIN, &[]);
             cluster.in_repo(&["apply", "--yes"]).run().status.success().then_some(())
         });
     };
+    cluster.commit(&[("limen.toml", &settings.replace("12h", "1s"))]);
+    let is_foreseen = || cluster.in_repo(&["plan"]).ok().contains("its login is older than the new `login_ttl`");
+    eventually("the plan to name the session", || is_foreseen().then_some(()));
     let why = "your login expired, since policy's `login_ttl` became 10s";
     publish("10s");
     shell.ends_with(why);
     publish("12h");
     is_void(&alice, why);
-    cluster.person(limen_e2e::ADMIN, &[]);
+    cluster.person(ADMIN, &[]);
     assert_eq!(cluster.end_of(&session)["cause"], "login_expired");
     cluster.person(ALICE, &[]).ssh("web", "true").ok();
 }

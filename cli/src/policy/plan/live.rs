@@ -116,7 +116,11 @@ impl Usage {
         let components: HashMap<_, _> = self.components.iter().map(|it| (&it.id, it)).collect();
         let cut_off: HashMap<_, _> = cut_off.iter().map(|it| (&it.id, it)).collect();
         let cut = |session: &RunningSession| {
-            let RunningSession { id, user, idp_groups, resource, principal, features, carriers, started_ms } = session;
+            let RunningSession { id, user, idp_groups, resource, principal, features, carriers, started_ms, .. } =
+                session;
+            let since =
+                |ms: i64| Duration::from_millis(self.now.as_millisecond().saturating_sub(ms).max(0).cast_unsigned());
+            let login_age = since(session.login_issued_ms.unwrap_or(*started_ms));
             let request = Request {
                 session: id.clone(),
                 user: identity(user, idp_groups),
@@ -131,9 +135,7 @@ impl Usage {
                 target: &old.resource(resource)?.target,
                 features: features_named(features),
                 record: request.record(old, self.now)?,
-                age: Duration::from_millis(
-                    self.now.as_millisecond().saturating_sub(*started_ms).max(0).cast_unsigned(),
-                ),
+                age: since(*started_ms),
             };
             // One that the live release refuses is ending anyway.
             running.check(old, self.now).ok()?;
@@ -145,6 +147,9 @@ impl Usage {
                     .is_some_and(|it| ends_logins(new, it)) =>
                 {
                     "its grant is changed or removed".to_owned()
+                }
+                None if (new.sessions().login_ttl..old.sessions().login_ttl).contains(&login_age) => {
+                    "its login is older than the new `login_ttl`".to_owned()
                 }
                 None => explain(running.check(new, self.now).err()?),
             };

@@ -164,6 +164,7 @@ fn usage() -> Usage {
         features: if principal == "deploy" { vec!["agent".into()] } else { Vec::new() },
         carriers: vec![worker.into()],
         started_ms: hour_ago,
+        login_issued_ms: Some(hour_ago - 3_600_000),
     };
     let sessions = [
         ("1", "pat", "api", "deploy", "main-1"),
