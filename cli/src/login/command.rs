@@ -87,21 +87,27 @@ fn log_in(home: &Home, args: &Args) -> anyhow::Result<()> {
     Ok(home.choose(&cluster)?)
 }
 
-/// The keys go whatever the control plane says, but unless it has voided the login the command fails.
+/// The keys go whatever the control plane says. Unless it has voided the login the command fails, or with `forget` only
+/// warns, since that is how to be rid of a cluster that is gone or no longer trusted.
 fn log_out(home: &Home, cluster: &str, forget: bool) -> anyhow::Result<()> {
     let login = home.login(Some(cluster)).ok().filter(|login| !has_expired(login) && has_its_key(login));
-    let voided = login.as_ref().map(void).transpose();
+    let voided = login.as_ref().map_or(Ok(0), |login| {
+        void(login).with_context(|| {
+            format!(
+                "this machine's keys for {cluster} are destroyed, but a copy of them would still work. \
+                 A responder can end that with `limen admin logout {}`",
+                login.certificate.name
+            )
+        })
+    });
     if forget { home.forget(cluster) } else { home.log_out(cluster) }?;
-    let sessions = voided.with_context(|| {
-        let user = login.map(|login| login.certificate.name.to_string()).unwrap_or_default();
-        format!(
-            "this machine's keys for {cluster} are destroyed, but a copy of them would still work. \
-             A responder can end that with `limen admin logout {user}`"
-        )
-    })?;
-    let sessions = sessions.filter(|sessions| *sessions > 0).map(|sessions| format!(" {}", ended(sessions)));
     let forgot = if forget { ", and forgot it" } else { "" };
-    eprintln!("Logged out of {cluster}{forgot}.{}", sessions.unwrap_or_default());
+    match voided {
+        Ok(0) => eprintln!("Logged out of {cluster}{forgot}."),
+        Ok(sessions) => eprintln!("Logged out of {cluster}{forgot}. {}", ended(sessions)),
+        Err(error) if forget => eprintln!("Forgot {cluster}.\nwarning: {}", crate::output::safe(&format!("{error:#}"))),
+        Err(error) => return Err(error),
+    }
     Ok(())
 }
 

@@ -141,10 +141,14 @@ pub(crate) async fn forget(change: &mut Change<'_>) -> Result<bool> {
     Ok(forgotten > 0)
 }
 
-/// For a recovery `at` some time: any member that was alive at `alive_at` may hold a certificate that is now unknown.
+/// For a recovery `at` some time: any component that was alive at `alive_at` may hold a certificate that is now unknown.
+/// This includes those that the recovery itself has just revoked.
 pub(crate) async fn assume_renewals(db: &mut Db, at: Timestamp, alive_at: Timestamp) -> Result<()> {
-    let update = "UPDATE components SET expires_ms = $1 WHERE expires_ms < $1 AND expires_ms > $2 AND ";
-    db.run(sql!(update, at + MAX_COMPONENT_TTL, alive_at).then(MEMBER)).await.map(drop)
+    let update =
+        "UPDATE components SET expires_ms = $1 WHERE expires_ms < $1 AND expires_ms > $2 AND (revoked_ms > $3 OR ";
+    db.run(sql!(update, at + MAX_COMPONENT_TTL, alive_at, at - MAX_COMPONENT_TTL).then(MEMBER).then(")"))
+        .await
+        .map(drop)
 }
 
 /// The ids of the revoked components whose certificates may have lasted beyond `horizon`, in order.

@@ -34,7 +34,8 @@ const REASON: &str = "the database was restored";
 /// Longer than PostgreSQL keeps the connection of a control plane that has vanished.
 const SECONDS_TO_LEAVE: usize = 7;
 
-const LOSS: &str = "  locks, logouts and revocations: those people, logins and components are let in again
+const LOSS: &str = "  locks and revocations: those people and components are let in again
+  logouts: those logins work again
   pinned host keys and bound accounts, which go to whoever comes first
   rotations of authorities: the old keys are trusted again
   releases, unless --release has them

@@ -25,7 +25,7 @@ pub(super) const STAFF: &str = "staff@example.com";
 
 pub(super) const BALANCER: &str = "balancer";
 
-const DATABASE_URL: &str = "postgres://limen@database/postgres";
+const DATABASE_URL: &str = "postgres://limen@database/postgres?sslmode=disable";
 
 const HAPROXY: &str = "
 global

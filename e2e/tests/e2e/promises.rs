@@ -131,7 +131,7 @@ fn a_breach_stays_small_at_the_proxy() {
     let elsewhere = format!("localhost:{}", proxy.pose(cluster.sshd.port));
     let misled = cluster.person("carol@example.com", &["--proxy", &elsewhere]);
     misled.limen(&["admin", "components"]).fails_with("the certificate is that of proxy `proxy`");
-    misled.ssh("web", "true").fails_with("Host key verification failed");
+    misled.ssh("web", "true").fails_with("cannot trust what answered for `web`");
     assert!(proxy.open(Protocol::Tunnel).unwrap_err().message.contains("is not a worker"));
     assert_eq!(host_certificate(&proxy, "web"), Err(Code::PermissionDenied));
     is_nobody(&proxy);

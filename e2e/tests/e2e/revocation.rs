@@ -279,15 +279,13 @@ fn every_session_of_a_crowd_has_one_start_and_one_end_though_the_control_plane_p
 }
 
 #[test]
-fn a_huge_command_runs_whole_and_is_cut_and_marked_in_the_trail() {
+fn a_huge_command_runs_whole_and_is_whole_in_the_trail() {
     let (cluster, alice) = Cluster::with_alice(Options::default());
     let huge = format!("printf %s {} | wc -c", "é".repeat(50_000));
     assert_eq!(alice.ssh("web", &huge).ok().trim(), "100000");
     alice.ssh("web", "echo later").ok();
 
-    let cut = cluster.event("ssh.exec", |exec| exec["truncated"] == true);
-    let kept = text(&cut["command"]);
-    assert!(huge.starts_with(&kept) && (1024..huge.len()).contains(&kept.len()), "{} bytes were kept", kept.len());
+    assert_eq!(cluster.event("ssh.exec", |exec| exec["command"] == *huge).get("truncated"), None);
     assert_eq!(cluster.event("ssh.exec", |exec| exec["command"] == "echo later").get("truncated"), None);
     cluster.admin(&["audit", "verify"]).ok();
 }

@@ -123,9 +123,9 @@ fn a_rules_until_ends_a_session_and_no_sooner() {
     let until = program("date").args(["-u", "-d", &format!("@{seconds}"), "+until = %FT%TZ"]).ok();
     cluster.apply(&[("policy/test.toml", &(allow("alice", "alice@example.com") + &until))]);
 
-    shell.ends_with("policy does not let alice@example.com reach `web`");
+    shell.ends_with("your access by `allow.alice` expired");
     assert!(SystemTime::now() >= UNIX_EPOCH + Duration::from_secs(seconds));
-    assert_eq!(cluster.event("session.end", |_| true)["cause"], "not_allowed");
+    assert_eq!(cluster.event("session.end", |_| true)["cause"], "expired");
     alice.ssh("web", "true").fails_with("policy does not let");
 }
 

@@ -87,6 +87,7 @@ fn executed(steps: &str) -> String {
             }
             b"Q" => format!("{words}\0"),
             b"C" => format!("S{fields}"),
+            b"S" | b"c" => String::new(),
             _ => fields,
         };
         inspector.space().extend(message(tag.as_bytes()[0], body.as_bytes()));
@@ -129,7 +130,8 @@ fn any_message() -> impl Strategy<Value = Vec<u8>> {
             b'!' => CANCEL.to_vec(),
             b'Q' => message(tag, format!("{text}\0").as_bytes()),
             b'P' => message(tag, format!("{first}\0{text}\0\0\0").as_bytes()),
-            b'E' | b'S' => message(tag, format!("{first}\0").as_bytes()),
+            b'S' => message(tag, b""),
+            b'E' => message(tag, format!("{first}\0").as_bytes()),
             _ => message(tag, format!("{first}\0{second}\0{text}").as_bytes()),
         }
     })

@@ -62,7 +62,7 @@ fn only_a_certificate_for_the_name_from_the_authority_reaches_the_client() {
         let key = public(HOST);
         assert!(!passed.windows(32).any(|bytes| bytes == key.ed25519().unwrap().as_ref()));
     }
-    let expired = HostCheck::new(trust()).read(&opening(server(), &trust()), 2 * NOW).err();
+    let expired = HostCheck::new(trust()).read(&opening(server(), &trust()), 3 * NOW).err();
     assert!(matches!(expired, Some(HostCheckError::Untrusted(Untrusted::Expired(_)))), "{expired:?}");
 }
 

@@ -235,7 +235,7 @@ impl Member {
     }
 
     pub(crate) fn data_dir(&self) -> &std::path::Path {
-        self.keep().dir()
+        &self.enroller.args.data_dir
     }
 
     fn keep(&self) -> &Keep {

@@ -57,7 +57,7 @@ fn a_responder_kills_locks_and_revokes_and_what_people_typed_stays_text() {
     browser.fits("locks");
     confirm(&browser, "[popovertarget^=unlock]", "found it");
     browser.shows("Nobody is locked");
-    bob.gets_in("web");
+    cluster.person("bob@example.com", &[]).gets_in("web");
 
     let token = cluster.token("workers");
     open("tokens");

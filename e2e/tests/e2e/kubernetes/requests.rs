@@ -220,6 +220,9 @@ fn behind_a_balancer_that_ends_tls_kubectl_goes_through_a_forward_and_a_quiet_wa
 #[test]
 fn events_name_what_was_created_mark_dry_runs_and_keep_selectors_but_no_secrets_data() {
     KUBERNETES.grant("editors", "get,list,create,patch,delete,deletecollection", "configmaps,secrets");
+    let as_editors = "create clusterrole as-editors --verb impersonate --resource groups --resource-name editors";
+    let binding = "create clusterrolebinding as-editors --clusterrole as-editors --serviceaccount limen:limen-worker";
+    [as_editors, binding].iter().for_each(|words| drop(KUBERNETES.kubectl(&Vec::from_iter(words.split(' '))).ok()));
     let (cluster, alice) = start(&["editors"]);
     let maps = "/api/v1/namespaces/default/configmaps";
     let generated = json!({ "apiVersion": "v1", "kind": "ConfigMap", "metadata": { "generateName": "told-" } });

@@ -102,10 +102,12 @@ fn everything_works_in_websockets_through_a_balancer_that_ends_tls() {
     awaits_tunnels(&cluster.proxy, 2);
     assert_eq!(clients(&cluster, "worker.enroll").pop().unwrap(), Middlebox::EGRESS);
 
-    // The cluster's CA comes through the balancer, and the second login needs no flag.
+    // The balancer could name any CA, so the first login is given the cluster's. The second needs no flag.
     let alice = Person::at(cluster.path("home"));
     login(&alice).args([&format!("--proxy={}", nginx.address()), &balancer_ca]).fails_with(&advice);
-    login(&alice).args([&proxy, &balancer_ca]).env("HTTPS_PROXY", &through).ok();
+    login(&alice).args([&proxy, &balancer_ca]).fails_with("pass --ca-pin");
+    let [_, cluster_ca] = crate::sign_on::first_contact(&cluster);
+    login(&alice).args([&proxy, &balancer_ca, &cluster_ca]).env("HTTPS_PROXY", &through).ok();
     login(&alice).ok();
     fs::write(&alice.ssh_config, alice.limen(&["ssh-config"]).ok()).unwrap();
     let bulk = noise(8 << 20);

@@ -82,6 +82,7 @@ fn the_control_planes_host_is_a_way_in_when_no_admin_and_no_proxy_is_left() {
     cluster.admin(&["components"]).fails_with("locked");
     assert!(on_host(&cluster, &book, HEADINGS[2], 0).ok().contains(ADMIN));
     cluster.admin(&["components"]).env("LIMEN_HOME", cluster.path("break-glass")).ok();
+    cluster.person(ADMIN, &[]);
     assert_eq!(cluster.event("user.unlock", |_| true)["by"], "host");
 
     cluster.proxy.stop(Signal::KILL);

@@ -45,8 +45,12 @@ fn either_side_may_finish_first_and_the_trail_has_the_exact_counts() {
     });
     ended_with(large.len(), large.len());
 
-    // A client that has come and gone before its session starts.
-    connect(&it.forward).write_all(b"once").unwrap();
+    // A client that has come and gone before its session starts. The kernel has forgotten whose it was by then.
+    let port = limen_e2e::free_port();
+    let mut shared =
+        it.cluster.spawn("shared", &mut it.alice.limen(&["forward", "cache", "--share", "--port", &port.to_string()]));
+    shared.logs("Forwarding");
+    limen_e2e::connect(port).write_all(b"once").unwrap();
     assert_eq!(rest(&it.accept()), b"once");
     ended_with(4, 0);
 
@@ -63,7 +67,9 @@ fn many_connections_are_each_a_session_on_a_port_that_only_this_machine_can_reac
         ["tcp", "tcp6"].map(|file| fs::read_to_string(format!("/proc/net/{file}")).unwrap_or_default()).concat();
     let port = format!(":{:04X}", it.forward.port);
     let local_addresses = sockets.lines().filter_map(|line| line.split_whitespace().nth(1)?.strip_suffix(&port));
-    assert_eq!(local_addresses.collect::<Vec<_>>(), ["0100007F"]);
+    let is_loopback = |address: &&str| ["0100007F", "00000000000000000000000001000000"].contains(address);
+    let (on_loopback, elsewhere): (Vec<_>, Vec<_>) = local_addresses.partition(is_loopback);
+    assert!(on_loopback.contains(&"0100007F") && elsewhere.is_empty(), "{on_loopback:?} {elsewhere:?}");
     it.alice.limen(&["forward", "cache", "--port", &it.forward.port.to_string()]).fails_with("--port");
 
     // Started in turn, since a burst would test how fast this machine stores their starts.

@@ -56,7 +56,7 @@ fn a_job_logs_in_with_its_own_token_until_its_bot_is_locked_or_its_grant_changes
     login("old").ok();
     old.limen(&["status"]).ok();
     cluster.control_plane().args(["recover", "--accept-loss"]).ok();
-    old.limen(&["status"]).fails_with(void);
+    old.limen(&["status"]).fails_with("the database was restored, which ended your login");
     eventually("a new login", || login("new").run().status.success().then_some(()));
     eventually("it to work", || new.limen(&["status"]).run().status.success().then_some(()));
 }
