@@ -7,7 +7,7 @@ use std::{fs, thread};
 
 use limen_e2e::{Run, eventually};
 
-use super::{Forwarded, connect, passes, rest};
+use super::{Forwarded, passes, rest};
 use crate::ssh::noise;
 
 /// Sends `bytes` and ends that half, while `to` reads them.
