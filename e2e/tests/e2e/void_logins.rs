@@ -40,6 +40,9 @@ pub(crate) fn unheard(cluster: &mut Cluster, act: impl FnOnce(&Cluster, &Person)
     act(cluster, &responder);
     cluster.proxy.signal(Signal::CONT);
     cluster.worker.signal(Signal::CONT);
+    // The admin's home names the second proxy, which ends here.
+    let admin = cluster.person(ADMIN, &[]);
+    eventually("the first proxy's return", || admin.limen(&["admin", "locks"]).run().status.success().then_some(()));
 }
 
 #[test]

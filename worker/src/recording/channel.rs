@@ -39,7 +39,7 @@ pub(crate) enum Start<'a> {
 pub(crate) enum Refusal {
     #[error("a script of more than 64 MiB cannot be recorded; copy it to the target and run it there")]
     LongScript,
-    #[error("the `sftp` subsystem {0}")]
+    #[error("an SFTP channel {0}")]
     Sftp(Fault),
 }
 

@@ -140,12 +140,16 @@ fn git_is_audited_by_ref() {
 }
 
 #[test]
-fn a_command_that_only_starts_like_a_transfer_is_recorded() {
+fn a_command_that_only_starts_like_a_transfer_hides_nothing() {
     let (cluster, alice) = with_tree();
-    let file = cluster.path("tree/z.txt");
-    let mut ssh =
-        alice.ssh("web", &format!("head -c9 >/dev/null; printf '\\0\\0\\0\\5\\2\\0\\0\\0\\3'; cat {}", file.display()));
-    let (_, cast) = Cast::feeding(&cluster, &mut ssh, b"\0\0\0\x05\x01\0\0\0\x03");
+    let cat = format!("cat {}", cluster.path("tree/z.txt").display());
+    let (_, cast) = Cast::feeding(&cluster, &mut alice.ssh("web", &format!("printf '000eversion 2\\n'; {cat}")), b"");
     assert_eq!(cast.output(), contents("z.txt"));
     cast.marks("the transfer's protocol ends here");
+
+    // A real SFTP server would go on with operations that were not audited, so nothing more passes.
+    let mut sftp = alice.ssh("web", &format!("head -c9 >/dev/null; printf '\\0\\0\\0\\5\\2\\0\\0\\0\\3'; {cat}"));
+    let ran = sftp.feed(b"\0\0\0\x05\x01\0\0\0\x03");
+    assert!(!ran.stdout.contains(CONTENTS), "{ran}");
+    cluster.event("session.end", |it| it["cause"] == "protocol_error");
 }
