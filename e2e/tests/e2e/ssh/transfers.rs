@@ -150,6 +150,6 @@ fn a_command_that_only_starts_like_a_transfer_hides_nothing() {
     // A real SFTP server would go on with operations that were not audited, so nothing more passes.
     let mut sftp = alice.ssh("web", &format!("head -c9 >/dev/null; printf '\\0\\0\\0\\5\\2\\0\\0\\0\\3'; {cat}"));
     let ran = sftp.feed(b"\0\0\0\x05\x01\0\0\0\x03");
-    assert!(!ran.stdout.contains(CONTENTS), "{ran}");
+    assert!(!String::from_utf8_lossy(&ran.stdout).contains(CONTENTS));
     cluster.event("session.end", |it| it["cause"] == "protocol_error");
 }
