@@ -22,8 +22,9 @@ on_both_databases!(each_method_is_open_to_exactly_its_callers, a_followed_trail_
 const LOG_OUT: &str = "Access/LogOut";
 
 const USERS: &str = "nobody minter admin auditor deployer planner responder";
+const OTHERS: [&str; 4] = ["stranger", "impostor", "locked", "revoked"];
 
-/// Who gets past the gate. The others are `stranger`, `impostor`, `locked` and `revoked`.
+/// Who gets past the gate.
 fn callers_of(method: &str) -> &'static str {
     match method.split_once('/').unwrap() {
         ("Enrollment", "Join") | ("SignOn" | "Workloads", _) => {
@@ -83,7 +84,12 @@ async fn each_method_is_open_to_exactly_its_callers(plane: Plane) {
             let code = |status: Status| {
                 if status.message().contains("may not carry") { Code::NotFound } else { status.code() }
             };
-            match call(client, method).await.map_err(code) {
+            let mut answer = call(client, method).await.map_err(code);
+            // On a slow machine, the connection of a caller who is not known reaches its lifetime during a call.
+            if OTHERS.contains(name) && matches!(answer, Err(Code::Unknown | Code::Cancelled)) {
+                answer = call(client, method).await.map_err(code);
+            }
+            match answer {
                 Err(Code::Unauthenticated | Code::PermissionDenied) => {}
                 Ok(()) | Err(Code::InvalidArgument | Code::NotFound | Code::FailedPrecondition) => admitted.push(*name),
                 Err(code) => panic!("{method} gave {name} {code:?}"),
