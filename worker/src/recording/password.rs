@@ -2,7 +2,7 @@
 //!
 //! sudo reads one only if it asks, and a client may send it before that. So the first line is withheld: it is dropped
 //! if sudo has asked by the time the channel ends, and is recorded then if not. With an empty prompt nothing shows
-//! whether sudo asked, so the line is dropped unless it could be a command with arguments.
+//! whether sudo asked, and a password can look like any command, so the line is always dropped.
 
 /// A first line that is longer is no password.
 const MAX_PASSWORD: usize = 128;
@@ -54,12 +54,7 @@ impl Password {
 
     /// The line that was withheld, if it was part of the script.
     pub(super) fn finish(self) -> Option<Vec<u8>> {
-        let is_password = self.was_asked || (self.prompt.is_empty() && is_one_word(&self.line));
+        let is_password = self.was_asked || self.prompt.is_empty();
         Some(self.line).filter(|line| !is_password && !line.is_empty())
     }
-}
-
-/// Whether a shell would find neither an operator nor a second word in `line`.
-fn is_one_word(line: &[u8]) -> bool {
-    !line.iter().any(|byte| b" \t;&|<>(){`".contains(byte)) && !line.windows(4).any(|part| part == b"$IFS")
 }

@@ -152,15 +152,13 @@ fn a_transfer_lasts_only_while_its_protocol_parses() {
 }
 
 #[test]
-fn an_empty_prompt_hides_a_password_but_no_command_with_arguments() {
+fn under_an_empty_prompt_no_password_is_kept_whatever_it_looks_like() {
     for command in ["sudo -S -p '' bash", "sudo -S --prompt= bash", "sudo --stdin --prompt '' bash"] {
-        let kept = |first: &str| {
+        for first in ["hunter2!", "correct horse battery", "p&ss(word)", "touch x", "id>x", "touch${IFS}x"] {
             let input = format!("{first}\nid\n");
-            by_default(command, &[(Input, input.as_bytes()), (Errors, b"a warning\n")]).input
-        };
-        assert_eq!(kept("hunter2!"), "id\n");
-        for first in ["touch x", "id>x", "touch${IFS}x"] {
-            assert_eq!(kept(first), format!("id\n{first}\n"));
+            let kept = by_default(command, &[(Input, input.as_bytes()), (Errors, b"a warning\n")]);
+            assert_eq!(kept.input, "id\n");
+            assert!(kept.marks.contains("may read as a password is left out"), "{}", kept.marks);
         }
     }
 }
