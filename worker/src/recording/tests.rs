@@ -4,7 +4,6 @@ use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 
 use super::Stream::{Errors, Input, Output};
-pub(crate) use super::text::original;
 use super::*;
 
 const SFTP_INIT: &[u8] = b"\0\0\0\x05\x01\0\0\0\x03";
@@ -101,7 +100,7 @@ fn binary_hides_no_text_that_follows_it() {
         assert_eq!(kept.marks.contains("binary output is left out here"), binary.len() > 1);
     }
     for text in [&b"a\0b\0c\0d\0e\0f\0g\0h\0i\0j\0"[..], &b"\xd6\xd0\xce\xc4".repeat(100)] {
-        assert_eq!(original(&by_default("find", &[(Output, text)]).output), text);
+        assert_eq!(limen_trail::recorded_bytes(&by_default("find", &[(Output, text)]).output), text);
     }
 }
 
@@ -214,7 +213,7 @@ proptest! {
     ) {
         let bytes = pieces.concat();
         let kept = run(Record::All, "cat", &[(Input, &bytes), (Output, &bytes)], step);
-        prop_assert_eq!((original(&kept.input), original(&kept.output)), (bytes.clone(), bytes));
+        prop_assert_eq!((limen_trail::recorded_bytes(&kept.input), limen_trail::recorded_bytes(&kept.output)), (bytes.clone(), bytes));
     }
 
     #[test]

@@ -56,13 +56,3 @@ pub(super) fn end_of_last_character(text: &[u8]) -> usize {
     };
     (text.len().saturating_sub(3)..text.len()).find(is_unfinished).unwrap_or(text.len())
 }
-
-/// The bytes that `text` stands for.
-#[cfg(test)]
-pub(crate) fn original(text: &str) -> Vec<u8> {
-    let bytes = |character: char| match character {
-        FIRST_ESCAPE.. => vec![character as u8],
-        _ => character.to_string().into_bytes(),
-    };
-    text.chars().flat_map(bytes).collect()
-}

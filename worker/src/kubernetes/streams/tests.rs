@@ -8,7 +8,7 @@ use super::Side::{Cluster, User};
 use super::fuzzing::{Outcome, agreed, follow, tap};
 use super::spdy::data;
 use super::*;
-use crate::recording::tests::{original, texts};
+use crate::recording::tests::texts;
 
 const V5: &str = "v5.channel.k8s.io";
 const EXIT_7: &[u8] = br#"{"status":"Failure","details":{"causes":[{"reason":"ExitCode","message":"7"}]}}"#;
@@ -232,7 +232,7 @@ proptest! {
         let frames: Vec<_> = writes.iter().flat_map(|write| data(1, write)).collect();
         let spdy = follow(exec(false, true), &[(User, &Opener::all(&["stdout"])), (Cluster, &frames)], step);
         let written = writes.concat();
-        prop_assert_eq!(original(&shown(&websocket)), written);
+        prop_assert_eq!(limen_trail::recorded_bytes(&shown(&websocket)), written);
         prop_assert_eq!(websocket.recording, spdy.recording);
         prop_assert_eq!((&websocket.passed[1], &spdy.passed[1]), (&fragmented, &frames));
     }
